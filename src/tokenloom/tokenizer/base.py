@@ -1,0 +1,129 @@
+"""What every tokenizer offers, whatever its family."""
+
+import importlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.errors import TokenloomError
+from tokenloom.tokenizer.cuts import Cuts, pieces
+from tokenloom.tokenizer.definition import Definition
+
+Ids = NDArray[np.uint32]
+Encoded = tuple[Ids, Ints]
+
+
+class Tokenizer(ABC):
+    """A loaded tokenizer. Any method may be called from several threads at once.
+
+    Encoding adds nothing around a text, and never truncates or pads. Control strings in a text stay text unless
+    `parse_special`. A lone surrogate raises UnicodeEncodeError. Returned arrays may be read-only.
+    """
+
+    vocab_size: int
+    """The largest id plus one, added tokens included."""
+    bos_id: int | None = None
+    eos_id: int | None = None
+    adds_bos: bool = False
+    """Whether the tokenizer, used on its own, puts BOS first."""
+    wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    """The ids that the tokenizer, used on its own, puts before and after one text."""
+    parallel: bool = True
+    """Whether one `encode_batch` call uses all cores."""
+    releases_gil: bool = True
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.control_tokens: dict[str, int] = {}
+        self.named_tokens: dict[str, str] = {}
+        self.chat_templates: dict[str, str] = {}
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.definition.name}: {self.vocab_size} ids, {self.engine}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Engines cannot be pickled, so the definition travels and is loaded again."""
+        from tokenloom.tokenizer.families import load
+
+        return load, (self.definition,)
+
+    @property
+    def engine(self) -> str:
+        """The engine that encodes text in bulk."""
+        return self.definition.family
+
+    @property
+    def engine_note(self) -> str:
+        """Why that is not the fast engine, or nothing."""
+        return ""
+
+    @abstractmethod
+    def token_id(self, text: str) -> int | None:
+        """The id of the token that the vocabulary spells this way."""
+
+    @abstractmethod
+    def lineage(self) -> tuple[str, dict[str, int]]:
+        """A digest of all that decides ids apart from added tokens, and the added tokens."""
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str], parse_special: bool = False) -> Encoded:
+        """All ids end to end, and offsets such that text i has `ids[offsets[i]:offsets[i + 1]]`."""
+
+    @abstractmethod
+    def encode_offsets(self, text: str, parse_special: bool = False) -> tuple[Ids, Ints]:
+        """The ids, and for each the start and stop of its characters. Tokens that split a character all cover it."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        """The text of these ids, with control tokens shown."""
+
+    @abstractmethod
+    def token_bytes(self) -> NDArray[np.int32]:
+        """For each id, the bytes of UTF-8 text that it stands for; 0 for control tokens and unused ids."""
+
+    @abstractmethod
+    def _cuts(self) -> Cuts | None:
+        """Where a text can be cut without changing its ids, or None if no such place is known."""
+
+    def encode(self, text: str, parse_special: bool = False) -> Ids:
+        return self.encode_batch([text], parse_special)[0]
+
+    def encode_stream(self, chunks: Iterable[str], parse_special: bool = False) -> Iterator[Ids]:
+        """The ids of the joined chunks, in parts. Text is held until a place comes where cutting changes no id."""
+        for texts in pieces(chunks, self._cuts()):
+            yield self.encode_batch(texts, parse_special)[0]
+
+
+def flatten(rows: Sequence[Sequence[int]]) -> Encoded:
+    """Lists of ids as `encode_batch` returns them."""
+    offsets = bounds(list(map(len, rows)))
+    return np.fromiter(itertools.chain.from_iterable(rows), np.uint32, int(offsets[-1])), offsets
+
+
+def character_spans(text: str, sizes: Array) -> Ints:
+    """The characters under each of the consecutive runs of `sizes` bytes that make up the text."""
+    begins = np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80
+    character = np.cumsum(begins) - 1
+    edges = bounds(sizes)
+    return np.stack([character[edges[:-1]], character[edges[1:] - 1] + 1], axis=1)
+
+
+def refuse_surrogates(texts: Iterable[str]) -> None:
+    """Raise UnicodeEncodeError at the first lone surrogate, for engines that report one as something else."""
+    for text in texts:
+        str.encode(text)
+
+
+def import_extra(package: str, name: str) -> Any:
+    """The optional package that the tokenizer of this name needs."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise TokenloomError(
+            f'The tokenizer "{name}" needs the {package} package. Run: pip install "tokenloom[{package}]"'
+        ) from error

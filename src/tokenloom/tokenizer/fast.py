@@ -1,0 +1,134 @@
+"""fastokens under supervision: built when it pays, kept from risky texts, and compared with the reference."""
+
+import importlib
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import bounds
+from tokenloom.errors import TokenloomWarning
+from tokenloom.tokenizer.base import Encoded
+from tokenloom.tokenizer.guards import Risks
+
+# Building takes 0.3 s for GPT-2, in which the reference encodes 600,000 characters. Who brings a third of that
+# usually has more.
+WORTH_BUILDING = 200_000
+# The reference is 60 times as slow, so checking one character in this many costs under 3%.
+_CHECK_ONE_IN = 2500
+_SAMPLE = 200  # characters
+_PROBES = [
+    "It's 12345.6 km, isn't it?  I'LL SAY  so:\r\n\n\tdef f(x_y):\n        return x/2  # ok \n",
+    " naïve cafe\u0301 Привет 你好，世界。こんにちは 안녕 مرحبا नमस्ते ٣²\u00a0\u2003🙂\u200d\x00\x04\x7f",
+    "",
+]
+
+
+class FastEngine:
+    """Gives the ids that `reference` gives.
+
+    `build` makes the engine from the fastokens module. `risks` is a reason in words if it must not run at all.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[Any], Any],
+        reference: Callable[[list[str], bool], Encoded],
+        risks: Risks | str,
+    ) -> None:
+        self.refusal = risks if isinstance(risks, str) else ""
+        self._risks = risks if isinstance(risks, Risks) else Risks()
+        self._name = name
+        self._build = build
+        self._reference = reference
+        self._engine: Any = None
+        self._seen = 0
+        self._lock = threading.RLock()
+
+    def encode_batch(self, texts: list[str], parse_special: bool) -> Encoded:
+        size = sum(map(len, texts))
+        if self._is_ready(size, parse_special):
+            risky = self._risks.find(texts)
+            safe = list(texts)
+            for place in risky:
+                safe[place] = ""
+            if encoded := self._run(safe, _samples(safe, size), parse_special):
+                if risky:
+                    return _insert(encoded, risky, self._reference([texts[place] for place in risky], parse_special))
+                return encoded
+        return self._reference(texts, parse_special)
+
+    def _is_ready(self, size: int, parse_special: bool) -> bool:
+        if self._engine is None and not self.refusal:
+            with self._lock:
+                self._seen += size
+                if self._engine is None and not self.refusal and self._seen >= WORTH_BUILDING:
+                    self._start(parse_special)
+        return self._engine is not None and not self.refusal
+
+    def _start(self, parse_special: bool) -> None:
+        # fastokens builds without the GIL, so the reference, which the checks need, is built meanwhile.
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(lambda: self._build(importlib.import_module("fastokens")))
+            self._reference([""], parse_special)
+        if error := building.exception():
+            self.refusal = f"fastokens cannot load it ({error})"
+        elif self._run([], _PROBES, parse_special, building.result()):
+            self._engine = building.result()
+
+    def _run(self, texts: list[str], samples: list[str], parse_special: bool, engine: Any = None) -> Encoded | None:
+        """None if fastokens failed. The samples ride in the same call as the texts, and meet the same caches."""
+        risky = self._risks.find(samples)
+        samples = [sample for place, sample in enumerate(samples) if place not in risky]
+        try:
+            buffers = (engine or self._engine).encode_batch_flat(
+                texts + samples, split_special_tokens=not parse_special
+            )
+        except UnicodeEncodeError:
+            raise
+        except ValueError:  # a limit of its regex engine, met on one of these texts
+            return None
+        ids, offsets = np.frombuffer(buffers[0], "<u4"), np.frombuffer(buffers[1], "<i8")
+        end = offsets[len(texts)]
+        if samples:
+            expected, edges = self._reference(samples, parse_special)
+            if not (np.array_equal(ids[end:], expected) and np.array_equal(offsets[len(texts) :] - end, edges)):
+                self._retire()
+                return None
+        return ids[:end], offsets[: len(texts) + 1]
+
+    def _retire(self) -> None:
+        with self._lock:
+            if self.refusal:
+                return
+            self.refusal = "fastokens gave other ids than the reference on a sample"
+        warnings.warn(
+            f'Tokenizer "{self._name}": {self.refusal}, so the slower reference runs from here on. Text that was '
+            "encoded earlier passed its own samples. Please report this, with the tokenizer and the data.",
+            TokenloomWarning,
+            stacklevel=2,
+        )
+
+
+def _samples(texts: list[str], size: int) -> list[str]:
+    """Stretches of the texts, chosen by their sizes alone. Small calls are sampled only now and then."""
+    draw = (size * 0x9E3779B97F4A7C15 + len(texts)) % (1 << 64) >> 16
+    count = (size + draw % (_CHECK_ONE_IN * _SAMPLE)) // (_CHECK_ONE_IN * _SAMPLE)
+    samples = []
+    for number in range(count):
+        text = texts[(draw + number * len(texts) // count) % len(texts)]
+        start = draw * (number + 1) % max(1, len(text) - _SAMPLE + 1)
+        samples.append(text[start : start + _SAMPLE])
+    return samples
+
+
+def _insert(encoded: Encoded, places: list[int], rows: Encoded) -> Encoded:
+    """Puts rows in the places of texts that were left empty."""
+    ids, offsets = encoded
+    sizes = np.diff(offsets)
+    sizes[places] = np.diff(rows[1])
+    return np.insert(ids, np.repeat(offsets[places], sizes[places]), rows[0]), bounds(sizes)

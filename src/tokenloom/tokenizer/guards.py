@@ -1,0 +1,64 @@
+"""What fastokens may run. It gets some configurations and texts wrong without a word, so the rest is listed here."""
+
+from dataclasses import dataclass
+
+from tokenloom.tokenizer.pipeline import Added, Pipeline
+
+# A long s, which "'s" matches when case is ignored, and a separator that one regex engine takes for white space.
+RISKY_CHARACTERS = ("\u017f", "\u180e")
+_MOST_RISKY_TOKENS = 16  # each costs a search of every text
+
+
+@dataclass(frozen=True)
+class Risks:
+    """Texts that hold one of `strings`, or end in one of `endings`, go to the reference."""
+
+    strings: tuple[str, ...] = RISKY_CHARACTERS
+    endings: tuple[str, ...] = ()
+
+    def find(self, texts: list[str]) -> list[int]:
+        """The places of the risky texts, rising. Looking for a wide character in a narrow str takes no time."""
+        found = {place for string in self.strings for place, text in enumerate(texts) if string in text}
+        if self.endings:
+            found.update(place for place, text in enumerate(texts) if text.endswith(self.endings))
+        return sorted(found)
+
+
+def for_pipeline(pipeline: Pipeline) -> Risks | str:
+    """The texts to keep from fastokens, or else the reason to keep this tokenizer from it."""
+    model = pipeline.model
+    if model["type"] != "BPE":
+        return f"fastokens does not run {model['type']} models"
+    if not pipeline.splits_in_a_known_way:
+        return "its pre-tokenizer is not one that fastokens is known to match"
+    if pipeline.normalizers not in ([], [{"type": "NFC"}]):
+        return "its normalizer is not one that fastokens is known to match"
+    for setting in ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"):
+        if model.get(setting):
+            return f"its model sets {setting}"
+    if model.get("unk_token") and sum(len(token) == 1 for token in pipeline.vocab) < 256:
+        return "its model has unknown bytes"
+    tokens = _risky_tokens(pipeline.added)
+    # A token that is matched after normalizing cannot be looked for in the raw text.
+    hidden = pipeline.normalizers and any(token.normalized and token.content.strip(" \n\t") for token in tokens)
+    strings = {token.content for token in tokens}
+    needed = sorted(string for string in strings if not any(other in string and other != string for other in strings))
+    if hidden or len(needed) > _MOST_RISKY_TOKENS:
+        return "its added tokens overlap or match whole words only"
+    return Risks((*RISKY_CHARACTERS, *needed))
+
+
+def _risky_tokens(added: list[Added]) -> list[Added]:
+    """Tokens that match whole words only, and one of each two whose matches can overlap."""
+    joined = "\0".join(token.content for token in added)
+    starts: dict[str, set[str]] = {}
+    for token in added:
+        for stop in range(1, len(token.content)):
+            starts.setdefault(token.content[:stop], set()).add(token.content)
+    return [
+        token
+        for token in added
+        if token.single_word
+        or joined.count(token.content) > 1
+        or any(starts.get(token.content[start:], set()) - {token.content} for start in range(1, len(token.content)))
+    ]

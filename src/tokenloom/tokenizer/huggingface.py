@@ -1,0 +1,287 @@
+"""Hugging Face tokenizers. `tokenizers` is the reference, and fastokens runs in its place where that is safe."""
+
+import dataclasses
+import json
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.errors import TokenloomError
+from tokenloom.hashing import digest
+from tokenloom.tokenizer import guards, hub
+from tokenloom.tokenizer.base import Encoded, Ids, Tokenizer, flatten, refuse_surrogates
+from tokenloom.tokenizer.cuts import Cuts
+from tokenloom.tokenizer.definition import Definition, json_file
+from tokenloom.tokenizer.fast import FastEngine
+from tokenloom.tokenizer.pipeline import Added, Pipeline
+
+# transformers keeps these in its classes, so the files of older models do not name them.
+_USUAL = {
+    "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|startoftext|>", "<｜begin▁of▁sentence｜>"),
+    "eos_token": ("<|end_of_text|>", "</s>", "<eos>", "<|endoftext|>", "<｜end▁of▁sentence｜>"),
+    "unk_token": ("<unk>", "[UNK]"),
+    "pad_token": ("<pad>", "[PAD]"),
+    "mask_token": ("<mask>", "[MASK]"),
+    "cls_token": ("[CLS]",),
+    "sep_token": ("[SEP]",),
+}
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
+
+
+def from_folder(folder: Path, name: str) -> Definition:
+    if not (folder / "tokenizer.json").is_file():
+        raise TokenloomError(
+            f'The tokenizer "{name}" has no tokenizer.json in {folder}. Give the path of its SentencePiece .model, or '
+            "convert it: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
+        )
+    return from_file(folder / "tokenizer.json", name)
+
+
+def from_file(path: Path, name: str) -> Definition:
+    """A file named tokenizer.json brings the settings and chat templates beside it. Any other stands alone."""
+    content = path.read_bytes()
+    if not content[:256].lstrip().startswith(b"{"):
+        raise TokenloomError(f"{path}: not a tokenizer.json. A SentencePiece file's name must end in .model.")
+    if path.name != "tokenizer.json":
+        return _define(name, content, {})
+    folder = path.parent
+    try:
+        config = _read_json(folder / "tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # as transformers does
+            config |= _read_json(folder / "special_tokens_map.json")
+        paths = {"default": folder / "chat_template.jinja"}
+        paths |= {file.stem: file for file in (folder / hub.TEMPLATES).glob("*.jinja")}
+        if templates := {key: file.read_text("utf-8") for key, file in paths.items() if file.is_file()}:
+            config["chat_template"] = templates
+        return _define(name, content, config)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise TokenloomError(
+            f"{folder}: the tokenizer's settings or chat templates are damaged ({error}). Fetch or save them again."
+        ) from error
+
+
+def from_tokenizers(tokenizer: Any) -> Definition:
+    return _define("tokenizers.Tokenizer", _serialize(tokenizer), {})
+
+
+def from_transformers(tokenizer: Any) -> Definition:
+    config = dict.fromkeys(_USUAL) | tokenizer.special_tokens_map | {"chat_template": tokenizer.chat_template}
+    return _define(tokenizer.name_or_path or type(tokenizer).__name__, _serialize(tokenizer.backend_tokenizer), config)
+
+
+def _serialize(tokenizer: Any) -> bytes:
+    try:
+        file = msgspec.json.decode(tokenizer.to_str(), type=dict[str, msgspec.Raw])
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise TokenloomError(f"The tokenizer cannot be saved ({error}). Build it from stock steps only.") from error
+    # transformers sets these at each call, which must not change the fingerprint.
+    return msgspec.json.encode({**file, "truncation": None, "padding": None})
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+
+def _define(name: str, content: bytes, config: dict[str, Any]) -> Definition:
+    """Keeps only the settings that shape ids: the rest holds paths and names."""
+    kept: dict[str, Any] = {}
+    extra = config.get("extra_special_tokens")
+    for key, value in (config | (extra if isinstance(extra, dict) else {})).items():
+        token = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and (isinstance(token, str) or (token is None and key in _USUAL)):
+            kept[key] = token
+    if config.get("add_bos_token") is True:
+        kept["add_bos_token"] = True
+    if added := config.get("added_tokens_decoder"):
+        kept["added_tokens_decoder"] = added
+    if templates := config.get("chat_template"):
+        if isinstance(templates, list):
+            templates = {entry["name"]: entry["template"] for entry in templates}
+        templates = {"default": templates} if isinstance(templates, str) else templates
+        kept["chat_template"] = [{"name": key, "template": templates[key]} for key in sorted(templates)]
+    return Definition.of("huggingface", name, {"tokenizer.json": content, "tokenizer_config.json": json_file(kept)})
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        self._references: dict[bool, Any] = {}
+        self._building = threading.Lock()
+        try:
+            config = json.loads(definition.files["tokenizer_config.json"])
+            self._pipeline = pipeline = _with_tokens_of(config, Pipeline.parse(definition.files["tokenizer.json"]))
+            regular = pipeline.ids_are_as_written
+            risks = guards.for_pipeline(pipeline) if regular else "its ids have gaps"
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise self._damaged(error) from error
+        self._added = {token.content: token.id for token in pipeline.added if token.content}
+        if not regular:
+            self._added = {token: self._reference(True).token_to_id(token) for token in self._added}
+        self.vocab_size = max([-1, *pipeline.vocab.values(), *self._added.values()]) + 1
+        self.control_tokens = {t.content: self._added[t.content] for t in pipeline.added if t.special and t.content}
+        self.wrap = self._find_wrap()
+        self.named_tokens = self._name_tokens(config)
+        self.bos_id, self.eos_id = (
+            self.token_id(self.named_tokens[key]) if key in self.named_tokens else None
+            for key in ("bos_token", "eos_token")
+        )
+        self.adds_bos = self.bos_id is not None and (self.wrap[0][:1] == (self.bos_id,) or "add_bos_token" in config)
+        self.chat_templates = {entry["name"]: entry["template"] for entry in config.get("chat_template", ())}
+        self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks)
+
+    @property
+    def engine(self) -> str:
+        return "tokenizers" if self._fast.refusal else "fastokens"
+
+    @property
+    def engine_note(self) -> str:
+        return self._fast.refusal
+
+    def token_id(self, text: str) -> int | None:
+        return self._added.get(text, self._pipeline.vocab.get(text))
+
+    def lineage(self) -> tuple[str, dict[str, int]]:
+        return self._ancestry, dict(self._added)
+
+    def encode_batch(self, texts: list[str], parse_special: bool = False) -> Encoded:
+        return self._fast.encode_batch(texts, parse_special)
+
+    def encode_offsets(self, text: str, parse_special: bool = False) -> tuple[Ids, Ints]:
+        refuse_surrogates([text])
+        (encoding,) = self._reference(parse_special).encode_batch([text], add_special_tokens=False)
+        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    def decode(self, ids: Sequence[int] | Array) -> str:
+        return str(self._reference(True).decode(np.asarray(ids).tolist(), skip_special_tokens=False))
+
+    def token_bytes(self) -> NDArray[np.int32]:
+        return self._sizes
+
+    def _cuts(self) -> Cuts | None:
+        return self._pipeline.safe_cuts()
+
+    @cached_property
+    def _sizes(self) -> NDArray[np.int32]:
+        pipeline = self._pipeline
+        sizes = np.zeros(self.vocab_size, np.int32)
+        measure = len if pipeline.byte_level else self._piece_bytes
+        sizes[list(pipeline.vocab.values())] = list(map(measure, pipeline.vocab))
+        for token, index in self._added.items():
+            # A byte-level entry such as "Ġa" keeps its meaning when it is also listed as an added token.
+            if token not in pipeline.vocab or not pipeline.byte_level:
+                sizes[index] = len(token.encode())
+        sizes[list(self.control_tokens.values())] = 0
+        sizes.flags.writeable = False
+        return sizes
+
+    def _piece_bytes(self, piece: str) -> int:
+        model = self._pipeline.model
+        if model.get("byte_fallback") and _BYTE.fullmatch(piece):
+            return 1
+        if prefix := model.get("continuing_subword_prefix"):
+            return len(piece.removeprefix(prefix).encode()) + (not piece.startswith(prefix))
+        if suffix := model.get("end_of_word_suffix"):
+            return len(piece.removesuffix(suffix).encode()) + piece.endswith(suffix)
+        return len(piece.replace("▁", " ").encode()) + int(model["type"] == "WordLevel")
+
+    @cached_property
+    def _ancestry(self) -> str:
+        # The reference writes one spelling for the many that it reads.
+        file = msgspec.json.decode(self._reference(True).to_str())
+        steps = dataclasses.replace(self._pipeline, normalizer=file["normalizer"], pre_tokenizer=file["pre_tokenizer"])
+        splits = [{key: step[key] for key in step if key != "trim_offsets"} for step in steps.pre_tokenizers]
+        model = {key: value for key, value in file["model"].items() if value}
+        return digest("huggingface", steps.normalizers, splits, model)
+
+    def _name_tokens(self, config: dict[str, Any]) -> dict[str, str]:
+        named = {key: next((t for t in usual if t in self.control_tokens), None) for key, usual in _USUAL.items()}
+        if named["eos_token"] == "<|endoftext|>" and config.get("eos_token", "<|endoftext|>") == "<|endoftext|>":
+            named |= {key: named[key] or "<|endoftext|>" for key in ("bos_token", "unk_token")}  # GPT-2
+        if self.wrap == ((self.token_id("<s>"),), (self.token_id("</s>"),)):
+            named |= {"cls_token": "<s>", "sep_token": "</s>"}  # RoBERTa
+        return {key: token for key, token in (named | config).items() if key.endswith("_token") and type(token) is str}
+
+    def _find_wrap(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Runs the post-processor around a text of one word, on a vocabulary of that word alone."""
+        step = self._pipeline.post_processor
+        if step is None or step.get("type") == "ByteLevel":
+            return (), ()
+        model = {"type": "WordLevel", "vocab": {"a": self.vocab_size}, "unk_token": "a"}
+        ids = self._build(json.dumps({"version": "1.0", "model": model, "post_processor": step})).encode("a").ids
+        place = ids.index(self.vocab_size)
+        return tuple(ids[:place]), tuple(ids[place + 1 :])
+
+    def _encode_by_reference(self, texts: list[str], parse_special: bool) -> Encoded:
+        try:
+            encodings = self._reference(parse_special).encode_batch_fast(texts, add_special_tokens=False)
+        except TypeError:
+            refuse_surrogates(texts)
+            raise
+        return flatten([encoding.ids for encoding in encodings])
+
+    def _reference(self, parse_special: bool) -> Any:
+        """One engine for each mode: the switch between them is state that threads would share."""
+        if parse_special not in self._references:
+            with self._building:
+                if parse_special not in self._references:
+                    pipeline = self._pipeline
+                    reference = self._build(pipeline.to_json() if parse_special else _without_controls(pipeline))
+                    reference.encode_special_tokens = not parse_special
+                    self._references[parse_special] = reference
+        return self._references[parse_special]
+
+    def _build(self, content: str) -> Any:
+        import tokenizers
+
+        try:
+            return tokenizers.Tokenizer.from_str(content)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise self._damaged(error) from error
+
+    def _build_fast(self, fastokens: Any) -> Any:
+        return fastokens.Tokenizer.from_json_str(self._pipeline.to_json(decoder=None))
+
+    def _damaged(self, error: Exception) -> TokenloomError:
+        cause = f"no {error}" if isinstance(error, KeyError) else error
+        return TokenloomError(
+            f'The tokenizer "{self.definition.name}" is not a valid tokenizer.json ({cause}). Fetch or save it again.'
+        )
+
+
+def _with_tokens_of(config: dict[str, Any], pipeline: Pipeline) -> Pipeline:
+    """Adds the tokens that only the settings list, as transformers does."""
+    added = {token.content: token for token in pipeline.added}
+    for index, entry in sorted((int(key), entry) for key, entry in config.get("added_tokens_decoder", {}).items()):
+        added.setdefault(entry["content"], msgspec.convert({**entry, "id": index}, Added))
+    for key, token in config.items():
+        if key.endswith("_token") and token in added:
+            added[token] = msgspec.structs.replace(added[token], special=True)
+        elif key.endswith("_token") and token in pipeline.vocab:
+            added[token] = Added(pipeline.vocab[token], token, special=True)
+    return dataclasses.replace(pipeline, added=list(added.values()))
+
+
+def _without_controls(pipeline: Pipeline) -> str:
+    """The tokenizer.json for text in which control strings stay text.
+
+    A Unigram model has `</s>` among its own pieces, and finds it in a text even with added tokens turned off. Such
+    pieces get a name that no text has, and keep their place and score.
+    """
+    if pipeline.model["type"] != "Unigram":
+        return pipeline.to_json()
+    hidden = {t.content: f"\uffff {t.content} \uffff" for t in pipeline.added if t.special}
+    vocab = [(hidden.get(piece, piece), score) for piece, score in _scored(pipeline)]
+    added = [msgspec.structs.replace(t, content=hidden.get(t.content, t.content)) for t in pipeline.added]
+    return pipeline.to_json(model={**pipeline.model, "vocab": vocab}, added_tokens=added)
+
+
+def _scored(pipeline: Pipeline) -> list[tuple[str, msgspec.Raw]]:
+    return msgspec.json.decode(pipeline.raw_model["vocab"], type=list[tuple[str, msgspec.Raw]])

@@ -1,0 +1,167 @@
+"""The steps of a tokenizer.json, read without building an engine, and what follows from them."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokenloom.tokenizer import cuts, patterns
+
+Step = dict[str, Any]
+
+# These change a character by looking at most at the marks that follow it, and leave a space a space.
+_LOCAL = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled"}
+_SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
+_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_PREPEND = {"type": "Prepend", "prepend": "▁"}
+
+
+class Added(msgspec.Struct, frozen=True):
+    """A token that is matched in the text before the model sees it."""
+
+    id: int
+    content: str
+    special: bool = False
+    normalized: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    normalizer: Step | None
+    pre_tokenizer: Step | None
+    post_processor: Step | None
+    decoder: Step | None
+    model: Step
+    """The model's settings, without its vocabulary and merges."""
+    vocab: dict[str, int]
+    added: list[Added]
+    raw_model: dict[str, msgspec.Raw]
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Pipeline":
+        """Raises ValueError, KeyError or TypeError if this is no tokenizer.json."""
+        file = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+        raw = msgspec.json.decode(file["model"], type=dict[str, msgspec.Raw])
+        model = {key: msgspec.json.decode(value) for key, value in raw.items() if key != "merges"}
+        vocab = model.pop("vocab")
+        # Old files leave the type out.
+        if isinstance(vocab, list):
+            vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
+            model.setdefault("type", "Unigram")
+        elif "merges" in raw:
+            model.setdefault("type", "BPE")
+        else:
+            model.setdefault("type", "WordPiece" if "max_input_chars_per_word" in model else "WordLevel")
+        if "dropout" in model:
+            model["dropout"] = None  # ids are a function of the text
+        normalizer, pre_tokenizer, post_processor, decoder = (
+            msgspec.json.decode(file.get(key, b"null"))
+            for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+        )
+        added = msgspec.json.decode(file.get("added_tokens", b"[]"), type=list[Added])
+        return cls(normalizer, pre_tokenizer, post_processor, decoder, model, vocab, added, raw)
+
+    def to_json(self, **changes: object) -> str:
+        """A tokenizer.json with no truncation, padding or post-processor."""
+        file = {
+            "version": "1.0",
+            "added_tokens": self.added,
+            "normalizer": self.normalizer,
+            "pre_tokenizer": self.pre_tokenizer,
+            "post_processor": None,
+            "decoder": self.decoder,
+            "model": {**self.raw_model, **self.model},
+        }
+        return msgspec.json.encode(file | changes).decode()
+
+    @property
+    def normalizers(self) -> list[Step]:
+        return _steps(self.normalizer, "normalizers")
+
+    @property
+    def pre_tokenizers(self) -> list[Step]:
+        return _steps(self.pre_tokenizer, "pretokenizers")
+
+    @property
+    def byte_level(self) -> bool:
+        """Whether each character of a vocabulary entry stands for one byte."""
+        return any(step["type"] == "ByteLevel" for step in self.normalizers + self.pre_tokenizers)
+
+    @property
+    def ids_are_as_written(self) -> bool:
+        """Whether ids have no gaps. If they do, `tokenizers` numbers the added tokens anew."""
+        if sorted(self.vocab.values()) != list(range(len(self.vocab))):
+            return False
+        new = [token.id for token in self.added if token.content not in self.vocab]
+        return (
+            new == list(range(len(self.vocab), len(self.vocab) + len(new)))
+            and all(token.content and self.vocab.get(token.content, token.id) == token.id for token in self.added)
+            and len({token.content for token in self.added}) == len(self.added)
+        )
+
+    @property
+    def splits_in_a_known_way(self) -> bool:
+        """Whether the pre-tokenizer is that of GPT-2, that of SmolLM2, or one in `patterns.SPLITS`."""
+        *before, last = self.pre_tokenizers or [{"type": None}]
+        if last["type"] != "ByteLevel" or last.get("add_prefix_space", True):
+            return False
+        if last.get("use_regex", True):
+            return before in ([], [{"type": "Digits", "individual_digits": True}])
+        isolating = all(_has(step, {"type": "Split", "behavior": "Isolated", "invert": False}) for step in before)
+        return isolating and tuple(step["pattern"].get("Regex") for step in before) in patterns.SPLITS
+
+    def safe_cuts(self) -> cuts.Cuts | None:
+        """Where a text can be cut without changing its ids."""
+        pattern = self._cut_pattern()
+        # Tokens that are matched after normalizing cannot be seen in the raw text.
+        hidden = [token for token in self.added if token.normalized and self.normalizers]
+        if not pattern or any(t.lstrip or t.rstrip or re.search(r"\S[\s▁]|\s\S", t.content) for t in hidden):
+            return None
+        return cuts.Cuts(pattern, tuple(token.content for token in self.added))
+
+    def _cut_pattern(self) -> re.Pattern[str] | None:
+        normalizers, steps = self.normalizers, self.pre_tokenizers
+        if self.splits_in_a_known_way and normalizers in ([], [{"type": "NFC"}]):
+            return cuts.AT_WORD_ENDS
+        if all(map(_is_local, normalizers)) and self._splits_at_spaces():
+            return cuts.BEFORE_SPACE
+        # Llama 2, Mistral and Gemma merge over the whole text, but no merge joins a word to the space after it.
+        plain = not any(map(self.model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
+        if self.model["type"] != "BPE" or not plain or "▁" not in self.vocab or cuts.joins_words(self.vocab):
+            return None
+        if normalizers == [_PREPEND, _MARK] and not steps:
+            return cuts.DROPPING_SPACE
+        if normalizers == [_MARK] and all(_has(step, {"type": "Split", "pattern": {"String": " "}}) for step in steps):
+            return cuts.BEFORE_SPACE
+        if not normalizers and len(steps) == 1 and _has(steps[0], {"type": "Metaspace", "replacement": "▁"}):
+            return cuts.BEFORE_SPACE
+        return None
+
+    def _splits_at_spaces(self) -> bool:
+        if not self.pre_tokenizers:
+            return False
+        first, *rest = self.pre_tokenizers
+        if first["type"] == "Metaspace":
+            return not rest and bool(first.get("split", True))
+        if first["type"] == "ByteLevel":
+            return not rest and bool(first.get("use_regex", True))
+        words = first["type"] in ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
+        return words and all(step.get("prepend_scheme") != "first" for step in rest)
+
+
+def _steps(step: Step | None, key: str) -> list[Step]:
+    if step is None:
+        return []
+    return [inner for part in step[key] for inner in _steps(part, key)] if step["type"] == "Sequence" else [step]
+
+
+def _has(step: Step, settings: Step) -> bool:
+    return all(step.get(key) == value for key, value in settings.items())
+
+
+def _is_local(step: Step) -> bool:
+    return step["type"] in _LOCAL or _has(step, _SQUEEZE) or _has(step, {"type": "Strip", "strip_left": False})
