@@ -1,0 +1,36 @@
+"""Files and objects in, records out.
+
+    find_files ─► InputFile ─ portions ─► Portion ─ blocks ─► Block ─ parse ─► Records ─ Where, Field ─► values
+
+Portions are independent of each other. `blocks` does the reading and cutting, and leaves the parsing to whoever
+holds the block, on any thread or process.
+"""
+
+from tokenloom.read.block import MAX_DEPTH, MAX_RECORD_BYTES, Block, Portion, Records
+from tokenloom.read.fields import Field
+from tokenloom.read.files import find_files
+from tokenloom.read.formats import blocks, lines_before, portions
+from tokenloom.read.inputs import InputFile, ReadOptions, format_of
+from tokenloom.read.memory import memory_blocks, memory_digest
+from tokenloom.read.text import LongText
+from tokenloom.read.where import Where
+
+__all__ = [
+    "MAX_DEPTH",
+    "MAX_RECORD_BYTES",
+    "Block",
+    "Field",
+    "InputFile",
+    "LongText",
+    "Portion",
+    "ReadOptions",
+    "Records",
+    "Where",
+    "blocks",
+    "find_files",
+    "format_of",
+    "lines_before",
+    "memory_blocks",
+    "memory_digest",
+    "portions",
+]

@@ -1,0 +1,49 @@
+"""The pieces that every format is read in, and the limits on one record."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.arrays import Array
+
+BLOCK_BYTES = 2 << 20
+MAX_RECORD_BYTES = 512 << 20
+MAX_DEPTH = 128
+
+
+@dataclass(frozen=True)
+class Portion:
+    """A range of a file's bytes on disk that can be read without the rest."""
+
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Records:
+    """Records, the line on which each starts, and (line, cause and remedy) for those that could not be parsed.
+
+    Lines count from 1 at the start of the portion.
+    """
+
+    values: list[Any] = field(default_factory=list)
+    lines: list[int] | Array = field(default_factory=list)
+    problems: list[tuple[int, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(ABC):
+    """Whole records that are read but not yet parsed. A block can be pickled."""
+
+    size: int  # uncompressed bytes
+    progress: int  # bytes on disk that it stands for
+    first_line: int  # counted from 1 at the start of the portion
+    lines: int
+
+    @abstractmethod
+    def digest(self) -> bytes:
+        """16 bytes that stand for the content and for whatever else, such as a header, decides how it is parsed."""
+
+    @abstractmethod
+    def parse(self) -> Records:
+        """The block's records. A bad one is listed as a problem and does not affect the others."""

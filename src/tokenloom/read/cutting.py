@@ -1,0 +1,100 @@
+"""Cutting text at the ends of records: a file into portions, and a portion into blocks."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.read.block import MAX_RECORD_BYTES, Block, Portion, Records
+from tokenloom.read.inputs import InputFile
+from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, Stream, open_bytes
+
+
+class Parser(Protocol):
+    """How the bytes of one block become records. Its repr goes into the block's digest."""
+
+    def parse(self, data: bytes, first_line: int) -> Records: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextBlock(Block):
+    data: bytes
+    parser: Parser
+
+    def digest(self) -> bytes:
+        hasher = xxhash.xxh3_128(ascii(self.parser).encode())
+        hasher.update(self.data)
+        return hasher.digest()
+
+    def parse(self) -> Records:
+        return self.parser.parse(self.data, self.first_line)
+
+
+def count_newlines(data: bytes) -> int:
+    if len(data) < 4096:
+        return data.count(b"\n")
+    codes = np.frombuffer(data, np.uint8)  # several times as fast as bytes.count
+    return sum(int(np.count_nonzero(codes[at : at + CHUNK_BYTES] == 10)) for at in range(0, len(data), CHUNK_BYTES))
+
+
+def newlines_before(file: InputFile, offset: int) -> int:
+    if not offset:
+        return 0
+    with open_bytes(file) as raw:
+        return sum(count_newlines(raw.read(min(CHUNK_BYTES, offset - at))) for at in range(0, offset, CHUNK_BYTES))
+
+
+def line_portions(file: InputFile, size: int) -> list[Portion]:
+    """Portions of whole lines, each ending with the line that takes it to `size` bytes."""
+    cuts = [0]
+    with open_bytes(file) as raw:
+        while cuts[-1] + size < file.size:
+            start = raw.seek(cuts[-1] + size - 1)
+            while (part := raw.readline(HEAD_BYTES)) and not part.endswith(b"\n"):
+                if raw.tell() - start > MAX_RECORD_BYTES:  # reading the last portion reports it
+                    break
+            if not part.endswith(b"\n") or raw.tell() >= file.size:
+                break
+            cuts.append(raw.tell())
+    return [Portion(start, stop) for start, stop in itertools.pairwise([*cuts, file.size])]
+
+
+def cut_blocks(
+    stream: Stream, size: int, boundary: Callable[[bytearray, bool], tuple[int, Parser]], advice: str
+) -> Iterator[Block]:
+    """Blocks of about `size` bytes that together hold the whole stream.
+
+    `boundary(buffer, last)` gets bytes that start with a record. It says where the last whole record in them ends, or
+    0, and how to parse up to there. With `last` nothing follows, and the block takes the whole buffer.
+    """
+    buffer, line, last = bytearray(), 1, False
+    while not last:
+        # A long record is read in growing steps, so that searching it again each time stays linear.
+        count = min(max(size, len(buffer) // 2), MAX_RECORD_BYTES + 1 - len(buffer))
+        if count <= 0:
+            line += newlines_before(stream.file, stream.portion.start)
+            raise TokenloomError(
+                f"{stream.file.name}:{line}: this record is over the limit of {MAX_RECORD_BYTES >> 20} MB. {advice}"
+            )
+        before = len(buffer)
+        buffer += stream.read(count)
+        last = len(buffer) - before < count
+        end, parser = boundary(buffer, last)
+        if not (end or last):
+            continue
+        end = len(buffer) if last else end
+        data = bytes(memoryview(buffer)[:end])
+        del buffer[:end]
+        newlines, progress = count_newlines(data), stream.advance(last)
+        lines = newlines + (last and data[-1:] not in (b"", b"\n"))
+        if data or progress:
+            yield TextBlock(size=end, progress=progress, first_line=line, lines=lines, data=data, parser=parser)
+        line += newlines
+
+
+def line_blocks(stream: Stream, size: int, parser: Parser, advice: str) -> Iterator[Block]:
+    return cut_blocks(stream, size, lambda buffer, _: (buffer.rfind(b"\n") + 1, parser), advice)

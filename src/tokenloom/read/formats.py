@@ -1,0 +1,64 @@
+"""Hands each file to the module of its format."""
+
+from collections.abc import Iterator
+
+from tokenloom.read import json_array, jsonl, table, text
+from tokenloom.read.block import BLOCK_BYTES, Block, Portion
+from tokenloom.read.cutting import line_portions, newlines_before
+from tokenloom.read.inputs import InputFile, ReadOptions, format_of
+from tokenloom.read.stream import open_stream
+
+
+def portions(file: InputFile, options: ReadOptions, size: int) -> list[Portion]:
+    """Independent pieces of about `size` bytes that cover the file; one, where it cannot be entered midway."""
+    name = _format(file, options)
+    whole = [Portion(0, file.size)]
+    if file.size <= size:
+        return whole
+    if name == "parquet":
+        from tokenloom.read import parquet
+
+        return parquet.portions(file, size)
+    if name in ("csv", "tsv") or (name == "text" and options.document != "line"):
+        return whole
+    with open_stream(file, options) as stream:
+        divisible = stream.verbatim and (name == "text" or jsonl.holds_lines(stream.head, name == "jsonl"))
+    return line_portions(file, size) if divisible else whole
+
+
+def blocks(
+    file: InputFile,
+    options: ReadOptions,
+    portion: Portion,
+    size: int = BLOCK_BYTES,
+    wanted: frozenset[str] | None = None,
+) -> Iterator[Block]:
+    """The portion in blocks of about `size` bytes. Fields that are not `wanted` may be missing from their records."""
+    name = _format(file, options)
+    if name == "parquet":
+        from tokenloom.read import parquet
+
+        yield from parquet.blocks(file, portion, size, wanted)
+        return
+    with open_stream(file, options, portion) as stream:
+        if name == "text":
+            yield from text.blocks(stream, options, size)
+        elif name in ("csv", "tsv"):
+            yield from table.blocks(stream, options, "," if name == "csv" else "\t", size, wanted)
+        elif not stream.whole or jsonl.holds_lines(stream.head, name == "jsonl"):
+            yield from jsonl.blocks(stream, size)
+        else:
+            yield from json_array.blocks(stream, size)
+
+
+def lines_before(file: InputFile, options: ReadOptions, portion: Portion) -> int:
+    """What to add to a line of this portion to get the line of the file. It reads all that comes before."""
+    if portion.start and _format(file, options) == "parquet":
+        from tokenloom.read import parquet
+
+        return parquet.rows_before(file, portion)
+    return newlines_before(file, portion.start)
+
+
+def _format(file: InputFile, options: ReadOptions) -> str:
+    return format_of(file, options).partition("+")[0]

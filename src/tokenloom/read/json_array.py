@@ -1,0 +1,142 @@
+"""JSON whose records do not keep to lines: one array of them, or objects one after another."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.errors import TokenloomError
+from tokenloom.read.block import Block, Records
+from tokenloom.read.cutting import Parser, cut_blocks
+from tokenloom.read.json_values import parse_each
+from tokenloom.read.stream import Stream
+
+_WINDOW = 512 << 10  # bounds the scanner's arrays, and keeps them in the processor's cache
+_NOT_SPACE = re.compile(rb"\S")
+
+
+@dataclass(frozen=True)
+class JsonSpans:
+    """Where each record lies in a block, with the white space before it. The block's bytes decide that."""
+
+    starts: Ints = field(repr=False)
+    stops: Ints = field(repr=False)
+
+    def parse(self, data: bytes, first_line: int) -> Records:
+        texts, firsts = [], []
+        for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True):
+            texts.append(text := data[start:stop].lstrip())
+            firsts.append(stop - len(text))
+        newlines = np.flatnonzero(np.frombuffer(data, np.uint8) == 10)
+        return parse_each(texts, (first_line + np.searchsorted(newlines, firsts)).tolist())
+
+
+class _Scanner:
+    """Finds the ends of records from quotes, brackets and commas alone, looking at each byte once.
+
+    In an array a record ends at a comma of depth 1 or at the closing bracket. Otherwise it ends where the depth is
+    back at 0.
+    """
+
+    def __init__(self, name: str, in_array: bool) -> None:
+        self.name, self.in_array = name, in_array
+        self.scanned = 0  # bytes of the buffer
+        self.start = 0  # of the next record in the buffer
+        self.line = 1  # on which the buffer starts
+        self.newlines = 0  # in what is scanned of the buffer
+        self.depth = 0
+        self.opened = self.closed = self.in_string = self.escaped = False
+
+    def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
+        found = [np.zeros(0, np.int64)]
+        while self.scanned < len(buffer):
+            window = bytes(memoryview(buffer)[self.scanned : self.scanned + _WINDOW])
+            found.append(self._scan(window, buffer) + self.scanned)
+            self.scanned += len(window)
+        ends = np.concatenate(found)
+        starts = np.append(self.start, ends + 1)
+        end = int(starts[-1]) if len(ends) else 0
+        if self.closed:
+            if extra := _NOT_SPACE.search(buffer, end):
+                raise self._error(buffer, extra.start(), "more follows the end of the array. Keep one array in a file.")
+        elif last and self.in_array:
+            raise self._error(
+                buffer,
+                len(buffer),
+                "the array is never closed, so the file is truncated or a bracket is missing. "
+                "Download it again, or mend it.",
+            )
+        stops = ends if self.in_array else ends + 1
+        if last and not self.in_array:
+            stops = np.append(stops, len(buffer))  # whatever is left is blank, or a problem
+        if end:
+            left = buffer.count(b"\n", end)
+            self.line, self.newlines = self.line + self.newlines - left, left
+            self.scanned, self.start = self.scanned - end, 0
+        return end, JsonSpans(starts[: len(stops)], stops)
+
+    def _scan(self, window: bytes, buffer: bytearray) -> Ints:
+        codes = np.frombuffer(window, np.uint8)
+        folded = codes | 0x20  # [ and ] become { and }
+        marks: Ints = np.flatnonzero(
+            (folded == 0x7B) | (folded == 0x7D) | (codes == 0x2C) | (codes == 10) | self._quotes(codes)
+        )
+        kinds = codes[marks]
+        inside = np.logical_xor.accumulate(kinds == 0x22) ^ self.in_string
+        self.in_string = bool(inside[-1]) if len(marks) else self.in_string
+        is_newline = kinds == 10
+        self.newlines += int(np.count_nonzero(is_newline))
+        if len(broken := marks[is_newline & inside]):
+            raise self._error(
+                buffer,
+                self.scanned + int(broken[0]),
+                "not valid JSON: a string runs past the end of the line. "
+                'Close it, and write a line break as \\n and a quote as \\".',
+            )
+        outside = ~(inside | is_newline | (kinds == 0x22))
+        marks, kinds = marks[outside], kinds[outside] | 0x20
+        if not len(marks):
+            return marks
+        depths = self.depth + np.cumsum((kinds == 0x7B).view(np.int8) - (kinds == 0x7D).view(np.int8))
+        self.depth = int(depths[-1])
+        if depths.min() < 0:
+            at = self.scanned + int(marks[np.argmax(depths < 0)])
+            raise self._error(buffer, at, "not valid JSON: a bracket is closed that was never opened. Mend the file.")
+        ends: Array = (depths == 0) & (kinds == 0x7D)
+        if self.in_array:
+            if self.closed:
+                return marks[:0]
+            if not self.opened:
+                self.opened, self.start = True, self.scanned + int(marks[0]) + 1
+            self.closed = bool(ends.any())
+            stop = int(ends.argmax()) + 1 if self.closed else len(marks)
+            marks, ends = marks[:stop], (ends | ((depths == 1) & (kinds == 0x2C)))[:stop]
+        return marks[ends]
+
+    def _quotes(self, codes: Array) -> Array:
+        """Where the quotes are that no backslash escapes."""
+        quotes: Array = np.append(codes == 0x22, False)
+        slashes = np.flatnonzero(codes == 0x5C)
+        if self.escaped:
+            slashes = np.append(-1, slashes)
+        self.escaped = False
+        if len(slashes):
+            # In a run of backslashes the first, the third and so on each escape the next byte.
+            run_starts = np.maximum.accumulate(np.where(np.diff(slashes, prepend=-3) != 1, slashes, -1))
+            escaped = slashes[(slashes - run_starts) & 1 == 0] + 1
+            quotes[escaped] = False
+            self.escaped = bool(escaped[-1] == len(codes))
+        return quotes[:-1]
+
+    def _error(self, buffer: bytearray, at: int, message: str) -> TokenloomError:
+        line = self.line + buffer.count(b"\n", 0, at)
+        return TokenloomError(f"{self.name}:{line}: {message}")
+
+
+def blocks(stream: Stream, size: int) -> Iterator[Block]:
+    scanner = _Scanner(stream.file.name, in_array=stream.head.lstrip().startswith(b"["))
+    return cut_blocks(
+        stream, size, scanner.boundary, "Save the records as JSONL, or as one array with nothing around it."
+    )

@@ -1,0 +1,81 @@
+"""JSON texts to records, one text each: what JSONL and JSON arrays share."""
+
+import codecs
+import gc
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from tokenloom.errors import BadRecord
+from tokenloom.read.block import MAX_DEPTH, Records
+from tokenloom.read.encoding import not_utf8, without_surrogates
+
+TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it."
+_KINDS = {list: "a list", bool: "true or false", type(None): "null"}
+
+_decode = msgspec.json.Decoder().decode
+
+
+def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
+    """A record or a problem for each text that is not blank."""
+    values, numbers, problems = [], [], []
+    for text, line in zip(texts, lines, strict=False):
+        try:
+            value = _decode(text)
+        except (ValueError, RecursionError):
+            if not (text := text.removeprefix(codecs.BOM_UTF8)).strip():  # joined files keep their marks
+                continue
+            try:
+                value = _decode_leniently(text)
+            except BadRecord as error:
+                problems.append((line, str(error)))
+                continue
+        if type(value) is str:
+            value = {"text": value}
+        elif type(value) is not dict:
+            kind = _KINDS.get(type(value), "a number")
+            problems.append((line, f'the record is {kind}. Write each record as an object, such as {{"text": "..."}}.'))
+            continue
+        values.append(value)
+        numbers.append(line)
+    if _too_deep(values):
+        deep = [_too_deep([value]) for value in values]
+        problems = sorted(problems + [(line, TOO_DEEP) for line, bad in zip(numbers, deep, strict=True) if bad])
+        values = [value for value, bad in zip(values, deep, strict=True) if not bad]
+        numbers = [line for line, bad in zip(numbers, deep, strict=True) if not bad]
+    return Records(values, numbers, problems)
+
+
+def is_json(text: bytes) -> bool:
+    try:
+        _decode_leniently(text)
+    except BadRecord:
+        return False
+    return True
+
+
+def _decode_leniently(text: bytes) -> Any:
+    """Also takes what Python's json writes and msgspec refuses (NaN, Infinity, lone surrogates), and raw tabs."""
+    try:
+        return without_surrogates(json.loads(text.decode(), strict=False))
+    except UnicodeDecodeError as error:
+        raise BadRecord(not_utf8(text[error.start])) from None
+    except RecursionError:
+        raise BadRecord(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        found = error.doc[error.pos : error.pos + 20].strip()
+        where = f"at character {error.pos + 1} of the record, {found!r}" if found else "where the record ends"
+        raise BadRecord(f"not valid JSON ({cause[0].lower()}{cause[1:]} {where}). Mend or remove it.") from None
+    except ValueError:
+        raise BadRecord("holds a number with thousands of digits. Write it as a string.") from None
+
+
+def _too_deep(values: list[Any]) -> bool:
+    # The collector lists the items of all dicts and lists of one level in a single call, at 10 ns an item.
+    for _ in range(MAX_DEPTH):
+        if not (values := gc.get_referents(*values)):
+            return False
+    return any(isinstance(value, dict | list) for value in values)

@@ -1,0 +1,36 @@
+"""JSONL: one record a line."""
+
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenloom.read.block import Block, Records
+from tokenloom.read.cutting import line_blocks
+from tokenloom.read.json_values import is_json, parse_each
+from tokenloom.read.stream import Stream
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    def parse(self, data: bytes, first_line: int) -> Records:
+        return parse_each(io.BytesIO(data), itertools.count(first_line))
+
+
+def holds_lines(head: bytes, named_jsonl: bool) -> bool:
+    """Whether a JSON file that starts so has one record a line. Its name decides only where the content does not."""
+    first, _, rest = head.lstrip().partition(b"\n")
+    if first.startswith(b"["):
+        return bool(rest.strip()) and is_json(first)
+    if not first.startswith(b"{") or is_json(first):
+        return True
+    if not rest.strip():
+        return named_jsonl
+    # Either the first line is broken, or it opens an object that is spread over several.
+    second = rest.lstrip(b"\r\n").partition(b"\n")[0]
+    return (second.startswith(b"{") and is_json(second)) or (named_jsonl and not re.match(rb'\s|"', second))
+
+
+def blocks(stream: Stream, size: int) -> Iterator[Block]:
+    return line_blocks(stream, size, JsonLines(), "Split it, and check that each record has a line of its own.")

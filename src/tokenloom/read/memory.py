@@ -1,0 +1,160 @@
+"""Records that are already in memory: a list, a mapping of columns, or a `datasets.Dataset`."""
+
+import pickle
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.read.block import BLOCK_BYTES, Block, Records
+from tokenloom.read.encoding import without_surrogates
+from tokenloom.read.names import wanted_columns
+
+_ROWS_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryBlock(Block):
+    """Its `progress` counts records, since there is no file."""
+
+    records: list[Any]
+    content: bytes
+
+    def digest(self) -> bytes:
+        return self.content
+
+    def parse(self) -> Records:
+        values, lines, problems = [], [], []
+        for line, record in enumerate(self.records, self.first_line):
+            if isinstance(record, dict | str | Mapping):
+                values.append(
+                    record
+                    if type(record) is dict
+                    else {"text": str(record)}
+                    if isinstance(record, str)
+                    else dict(record)
+                )
+                lines.append(line)
+            else:
+                problems.append((line, f"the record is of type {type(record).__name__}. Give a dict or a string."))
+        return Records(values, lines, problems)
+
+
+def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Block]:
+    """Blocks of about `size` bytes, whose lines are record numbers."""
+    held, hasher, length, line = list[Any](), xxhash.xxh3_128(), 0, 1
+
+    def block() -> Block:
+        count = len(held)
+        return MemoryBlock(
+            size=length, progress=count, first_line=line, lines=count, records=held, content=hasher.digest()
+        )
+
+    for record, data in _serialized(records, wanted):
+        held.append(record)
+        hasher.update(data)
+        length += len(data)
+        if length >= size:
+            yield block()
+            held, hasher, length, line = [], xxhash.xxh3_128(), 0, line + len(held)
+    if held:
+        yield block()
+
+
+def memory_digest(records: Any, wanted: frozenset[str] | None = None) -> str:
+    """32 hex digits that stand for the content of the records, in their order."""
+    hasher = xxhash.xxh3_128()
+    for _, data in _serialized(records, wanted):
+        hasher.update(data)
+    return hasher.hexdigest()
+
+
+def _serialized(records: Any, wanted: frozenset[str] | None) -> Iterator[tuple[Any, bytes]]:
+    encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+    for number, record in enumerate(_rows(records, wanted), 1):
+        try:
+            try:
+                data = encode(record)
+            except (UnicodeError, OverflowError):
+                record = without_surrogates(record)
+                data = encode(_without_huge_integers(record))
+        except (TypeError, AttributeError, ValueError, RecursionError, pickle.PicklingError) as error:
+            raise TokenloomError(
+                f"records: record {number} cannot be hashed ({error}). Keep only plain data in it."
+            ) from None
+        yield record, data
+
+
+def _rows(records: Any, wanted: frozenset[str] | None) -> Iterator[Any]:
+    if isinstance(records, Mapping):
+        return _column_rows(records, wanted)
+    if hasattr(records, "column_names") and hasattr(records, "with_format") and hasattr(records, "__len__"):
+        return _dataset_rows(records, wanted)
+    if _is_column(records):
+        return (record for record in records)
+    raise TokenloomError(
+        f"records: cannot read a value of type {type(records).__name__}. Give a list of dicts or strings, a mapping "
+        "of columns or a datasets.Dataset; save a stream to a file first."
+    )
+
+
+def _is_column(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _column_rows(columns: Mapping[str, Any], wanted: frozenset[str] | None) -> Iterator[dict[str, Any]]:
+    for name, column in columns.items():
+        if not _is_column(column):
+            advice = "Give one split of it." if hasattr(column, "column_names") else "Give a list or an array."
+            raise TokenloomError(f'records: the column "{name}" is of type {type(column).__name__}. {advice}')
+    lengths = {len(column) for column in columns.values()}
+    if len(lengths) > 1:
+        found = ", ".join(f"{name}: {len(column)}" for name, column in columns.items())
+        raise TokenloomError(f"records: the columns differ in length ({found}). Give each one value for every record.")
+    names = wanted_columns(list(columns), wanted)
+    for start in range(0, max(lengths, default=0), _ROWS_AT_ONCE):
+        parts = [columns[name][start : start + _ROWS_AT_ONCE] for name in names]
+        for row in zip(*(part.tolist() if isinstance(part, np.ndarray) else part for part in parts), strict=True):
+            yield dict(zip(names, row, strict=True))
+
+
+def _dataset_rows(dataset: Any, wanted: frozenset[str] | None) -> Iterator[dict[str, Any]]:
+    if dataset.format["type"] != "custom":  # a transform is part of the data, and may need any column
+        dataset = dataset.with_format(None, columns=wanted_columns(dataset.column_names, wanted))
+    for start in range(0, len(dataset), _ROWS_AT_ONCE):
+        for row in _column_rows(dataset[start : start + _ROWS_AT_ONCE], None):
+            yield {name: _without_null_fields(value) for name, value in row.items()}
+
+
+def _without_null_fields(value: Any) -> Any:
+    """Arrow gives a struct every field that any row has, with null where this one had none."""
+    if type(value) is dict:
+        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
+    if type(value) is list and not {dict, list}.isdisjoint(map(type, value)):
+        return [_without_null_fields(item) for item in value]
+    return value
+
+
+def _plain(value: Any) -> Any:
+    """What stands for a value that MessagePack has no type for."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return msgspec.msgpack.Ext(1, f"{value.dtype.str}{value.shape}".encode() + value.tobytes())
+    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+        return plain
+    return msgspec.msgpack.Ext(2, pickle.dumps(value, protocol=5))
+
+
+def _without_huge_integers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_huge_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_huge_integers(item) for item in value]
+    return msgspec.msgpack.Ext(3, hex(value).encode()) if type(value) is int and value.bit_length() > 63 else value

@@ -1,0 +1,128 @@
+"""Opening a file, and reading it as UTF-8 whatever its compression and encoding."""
+
+import codecs
+import itertools
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from tokenloom.errors import TokenloomError
+from tokenloom.read.block import Portion
+from tokenloom.read.compression import Damaged, decompressor
+from tokenloom.read.encoding import detect_encoding, to_utf8, unix_newlines
+from tokenloom.read.inputs import InputFile, ReadOptions
+
+HEAD_BYTES = 64 << 10
+CHUNK_BYTES = 2 << 20
+
+_LFS_POINTER = rb"version https://git-lfs\.github\.com/spec/"
+_OTHER_CONTENT = (
+    (rb"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save it as CSV."),
+    (rb"\xd0\xcf\x11\xe0", "is an Office document. Save it as CSV or plain text."),
+    (rb"(?s).{257}ustar(\x00|  \x00)", "is a tar archive. Unpack it and give the folder."),
+    (rb"%PDF-\d", "is a PDF. Extract its text first."),
+    (rb"PAR1\x15", "holds Parquet. Name it .parquet or set format: parquet, and leave it uncompressed."),
+)
+
+
+@contextmanager
+def open_bytes(file: InputFile) -> Iterator[BinaryIO]:
+    """The one place where an input is opened. Failures while it is open are reported under its name."""
+    try:
+        with open(file.path, "rb") as raw:
+            if re.match(_LFS_POINTER, raw.read(64)):
+                raise TokenloomError(f"{file.name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            raw.seek(0)
+            yield raw
+    except EOFError:
+        raise TokenloomError(f"{file.name}: the archive is truncated. Download or copy it again.") from None
+    except Damaged as error:
+        raise TokenloomError(f"{file.name}: the archive is damaged ({error}). Download or copy it again.") from None
+    except OSError as error:
+        raise TokenloomError(
+            f"{file.name}: cannot be read ({error.strerror or error}). Check that it is there and may be read."
+        ) from None
+
+
+class Stream:
+    """A portion as UTF-8 without a byte-order mark.
+
+    `head` is its start, for sniffing. `verbatim` says that the bytes on disk need no conversion, so that the file
+    can be entered anywhere. Only such files have more than one portion.
+    """
+
+    def __init__(self, raw: BinaryIO, file: InputFile, options: ReadOptions, portion: Portion) -> None:
+        self.file, self.portion = file, portion
+        self.whole = portion.start == 0 and portion.stop >= file.size
+        self.verbatim = True
+        self._raw, self._reported = raw, portion.start
+        self._held = memoryview(b"")
+        self._chunks = self._stored()
+        if portion.start == 0:
+            self._convert(options)
+        self.head = self._peek()
+
+    def read(self, count: int) -> bytes:
+        """Exactly `count` bytes, or fewer at the end."""
+        parts = []
+        while count > len(self._held):
+            parts.append(self._held)
+            count -= len(self._held)
+            chunk = next(self._chunks, None)
+            self._held = memoryview(chunk or b"")
+            if chunk is None:
+                break
+        parts.append(self._held[:count])
+        self._held = self._held[count:]
+        return b"".join(parts)
+
+    def chunks(self) -> Iterator[bytes]:
+        return iter(lambda: self.read(CHUNK_BYTES), b"")
+
+    def advance(self, last: bool) -> int:
+        """The bytes on disk that were read since the last call. With `last`, all that is left of the portion."""
+        before = self._reported
+        position = self._raw.tell() - (len(self._held) if self.verbatim else 0)
+        self._reported = self.portion.stop if last else max(before, min(position, self.portion.stop))
+        return self._reported - before
+
+    def _stored(self) -> Iterator[bytes]:
+        position, count = self._raw.seek(self.portion.start), HEAD_BYTES
+        while chunk := self._raw.read(min(count, self.portion.stop - position)):
+            position, count = position + len(chunk), CHUNK_BYTES
+            yield chunk
+
+    def _convert(self, options: ReadOptions) -> None:
+        head = self._peek()
+        if decompress := decompressor(head):
+            self._raw.seek(0)
+            head = self._switch(decompress(self._raw))
+        for signature, message in _OTHER_CONTENT:
+            if re.match(signature, head):
+                raise TokenloomError(f"{self.file.name}: {message}")
+        encoding = detect_encoding(head, options.encoding)
+        if encoding != "utf-8":
+            head = self._switch(to_utf8(self._rest(), encoding, self.file.name))
+        if self.whole and b"\n" not in head and b"\r" in head[:-1]:  # as Excel for Mac saves
+            head = self._switch(unix_newlines(self._rest(), lone_returns=True))
+        if head.startswith(codecs.BOM_UTF8):
+            self.read(len(codecs.BOM_UTF8))
+
+    def _peek(self) -> bytes:
+        head = self.read(HEAD_BYTES)
+        self._held = memoryview(head + self._held)
+        return head
+
+    def _rest(self) -> Iterator[bytes]:
+        return itertools.chain([bytes(self._held)], self._chunks)
+
+    def _switch(self, chunks: Iterator[bytes]) -> bytes:
+        self._chunks, self._held, self.verbatim = chunks, memoryview(b""), False
+        return self._peek()
+
+
+@contextmanager
+def open_stream(file: InputFile, options: ReadOptions, portion: Portion | None = None) -> Iterator[Stream]:
+    with open_bytes(file) as raw:
+        yield Stream(raw, file, options, portion or Portion(0, file.size))

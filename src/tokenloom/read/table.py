@@ -1,0 +1,197 @@
+"""CSV and TSV. Every value stays the text that was written."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.read.block import MAX_RECORD_BYTES, Block, Records
+from tokenloom.read.cutting import Parser, cut_blocks
+from tokenloom.read.encoding import escaped_byte, not_utf8
+from tokenloom.read.inputs import ReadOptions
+from tokenloom.read.names import loose
+from tokenloom.read.stream import HEAD_BYTES, Stream
+
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+_SNIFFED_ROWS = 60
+_MOST_TITLE_ROWS = 10
+
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a table is written. Its records start on line `data_line`."""
+
+    delimiter: str
+    quotes: bool = True
+    spaced: bool = False  # a space follows each delimiter
+    names: tuple[str, ...] = ()
+    header: tuple[str, ...] = ()
+    data_line: int = 1
+
+    def rows(self, text: str, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
+        """Each row with its line. A line whose quotes are broken gives None, and reading goes on from the next."""
+        if csv.field_size_limit() < MAX_RECORD_BYTES:
+            csv.field_size_limit(MAX_RECORD_BYTES)  # the module has no limit per reader
+        lines = text.replace("\r\n", "\n").split("\n")
+        done = 0
+        while done < len(lines):
+            start = done
+            reader = csv.reader(
+                (lines[index] + "\n" for index in range(start, len(lines))),
+                delimiter=self.delimiter,
+                quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
+                skipinitialspace=self.spaced,
+                strict=True,
+            )
+            try:
+                for cells in reader:
+                    yield first_line + done, cells
+                    done = start + reader.line_num
+            except csv.Error:
+                yield first_line + done, lines[done].split("\t") if self.delimiter == "\t" else None
+                done += 1
+
+    def parse(self, data: bytes, first_line: int) -> Records:
+        try:
+            text, valid = data.decode(), True
+        except UnicodeDecodeError:
+            text, valid = data.decode(errors="surrogateescape"), False
+        values, lines, problems = [], [], []
+        names, header, width = self.names, list(self.header), len(self.names)
+        for line, cells in self.rows(text, first_line):
+            if line < self.data_line:
+                continue
+            if cells is None:
+                problems.append(
+                    (line, 'a quote is not closed where its value ends. Write a quote inside quotes as "".')
+                )
+            elif not (cells and cells[0].strip()) and not _width(cells):
+                continue
+            elif not valid and (byte := escaped_byte("".join(cells))) is not None:
+                problems.append((line, not_utf8(byte)))
+            elif len(cells) != width and not _width(cells) <= width <= len(cells):
+                problems.append((line, self._wrong_width(len(cells))))
+            elif cells == header and width > 1:
+                problems.append((line, "repeats the header, as files that were joined do. Remove the line."))
+            else:
+                values.append(dict(zip(names, cells, strict=False)))
+                lines.append(line)
+        return Records(values, lines, problems)
+
+    def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
+        if last or not self.quotes or b'"' not in buffer:
+            return buffer.rfind(b"\n") + 1, self
+        delimiter, space = re.escape(self.delimiter), " *+" if self.spaced else ""
+        cell = rf'{space}(?:{_QUOTED}|(?!")[^{delimiter}\n]*+)'
+        rows = re.compile(rf"(?:{cell}(?:{delimiter}{cell})*+\r*\n){{1,1000}}".encode())
+        broken = re.compile(rf"(?=(?:{cell}{delimiter})*+{space}{_QUOTED}\r*[^{delimiter}\r\n]).*\n".encode())
+        end = 0
+        while found := rows.match(buffer, end) or broken.match(buffer, end):
+            end = found.end()
+        return end, self
+
+    def _wrong_width(self, count: int) -> str:
+        advice = f"Put quotes around values that hold {self.delimiter!r}" if count > len(self.names) else "Fill it up"
+        return (
+            f"the row has {count} value{'s' * (count > 1)} for {len(self.names)} column{'s' * (len(self.names) > 1)} "
+            f"({', '.join(self.names[:12])}). {advice}, or set delimiter."
+        )
+
+
+def blocks(
+    stream: Stream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
+) -> Iterator[Block]:
+    table = _sniff(stream, options, usual)
+    names = [name for name in table.names if wanted is None or loose(name) in map(loose, wanted)]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise TokenloomError(f'{stream.file.name}: two columns are named "{twice}". Rename one of them.')
+    return cut_blocks(stream, size, table.boundary, "Look for a quote that is never closed.")
+
+
+def _sniff(stream: Stream, options: ReadOptions, usual: str) -> Table:
+    """Find the delimiter and the header from the first rows."""
+    head = stream.head.decode(errors="surrogateescape")
+    if len(stream.head) == HEAD_BYTES and "\n" in head:
+        head = head[: head.rindex("\n") + 1]
+    delimiter, first_line = options.delimiter, 1
+    if hint := re.match(r'"?sep=([\t -!#-~])"?[,;]*\r?\n', head):  # Excel's way to name the delimiter
+        delimiter, first_line, head = delimiter or hint[1], 2, head[hint.end() :]
+    candidates = [_dialect(head, each) for each in dict.fromkeys(delimiter or usual + ",;\t|")]
+    samples = [(table, _sample(table, head, first_line)) for table in candidates]
+    if options.columns:
+        width = len(options.columns)
+        table, _ = max(samples, key=lambda sample: _fit(width, sample[1]))
+        return dataclasses.replace(table, names=tuple(options.columns), data_line=first_line)
+    table, rows = max(samples, key=lambda sample: _find_header(sample[1])[0])
+    if not rows:
+        if _width(re.split(r"[,;|\s]", head)) or len(stream.head) == HEAD_BYTES:
+            raise TokenloomError(f"{stream.file.name}: has no header that can be read. Add one, or set columns.")
+        return dataclasses.replace(table, data_line=first_line)
+    index = _find_header(rows)[1]
+    line, cells = rows[index]
+    if (byte := escaped_byte("".join(cells))) is not None:
+        raise TokenloomError(f"{stream.file.name}:{line}: {not_utf8(byte)}")
+    if index:
+        warnings.warn(
+            f"{stream.file.name}: took line {line} for the header and left out the title above it. "
+            "If that is wrong, set delimiter or columns.",
+            TokenloomWarning,
+            stacklevel=2,
+        )
+    width = max(_width(cells), *(min(_width(row), len(cells)) for _, row in rows[index:]))
+    return dataclasses.replace(
+        table,
+        names=tuple(cell.strip() or f"column {number}" for number, cell in enumerate(cells[:width], 1)),
+        header=tuple(cells),
+        data_line=line + 1 + "".join(cells).count("\n"),
+    )
+
+
+def _dialect(head: str, delimiter: str) -> Table:
+    first = next((line for line in io.StringIO(head) if delimiter in line), "")
+    spaced = delimiter in ",;" and first.count(delimiter + " ") == first.count(delimiter) > 0
+    table = Table(delimiter, spaced=spaced and head.count(delimiter + " ") == head.count(delimiter))
+    if delimiter != "\t":
+        return table
+    # TSV comes with and without quoting. A writer that quotes leaves no quote outside a quoted value.
+    cell = rf'(?:{_QUOTED}|[^"\t\n]*+)'
+    plain = re.fullmatch(rf'(?:{cell}(?:\t|\r?\n))*+(?:{cell}|"[^"]*+(?:""[^"]*+)*+)', head) is None
+    return dataclasses.replace(table, quotes=not plain)
+
+
+def _sample(table: Table, head: str, first_line: int) -> list[Row]:
+    rows = ((line, cells) for line, cells in table.rows(head, first_line) if cells is None or _width(cells))
+    # A broken line may be a long row that the head cuts short, and what follows it is then no row.
+    whole = itertools.takewhile(lambda row: row[1], itertools.islice(rows, _SNIFFED_ROWS))
+    return [(line, cells) for line, cells in whole if cells]
+
+
+def _find_header(rows: list[Row]) -> tuple[float, int]:
+    """How well the rows fit under their header, and which of them it is: the first that most later ones fit under."""
+    for index, (_, cells) in enumerate(rows[: _MOST_TITLE_ROWS + 1]):
+        width, later = _width(cells), rows[index + 1 :]
+        fit = _fit(width, later) if later else float(index == 0)
+        if width > 1 and (fit > 0.5 if index == 0 else fit >= 0.9 and all(map(_is_name, cells))):
+            return 1 + fit - index / 100, index
+    return 0.5 if rows and _width(rows[0][1]) > 1 else 0, 0
+
+
+def _is_name(cell: str) -> bool:
+    return len(cell) <= 64 and not cell.rstrip().endswith((".", "!"))
+
+
+def _fit(width: int, rows: list[Row]) -> float:
+    return sum(_width(cells) <= width <= len(cells) for _, cells in rows) / max(1, len(rows))
+
+
+def _width(cells: list[str]) -> int:
+    """The number of cells up to the last that is not blank."""
+    return next((len(cells) - index for index, cell in enumerate(reversed(cells)) if cell.strip()), 0)

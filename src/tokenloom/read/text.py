@@ -1,0 +1,147 @@
+"""Plain text: a document for each file, paragraph or line."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.read.block import Block, Records
+from tokenloom.read.cutting import Parser, TextBlock, count_newlines, cut_blocks, line_blocks
+from tokenloom.read.encoding import escaped_byte, not_utf8, unix_newlines
+from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.stream import Stream, open_stream
+
+LONG_TEXT_BYTES = 8 << 20
+
+_TO_LAST_BLANK_LINE = re.compile(rb"(?s).*\n[ \t\r]*\n")
+_PARAGRAPH = re.compile(r"(?m)^[ \t\r]*[^ \t\r\n].*(?:\n[ \t\r]*[^ \t\r\n].*)*")
+_ADVICE = "Set document: file, which has no limit."
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A document too long to hold in memory: a whole file, between what a field's pattern puts around it."""
+
+    file: InputFile
+    options: ReadOptions
+    before: str = ""
+    after: str = ""
+
+    def chunks(self) -> Iterator[str]:
+        """The text in pieces of about 2 MB, cut between any two characters. Each call reads the file again."""
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        if self.before:
+            yield self.before
+        with open_stream(self.file, self.options) as stream:
+            try:
+                yield from filter(None, map(decoder.decode, unix_newlines(stream.chunks())))
+                decoder.decode(b"", True)
+            except UnicodeDecodeError as error:
+                raise TokenloomError(f"{self.file.name}: {not_utf8(error.object[error.start])}") from None
+        if self.after:
+            yield self.after
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongTextBlock(Block):
+    text: LongText
+    content: bytes
+    problem: tuple[int, str] | None
+
+    def digest(self) -> bytes:
+        return self.content
+
+    def parse(self) -> Records:
+        return Records(problems=[self.problem]) if self.problem else Records([{"text": self.text}], [1])
+
+
+@dataclass(frozen=True)
+class WholeText:
+    def parse(self, data: bytes, first_line: int) -> Records:
+        try:
+            return Records([{"text": _decode(data, "strict")}], [first_line])
+        except UnicodeDecodeError as error:
+            return Records(problems=[_problem(error, first_line)])
+
+
+@dataclass(frozen=True)
+class TextPieces:
+    paragraphs: bool
+
+    def parse(self, data: bytes, first_line: int) -> Records:
+        try:
+            text, valid = _decode(data, "strict"), True
+        except UnicodeDecodeError:
+            text, valid = _decode(data, "surrogateescape"), False
+        pieces = _paragraphs(text, first_line) if self.paragraphs else enumerate(text.split("\n"), first_line)
+        values, lines, problems = [], [], []
+        for line, piece in pieces:
+            if not valid and (byte := escaped_byte(piece)) is not None:
+                problems.append((line, not_utf8(byte)))
+            elif piece and not piece.isspace():
+                values.append({"text": piece})
+                lines.append(line)
+        return Records(values, lines, problems)
+
+
+def blocks(stream: Stream, options: ReadOptions, size: int) -> Iterable[Block]:
+    if options.document == "line":
+        return line_blocks(stream, size, TextPieces(paragraphs=False), _ADVICE)
+    if options.document == "paragraph":
+        return cut_blocks(stream, size, _after_last_paragraph, _ADVICE)
+    return [_whole_file(stream, options)]
+
+
+def _whole_file(stream: Stream, options: ReadOptions) -> Block:
+    data = stream.read(LONG_TEXT_BYTES + 1)
+    if len(data) <= LONG_TEXT_BYTES:
+        lines = count_newlines(data) + (not data.endswith(b"\n"))
+        progress = stream.advance(last=True)
+        return TextBlock(size=len(data), progress=progress, first_line=1, lines=lines, data=data, parser=WholeText())
+    # One pass measures, hashes and checks it, so that a fault is known before any of it is tokenized.
+    hasher, decoder = xxhash.xxh3_128(), codecs.getincrementaldecoder("utf-8")()
+    size, newlines, problem, open_line, later = 0, 0, None, False, stream.chunks()
+    while True:
+        try:
+            if problem is None:
+                decoder.decode(data, not data)
+        except UnicodeDecodeError as error:
+            problem = _problem(error, newlines + 1)
+        if not data:
+            break
+        hasher.update(data)
+        size, newlines, open_line = size + len(data), newlines + count_newlines(data), not data.endswith(b"\n")
+        data = next(later, b"")
+    return LongTextBlock(
+        size=size,
+        progress=stream.advance(last=True),
+        first_line=1,
+        lines=newlines + open_line,
+        text=LongText(stream.file, options),
+        content=hasher.digest(),
+        problem=problem,
+    )
+
+
+def _after_last_paragraph(buffer: bytearray, last: bool) -> tuple[int, Parser]:
+    found = _TO_LAST_BLANK_LINE.match(buffer)
+    return found.end() if found else 0, TextPieces(paragraphs=True)
+
+
+def _paragraphs(text: str, line: int) -> Iterator[tuple[int, str]]:
+    position = 0
+    for found in _PARAGRAPH.finditer(text):
+        line += text.count("\n", position, found.start())
+        position = found.start()
+        yield line, found.group()
+
+
+def _decode(data: bytes, errors: str) -> str:
+    return (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(errors=errors)
+
+
+def _problem(error: UnicodeDecodeError, first_line: int) -> tuple[int, str]:
+    return first_line + error.object.count(b"\n", 0, error.start), not_utf8(error.object[error.start])
