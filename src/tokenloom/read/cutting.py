@@ -76,7 +76,8 @@ def cut_blocks(
         # A long record is read in growing steps, so that searching it again each time stays linear.
         count = min(max(size, len(buffer) // 2), MAX_RECORD_BYTES + 1 - len(buffer))
         if count <= 0:
-            line += newlines_before(stream.file, stream.portion.start)
+            blank = buffer[:HEAD_BYTES].removesuffix(buffer[:HEAD_BYTES].lstrip())
+            line += newlines_before(stream.file, stream.portion.start) + blank.count(b"\n")
             raise TokenloomError(
                 f"{stream.file.name}:{line}: this record is over the limit of {MAX_RECORD_BYTES >> 20} MB. {advice}"
             )

@@ -77,10 +77,11 @@ class _Scanner:
             self.scanned, self.start = self.scanned - end, 0
         return end, JsonSpans(starts[: len(stops)], stops)
 
-    def _scan(self, window: bytes, buffer: bytearray) -> Ints:
+    def _scan(self, window: bytes, buffer: bytearray) -> Array:
+        """Where in the window records end."""
         codes = np.frombuffer(window, np.uint8)
         folded = codes | 0x20  # [ and ] become { and }
-        marks: Ints = np.flatnonzero(
+        marks = np.flatnonzero(
             (folded == 0x7B) | (folded == 0x7D) | (codes == 0x2C) | (codes == 10) | self._quotes(codes)
         )
         kinds = codes[marks]
@@ -96,9 +97,12 @@ class _Scanner:
                 'Close it, and write a line break as \\n and a quote as \\".',
             )
         outside = ~(inside | is_newline | (kinds == 0x22))
-        marks, kinds = marks[outside], kinds[outside] | 0x20
-        if not len(marks):
-            return marks
+        return self._ends(marks[outside], kinds[outside] | 0x20, buffer)
+
+    def _ends(self, marks: Array, kinds: Array, buffer: bytearray) -> Array:
+        """Those of the brackets and commas outside strings that end a record."""
+        if self.closed or not len(marks):
+            return marks[:0]
         depths = self.depth + np.cumsum((kinds == 0x7B).view(np.int8) - (kinds == 0x7D).view(np.int8))
         self.depth = int(depths[-1])
         if depths.min() < 0:
@@ -106,8 +110,6 @@ class _Scanner:
             raise self._error(buffer, at, "not valid JSON: a bracket is closed that was never opened. Mend the file.")
         ends: Array = (depths == 0) & (kinds == 0x7D)
         if self.in_array:
-            if self.closed:
-                return marks[:0]
             if not self.opened:
                 self.opened, self.start = True, self.scanned + int(marks[0]) + 1
             self.closed = bool(ends.any())

@@ -104,7 +104,7 @@ class Stream:
         encoding = detect_encoding(head, options.encoding)
         if encoding != "utf-8":
             head = self._switch(to_utf8(self._rest(), encoding, self.file.name))
-        if self.whole and b"\n" not in head and b"\r" in head[:-1]:  # as Excel for Mac saves
+        if self.whole and _ends_lines_with_cr(head):
             head = self._switch(unix_newlines(self._rest(), lone_returns=True))
         if head.startswith(codecs.BOM_UTF8):
             self.read(len(codecs.BOM_UTF8))
@@ -120,6 +120,12 @@ class Stream:
     def _switch(self, chunks: Iterator[bytes]) -> bytes:
         self._chunks, self._held, self.verbatim = chunks, memoryview(b""), False
         return self._peek()
+
+
+def _ends_lines_with_cr(head: bytes) -> bool:
+    """As Excel for Mac does, which still writes LF inside values."""
+    first = head.find(b"\r")
+    return first >= 0 and head.find(b"\n", 0, first + 2) < 0 and head.count(b"\r") > head.count(b"\n")
 
 
 @contextmanager

@@ -108,15 +108,16 @@ class Table:
 def blocks(
     stream: Stream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
 ) -> Iterator[Block]:
-    table = _sniff(stream, options, usual)
-    names = [name for name in table.names if wanted is None or loose(name) in map(loose, wanted)]
+    keys = {loose(name) for name in wanted or ()}
+    table = _sniff(stream, options, usual, keys)
+    names = [name for name in table.names if wanted is None or loose(name) in keys]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise TokenloomError(f'{stream.file.name}: two columns are named "{twice}". Rename one of them.')
     return cut_blocks(stream, size, table.boundary, "Look for a quote that is never closed.")
 
 
-def _sniff(stream: Stream, options: ReadOptions, usual: str) -> Table:
+def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -> Table:
     """Find the delimiter and the header from the first rows."""
     head = stream.head.decode(errors="surrogateescape")
     if len(stream.head) == HEAD_BYTES and "\n" in head:
@@ -130,12 +131,12 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str) -> Table:
         width = len(options.columns)
         table, _ = max(samples, key=lambda sample: _fit(width, sample[1]))
         return dataclasses.replace(table, names=tuple(options.columns), data_line=first_line)
-    table, rows = max(samples, key=lambda sample: _find_header(sample[1])[0])
+    table, rows = max(samples, key=lambda sample: _find_header(sample[1], wanted)[0])
     if not rows:
         if _width(re.split(r"[,;|\s]", head)) or len(stream.head) == HEAD_BYTES:
             raise TokenloomError(f"{stream.file.name}: has no header that can be read. Add one, or set columns.")
         return dataclasses.replace(table, data_line=first_line)
-    index = _find_header(rows)[1]
+    index = _find_header(rows, wanted)[1]
     line, cells = rows[index]
     if (byte := escaped_byte("".join(cells))) is not None:
         raise TokenloomError(f"{stream.file.name}:{line}: {not_utf8(byte)}")
@@ -174,8 +175,10 @@ def _sample(table: Table, head: str, first_line: int) -> list[Row]:
     return [(line, cells) for line, cells in whole if cells]
 
 
-def _find_header(rows: list[Row]) -> tuple[float, int]:
+def _find_header(rows: list[Row], wanted: set[str]) -> tuple[float, int]:
     """How well the rows fit under their header, and which of them it is: the first that most later ones fit under."""
+    if rows and len(rows[0][1]) == 1 and loose(rows[0][1][0]) in wanted:
+        return 3, 0  # one column, whose name might otherwise pass for a title
     for index, (_, cells) in enumerate(rows[: _MOST_TITLE_ROWS + 1]):
         width, later = _width(cells), rows[index + 1 :]
         fit = _fit(width, later) if later else float(index == 0)
@@ -185,7 +188,7 @@ def _find_header(rows: list[Row]) -> tuple[float, int]:
 
 
 def _is_name(cell: str) -> bool:
-    return len(cell) <= 64 and not cell.rstrip().endswith((".", "!"))
+    return len(cell) <= 64 and not cell.startswith(" ") and not cell.rstrip().endswith((".", "!"))
 
 
 def _fit(width: int, rows: list[Row]) -> float:
