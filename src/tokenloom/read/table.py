@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import operator
 import re
 import warnings
 from collections.abc import Iterator
@@ -21,6 +22,8 @@ _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _SNIFFED_ROWS = 60
 _MOST_TITLE_ROWS = 10
 
+_decode = operator.methodcaller("decode", "utf-8", "surrogateescape")
+
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
@@ -35,16 +38,17 @@ class Table:
     header: tuple[str, ...] = ()
     data_line: int = 1
 
-    def rows(self, text: str, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
+    def rows(self, data: bytes, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
         """Each row with its line. A line whose quotes are broken gives None, and reading goes on from the next."""
         if csv.field_size_limit() < MAX_RECORD_BYTES:
             csv.field_size_limit(MAX_RECORD_BYTES)  # the module has no limit per reader
-        lines = text.replace("\r\n", "\n").split("\n")
+        data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+        ahead, behind = io.BytesIO(data), io.BytesIO(data)  # the second stays put, to find a broken line again
         done = 0
-        while done < len(lines):
+        while ahead.seek(behind.tell()) < len(data):
             start = done
             reader = csv.reader(
-                (lines[index] + "\n" for index in range(start, len(lines))),
+                map(_decode, ahead),
                 delimiter=self.delimiter,
                 quoting=csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE,
                 skipinitialspace=self.spaced,
@@ -54,18 +58,20 @@ class Table:
                 for cells in reader:
                     yield first_line + done, cells
                     done = start + reader.line_num
+                return
             except csv.Error:
-                yield first_line + done, lines[done].split("\t") if self.delimiter == "\t" else None
+                broken = _decode(next(itertools.islice(behind, done - start, None))).removesuffix("\n")
+                yield first_line + done, broken.split("\t") if self.delimiter == "\t" else None
                 done += 1
 
     def parse(self, data: bytes, first_line: int) -> Records:
         try:
-            text, valid = data.decode(), True
+            valid = data.isascii() or bool(data.decode())
         except UnicodeDecodeError:
-            text, valid = data.decode(errors="surrogateescape"), False
+            valid = False
         values, lines, problems = [], [], []
         names, header, width = self.names, list(self.header), len(self.names)
-        for line, cells in self.rows(text, first_line):
+        for line, cells in self.rows(data, first_line):
             if line < self.data_line:
                 continue
             if cells is None:
@@ -119,7 +125,7 @@ def blocks(
 
 def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -> Table:
     """Find the delimiter and the header from the first rows."""
-    head = stream.head.decode(errors="surrogateescape")
+    head = _decode(stream.head)
     if len(stream.head) == HEAD_BYTES and "\n" in head:
         head = head[: head.rindex("\n") + 1]
     delimiter, first_line = options.delimiter, 1
@@ -157,7 +163,7 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
 
 
 def _dialect(head: str, delimiter: str) -> Table:
-    first = next((line for line in io.StringIO(head) if delimiter in line), "")
+    first = head.lstrip().partition("\n")[0]
     spaced = delimiter in ",;" and first.count(delimiter + " ") == first.count(delimiter) > 0
     table = Table(delimiter, spaced=spaced and head.count(delimiter + " ") == head.count(delimiter))
     if delimiter != "\t":
@@ -169,7 +175,11 @@ def _dialect(head: str, delimiter: str) -> Table:
 
 
 def _sample(table: Table, head: str, first_line: int) -> list[Row]:
-    rows = ((line, cells) for line, cells in table.rows(head, first_line) if cells is None or _width(cells))
+    rows = (
+        (line, cells)
+        for line, cells in table.rows(head.encode(errors="surrogateescape"), first_line)
+        if cells is None or _width(cells)
+    )
     # A broken line may be a long row that the head cuts short, and what follows it is then no row.
     whole = itertools.takewhile(lambda row: row[1], itertools.islice(rows, _SNIFFED_ROWS))
     return [(line, cells) for line, cells in whole if cells]
