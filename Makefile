@@ -1,0 +1,35 @@
+# Each target sets up the environment that it needs, and again when pyproject.toml changes.
+PYTHON ?= python3
+
+.PHONY: demo test lint bench
+
+demo: .venv-demo/.installed
+	.venv-demo/bin/python examples/demo.py
+
+test: .venv/.installed
+	@.venv/bin/python -m pytest -n auto $(ARGS)
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# make bench CORPUS=file.jsonl ARGS="load --repeat 5"
+bench: .venv-bench/.installed
+	@.venv-bench/bin/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ARGS)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -e ".[dev]"
+	touch $@
+
+.venv-demo/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -e .
+	touch $@
+
+.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r benchmarks/requirements.txt -e .
+	touch $@
