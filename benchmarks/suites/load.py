@@ -131,11 +131,14 @@ def from_litdata(workspace: Workspace) -> Iterator[Arrays]:
 def from_grain(workspace: Workspace) -> Iterator[Arrays]:
     """A global shuffle of fixed rows, with no reader threads, as Grain advises for data in memory.
 
-    The source is the bare map, which spares it the decoding of ArrayRecord.
+    It batches row numbers and gathers them from the bare map, which is faster than batching rows and spares it the
+    decoding of ArrayRecord. Its shuffle is much slower over a few thousand rows or fewer, so small corpora wrong it.
     """
     import grain
 
-    dataset = grain.MapDataset.source(open_rows(workspace)).shuffle(seed=0).repeat().batch(BATCH_SIZE).map(shifted)
+    rows = open_rows(workspace)
+    numbers = grain.MapDataset.range(len(rows)).shuffle(seed=0).repeat().batch(BATCH_SIZE, batch_fn=list)
+    dataset = numbers.map(lambda batch: shifted(rows[batch]))
     return iter(dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)))
 
 
