@@ -1,9 +1,11 @@
 """The one way in which hot loops are compiled."""
 
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
+from numba import types
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -14,3 +16,19 @@ def kernel(function: F) -> F:
         return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
     except RuntimeError:  # numba found nowhere to write its cache
         return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+
+
+def _pointer_to(element: Any) -> Callable[[int], Any]:
+    """A function for kernels that turns an address into a pointer. Nothing checks what is read through it."""
+    pointer = types.CPointer(element)
+
+    def typed(context: Any, address: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+        return pointer(types.int64), generate
+
+    return cast(Callable[[int], Any], intrinsic(typed))
+
+
+uint8s, uint16s, uint32s, int64s = map(_pointer_to, (types.uint8, types.uint16, types.uint32, types.int64))

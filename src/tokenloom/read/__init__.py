@@ -11,7 +11,7 @@ from tokenloom.read.fields import Field
 from tokenloom.read.files import find_files
 from tokenloom.read.formats import blocks, lines_before, portions
 from tokenloom.read.inputs import InputFile, ReadOptions, format_of
-from tokenloom.read.memory import memory_blocks, memory_digest
+from tokenloom.read.memory import count_records, memory_blocks, memory_digest
 from tokenloom.read.text import LongText
 from tokenloom.read.where import Where
 
@@ -27,6 +27,7 @@ __all__ = [
     "Records",
     "Where",
     "blocks",
+    "count_records",
     "find_files",
     "format_of",
     "lines_before",

@@ -73,6 +73,10 @@ def memory_digest(records: Any, wanted: frozenset[str] | None = None) -> str:
     return hasher.hexdigest()
 
 
+def count_records(records: Any) -> int:
+    return len(next(iter(records.values()), ())) if isinstance(records, Mapping) else len(records)
+
+
 def _serialized(records: Any, wanted: frozenset[str] | None) -> Iterator[tuple[Any, bytes]]:
     encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
     for number, record in enumerate(_rows(records, wanted), 1):

@@ -1,0 +1,4 @@
+"""From segments to arrays.
+
+Steps ─ plan ─► pieces of shards ─ fill ─► arrays ─ formats ─► Batch
+"""

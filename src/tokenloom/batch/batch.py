@@ -1,0 +1,82 @@
+"""A batch: a dict of what the model takes. All else about it is an attribute, computed when asked for."""
+
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.arrays import Ints
+from tokenloom.batch.segments import Segment, list_segments
+from tokenloom.errors import TokenloomError
+from tokenloom.order.stream import EMPTY, Rows
+
+if TYPE_CHECKING:
+    from tokenloom.batch.maker import Chunk, Maker
+
+_KEPT = ("epoch", "num_targets", "lengths", "sources")
+
+
+class Batch(dict[str, Any]):
+    step: int
+    _maker: "Maker | None"
+    _chunk: "Chunk"
+    _start: int
+    _stop: int
+    _kept: dict[str, Any]
+
+    def _source(self, what: str) -> "Maker":
+        if self._maker is None:
+            raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
+        return self._maker
+
+    @property
+    def _rows(self) -> Rows:
+        return self._chunk.own[self._start : self._stop]
+
+    @property
+    def epoch(self) -> int:
+        return int(self._kept["epoch"]) if self._maker is None else self._maker.epoch(self.step)
+
+    @property
+    def num_targets(self) -> int:
+        """Positions that carry loss in this step, on all ranks."""
+        if self._maker is None:
+            return int(self._kept["num_targets"])
+        return self._chunk.targets[self.step - self._chunk.steps.first]
+
+    @property
+    def num_bytes(self) -> int:
+        """Bytes of text under those targets. Reads the rows of all ranks."""
+        return self._source("num_bytes").count_bytes(self._chunk, self.step)
+
+    @property
+    def lengths(self) -> Ints:
+        """The inputs in each row, without padding."""
+        lengths: Ints = self._kept["lengths"] if self._maker is None else self._rows.length.copy()
+        return lengths
+
+    @property
+    def sources(self) -> list[str | None]:
+        """The name of each row's source, or None for an empty row."""
+        if self._maker is None:
+            return list(self._kept["sources"])
+        names = self._maker.members.run.names
+        return [None if source == EMPTY else names[source] for source in self._rows.source.tolist()]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return list_segments(self._source("segments").members.all, self._rows)
+
+    def split(self, parts: int) -> "list[Batch]":
+        """Micro-batches of consecutive rows. Each keeps `num_items_in_batch`, so their losses add up to the batch's."""
+        maker, rows = self._source("split"), self._stop - self._start
+        if not isinstance(parts, int) or not 1 <= parts <= rows:
+            raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
+        edges = [self._start - (-rows * part // parts) for part in range(parts + 1)]
+        return [maker.deliver(maker.part(self._chunk, self.step, *edges[at : at + 2])) for at in range(parts)]
+
+    def __copy__(self) -> "Batch":
+        other = Batch(self)
+        vars(other).update(vars(self))
+        return other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kept = {name: getattr(self, name) for name in _KEPT}
+        return Batch, (dict(self),), {"step": self.step, "_maker": None, "_kept": kept}

@@ -1,0 +1,117 @@
+"""The one kernel that fills every batch."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.compiled import int64s, kernel, uint8s, uint16s, uint32s
+
+IGNORE = -100
+
+# The columns of a table of pieces. A piece is some tokens that lie together in one shard and go together in one row.
+# Its last target is the token at NEXT_OFFSET in NEXT_SHARD. POSITION is that of its first token, so 0 begins a
+# segment. Where FIRST is not negative, it takes the place of the first input.
+SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
+# The columns of a table of shards. RUNS is negative where there is no mask.
+ITEMSIZE, RUNS = range(2)
+# The planes of the result. The last is filled if it is there: with segment ids, or with labels.
+INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
+
+
+@kernel
+def _copy(tokens: Any, offset: int, count: int, position: int, inputs: Any, targets: Any, positions: Any) -> None:
+    # A loop for each output: so the compiler vectorizes them, and the processor writes one stream at a time.
+    for i in range(count):
+        inputs[i] = tokens[offset + i]
+    for i in range(count - 1):
+        targets[i] = tokens[offset + i + 1]
+    for i in range(count):
+        positions[i] = position + i
+
+
+@kernel
+def _token(address: int, itemsize: int, offset: int) -> Any:
+    if itemsize == 2:
+        return np.int64(uint16s(address)[offset])
+    return np.int64(uint8s(address)[offset]) if itemsize == 1 else np.int64(uint32s(address)[offset])
+
+
+@kernel
+def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
+    """Blanks the targets that no run holds. They are tokens offset:offset + count of the shard."""
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) >> 1
+        if runs[3 * middle + 1] <= offset:
+            low = middle + 1
+        else:
+            high = middle
+    done = 0
+    while done < count:
+        start = min(count, runs[3 * low] - offset) if low < size else count
+        for i in range(done, start):
+            targets[i] = IGNORE
+        done = max(done, runs[3 * low + 1] - offset) if low < size else count
+        low += 1
+
+
+@kernel
+def fill(result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, labels: bool, flat: bool) -> int:
+    """Fills (planes, rows, width) from pieces edges[r]:edges[r + 1] for row r; `flat` puts them all in one row.
+
+    `addresses` has each shard's tokens and then its mask. Returns 0; 1 if a map is not open; 2 if a row overflows.
+    """
+    planes, rows, width = result.shape
+    plane, base = rows * width * 8, result.ctypes.data
+    for row in range(rows):
+        done, segment, start = 0, 0, np.int64(base) + row * width * 8
+        for at in range(edges[0 if flat else row], edges[len(edges) - 1 if flat else row + 1]):
+            shard, offset, count = pieces[at, SHARD], pieces[at, OFFSET], pieces[at, COUNT]
+            following, position, runs = pieces[at, NEXT_SHARD], pieces[at, POSITION], shards[shard, RUNS]
+            address, itemsize = addresses[2 * shard], shards[shard, ITEMSIZE]
+            if not (address and addresses[2 * following] and (runs < 0 or addresses[2 * shard + 1])):
+                return 1
+            if not 0 < count <= width - done:
+                return 2
+            here = start + done * 8
+            inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
+            if itemsize == 2:
+                _copy(uint16s(address), offset, count, position, inputs, targets, positions)
+            elif itemsize == 1:
+                _copy(uint8s(address), offset, count, position, inputs, targets, positions)
+            else:
+                _copy(uint32s(address), offset, count, position, inputs, targets, positions)
+            targets[count - 1] = _token(addresses[2 * following], shards[following, ITEMSIZE], pieces[at, NEXT_OFFSET])
+            if pieces[at, FIRST] >= 0:
+                inputs[0] = pieces[at, FIRST]
+            if runs >= 0:
+                _mask(int64s(addresses[2 * shard + 1]), runs, offset + 1, count, targets)
+            if planes > EXTRA and not labels:
+                segment += position == 0
+                segments = int64s(here + 3 * plane)
+                for i in range(count):
+                    segments[i] = segment
+            done += count
+        _finish(start, plane, done, width, planes > EXTRA, labels)
+    return 0
+
+
+@kernel
+def _finish(start: int, plane: int, done: int, width: int, extra: bool, labels: bool) -> None:
+    """Pads a row. The padding's positions count from 0, so a model takes it for one more document."""
+    inputs, targets, positions, last = (
+        int64s(start),
+        int64s(start + plane),
+        int64s(start + 2 * plane),
+        int64s(start + 3 * plane),
+    )
+    for i in range(done, width):
+        inputs[i], targets[i], positions[i] = 0, IGNORE, i - done
+    if extra and labels:
+        last[0] = IGNORE
+        for i in range(1, width):
+            last[i] = targets[i - 1]
+    elif extra:
+        for i in range(done, width):
+            last[i] = 0

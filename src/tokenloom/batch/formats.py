@@ -1,0 +1,49 @@
+"""The keys of each format, made from filled planes."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.batch import fill
+from tokenloom.batch.tokens import Located, TokenReader
+
+FORMATS = ("shifted", "hf", "flat")
+
+
+class Formatter:
+    def __init__(self, reader: TokenReader, name: str, segmented: bool) -> None:
+        self._reader, self._hf, self._flat = reader, name != "shifted", name == "flat"
+        self._planes = 4 if self._hf or segmented else 3
+
+    def arrays(self, located: Located, start: int, stop: int, width: int, items: float) -> dict[str, Any]:
+        """Rows start:stop in one new allocation, so a batch that the caller holds is never written again."""
+        edges = located.edges[start : stop + 1]
+        if self._flat:
+            pieces = located.pieces[edges[0] : edges[-1]]
+            # A rank without rows still needs something to run its model on.
+            result = np.empty((4, 1, max(1, int(pieces[:, fill.COUNT].sum()))), np.int64)
+        else:
+            result = np.empty((self._planes, stop - start, width), np.int64)
+        self._reader.fill(result, located.pieces, edges, self._hf, self._flat)
+        if not self._hf:
+            arrays = {"input_ids": result[0], "targets": result[1], "position_ids": result[2]}
+            if self._planes == 4:
+                arrays["segment_ids"] = result[3]
+            return arrays
+        found = {
+            "input_ids": result[0],
+            "shift_labels": result[1],
+            "labels": result[3],
+            "position_ids": result[2],
+            "use_cache": False,
+            "num_items_in_batch": items,
+        }
+        return found | _sequences(pieces, result.shape[2]) if self._flat else found
+
+
+def _sequences(pieces: Ints, width: int) -> dict[str, Any]:
+    starts = np.cumsum(pieces[:, fill.COUNT]) - pieces[:, fill.COUNT]
+    edges = np.append(starts[pieces[:, fill.POSITION] == 0] if len(pieces) else [0], width).astype(np.int32)
+    longest = int(np.diff(edges).max())
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges.copy(), "max_length_q": longest, "max_length_k": longest}

@@ -1,0 +1,109 @@
+"""Makes one rank's batch for any step. Rows are planned many steps at a time, so a batch costs one kernel call."""
+
+import functools
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.batch.batch import Batch
+from tokenloom.batch.fill import IGNORE, TARGETS
+from tokenloom.batch.formats import Formatter
+from tokenloom.batch.members import Members
+from tokenloom.batch.tensors import Tensors
+from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.errors import TokenloomError
+from tokenloom.order.run import Steps
+from tokenloom.order.stream import Rows
+
+# A plan starts at one step and grows while steps follow each other, up to this many rows over all ranks and this
+# many tokens on this one.
+_MOST_ROWS, _MOST_TOKENS = 1 << 16, 1 << 24
+
+
+@dataclass(frozen=True)
+class Chunk:
+    steps: Steps
+    own: Rows
+    """This rank's rows, `per_step` for each step."""
+    per_step: int
+    located: Located
+    widths: list[int]
+    targets: list[int]
+
+
+class Maker:
+    """Safe to use from several threads."""
+
+    def __init__(self, members: Members, rank: int, world_size: int, format: str, tensors: Tensors) -> None:
+        self.members, self._rank, self._world_size, self._tensors = members, rank, world_size, tensors
+        self._reader = TokenReader(members.all)
+        self._formatter = Formatter(self._reader, format, any(member.layout.isolated for member in members.all))
+        self._lock = threading.Lock()
+        self._chunks: list[Chunk] = []
+
+    def make(self, step: int) -> Batch:
+        """The batch, not yet on its device."""
+        for chunk in self._chunks:
+            if 0 <= step - chunk.steps.first < len(chunk.widths):
+                break
+        else:
+            chunk = self._plan(step)
+        start = (step - chunk.steps.first) * chunk.per_step
+        return self.part(chunk, step, start, start + chunk.per_step)
+
+    def part(self, chunk: Chunk, step: int, start: int, stop: int) -> Batch:
+        at = step - chunk.steps.first
+        items = (chunk.targets[at] or 1) / self._world_size
+        batch = Batch(self._formatter.arrays(chunk.located, start, stop, chunk.widths[at], items))
+        batch.step, batch._maker, batch._chunk, batch._start, batch._stop = step, self, chunk, start, stop
+        self._tensors.stage(batch)
+        return batch
+
+    def deliver(self, batch: Batch) -> Batch:
+        if self._tensors.device is not None:
+            self._tensors.send(batch)
+        return batch
+
+    def epoch(self, step: int) -> int:
+        with self._lock:
+            return self.members.run.epoch(step)
+
+    def _plan(self, step: int) -> Chunk:
+        run, ranks = self.members.run, self._world_size
+        with self._lock:
+            before = next((chunk for chunk in self._chunks if 0 <= step - chunk.steps.end < 16), None)
+            most = (
+                0
+                if before is None
+                else min(4 * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // run.seq_len * ranks)
+            )
+            steps = run.plan(step, most)
+            size, rows = steps.batch_size, steps.rows
+            per_step = -(-size // ranks)
+            if ranks > 1:
+                inside = self._rank + ranks * np.arange(per_step)
+                places = np.where(inside < size, inside + size * np.arange(len(steps.widths))[:, None], -1)
+                rows = Rows.join([rows, Rows.empty(1)])[places.reshape(-1)]
+            targets = steps.rows.targets.reshape(-1, size).sum(axis=1)
+            chunk = Chunk(steps, rows, per_step, self._reader.locate(rows), steps.widths.tolist(), targets.tolist())
+            # Two are kept, so that a look at another step does not cost a running loop its plan.
+            self._chunks = [chunk, *self._chunks[:1]]
+            return chunk
+
+    @functools.cached_property
+    def _token_bytes(self) -> Array:
+        if self.members.vocabulary is None:
+            raise TokenloomError("num_bytes needs a tokenizer, and this recipe has none. Set tokenizer.")
+        return self.members.vocabulary.token_bytes()
+
+    def count_bytes(self, chunk: Chunk, step: int) -> int:
+        size = chunk.steps.batch_size
+        start = (step - chunk.steps.first) * size
+        rows = chunk.steps.rows[start : start + size]
+        located = self._reader.locate(rows)
+        result = np.empty((3, 1, max(1, int(rows.length.sum()))), np.int64)
+        self._reader.fill(result, located.pieces, located.edges, labels=False, flat=True)
+        targets = result[TARGETS, 0]
+        return int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))

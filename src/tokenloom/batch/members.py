@@ -1,0 +1,144 @@
+"""Gives each source of one split its layout, and joins them into a run."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
+from tokenloom.hashing import digest
+from tokenloom.order.layout import Build, Layout, Setting, TooLong
+from tokenloom.order.layouts import Options, make_layout
+from tokenloom.order.run import Run
+from tokenloom.order.stream import Stream
+from tokenloom.order.totals import Cached
+from tokenloom.preparing.sources import Sources
+from tokenloom.preparing.tokenizers import shared_vocabulary
+from tokenloom.recipe import Recipe
+from tokenloom.store.lookup import Lookup
+from tokenloom.store.store import Folder, Store
+from tokenloom.store.synthetic import TOKEN, Synthetic
+
+# Below this many tokens an index is built faster than it is written.
+_WORTH_KEEPING = 1 << 22
+
+
+@dataclass(frozen=True)
+class Member:
+    """One source as a run sees it. A synthetic one has no store."""
+
+    name: str
+    store: Store | None
+    lookup: Lookup | Synthetic
+    fingerprint: str
+    options: Options
+    layout: Layout
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All about it that decides its rows. Saved states hold these, so they may never change."""
+        crop = self.options.crop
+        found = {"data": self.fingerprint[:16], "layout": self.options.layout, "isolate": self.options.isolate}
+        return found | {"overflow": self.options.overflow, "crop": crop and [crop.probability, crop.min_remaining]}
+
+
+class Members:
+    def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool) -> None:
+        for key in ("seq_len", "batch_size"):
+            if getattr(recipe, key) is None:
+                raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. Set it.")
+        self.recipe, self.split, self.training = recipe, split, split == "train"
+        self._sources, self._augment = Sources(recipe), augment
+        self.cache = self._sources.cache
+        self.folders = {name: self._sources.open(name, build).folder for name in self._sources.stored()}
+        self.vocabulary = shared_vocabulary(self._sources.definition, self.folders)
+        offered = {name: ["train"] for name, _ in recipe.ordered()}
+        offered |= {name: list(folder.manifest.splits) for name, folder in self.folders.items()}
+        self.splits = sorted(
+            {split for splits in offered.values() for split in splits}, key=lambda s: (s != "train", s)
+        )
+        if split not in self.splits:
+            hint = "Set holdout on a source, or give it validation files." * (split == "validation")
+            raise TokenloomError(f'No source has a "{split}" split. {hint or nearest(split, self.splits)}')
+        for name, splits in offered.items():
+            if self.training and split not in splits and recipe.sources[name].share is not None:
+                raise TokenloomError(f'Source "{name}" has a share, but no train split (found: {", ".join(splits)}).')
+        self.all = [self._member(name, self.folders.get(name)) for name in offered if split in offered[name]]
+        self.facts = {member.name: member.facts for member in self.all}
+        self.run = Run(recipe, {member.name: member.layout for member in self.all}, self.training, self._cached_totals)
+        self._check_length()
+
+    def _member(self, name: str, folder: Folder | None) -> Member:
+        source, recipe = self.recipe.sources[name], self.recipe
+        store = None if folder is None else Store(folder, self.split)
+        lookup = Synthetic(source.synthetic or 0) if store is None else store._lookup
+        fingerprint = digest("synthetic", source.synthetic) if store is None else store.fingerprint
+        options = Options.of(name, source, folder.manifest.kind if folder else "text", self.training, self._augment)
+
+        def cached(what: object, build: Build) -> dict[str, Array]:
+            if lookup.tokens < _WORTH_KEEPING or store is None:
+                return build(lambda size: np.empty(size, np.int64))
+            return self.cache.index(fingerprint, [recipe.order_version, what], build)
+
+        setting = Setting(
+            name=name,
+            documents=lookup,
+            seq_len=recipe.seq_len or 0,
+            seed=recipe.seed if self.training else 0,
+            shuffle=recipe.shuffle,
+            varies=self.training and recipe.shuffle is not False,
+            cached=cached,
+        )
+        try:
+            layout = make_layout(setting, options, folder.manifest.bos_id if folder else TOKEN)
+        except TooLong as error:
+            document, tokens = error.args
+            place = "{}:{}".format(*store.origin(document)) if store else f'Source "{name}"'
+            raise TokenloomError(
+                f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {recipe.seq_len}). "
+                "Raise seq_len, or set overflow to split, truncate or drop."
+            ) from None
+        self._report(name, layout, lookup.count)
+        return Member(name, store, lookup, fingerprint, options, layout)
+
+    def _report(self, name: str, layout: Layout, documents: int) -> None:
+        losses, found = layout.losses, []
+        for fate in ("dropped", "truncated"):
+            if count := losses.get(f"documents_{fate}"):
+                found.append(
+                    f"{count:,} of {documents:,} documents are longer than seq_len ({self.recipe.seq_len}) and are "
+                    f"{fate}, which leaves out {losses['tokens_lost']:,} tokens. Raise seq_len or change overflow"
+                )
+        if count := losses.get("pieces_without_targets", 0) + losses.get("rows_without_targets", 0):
+            found.append(f"{count:,} rows or parts of documents have no target and are left out")
+        start = f'Source "{name}" ({self.split})'
+        if not layout.rows:
+            raise TokenloomError(f"{start} gives no rows: {'; '.join(found) or 'no document has two tokens'}.")
+        if found:
+            warnings.warn(printable(f"{start}: {'; '.join(found)}."), TokenloomWarning, stacklevel=6)
+
+    def _cached_totals(self, stream: Stream) -> Cached:
+        members = [self.all[number] for number in stream.sources.tolist()]
+        recipe = self.recipe
+
+        def cached(what: object, build: Build) -> dict[str, Array]:
+            order = [recipe.order_version, recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
+            facts = [[member.name, member.facts] for member in members]
+            return self.cache.index(members[0].fingerprint, [order, facts, what], build)
+
+        return cached
+
+    def _check_length(self) -> None:
+        run = self.run
+        if self.training and self.recipe.drop_last and run.by_epochs:
+            dropped = sum(part.stop - part.start - (part.end - part.first) * part.batch_size for part in run.stretches)
+            if not run.steps:
+                raise TokenloomError(
+                    f"An epoch has {run.stretches[0].stop} rows, fewer than batch_size ({self.recipe.batch_size}), and "
+                    "drop_last leaves no step. Lower batch_size, or turn drop_last off."
+                )
+            if dropped:
+                message = f"drop_last leaves out {dropped:,} of the run's {run.stretches[-1].stop:,} rows."
+                warnings.warn(message, TokenloomWarning, stacklevel=4)

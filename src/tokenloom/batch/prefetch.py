@@ -1,0 +1,40 @@
+"""Makes batches ahead on a thread, for a loop that is away long enough to gain by it."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from tokenloom.batch.batch import Batch
+
+AHEAD = 2
+# Handing a batch from one thread to another costs about as much as filling one, so a loop that comes straight back
+# is served directly.
+AWAY_SECONDS = 0.001
+
+
+class Prefetcher:
+    """Holds only copies of what `make` gives for a step, so it can never change which batch a step is."""
+
+    def __init__(self, make: Callable[[int], Batch], following: Callable[[int], int | None]) -> None:
+        self._make, self._following = make, following
+        self._pool: ThreadPoolExecutor | None = None
+        self._ready: dict[int, Future[Batch]] = {}
+        self._left = time.perf_counter()
+
+    def get(self, step: int) -> Batch:
+        away = time.perf_counter() - self._left > AWAY_SECONDS
+        future = self._ready.pop(step, None)
+        batch = self._make(step) if future is None else future.result()
+        if away:
+            self._pool = self._pool or ThreadPoolExecutor(1, "tokenloom-prefetch")
+            ready, self._ready = self._ready, {}
+            while len(self._ready) < AHEAD and (after := self._following(step)) is not None:
+                step = after
+                self._ready[step] = ready.get(step) or self._pool.submit(self._make, step)
+        self._left = time.perf_counter()
+        return batch
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool, self._ready = None, {}

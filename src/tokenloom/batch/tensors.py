@@ -1,0 +1,50 @@
+"""Hands arrays over as numpy or torch, on the CPU or on a device."""
+
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from tokenloom.errors import TokenloomError
+
+
+class Tensors:
+    def __init__(self, kind: str | None, device: Any) -> None:
+        if kind not in (None, "torch", "numpy"):
+            raise TokenloomError(f'tensors should be "torch" or "numpy" (got {kind!r}).')
+        if kind == "numpy" and device is not None:
+            raise TokenloomError('A device needs torch tensors. Remove tensors="numpy", or the device.')
+        wanted = kind == "torch" or device is not None
+        self._torch: Any = None
+        self.device: Any = None
+        if wanted or (kind is None and importlib.util.find_spec("torch")):
+            try:
+                import torch
+            except ImportError:
+                raise TokenloomError('Tensors need torch. Install it, or pass tensors="numpy".') from None
+            self._torch = torch
+        if device is not None:
+            try:
+                # Also settles which GPU a bare "cuda" means, since the prefetching thread has no current one.
+                self.device = torch.empty(0, device=device).device
+            except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+                raise TokenloomError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+    def stage(self, values: dict[str, Any]) -> None:
+        """The part that can be done ahead, on any thread."""
+        torch = self._torch
+        if torch is None:
+            return
+        pin = self.device is not None and self.device.type == "cuda"
+        for name, value in values.items():
+            if isinstance(value, np.ndarray):
+                values[name] = torch.from_numpy(value)
+                if pin:
+                    with torch.cuda.device(self.device):
+                        values[name] = values[name].pin_memory()
+
+    def send(self, values: dict[str, Any]) -> None:
+        """Copies to the device on the caller's stream. Only CUDA, from pinned memory, is safe without blocking."""
+        for name, value in values.items():
+            if self._torch.is_tensor(value):
+                values[name] = value.to(self.device, non_blocking=self.device.type == "cuda")

@@ -1,0 +1,105 @@
+"""Reads rows of tokens: finds where their spans lie in the shards, and fills arrays from there."""
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds, groups
+from tokenloom.batch import fill
+from tokenloom.batch.members import Member
+from tokenloom.order.layout import Spans
+from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.store.atlas import Atlas
+from tokenloom.store.lookup import Lookup
+from tokenloom.store.npy import Damaged
+
+
+@dataclass(frozen=True)
+class Located:
+    """Row r is made of pieces edges[r]:edges[r + 1]."""
+
+    pieces: Ints
+    edges: Ints
+
+
+class TokenReader:
+    def __init__(self, members: list[Member]) -> None:
+        self._members = members
+        self._bases = bases = bounds([len(member.lookup.sizes) for member in members]).tolist()
+        self._shards = np.empty((bases[-1], 2), np.int64)
+        for member, base, end in zip(members, bases, bases[1:], strict=False):
+            self._shards[base:end, fill.ITEMSIZE] = member.lookup.itemsize
+            self._shards[base:end, fill.RUNS] = member.lookup.sizes[:, 2] if member.lookup.masked else -1
+
+        def open_array(number: int) -> Array:
+            shard, is_mask = divmod(number, 2)
+            owner = bisect.bisect_right(bases, shard) - 1
+            lookup, shard = members[owner].lookup, shard - bases[owner]
+            return lookup.mask_of(shard) if is_mask and isinstance(lookup, Lookup) else lookup.tokens_of(shard)
+
+        self._atlas = Atlas(2 * bases[-1], open_array)
+
+    def locate(self, rows: Rows) -> Located:
+        """Reads no token."""
+        owners, tables, numbers = [np.zeros(0, np.int64)], [np.zeros((0, 7), np.int64)], np.arange(len(rows))
+        for source, at in groups(rows.source):
+            if source != EMPTY:
+                spans = self._members[source].layout.spans(rows.passes[at], rows.row[at])
+                row, table = self._pieces(source, spans)
+                owners.append(numbers[at][row])
+                tables.append(table)
+        if len(tables) == 2:
+            row, table = owners[1], tables[1]
+        else:
+            row, table = np.concatenate(owners), np.concatenate(tables)
+            table = table.take(np.argsort(row, kind="stable"), axis=0)
+        return Located(table, bounds(np.bincount(row, minlength=len(rows))))
+
+    def _pieces(self, source: int, spans: Spans) -> tuple[Ints, Ints]:
+        """Cuts spans where their tokens stop lying together. Returns each piece's row, and the table."""
+        lookup, layout = self._members[source].lookup, self._members[source].layout
+        span, start, left = np.arange(len(spans.row)), spans.start, spans.count
+        position = np.zeros_like(left)
+        if not layout.isolated:  # only the end of the ring divides such a row
+            position[1:] = np.where(spans.row[1:] == spans.row[:-1], left[:-1], 0)
+        owners, tables = [], []
+        while len(span):
+            shard, offset, room = lookup.place(start)
+            count, table = np.minimum(left, room), np.empty((len(span), 7), np.int64)
+            table[:, fill.SHARD] = table[:, fill.NEXT_SHARD] = shard + self._bases[source]
+            table[:, fill.OFFSET], table[:, fill.COUNT], table[:, fill.NEXT_OFFSET] = offset, count, offset + count
+            table[:, fill.POSITION], table[:, fill.FIRST] = position, -1
+            owners.append(span)
+            tables.append(table)
+            ends = np.flatnonzero(room <= left)
+            if not len(ends):
+                break
+            shard, offset, room = lookup.place((start[ends] + count[ends]) % lookup.tokens)
+            if room.min() <= 0 or count.min() <= 0:
+                raise Damaged(self._members[source].name, "its index leads outside its tokens")
+            table[ends, fill.NEXT_SHARD], table[ends, fill.NEXT_OFFSET] = shard + self._bases[source], offset
+            ends = ends[left[ends] > count[ends]]
+            span, count = span[ends], count[ends]
+            start, left, position = start[ends] + count, left[ends] - count, position[ends] + count
+        span, table = owners[0], tables[0]
+        if len(tables) > 1:
+            span = np.concatenate(owners)
+            order = np.argsort(span, kind="stable")
+            span, table = span[order], np.concatenate(tables).take(order, axis=0)
+        row = spans.row[span]
+        if layout.first_input is not None:
+            table[np.flatnonzero(np.diff(row, prepend=-1)), fill.FIRST] = layout.first_input
+        return row, table
+
+    def fill(self, result: Ints, pieces: Ints, edges: Ints, labels: bool, flat: bool) -> None:
+        maps = self._atlas.maps
+        fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
+        if fault == 1:
+            used = pieces[edges[0] : edges[-1]]
+            shards = used[:, fill.SHARD]
+            masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
+            maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
+            fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
+        if fault:
+            raise Damaged("The cache", "an index gives a row more tokens than it holds")

@@ -1,0 +1,1 @@
+"""Records in, documents out. Each kind is one module, listed in `kinds`."""

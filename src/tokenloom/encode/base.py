@@ -1,0 +1,70 @@
+"""What every kind's encoder offers, and the steps that they share."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.errors import TokenloomError
+from tokenloom.store.shard import Encoded
+from tokenloom.tokenizer import Tokenizer
+
+# Raise this when any encoder's output changes: every shard is then made anew.
+VERSION = 1
+SURROGATE = "the text has a lone surrogate, which is half of a character and cannot be tokenized. Mend or remove it."
+
+
+class Encoder(Protocol):
+    """Can be pickled, and used from several threads at once."""
+
+    kind: str
+    masked: bool
+    bos_id: int | None
+    """The token that starts every document, if there is one."""
+    wanted: frozenset[str] | None
+    """The top-level fields that it reads. None stands for all."""
+    python_bound: bool
+    """Whether it spends most of its time holding the GIL, so that processes pay where threads do not."""
+    notes: list[str]
+    """What was detected or assumed."""
+    detected: object
+    """JSON for all that it learned from the first records. Part of each shard's name."""
+
+    def encode(self, records: list[Any]) -> Iterator[Encoded]: ...
+
+
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    return np.min_scalar_type(vocab_size - 1)
+
+
+def hash_pairs(digests: list[bytes]) -> Array:
+    """128-bit digests as two columns."""
+    return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2).astype(np.uint64)
+
+
+def hash_tokens(tokens: Array, lengths: Ints) -> Array:
+    """A hash of each document's ids as 32-bit numbers, so that it does not depend on how wide they are stored."""
+    data, edges = tokens.astype("<u4", copy=False).data, bounds(lengths).tolist()
+    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in itertools.pairwise(edges)]
+    return np.array(hashes, np.uint64)
+
+
+def frame_token(key: str, choice: bool | int | str | None, tokenizer: Tokenizer) -> int | None:
+    """The id that the source key `bos` or `eos` asks for."""
+    own = tokenizer.bos_id if key == "bos" else tokenizer.eos_id
+    if choice is None:
+        return own if key == "eos" or tokenizer.adds_bos else None
+    if choice is False:
+        return None
+    name = tokenizer.definition.name
+    if choice is True:
+        if (found := tokenizer.eos_id if own is None else own) is None:
+            raise TokenloomError(f"{key}: true, but {name} has no {key.upper()} token. Set {key} to a token, or false.")
+        return found
+    found = tokenizer.token_id(choice) if isinstance(choice, str) else choice
+    if found is None or not 0 <= found < tokenizer.vocab_size:
+        raise TokenloomError(f"{key}: {choice!r} is not a token of {name}. Give one token's text, or its id.")
+    return found

@@ -1,0 +1,156 @@
+"""kind: text. One field of each record is one document, with BOS before it and EOS after it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.encode.base import SURROGATE, frame_token, hash_pairs, hash_tokens, id_type
+from tokenloom.errors import BadRecord
+from tokenloom.read import Field, LongText
+from tokenloom.recipe import Source
+from tokenloom.store.shard import Encoded
+from tokenloom.tokenizer import Definition, load
+
+ROLES = ("text",)
+EMPTY = "empty text"
+# Longer texts are tokenized in pieces, because the engines need many times a text's size in memory.
+_LONG = 8 << 20
+_USUAL_NAMES = ("text", "content", "document", "body", "raw_content", "code")
+
+
+def guess_field(record: Any) -> str | None:
+    """The field that holds the text, where only one reading fits."""
+    if not isinstance(record, dict):
+        return None
+    names = [name for name, value in record.items() if isinstance(name, str) and isinstance(value, str | LongText)]
+    if Field("text", "text").present(record):
+        return "text"
+    usual = [name for name in names if name.strip().lower() in _USUAL_NAMES]
+    if len(usual) == 1 and len(names) == 1:
+        return usual[0]
+    return names[0] if len(record) == len(names) == 1 else None
+
+
+class TextEncoder:
+    kind, masked, python_bound = "text", False, False
+
+    def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
+        tokenizer = load(definition)
+        given = (source.fields or {}).get("text")
+        guesses = {guess_field(record) for record in first} - {None}
+        spec = given or (guesses.pop() if len(guesses) == 1 else None) or "text"
+        self.detected: object = spec
+        self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
+        self._field = Field(spec, "text")
+        self.wanted: frozenset[str] | None = self._field.roots
+        self._definition, self._dtype = definition, id_type(tokenizer.vocab_size)
+        self._parse = source.special_tokens == "parse"
+        self.bos_id = frame_token("bos", source.bos, tokenizer)
+        self._eos_id = frame_token("eos", source.eos, tokenizer)
+
+    def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        texts: list[str] = []
+        kept: list[int] = []
+        digests: list[bytes] = []
+        sizes: list[int] = []
+        problems: list[tuple[int, str]] = []
+        dropped: list[tuple[int, str]] = []
+        for number, record in enumerate(records):
+            try:
+                text = self._field.text(record)
+                data = None if isinstance(text, LongText) else text.encode()
+            except BadRecord as error:
+                problems.append((number, str(error)))
+                continue
+            except UnicodeEncodeError:
+                problems.append((number, SURROGATE))
+                continue
+            if data is None or len(data) > _LONG:
+                del data
+                yield self._short(texts, kept, digests, sizes)
+                texts, kept, digests, sizes = [], [], [], []
+                yield from self._long(text, number)
+            elif data and isinstance(text, str):
+                texts.append(text)
+                kept.append(number)
+                digests.append(xxhash.xxh3_128_digest(data))
+                sizes.append(len(data))
+            else:
+                dropped.append((number, EMPTY))
+        yield self._short(texts, kept, digests, sizes, problems, dropped)
+
+    def _short(
+        self,
+        texts: list[str],
+        kept: list[int],
+        digests: list[bytes],
+        sizes: list[int],
+        problems: list[tuple[int, str]] | None = None,
+        dropped: list[tuple[int, str]] | None = None,
+    ) -> Encoded:
+        ids, offsets = load(self._definition).encode_batch(texts, self._parse)
+        tokens, lengths = self._frame(ids, offsets)
+        hashes = np.column_stack([hash_pairs(digests), hash_tokens(tokens, lengths)])
+        records, has = np.array(kept, np.int64), np.diff(offsets) > 0
+        if not has.all():  # a normalizer left nothing of these
+            dropped = (dropped or []) + [(number, "no tokens") for number in records[~has].tolist()]
+            tokens = tokens[np.repeat(has, lengths)]
+        return Encoded(
+            tokens.astype(self._dtype),
+            lengths[has],
+            records[has],
+            hashes[has],
+            np.array(sizes, np.int64)[has],
+            problems=problems or [],
+            dropped=dropped or [],
+        )
+
+    def _frame(self, ids: Array, offsets: Ints) -> tuple[Array, Ints]:
+        lengths = np.diff(offsets)
+        needs_bos = np.full(len(lengths), self.bos_id is not None)
+        if self._parse and self.bos_id is not None:  # one BOS, never two
+            needs_bos[lengths > 0] = ids[offsets[:-1][lengths > 0]] != self.bos_id
+        lengths = lengths + needs_bos + (self._eos_id is not None)
+        edges = bounds(lengths)
+        tokens, inner = np.empty(edges[-1], np.uint32), np.ones(edges[-1], bool)
+        for token, places in ((self.bos_id, edges[:-1][needs_bos]), (self._eos_id, edges[1:] - 1)):
+            if token is not None:
+                tokens[places], inner[places] = token, False
+        tokens[inner] = ids
+        return tokens, lengths
+
+    def _long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
+        """The same document as `_short` would make, in pieces."""
+        content, token_hash, size, length = xxhash.xxh3_128(), xxhash.xxh3_64(), 0, 0
+        none = np.zeros(0, np.int64)
+
+        def chunks() -> Iterator[str]:
+            nonlocal size
+            step = _LONG // 4
+            parts = (text[i : i + step] for i in range(0, len(text), step)) if isinstance(text, str) else text.chunks()
+            for part in parts:
+                content.update(data := part.encode())
+                size += len(data)
+                yield part
+
+        def piece(ids: Array | list[int]) -> Encoded:
+            nonlocal length
+            wide = np.ascontiguousarray(ids, "<u4")
+            token_hash.update(wide.data)
+            length += len(wide)
+            return Encoded(wide.astype(self._dtype), none, none, np.zeros((0, 3), np.uint64), none)
+
+        for ids in load(self._definition).encode_stream(chunks(), self._parse):
+            if len(ids):
+                if not length and self.bos_id is not None and not (self._parse and ids[0] == self.bos_id):
+                    yield piece([self.bos_id])
+                yield piece(ids)
+        if not length:
+            yield self._short([], [], [], [], dropped=[(number, "no tokens")])
+            return
+        end = piece([] if self._eos_id is None else [self._eos_id])
+        hashes = np.column_stack([hash_pairs([content.digest()]), np.array([token_hash.intdigest()], np.uint64)])
+        yield Encoded(end.tokens, np.array([length]), np.array([number]), hashes, np.array([size]))

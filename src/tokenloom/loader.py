@@ -1,0 +1,228 @@
+"""The loader: a place in a run, and the batches from there on."""
+
+import bisect
+import contextlib
+import functools
+import operator
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from tokenloom.batch.batch import Batch
+from tokenloom.batch.formats import FORMATS
+from tokenloom.batch.maker import Maker
+from tokenloom.batch.members import Members
+from tokenloom.batch.prefetch import Prefetcher
+from tokenloom.batch.ranks import find_rank
+from tokenloom.batch.tensors import Tensors
+from tokenloom.errors import TokenloomError, TokenloomWarning, nearest
+from tokenloom.hashing import digest
+from tokenloom.order import state as states
+from tokenloom.order.run import FOREVER
+from tokenloom.recipe import RecipeLike, load_recipe
+from tokenloom.tokenizer import Tokenizer
+
+
+class _NoSuchStep(TokenloomError, IndexError):
+    pass
+
+
+class _Endless(TokenloomError, TypeError):
+    """Also a TypeError, which is what list() and progress bars take to mean that there is no length."""
+
+
+class Loader:
+    """Serves the batches of a recipe. Batch N is a pure function of the recipe, the data and N.
+
+    `recipe` is a path, a dict or a Recipe, and `overrides` replace its keys. Rank r of W takes rows r, r + W, ... of
+    each step. `prepare=False` makes a cache miss an error, and `augment=False` turns off crops and dropout.
+    """
+
+    def __init__(
+        self,
+        recipe: RecipeLike,
+        *,
+        split: str = "train",
+        rank: int | None = None,
+        world_size: int | None = None,
+        format: str = "shifted",
+        tensors: str | None = None,
+        device: Any = None,
+        prepare: bool = True,
+        augment: bool = True,
+        **overrides: Any,
+    ) -> None:
+        if format not in FORMATS:
+            raise TokenloomError(f'There is no format "{format}". {nearest(str(format), FORMATS)}')
+        self.rank, self.world_size = find_rank(rank, world_size)
+        handover = Tensors(tensors, device)
+        self._recipe, self._split = load_recipe(recipe, **overrides), split
+        members = Members(self._recipe, split, prepare, augment)
+        self._open: Maker | None = Maker(members, self.rank, self.world_size, format, handover)
+        self._arguments: dict[str, Any] = {
+            "split": split,
+            "format": format,
+            "tensors": tensors,
+            "device": device,
+            "augment": augment,
+        }
+        self._training, self._steps = members.training, members.run.steps
+        self._skipped = self._recipe.skip_steps if members.training else frozenset()
+        self._step, self._finished, self._resumed = 0, False, False
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        if uneven := sorted({stage.batch_size for stage in members.run.stages if stage.batch_size % self.world_size}):
+            message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
+            warnings.warn(message, TokenloomWarning, stacklevel=2)
+
+    @property
+    def _maker(self) -> Maker:
+        if self._open is None:
+            raise TokenloomError("This loader is closed. Make a new one.")
+        return self._open
+
+    @property
+    def step(self) -> int:
+        """The step that `for` serves next."""
+        return self._step
+
+    def __len__(self) -> int:
+        """The steps of the whole run, with those in `skip_steps`."""
+        if self._steps == FOREVER:
+            raise _Endless("A run with steps: forever has no length.")
+        return self._steps
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, step: int) -> Batch:
+        """The batch of any step. Does not move the loader."""
+        step = operator.index(step)
+        if -self._steps <= step < 0 and self._steps != FOREVER:
+            step += self._steps
+        if not 0 <= step < self._steps:
+            raise _NoSuchStep(f"There is no step {step:,}: {self._range()}.")
+        return self._maker.deliver(self._maker.make(step))
+
+    def __iter__(self) -> Iterator[Batch]:
+        if not self._training and not self._resumed:
+            self._step = 0
+        elif self._finished:
+            raise TokenloomError(
+                f"This run has served its {self._steps:,} steps. For more passes set epochs in the recipe, and loop "
+                "once or over loader.epoch(e). To serve the same batches again, call loader.seek(0)."
+            )
+        self._resumed = False
+        return self._serve(self._steps)
+
+    def epoch(self, epoch: int) -> Iterator[Batch]:
+        """Serves one epoch, and moves the loader. After a restore, what was served before is not served again."""
+        maker, run = self._maker, self._maker.members.run
+        if run.by_epochs:
+            if not 0 <= epoch < len(run.stretches):
+                raise TokenloomError(f"There is no epoch {epoch}: the run has {len(run.stretches)}. Raise epochs.")
+            first, end = run.stretches[epoch].first, run.stretches[epoch].end
+        else:
+            bound = 1
+            while bound < min(self._steps, 1 << 32) and maker.epoch(bound) <= epoch:
+                bound *= 2
+            steps = range(min(bound, self._steps))
+            first, end = (bisect.bisect_left(steps, number, key=maker.epoch) for number in (epoch, epoch + 1))
+            if epoch < 0 or first == self._steps:
+                raise TokenloomError(f"There is no epoch {epoch} within the run's steps. Raise steps.")
+        if not (self._resumed and self._step >= first):
+            self._step = first
+        self._resumed = self._resumed and self._step >= end
+        return self._serve(end)
+
+    def _serve(self, end: int) -> Iterator[Batch]:
+        maker, skipped = self._maker, self._skipped
+
+        def served_from(step: int) -> int | None:
+            while step in skipped:
+                step += 1
+            return step if step < end else None
+
+        with contextlib.closing(Prefetcher(maker.make, lambda step: served_from(step + 1))) as prefetcher:
+            self._prefetchers.add(prefetcher)
+            while (step := served_from(self._step)) is not None:
+                batch = self._maker.deliver(prefetcher.get(step))
+                self._step = step + 1
+                yield batch
+        self._step = max(self._step, end)
+        self._finished = self._training and self._step == self._steps
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next one that is served."""
+        step = operator.index(step)
+        if not 0 <= step <= self._steps:
+            raise _NoSuchStep(f"Cannot seek to step {step:,}: {self._range()}.")
+        self._step, self._finished, self._resumed = step, False, True
+
+    def _range(self) -> str:
+        return "steps start at 0" if self._steps == FOREVER else f"the run has steps 0 to {self._steps - 1:,}"
+
+    def state_dict(self) -> dict[str, Any]:
+        """A little JSON, the same on every rank. Batches that were prefetched but not served do not count."""
+        members = self._maker.members
+        return states.save(members.run, members.facts, self._split, self._step)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, on any number of ranks. Refuses it if the steps before it would now be other ones."""
+        members = self._maker.members
+        self.seek(states.restore(members.run, members.facts, self._split, state))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Stands for all the global batches of the run. Ranks that differ in it have different recipes or data."""
+        members = self._maker.members
+        return digest(
+            self._split, self._steps, sorted(self._skipped), states.past(members.run, members.facts, self._steps)
+        )
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self._maker.members.splits)
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """Has `encode(text)` and `decode(ids)`. None where the recipe has only synthetic sources and names none."""
+        vocabulary = self._maker.members.vocabulary
+        return None if vocabulary is None else vocabulary.load()
+
+    @property
+    def vocab_size(self) -> int | None:
+        """The largest id plus one, added tokens included."""
+        vocabulary = self._maker.members.vocabulary
+        return None if vocabulary is None else vocabulary.size
+
+    @property
+    def bos_id(self) -> int | None:
+        vocabulary = self._maker.members.vocabulary
+        return None if vocabulary is None else vocabulary.bos_id
+
+    @property
+    def eos_id(self) -> int | None:
+        vocabulary = self._maker.members.vocabulary
+        return None if vocabulary is None else vocabulary.eos_id
+
+    def close(self) -> None:
+        """Stops prefetching, and lets go of the stores once no batch refers to them."""
+        for prefetcher in list(self._prefetchers):
+            prefetcher.close()
+        self._open = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = self._arguments | {"rank": self.rank, "world_size": self.world_size}
+        arguments["cache_dir"] = self._maker.members.cache.root
+        return functools.partial(Loader, **arguments), (self._recipe,), self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+        self._resumed = self._training

@@ -1,0 +1,93 @@
+"""Best-fit decreasing on a histogram of lengths.
+
+Rows with the same content so far are handled as one group. A group is a chain of nodes, each "n pieces of length l":
+
+    lengths 6 6 6 3 3 1 in rows of 10:    3 x [6]  ─►  2 x [6, 3] and 1 x [6]  ─►  [6, 3, 1], [6, 3] and [6]
+
+Groups with room for the current length sit on a stack, the fullest on top. That needs no sorting: a group that comes
+to fit as lengths fall, or one that was just added to, has less room than any already there.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Ints, bounds, expand
+from tokenloom.compiled import kernel
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """Pattern p has rows[p]:rows[p + 1] and slots[p]:slots[p + 1]. A slot holds one piece in each of those rows.
+
+    Row r of a pattern takes, for each slot, piece number `first + r * stride` among those of the slot's `length`.
+    """
+
+    rows: Ints
+    slots: Ints
+    length: Ints
+    first: Ints
+    stride: Ints
+
+    def pieces(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each piece in these rows: the row's place among them, the length, and its number in that length."""
+        pattern = np.searchsorted(self.rows, rows, "right") - 1
+        row, nth = expand(self.slots[pattern + 1] - self.slots[pattern])
+        slot = self.slots[pattern][row] + nth
+        return row, self.length[slot], self.first[slot] + (rows - self.rows[pattern])[row] * self.stride[slot]
+
+
+def best_fit(histogram: Ints) -> Patterns:
+    """`histogram[l]` pieces have length l, and a row holds len(histogram) - 1. Each row lists its longest first."""
+    repeats, entries = _fit(histogram)
+    pattern, length, copies, first = entries[np.lexsort((-entries[:, 1], entries[:, 0]))].T
+    entry, nth = expand(copies)
+    slots = bounds(np.bincount(pattern[entry], minlength=len(repeats)))
+    return Patterns(bounds(repeats), slots, length[entry], first[entry] + nth, copies[entry])
+
+
+@kernel
+def _fit(histogram: Ints) -> tuple[Ints, Ints]:
+    """The rows of each pattern, and its entries as (pattern, length, copies in a row, first piece)."""
+    width = len(histogram) - 1
+    # Node 0 is the empty row. `rows` counts the rows that end in a node; `link` chains groups with equal room.
+    parent, length, copies, rows, room, link = [0], [0], [0], [histogram.sum()], [width], [0]
+    waiting, stack = np.zeros(width + 1, np.int64), [0]
+    for size in range(width, 0, -1):
+        group = waiting[size]
+        while group:
+            stack.append(group)
+            group = link[group]
+        left = histogram[size]
+        while left:
+            group = stack[-1]
+            each = min(room[group] // size, left)
+            taken = min(rows[group], left // each)
+            left -= each * taken
+            rows[group] -= taken
+            if not rows[group]:
+                stack.pop()
+            spare = room[group] - each * size
+            parent.append(group)
+            length.append(size)
+            copies.append(each)
+            rows.append(taken)
+            room.append(spare)
+            link.append(waiting[spare])
+            if spare >= size:
+                stack.append(len(parent) - 1)
+            else:
+                waiting[spare] = len(parent) - 1
+
+    ends = [node for node in range(1, len(parent)) if rows[node]]
+    used, found = np.zeros(width + 1, np.int64), []
+    for pattern, end in enumerate(ends):
+        node = end
+        while node:
+            found.append((pattern, length[node], copies[node], used[length[node]]))
+            used[length[node]] += copies[node] * rows[end]
+            node = parent[node]
+    entries = np.empty((len(found), 4), np.int64)
+    for i, entry in enumerate(found):
+        entries[i] = entry
+    return np.array([rows[end] for end in ends]), entries

@@ -1,0 +1,50 @@
+"""layout: concat. Documents end to end, cut every seq_len inputs. Each pass turns the ring by a keyed offset."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.order.layout import Layout, Setting, Spans
+from tokenloom.order.ring import Ring
+from tokenloom.order.shuffle import draw
+
+
+class Concat(Layout):
+    """With a loss mask the ring stays still: turning it would change the number of rows that have a target."""
+
+    def __init__(self, setting: Setting, isolated: bool) -> None:
+        super().__init__(setting)
+        self.isolated, self._ring = isolated, Ring(setting.documents, isolated)
+        self._key = setting.key("turn") if setting.varies and not self.documents.masked else None
+        self._kept: Ints | None = None
+        self.rows = -(-self._ring.size // setting.seq_len)
+        if not self.documents.masked:
+            self.even = setting.seq_len, self._ring.size - (self.rows - 1) * setting.seq_len
+        elif self.rows:
+            kept = setting.cached(["concat", setting.seq_len, isolated], self._rows_with_targets)["rows"]
+            self.losses["rows_without_targets"] = self.rows - len(kept)
+            self.rows, self._kept = len(kept), kept
+
+    def _rows_with_targets(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        kept, size = allocate(self.rows), 0
+        for first in range(0, self.rows, 1 << 14):
+            rows = np.arange(first, min(self.rows, first + (1 << 14)))
+            rows = rows[self.measure(np.zeros_like(rows), rows)[1] > 0]
+            kept[size : size + len(rows)] = rows
+            size += len(rows)
+        return {"rows": kept[:size]}
+
+    def spans(self, passes: Ints, rows: Ints) -> Spans:
+        size, seq_len = self._ring.size, self.setting.seq_len
+        offsets = (rows if self._kept is None else self._kept[rows]) * seq_len
+        counts = np.minimum(seq_len, size - offsets)
+        if self._key is not None:
+            offsets = (offsets + draw(np.zeros_like(rows), self._key, passes) % size) % size
+        return self._ring.spans(offsets, counts)
+
+    def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        if self.even is None:
+            return super().measure(passes, rows)
+        counts = np.where(rows == self.rows - 1, self.even[1], self.even[0])
+        return counts, counts

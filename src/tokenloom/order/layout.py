@@ -1,0 +1,93 @@
+"""What a layout is: the rows of one pass through one source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.hashing import key
+
+Build = Callable[[Callable[[int], Array]], dict[str, Array]]
+
+
+class Documents(Protocol):
+    """The lengths and masks of a store. A *position* counts tokens as if the documents lay end to end."""
+
+    count: int
+    tokens: int
+    masked: bool
+
+    def spans(self, documents: Ints) -> tuple[Ints, Ints]: ...
+    def locate(self, positions: Ints, less: int = 0) -> Ints: ...
+    def trained(self, positions: Ints) -> Ints: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """All that a layout needs besides its own options."""
+
+    name: str
+    documents: Documents
+    seq_len: int
+    seed: int
+    shuffle: bool | str
+    varies: bool
+    """Whether rows may differ from pass to pass. False outside training, and with `shuffle: false`."""
+    cached: Callable[[object, Build], dict[str, Array]]
+    """Keeps arrays that follow from the documents and some JSON. `Build` gets a function that allocates int64s."""
+
+    def key(self, purpose: str) -> int:
+        return key(self.seed, self.name, purpose)
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Inputs `tokens[start:start + count]`, with targets one further on. Sorted by row, then as they lie in the row."""
+
+    row: Ints
+    """The place of the row among those asked for."""
+    start: Ints
+    count: Ints
+
+
+class TooLong(Exception):
+    """With `overflow: error`: this document, of this many tokens, does not fit in a row."""
+
+
+class Layout(ABC):
+    """Rows are numbered before any shuffle. Every pass has the same number of them, and each has a target."""
+
+    rows: int
+    isolated = True
+    """Whether positions restart at each span. If not, a span may run across documents."""
+    first_input: int | None = None
+    """A token that takes the place of each row's first input."""
+    steady = True
+    """Whether every pass has the same number of targets."""
+    even: tuple[int, int] | None = None
+    """Where all rows but the last have the same number of targets: that number, and the last row's."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.documents = setting, setting.documents
+        self.losses: dict[str, int] = {}
+        """What each pass leaves out or cuts, crops aside."""
+
+    @abstractmethod
+    def spans(self, passes: Ints, rows: Ints) -> Spans: ...
+
+    def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        """The inputs and the targets in each row."""
+        spans = self.spans(passes, rows)
+        firsts = np.searchsorted(spans.row, np.arange(len(rows)))
+        targets = count_targets(self.documents, spans.start, spans.count)
+        return np.add.reduceat(spans.count, firsts), np.add.reduceat(targets, firsts)
+
+
+def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:
+    if not documents.masked:
+        return count
+    # A span that ends the ring has the first token as its last target, and no mask trains a document's first token.
+    return documents.trained(np.minimum(start + count + 1, documents.tokens)) - documents.trained(start + 1)

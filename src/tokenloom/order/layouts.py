@@ -1,0 +1,52 @@
+"""Chooses a source's layout from its keys, and refuses keys that the layout would ignore."""
+
+from dataclasses import dataclass
+
+from tokenloom.errors import TokenloomError
+from tokenloom.order.concat import Concat
+from tokenloom.order.layout import Layout, Setting
+from tokenloom.order.pack import Pack, PackInBlocks
+from tokenloom.order.random import Random
+from tokenloom.order.windows import Windows
+from tokenloom.recipe import Crop, Source
+
+
+@dataclass(frozen=True)
+class Options:
+    """A source's layout keys, with the defaults of its kind filled in."""
+
+    layout: str
+    isolate: bool
+    overflow: str
+    crop: Crop | None
+
+    @classmethod
+    def of(cls, name: str, source: Source, kind: str, training: bool, augment: bool) -> "Options":
+        layout = source.layout or ("concat" if kind == "text" else "pack")
+        whole = layout in ("pack", "windows")
+        wrong = None
+        if source.crop is not None and layout != "windows":
+            wrong = "crop needs layout: windows"
+        elif source.isolate is False and whole:
+            wrong = "isolate: false needs layout: concat or random"
+        elif source.overflow not in (None, "split") and not whole:
+            wrong = f"overflow: {source.overflow} needs layout: pack or windows"
+        if wrong:
+            raise TokenloomError(f'Source "{name}": {wrong}, and its layout is {layout}. Change one of the two.')
+        overflow = source.overflow or ("drop" if whole and kind != "text" else "split")
+        crop = source.crop if training and augment else None
+        return cls(
+            "concat" if layout == "random" and not training else layout, whole or bool(source.isolate), overflow, crop
+        )
+
+
+def make_layout(setting: Setting, options: Options, bos_id: int | None) -> Layout:
+    if options.layout == "concat":
+        return Concat(setting, options.isolate)
+    if options.layout == "random":
+        if bos_id is None:
+            raise TokenloomError(f'Source "{setting.name}": layout: random starts each row with BOS. Set bos: true.')
+        return Random(setting, options.isolate, bos_id)
+    if options.layout == "windows" or setting.documents.count == 1:  # one document packs into its windows
+        return Windows(setting, options.overflow, options.crop)
+    return (Pack if setting.shuffle is True else PackInBlocks)(setting, options.overflow)

@@ -1,0 +1,174 @@
+"""Merges streams by the time at which each row is due, in exact integers.
+
+A row is due at (its stream's cost so far + a fraction of its own) / share. The fraction is a half; among m streams of
+equal share, number j has (2j + 1) / 2m. Ties go to the earlier stream.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.compiled import kernel
+from tokenloom.order.stream import Rows, Stream
+from tokenloom.order.totals import Totals
+
+# A seek ends by merging forward at most this many rows, plus two for each stream.
+_NEAR = 256
+
+
+class Mix:
+    """The rows of one phase. Its clock starts from wherever each stream stood when the phase began."""
+
+    def __init__(
+        self,
+        streams: list[Stream],
+        totals: list[Totals],
+        shares: list[int],
+        by_rows: bool,
+        origin: Callable[[], list[int]],
+    ) -> None:
+        """`shares` are whole numbers in proportion, 0 for a stream that rests. `origin` gives every stream's place."""
+        self._streams, self._totals, self._by_rows, self._origin = streams, totals, by_rows, functools.cache(origin)
+        self._active = [number for number, share in enumerate(shares) if share]
+        self._shares = [shares[number] // math.gcd(*shares) for number in self._active]
+        self._scales = np.array([2 * self._shares.count(share) for share in self._shares])
+        self._fractions = np.array([2 * self._shares[:at].count(share) + 1 for at, share in enumerate(self._shares)])
+        self._rates = np.array([share / sum(self._shares) for share in self._shares])
+        """The part of recent rows that each stream gave. Only decides how far to look ahead."""
+        self._cursor: tuple[int, Ints, Ints] | None = None
+
+    @functools.cached_property
+    def _bases(self) -> list[int]:
+        return [self._totals[number].before(self._origin()[number]) for number in self._active]
+
+    def places(self, row: int) -> list[int]:
+        """Where every stream stands after this many rows."""
+        places = list(self._origin())
+        if len(self._active) == 1:
+            places[self._active[0]] += row
+        elif row:
+            for number, place in zip(self._active, self._seek(row)[0].tolist(), strict=True):
+                places[number] = place
+        return places
+
+    def rows(self, start: int, stop: int) -> Rows:
+        if len(self._active) == 1:
+            origin = self._origin()[self._active[0]]
+            return self._streams[self._active[0]].rows(origin + start, origin + stop)
+        places, spent = self._seek(start)
+        rows = self._advance(places, spent, stop - start)
+        self._cursor = stop, places, spent
+        return rows
+
+    def rows_before_pass(self, stream: int, number: int) -> int:
+        """How many rows are due before the time at which this stream has finished so many passes."""
+        place = number * self._streams[stream].size
+        if len(self._active) == 1:
+            return place - self._origin()[stream]
+        at = self._active.index(stream)
+        return self._due_before(Fraction(self._totals[stream].before(place) - self._bases[at], self._shares[at]))[0]
+
+    def row_of(self, stream: int, place: int) -> int | None:
+        """The row at which this place of a stream is served, were the phase endless. None if it never is."""
+        if stream not in self._active or place < self._origin()[stream]:
+            return None
+        if len(self._active) == 1:
+            return place - self._origin()[stream]
+        at, totals = self._active.index(stream), self._totals[stream]
+        before = totals.before(place)
+        own = Fraction(int(self._fractions[at]), int(self._scales[at])) * (totals.before(place + 1) - before)
+        return self._due_before((before - self._bases[at] + own) / self._shares[at], ties=at)[0]
+
+    def _due_before(self, time: Fraction, ties: int = 0) -> tuple[int, Ints, Ints]:
+        """The rows due before this time: how many, and each stream's place and cost after them.
+
+        The first `ties` streams also count a row that is due exactly then.
+        """
+        places, spent = [], []
+        for at, number in enumerate(self._active):
+            amount, base, scale = time.numerator * self._shares[at], self._bases[at], int(self._scales[at])
+            place, before, cost = self._totals[number].find(base + amount // time.denominator)
+            due = (scale * (before - base) + int(self._fractions[at]) * cost) * time.denominator
+            served = due < amount * scale + (at < ties)
+            places.append(place + served)
+            spent.append(before - base + served * cost)
+        return sum(places) - sum(self._origin()[n] for n in self._active), np.array(places), np.array(spent)
+
+    def _seek(self, row: int) -> tuple[Ints, Ints]:
+        """Each active stream's place and cost after this many rows. Interpolates on time, with some bisection."""
+        near = _NEAR + 2 * len(self._active)
+        if self._cursor is not None and 0 <= row - self._cursor[0] <= near:
+            done, places, spent = self._cursor[0], self._cursor[1].copy(), self._cursor[2].copy()
+        else:
+            places = np.array([self._origin()[number] for number in self._active])
+            done, spent = 0, np.zeros_like(places)
+            early, late, goal = Fraction(0), None, row - near // 2
+            # The first guess is far too early, so that no totals are summed beyond those that the seek needs.
+            time, turn = Fraction(max(near, goal // 64), sum(self._shares)), 0
+            while row - done > near:
+                count, *state = self._due_before(time)
+                if count <= row:
+                    early, done, (places, spent) = time, count, state
+                else:
+                    late = time, count
+                if late is None:
+                    time = early * (Fraction(goal, done) if done > near else 8)
+                else:
+                    turn += 1
+                    part = Fraction(goal - done, late[1] - done) if turn % 4 else Fraction(1, 2)
+                    time = early + (late[0] - early) * part
+        if row > done:
+            self._advance(places, spent, row - done)
+        return places, spent
+
+    def _advance(self, places: Ints, spent: Ints, count: int) -> Rows:
+        """The next rows. Moves `places` and `spent` past them."""
+        weights, parts = np.array([s * int(m) for s, m in zip(self._shares, self._scales, strict=True)], np.uint64), []
+        while count:
+            ahead = np.minimum(count, (self._rates * count * 1.05).astype(np.int64) + 8)
+            streams = zip(self._active, places.tolist(), ahead.tolist(), strict=True)
+            offered = Rows.join([self._streams[number].rows(place, place + n) for number, place, n in streams])
+            costs = np.ones(len(offered), np.int64) if self._by_rows else offered.targets
+            edges = bounds(ahead)
+            heads = edges[:-1].copy()
+            picks = _merge(costs, heads, edges[1:], spent, self._scales, self._fractions, weights, count)
+            places += heads - edges[:-1]
+            if len(picks) >= 8:
+                self._rates = (heads - edges[:-1]) / len(picks)
+            parts.append(offered[picks])
+            count -= len(picks)
+        return Rows.join(parts)
+
+
+@kernel
+def _product(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
+    """The high and low halves of a * b."""
+    half, mask = np.uint64(32), np.uint64(0xFFFFFFFF)
+    middle = (a >> half) * (b & mask) + (((a & mask) * (b & mask)) >> half)
+    carry = (a & mask) * (b >> half) + (middle & mask)
+    return (a >> half) * (b >> half) + (middle >> half) + (carry >> half), a * b
+
+
+@kernel
+def _merge(
+    costs: Ints, heads: Ints, ends: Ints, spent: Ints, scales: Ints, fractions: Ints, weights: Array, count: int
+) -> Ints:
+    """Picks rows by due time until it has `count` or a stream has no more on offer. Moves `heads` and `spent`."""
+    picks = np.empty(count, np.int64)
+    dues = (scales * spent + fractions * costs[heads]).astype(np.uint64)
+    for done in range(count):
+        first = 0
+        for other in range(1, len(heads)):
+            if _product(dues[other], weights[first]) < _product(dues[first], weights[other]):
+                first = other
+        picks[done] = heads[first]
+        spent[first] += costs[heads[first]]
+        heads[first] += 1
+        if heads[first] == ends[first]:
+            return picks[: done + 1]
+        dues[first] = scales[first] * spent[first] + fractions[first] * costs[heads[first]]
+    return picks

@@ -1,0 +1,97 @@
+"""layout: pack. Whole pieces, best fit, isolated from each other."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds, expand
+from tokenloom.compiled import kernel
+from tokenloom.order.best_fit import Patterns, best_fit
+from tokenloom.order.layout import Layout, Setting, Spans
+from tokenloom.order.pieces import Cutter, named_losses
+from tokenloom.order.shuffle import permute
+
+BLOCK = 4096
+
+
+class Pack(Layout):
+    """Pieces of equal length are interchangeable, so each pass fills the same patterns in a new keyed order."""
+
+    def __init__(self, setting: Setting, overflow: str) -> None:
+        super().__init__(setting)
+        self._cutter, self._key = Cutter(setting, overflow), setting.key("pack")
+        plan = setting.cached(["pack", setting.seq_len, overflow], self._plan)
+        self._patterns = Patterns(*(plan[field.name] for field in dataclasses.fields(Patterns)))
+        self._starts, self._histogram, self._by_length = plan["start"], plan["histogram"], bounds(plan["histogram"])
+        self._fill = np.diff(bounds(self._patterns.length)[self._patterns.slots])
+        self.rows, self.losses = int(self._patterns.rows[-1]), named_losses(plan["losses"])
+
+    def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        histogram = np.zeros(self.setting.seq_len + 1, np.int64)
+        for pieces in self._cutter.chunks():
+            histogram += np.bincount(pieces.count, minlength=len(histogram))
+        places = bounds(histogram)
+        starts = allocate(int(places[-1]))
+        for pieces in self._cutter.chunks():
+            _sort_by_length(pieces.start, pieces.count, places, starts)
+        return vars(best_fit(histogram)) | {"start": starts, "histogram": histogram, "losses": self._cutter.losses}
+
+    def spans(self, passes: Ints, rows: Ints) -> Spans:
+        row, lengths, numbers = self._patterns.pieces(rows)
+        # A length is at most 2**26, so this gives each length of each pass a permutation of its own.
+        numbers = permute(numbers, self._histogram[lengths], self._key, (passes[row] << 27) + lengths)
+        return Spans(row, self._starts[self._by_length[lengths] + numbers], lengths)
+
+    def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        if self.documents.masked:
+            return super().measure(passes, rows)
+        fill = self._fill[np.searchsorted(self._patterns.rows, rows, "right") - 1]
+        return fill, fill
+
+
+class PackInBlocks(Layout):
+    """Packs BLOCK documents at a time, the same way in each pass. Rows, and pieces in a row, are in stored order."""
+
+    def __init__(self, setting: Setting, overflow: str) -> None:
+        super().__init__(setting)
+        self._cutter = Cutter(setting, overflow)
+        plan = setting.cached(["pack in blocks", setting.seq_len, overflow], self._plan)
+        self._starts, self._counts, self._edges = plan["start"], plan["count"], plan["edges"]
+        self.rows, self.losses = len(self._edges) - 1, named_losses(plan["losses"])
+
+    def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        starts, counts, edges = (allocate(self._cutter.most + 1) for _ in range(3))
+        size = rows = edges[0] = 0
+        for pieces in self._cutter.chunks(BLOCK):
+            if not len(pieces.count):
+                continue
+            histogram = np.bincount(pieces.count, minlength=self.setting.seq_len + 1)
+            patterns = best_fit(histogram)
+            row, lengths, numbers = patterns.pieces(np.arange(patterns.rows[-1]))
+            piece = np.argsort(pieces.count, kind="stable")[bounds(histogram)[lengths] + numbers]
+            earliest = np.minimum.reduceat(piece, bounds(np.bincount(row))[:-1])
+            piece = piece[np.lexsort((piece, earliest[row]))]
+            ends = size + np.cumsum(np.bincount(row)[np.argsort(earliest)])
+            edges[rows + 1 : rows + 1 + len(ends)] = ends
+            starts[size : ends[-1]], counts[size : ends[-1]] = pieces.start[piece], pieces.count[piece]
+            size, rows = int(ends[-1]), rows + len(ends)
+        return {
+            "start": starts[:size],
+            "count": counts[:size],
+            "edges": edges[: rows + 1],
+            "losses": self._cutter.losses,
+        }
+
+    def spans(self, passes: Ints, rows: Ints) -> Spans:
+        row, nth = expand(self._edges[rows + 1] - self._edges[rows])
+        piece = self._edges[rows][row] + nth
+        return Spans(row, self._starts[piece], self._counts[piece])
+
+
+@kernel
+def _sort_by_length(starts: Ints, lengths: Ints, places: Ints, result: Ints) -> None:
+    """One chunk of a counting sort. `places` has the next free place for each length."""
+    for i, length in enumerate(lengths):
+        result[places[length]] = starts[i]
+        places[length] += 1

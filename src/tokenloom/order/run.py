@@ -1,0 +1,147 @@
+"""A whole run: which rows make up each step, through epochs, phases and buckets."""
+
+import bisect
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.hashing import key
+from tokenloom.order.layout import Layout
+from tokenloom.order.mix import Mix
+from tokenloom.order.schedule import ONE, POOL, Stage, stages
+from tokenloom.order.shuffle import permute
+from tokenloom.order.stream import Rows, Stream
+from tokenloom.order.totals import Cached, make_totals
+from tokenloom.recipe import Recipe
+
+FOREVER = 1 << 62
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """An epoch, or with `steps` a phase: steps that take rows start:stop of one mix, `batch_size` at a time."""
+
+    first: int
+    end: int
+    """The step after its last, whatever `steps` says."""
+    batch_size: int
+    mix: Mix
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The rows of some consecutive steps, over all ranks."""
+
+    first: int
+    batch_size: int
+    rows: Rows
+    widths: Ints
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.widths)
+
+
+class Run:
+    """Not safe to use from two threads at once."""
+
+    def __init__(
+        self, recipe: Recipe, layouts: dict[str, Layout], training: bool, cached: Callable[[Stream], Cached]
+    ) -> None:
+        """Outside training all sources are in the pool, and the run is one epoch."""
+        assert recipe.seq_len and recipe.batch_size
+        self.recipe, self.training, self.seq_len = recipe, training, recipe.seq_len
+        self.names, self.layouts = list(layouts), list(layouts.values())
+        self.seed, self.bucket = recipe.seed if training else 0, recipe.bucket or 1
+        self.stages = stages(recipe, recipe.batch_size) if training else [Stage(0, recipe.batch_size, {POOL: ONE})]
+        members: dict[str, dict[int, Layout]] = {}
+        for number, (name, layout) in enumerate(layouts.items()):
+            own = training and recipe.sources[name].share is not None
+            members.setdefault(name if own else POOL, {})[number] = layout
+        order = sorted(members, key=lambda name: name != POOL)
+        self.streams = [Stream(name, members[name], self.seed, recipe.shuffle) for name in order]
+        self.totals = [make_totals(stream, recipe.share_of, cached(stream)) for stream in self.streams]
+        self.by_epochs = not training or recipe.steps is None
+        self.stretches = self._epochs() if self.by_epochs else self._phases()
+        self.steps = self.stretches[-1].end
+        """FOREVER for a run without an end."""
+        if not self.by_epochs and isinstance(recipe.steps, int):
+            self.steps = recipe.steps
+
+    def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
+        def origin() -> list[int]:
+            if previous is None:
+                return [0] * len(self.streams)
+            for earlier in self.stretches[: self.stretches.index(previous)]:
+                earlier.mix.places(0)  # in order, so that many phases do not nest many calls
+            return previous.mix.places(previous.stop)
+
+        shares = [stage.shares.get(stream.name, 0) for stream in self.streams]
+        return Mix(self.streams, self.totals, shares, self.recipe.share_of == "rows", origin)
+
+    def _epochs(self) -> list[Stretch]:
+        mix, size = self._mix(self.stages[0], None), self.stages[0].batch_size
+        stretches, step, start = [], 0, 0
+        for epoch in range((self.recipe.epochs or 1) if self.training else 1):
+            stop = mix.rows_before_pass(0, epoch + 1)
+            steps = (stop - start) // size if self.recipe.drop_last and self.training else -((start - stop) // size)
+            stretches.append(Stretch(step, step + steps, size, mix, start, stop))
+            step, start = step + steps, stop
+        return stretches
+
+    def _phases(self) -> list[Stretch]:
+        stretches: list[Stretch] = []
+        for stage, end in zip(self.stages, [stage.from_step for stage in self.stages[1:]] + [FOREVER], strict=True):
+            mix, size = self._mix(stage, stretches[-1] if stretches else None), stage.batch_size
+            stretches.append(Stretch(stage.from_step, end, size, mix, 0, (end - stage.from_step) * size))
+        return stretches
+
+    @functools.cached_property
+    def _firsts(self) -> list[int]:
+        return [stretch.first for stretch in self.stretches]
+
+    def stretch_number(self, step: int) -> int:
+        return bisect.bisect_right(self._firsts, step) - 1
+
+    def group(self, step: int) -> range:
+        """The steps whose rows are sorted together with this one's."""
+        stretch = self.stretches[self.stretch_number(step)]
+        first = step - (step - stretch.first) % self.bucket
+        return range(first, min(first + self.bucket, stretch.end))
+
+    def epoch(self, step: int) -> int:
+        """With `steps`, the passes over the pool that were finished before this step."""
+        number = self.stretch_number(step)
+        if self.by_epochs:
+            return number
+        if self.streams[0].name != POOL:
+            return 0
+        stretch = self.stretches[number]
+        return stretch.mix.places((step - stretch.first) * stretch.batch_size)[0] // self.streams[0].size
+
+    def plan(self, step: int, most_rows: int) -> Steps:
+        """Whole groups from the one that holds `step`: at least that one, and about `most_rows` rows."""
+        stretch, first = self.stretches[self.stretch_number(step)], self.group(step).start
+        size = stretch.batch_size
+        end = first + max(1, most_rows // (size * self.bucket)) * self.bucket
+        end = min(end, stretch.end, self.group(self.steps - 1).stop)
+        start, stop = (stretch.start + (edge - stretch.first) * size for edge in (first, end))
+        rows = stretch.mix.rows(start, min(stop, stretch.stop))
+        if stop > stretch.stop:
+            rows = Rows.join([rows, Rows.empty(stop - stretch.stop)])
+        if self.recipe.bucket is None:
+            return Steps(first, size, rows, np.full(end - first, self.seq_len))
+
+        group, inside = np.divmod(np.arange(end - first), self.bucket)
+        by_length = np.argsort(np.repeat(group, size) * (self.seq_len + 1) + rows.length, kind="stable")
+        group *= self.bucket
+        sizes = np.minimum(self.bucket, end - first - group)
+        served = group + permute(inside, sizes, key(self.seed, "bucket"), first + group)
+        rows = rows[by_length.reshape(-1, size)[served].reshape(-1)]
+        longest = rows.length.reshape(-1, size)[:, -1]
+        return Steps(first, size, rows, np.minimum(np.maximum(8, -(-longest // 8) * 8), self.seq_len))

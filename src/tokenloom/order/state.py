@@ -1,0 +1,98 @@
+"""The saved state: a step, and what shaped the steps before it. The future may be edited, and the past may not."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom.errors import TokenloomError
+from tokenloom.hashing import digest
+from tokenloom.order.run import Run
+from tokenloom.order.schedule import ONE
+
+VERSION = 1
+_GROUP = "bucket group"
+
+
+def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any]:
+    """By name, all that decided the steps before `step`. `facts` has what each source contributes."""
+    if not step:
+        return {}
+    recipe, number = run.recipe, run.stretch_number(step - 1)
+    found: dict[str, Any] = {
+        "seq_len": run.seq_len,
+        "seed": run.seed,
+        "shuffle": recipe.shuffle,
+        "bucket": recipe.bucket,
+    }
+    begun = [stage for stage in run.stages if stage.from_step < step]
+    served = {name for stage in begun for name in stage.shares}
+    for stream in run.streams:
+        for source in stream.sources.tolist() if stream.name in served else ():
+            name = run.names[source]
+            found |= {f'{fact} of source "{name}"': value for fact, value in facts[name].items()}
+    for stage in begun:
+        since = f" from step {stage.from_step}" * bool(stage.from_step)
+        found[f"batch_size{since}"] = stage.batch_size
+        found[f"shares{since}"] = {name: share / ONE for name, share in stage.shares.items() if name}
+        if len(stage.shares) > 1:
+            found["share_of"] = recipe.share_of
+    stretch = run.stretches[number]
+    taken = (step - stretch.first) * stretch.batch_size
+    found["rows taken (epochs, steps or drop_last)"] = min(stretch.start + taken, stretch.stop)
+    if recipe.bucket:
+        found["starts of epochs and phases"] = digest([earlier.first for earlier in run.stretches[: number + 1]])
+        group = run.group(step - 1)
+        rows = min(stretch.start + (group.stop - stretch.first) * stretch.batch_size, stretch.stop)
+        found[_GROUP] = [group.start, group.stop, rows]
+    return found
+
+
+def save(run: Run, facts: dict[str, dict[str, Any]], split: str, step: int) -> dict[str, Any]:
+    state = {"version": VERSION, "order_version": run.recipe.order_version, "split": split, "step": step}
+    return state | {"past": past(run, facts, step), "checksum": digest(state)[:16]}
+
+
+def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: object) -> int:
+    """The step to go on from."""
+    remedy = "Pass what state_dict() returned, unchanged."
+    if not isinstance(state, Mapping) or type(state.get("version")) is not int:
+        raise TokenloomError(f"This is not a loader's state. {remedy}")
+    if state["version"] > VERSION:
+        raise TokenloomError(
+            f"The state has version {state['version']}, and this tokenloom reads {VERSION}. Upgrade it."
+        )
+    head = {name: state.get(name) for name in ("version", "order_version", "split", "step")}
+    step, saved = state.get("step"), state.get("past")
+    sound = all(isinstance(value, int | str) for value in head.values()) and state.get("checksum") == digest(head)[:16]
+    if not sound or not isinstance(saved, Mapping) or not isinstance(step, int):
+        raise TokenloomError(f"The state is damaged. {remedy} To go to a step of your choice, use seek(step).")
+    for name, own in (("order_version", run.recipe.order_version), ("split", split)):
+        if head[name] != own:
+            raise TokenloomError(f"The state has {name} {head[name]!r}, and this loader {own!r}. Make them the same.")
+
+    now = past(run, facts, min(step, run.steps))
+    changed = [name for name in {**now, **saved} if now.get(name) != saved.get(name)]
+    # What follows from other changes, or from a run that is too short, is named only when it is all there is.
+    derived = [name for name in changed if name == _GROUP or str(name).startswith(("rows taken", "starts of"))]
+    causes = [name for name in changed if name not in derived]
+    if step > run.steps and not causes:
+        raise TokenloomError(f"The state is at step {step:,}, and the run has {run.steps:,}. Raise epochs or steps.")
+    if changed == [_GROUP] and isinstance(group := saved.get(_GROUP), list) and len(group) == 3:
+        raise TokenloomError(
+            f"The recipe changes the bucket group that began at step {group[0]}, and the state is at step {step}. "
+            f"The first step at which an edit can take effect is {group[1]}."
+        )
+    if changed:
+        listed = "; ".join(_change(name, saved.get(name), now.get(name)) for name in (causes or derived)[:6])
+        raise TokenloomError(
+            f"The state is at step {step:,}, and what shaped the steps before it has changed: {listed}. Undo that, "
+            "and put changes in a phase that starts later. To go on regardless, use seek(step)."
+        )
+    return step
+
+
+def _change(name: object, old: object, new: object) -> str:
+    if str(name).startswith(("data of", "starts of")):
+        return f"the {name} " + ("is new" if old is None else "is gone" if new is None else "changed")
+    old, new = ("unset" if value is None else json.dumps(value, default=repr)[:200] for value in (old, new))
+    return f"{name} was {old} and is {new}"

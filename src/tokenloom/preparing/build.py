@@ -1,0 +1,170 @@
+"""Builds the shards that a job lacks. A few threads each read one task, hand its blocks to the workers and write the
+results in order, so that reading, tokenizing and writing overlap."""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom import read
+from tokenloom.encode.base import id_type
+from tokenloom.errors import TokenloomError
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.memo import check_unchanged
+from tokenloom.preparing.progress import Progress
+from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.work import Result, Work
+from tokenloom.preparing.workers import Workers
+from tokenloom.store.publish import publish
+from tokenloom.store.shard import Encoded, ShardWriter
+from tokenloom.tokenizer import load
+
+
+@dataclass(frozen=True)
+class _Done:
+    """What is kept of a block once the workers have it."""
+
+    input: int
+    size: int
+    progress: int
+    lines: int
+
+
+class _Stopped(Exception):
+    """Another task failed, or the user interrupted."""
+
+
+class Builder:
+    def __init__(self, job: Job) -> None:
+        self._job, self._stop = job, threading.Event()
+        self._work = Work(job.encoder, job.definition, job.source.where)
+        self.engines: set[str] = set()
+        self.built = 0
+        """Shards that this process wrote."""
+
+    def run(self, tasks: list[Task]) -> None:
+        """Returns once every task is done, by this process or by another."""
+        missing = list({task.key: task for task in reversed(tasks) if not task.is_done(self._job.cache)}.values())[::-1]
+        if not missing:
+            return
+        size = sum(task.size for task in missing)
+        records = sum(read.count_records(item.records) for task in missing for item in task.inputs if not item.file)
+        with (
+            contextlib.closing(Workers(self._work, size + 1024 * records)) as self._workers,
+            contextlib.closing(Progress(self._job.name, size or records, bool(size))) as self._progress,
+        ):
+            drivers = min(len(missing), max(2, self._workers.count // 2))
+            self._ahead = max(2, (self._workers.count + 2) // drivers)
+            with ThreadPoolExecutor(drivers, "tokenloom-task") as pool:
+                try:
+                    # First the tasks that no other process has taken, then a wait for each of the rest.
+                    for wait in (False, True):
+                        futures = [pool.submit(self._attempt, task, wait) for task in missing]
+                        missing = [task for task, future in zip(missing, futures, strict=True) if not future.result()]
+                finally:
+                    self._stop.set()
+
+    def _attempt(self, task: Task, wait: bool) -> bool:
+        try:
+            while not self._stop.is_set():
+                with self._job.cache.lock(task.key, wait=False) as held:
+                    if held:
+                        self._build(task)
+                if held or not wait:
+                    return held
+                self._stop.wait(0.1)
+        except _Stopped:
+            pass
+        except BaseException:
+            self._stop.set()
+            raise
+        return False
+
+    def _build(self, task: Task) -> None:
+        cache = self._job.cache
+        finished = task.finished_shards(cache)
+        if finished and finished[-1].info.last:
+            self._progress.advance(task.size)
+            return
+        blocks, lines = (finished[-1].info.blocks, finished[-1].info.lines) if finished else (0, 0)
+        with contextlib.closing(self._results(task, blocks)) as results:
+            upcoming = next(results, None)
+            for number in itertools.count(len(finished)):
+                with cache.scratch(task.key) as folder, contextlib.ExitStack() as stack:
+                    writer, size = ShardWriter(folder), 0
+                    stack.callback(writer.abandon)
+                    self._start(writer)
+                    while upcoming is not None and size < self._job.recipe.shard_bytes:
+                        done, result = upcoming
+                        self._write(task, done.input, result, writer)
+                        self._progress.advance(done.progress)
+                        size, blocks, lines = size + done.size, blocks + 1, lines + done.lines
+                        upcoming = next(results, None)
+                    writer.finish(blocks, lines, last=upcoming is None)
+                    for item in task.inputs:
+                        if item.file and item.signature:
+                            check_unchanged(item.file, item.signature)
+                    publish(folder, cache.shard(task.shard_name(number)))
+                self.built += 1
+                if upcoming is None:
+                    return
+
+    def _start(self, writer: ShardWriter) -> None:
+        """Even a shard without documents has all the arrays of its kind."""
+        none, tokens = np.zeros(0, np.int64), np.zeros(0, id_type(load(self._job.definition).vocab_size))
+        runs = np.zeros((0, 2), np.int64) if self._job.encoder.masked else None
+        writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
+
+    def _blocks(self, task: Task) -> Iterator[tuple[int, read.Block, int | None]]:
+        wanted = self._work.wanted
+        for place, item in enumerate(task.inputs):
+            for number, block in enumerate(self._job.reader.blocks(item, task.portion, wanted), 1):
+                if item.cut and number == item.cut[0]:
+                    yield place, block, item.cut[1]
+                    break
+                yield place, block, None
+
+    def _results(self, task: Task, skip: int) -> Generator[tuple[_Done, Result]]:
+        pending: deque[tuple[_Done, Future[Result]]] = deque()
+        try:
+            for number, (place, block, take) in enumerate(self._blocks(task)):
+                if self._stop.is_set():
+                    raise _Stopped
+                if number < skip:
+                    self._progress.advance(block.progress)
+                    continue
+                pending.append(
+                    (_Done(place, block.size, block.progress, block.lines), self._workers.submit(block, take))
+                )
+                if len(pending) >= self._ahead:
+                    done, future = pending.popleft()
+                    yield done, self._workers.result(future)
+            while pending:
+                done, future = pending.popleft()
+                yield done, self._workers.result(future)
+        finally:
+            for _, future in pending:
+                future.cancel()
+
+    def _write(self, task: Task, place: int, result: Result, writer: ShardWriter) -> None:
+        bad, dropped = list(result.problems), []
+        for piece in self._work.pieces(result):
+            if self._stop.is_set():
+                raise _Stopped
+            bad += [(int(result.lines[record]), why) for record, why in piece.problems]
+            dropped += [(int(result.lines[record]), why) for record, why in piece.dropped]
+            writer.add(piece, place, result.lines[piece.records])
+        if bad and self._job.source.on_error == "stop":
+            line, why = min(bad)
+            item = task.inputs[place]
+            if item.file and task.portion:
+                line += read.lines_before(item.file, self._job.reader.options, task.portion)
+            raise TokenloomError(f"{item.name}:{line}: {why} To leave such records out, set on_error: skip.")
+        writer.leave_out(place, bad + dropped)
+        writer.counts.update(records=result.records, filtered=result.filtered, skipped=len(bad), dropped=len(dropped))
+        self.engines.add(result.engine or load(self._job.definition).engine)

@@ -1,0 +1,150 @@
+"""Finds a source's inputs and names each by its content. With `limit`, only the part that is used gets read."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tokenloom import read
+from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.hashing import digest
+from tokenloom.preparing.memo import Memo, Signature, signature
+from tokenloom.recipe import Source
+
+_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    """One file, or the records of one split in memory."""
+
+    name: str
+    file: read.InputFile | None = None
+    records: Any = None
+    signature: Signature | None = None
+    content: str = ""
+    """Stands for the bytes that are used, and for their format."""
+    cut: tuple[int, int] | None = None
+    """Where `limit` ends it: after this many blocks, and this many records of the last one."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How a source's inputs are cut into blocks."""
+
+    options: read.ReadOptions
+    block_bytes: int
+
+    @classmethod
+    def of(cls, source: Source, shard_bytes: int) -> "Reader":
+        options = read.ReadOptions(
+            format=source.format,
+            document=source.document,
+            encoding=source.encoding,
+            delimiter=source.delimiter,
+            columns=source.columns,
+        )
+        return cls(options, min(2 << 20, shard_bytes // 4))
+
+    def blocks(
+        self, item: Input, portion: read.Portion | None = None, wanted: frozenset[str] | None = None
+    ) -> Iterator[read.Block]:
+        # The columns that are read decide where blocks end, and a cut counts blocks of all columns.
+        wanted = None if item.cut else wanted
+        if item.file is None:
+            return read.memory_blocks(item.records, self.block_bytes, wanted)
+        portion = portion or read.portions(item.file, self.options, 1 << 62)[0]
+        return read.blocks(item.file, self.options, portion, self.block_bytes, wanted)
+
+
+def find_inputs(source: Source, base: Path, reader: Reader, memo: Memo) -> dict[str, list[Input]]:
+    """The inputs of each split, with `train` first."""
+    if source.files is not None:
+        found = {
+            split: [Input(file.name, file, signature=signature(file)) for file in files]
+            for split, files in read.find_files(source.files, base, reader.options).items()
+        }
+    else:
+        found = {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
+    result = {}
+    for split in sorted(found, key=lambda split: (split != "train", split)):
+        if source.limit is not None:
+            result[split] = list(_limited(found[split], source, reader, memo))
+        elif len(found[split]) == 1:
+            result[split] = [_identified(found[split][0], reader, memo)]
+        else:
+            with ThreadPoolExecutor(8) as pool:
+                shares = [found[split][start : start + 16] for start in range(0, len(found[split]), 16)]
+                shares = shares if len(shares) > 8 else [[item] for item in found[split]]
+                done = pool.map(lambda items: [_identified(item, reader, memo) for item in items], shares)
+                result[split] = [item for items in done for item in items]
+    memo.save()
+    return result
+
+
+def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
+    if not isinstance(records, Mapping) or not records:
+        return [("train", "records", records)]
+    if not (set(records) <= set(_SPLITS) or all(hasattr(part, "features") for part in records.values())):
+        return [("train", "records", records)]
+    splits = [(_SPLITS.get(name, str(name)), f"records[{name}]", part) for name, part in records.items()]
+    if len({split for split, _, _ in splits}) < len(splits):
+        raise TokenloomError(f"records: more than one of {', '.join(records)} means validation. Keep one.")
+    return splits
+
+
+def _identified(item: Input, reader: Reader, memo: Memo) -> Input:
+    file = item.file
+    if file is None or item.signature is None:
+        return replace(item, content=read.memory_digest(item.records))
+    content = memo.recall(file, item.signature, "content", lambda: _hash_file(file))
+    return replace(item, content=f"{read.format_of(file, reader.options)}:{content}")
+
+
+def _hash_file(file: read.InputFile) -> str:
+    found, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(file.size + 1, 1 << 20)))
+    try:
+        with open(file.path, "rb", buffering=0) as stream:
+            while size := stream.readinto(buffer):
+                found.update(buffer[:size])
+    except OSError as error:
+        raise TokenloomError(f"{file.name}: cannot be read ({error.strerror}). Check its rights.") from None
+    return found.hexdigest()
+
+
+def _limited(items: list[Input], source: Source, reader: Reader, memo: Memo) -> Iterator[Input]:
+    remaining = source.limit or 0
+    for item in items:
+
+        def scan(item: Input = item, most: int = remaining) -> tuple[int, int, int, str]:
+            return _scan(item, source, reader, most)
+
+        if item.file is None or item.signature is None:
+            count, blocks, records, content = scan()
+        else:
+            question = digest(repr(reader), repr(source.where), remaining)
+            count, blocks, records, content = memo.recall(item.file, item.signature, question, scan)
+            content = f"{read.format_of(item.file, reader.options)}:{content}"
+        remaining -= count
+        if not remaining:
+            yield replace(item, content=f"{content}:{blocks}:{records}", cut=(blocks, records))
+            return
+        yield _identified(item, reader, memo)
+
+
+def _scan(item: Input, source: Source, reader: Reader, most: int) -> tuple[int, int, int, str]:
+    """Reads up to `most` records that pass `where`: their count, where the last one is, and a hash of what was read."""
+    where = read.Where(source.where) if source.where else None
+    content, count = xxhash.xxh3_128(), 0
+    for number, block in enumerate(reader.blocks(item), 1):
+        content.update(block.digest())
+        for taken, record in enumerate(block.parse().values, 1):
+            with contextlib.suppress(BadRecord):  # reported when the block is encoded
+                count += where is None or where.keeps(record)
+            if count == most:
+                return count, number, taken, content.hexdigest()
+    return count, 0, 0, ""

@@ -1,0 +1,87 @@
+"""One source to prepare: its inputs, its settings, and the key that they give its store."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.encode.base import Encoder
+from tokenloom.encode.kinds import SELECTION_KEYS, make_encoder, settings
+from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.hashing import digest
+from tokenloom.preparing.inputs import Input, Reader, find_inputs
+from tokenloom.preparing.memo import Memo
+from tokenloom.read import Where
+from tokenloom.recipe import Recipe, Source
+from tokenloom.store.cache import Cache
+from tokenloom.store.sealed import FORMAT
+from tokenloom.tokenizer import Definition
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    name: str
+    source: Source
+    recipe: Recipe
+    cache: Cache
+    definition: Definition
+    reader: Reader
+    inputs: dict[str, list[Input]]
+    encoding: dict[str, Any]
+    """What decides the shards, besides the inputs."""
+    selection: dict[str, Any]
+    """What decides which of their documents go to which split."""
+
+    @classmethod
+    def of(cls, name: str, recipe: Recipe, definition: Definition, cache: Cache) -> "Job":
+        source = recipe.sources[name]
+        reader = Reader.of(source, recipe.shard_bytes)
+        inputs = find_inputs(source, recipe._base, reader, Memo(cache))
+        if source.holdout and "validation" in inputs:
+            raise TokenloomError(
+                f'Source "{name}" has both a holdout and validation files ({inputs["validation"][0].name}). Keep one.'
+            )
+        encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
+        selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
+        if source.sample:
+            selection["seed"] = recipe.seed
+        return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection)
+
+    @functools.cached_property
+    def key(self) -> str:
+        contents = {split: [item.content for item in items] for split, items in self.inputs.items()}
+        try:
+            return digest(self.encoding, self.selection, contents)
+        except TypeError as error:
+            raise TokenloomError(f'Source "{self.name}": {error}. Use text, numbers and lists in its keys.') from None
+
+    @property
+    def path(self) -> Path:
+        return self.cache.store(self.key)
+
+    @property
+    def all_inputs(self) -> list[Input]:
+        return list(itertools.chain.from_iterable(self.inputs.values()))
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        first = self._first_records()
+        try:
+            return make_encoder(self.source, self.definition, self.recipe._base, first)
+        except BadRecord as error:
+            raise TokenloomError(f"{self.all_inputs[0].name}: {error}") from None
+        except TokenloomError as error:
+            raise TokenloomError(f'Source "{self.name}": {error}') from None
+
+    def _first_records(self) -> list[Any]:
+        where = Where(self.source.where) if self.source.where else None
+        small = Reader(self.reader.options, 1 << 16)
+        for item in self.all_inputs:
+            for block in small.blocks(item):
+                if records := block.parse().values[:100]:
+                    try:
+                        return [record for record in records if where is None or where.keeps(record)] or records
+                    except BadRecord:
+                        return records
+        return []

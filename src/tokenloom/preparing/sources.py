@@ -1,0 +1,121 @@
+"""Opens each source of a recipe, and prepares those that the cache lacks."""
+
+import functools
+import itertools
+import shlex
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.preparing import changes
+from tokenloom.preparing.job import Job
+from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.store.cache import Cache
+from tokenloom.store.lease import Lease
+from tokenloom.store.publish import write_note
+from tokenloom.store.store import Folder, Store
+from tokenloom.tokenizer import Definition, define
+
+
+def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
+    """Tokenizes what the cache lacks, and returns {source: {split: Store}}. Synthetic sources have no store."""
+    sources = Sources(load_recipe(recipe, **overrides))
+    return {name: sources.open(name).folder.stores() for name in sources.stored()}
+
+
+@dataclass(frozen=True)
+class Opened:
+    folder: Folder
+    hit: bool
+    built: int = 0
+    """Shards that this process wrote for it."""
+
+
+class Sources:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.cache = Cache.at(recipe.cache_dir, recipe._base)
+        self.lease = Lease(self.cache)
+
+    @functools.cached_property
+    def definition(self) -> Definition | None:
+        return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe._base)
+
+    def stored(self) -> list[str]:
+        """The names of the sources that have a store, in their order."""
+        return [name for name, source in self.recipe.ordered() if source.synthetic is None]
+
+    def job(self, name: str) -> Job | None:
+        """None for a source that is a store already."""
+        if self.recipe.sources[name].store is not None:
+            return None
+        if self.definition is None:
+            raise TokenloomError(
+                f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
+            )
+        return Job.of(name, self.recipe, self.definition, self.cache)
+
+    def store_path(self, name: str) -> Path:
+        path = self.recipe._base / Path(self.recipe.sources[name].store or "").expanduser()
+        if not (path / "manifest.json").is_file():
+            inner = sorted(found.parent.name for found in path.glob("*/manifest.json"))
+            remedy = (
+                f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
+            )
+            raise TokenloomError(f'Source "{name}": {path} is not a store (it has no manifest.json). {remedy}.')
+        return path
+
+    def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
+        job = self.job(name)
+        if job is None:
+            path = self.store_path(name)
+            opened = Opened(Folder.open(path, path, lease=self.lease), hit=True)
+        else:
+            opened = self.open_job(job, build)
+        self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
+        if not quiet:
+            _warn_of_losses(name, opened.folder)
+        return opened
+
+    def open_job(self, job: Job, build: bool = True) -> Opened:
+        self.lease.add([job.key, job.definition.fingerprint])
+        hit, built = job.path.is_dir(), 0
+        if not hit and not build:
+            file = self.recipe._file
+            command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
+            why = "; ".join(changes.changes(job))
+            raise TokenloomError(f'Source "{job.name}" is not in {self.cache.root}: {why}. Run {command} first.')
+        if not hit:
+            built = self._build(job)
+        changes.remember(job)
+        write_note(self.cache.root / "used" / job.key, b"")
+        names = [printable(item.name) for item in job.all_inputs]
+        return Opened(Folder.open(job.path, self.cache.root, names, self.lease), hit, built)
+
+    def _build(self, job: Job) -> int:
+        # Imported here, so that a warm start does not pay for them.
+        from tokenloom.preparing.assemble import assemble
+        from tokenloom.preparing.build import Builder
+        from tokenloom.preparing.tasks import plan_tasks
+
+        tasks, builder = plan_tasks(job), Builder(job)
+        self.lease.add(task.key for task in tasks)
+        with self.cache.writing():
+            builder.run(tasks)
+            with self.cache.lock(job.key):
+                if not job.path.is_dir():
+                    assemble(job, tasks, builder.engines)
+        return builder.built
+
+
+def _warn_of_losses(name: str, folder: Folder) -> None:
+    counts = folder.manifest.counts
+    if lost := counts.get("skipped", 0) + counts.get("dropped", 0):
+        ((file, line, why),) = itertools.islice(folder.left_out(), 1)
+        message = (
+            f'Source "{name}": {lost:,} of {counts["records"]:,} records were left out. The first is {file}:{line}: '
+            f"{why.rstrip('.')}. `tokenloom prepare --left-out` lists them all."
+        )
+        warnings.warn(printable(message), TokenloomWarning, stacklevel=4)

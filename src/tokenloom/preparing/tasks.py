@@ -1,0 +1,76 @@
+"""Divides a job into tasks. A task is named by what goes into it, and its shards by that name and a number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tokenloom import read
+from tokenloom.hashing import digest, key
+from tokenloom.preparing.inputs import Input
+from tokenloom.preparing.job import Job
+from tokenloom.store.cache import Cache
+from tokenloom.store.shard import Shard
+
+# Files under this size are grouped, where a split has more than a few of them.
+_TINY, _FEW = 256 << 10, 32
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    key: str
+    split: str
+    inputs: list[Input]
+    first_input: int
+    """The place of its first input among all of the job's."""
+    portion: read.Portion | None
+    continues: bool
+    """Whether the task before it has the earlier part of the same file."""
+    size: int
+    """About how many bytes on disk it reads."""
+
+    def shard_name(self, number: int) -> str:
+        return f"{self.key}-{number}"
+
+    def finished_shards(self, cache: Cache) -> list[Shard]:
+        shards: list[Shard] = []
+        while not (shards and shards[-1].info.last) and (path := cache.shard(self.shard_name(len(shards)))).is_dir():
+            shards.append(Shard.open(path))
+        return shards
+
+    def is_done(self, cache: Cache) -> bool:
+        return any(shard.info.last for shard in self.finished_shards(cache))
+
+
+def plan_tasks(job: Job) -> list[Task]:
+    encoding = digest(job.encoding, job.encoder.kind, job.encoder.detected)
+    tasks, first = [], 0
+    for split, items in job.inputs.items():
+        for group in _grouped(items, job.recipe.shard_bytes):
+            portions: list[read.Portion | None] = [None]
+            if len(group) == 1 and group[0].file is not None and group[0].cut is None:
+                portions = list(read.portions(group[0].file, job.reader.options, job.recipe.shard_bytes))
+            size = sum(item.file.size for item in group if item.file and not item.cut) // len(portions)
+            size += sum(item.cut[0] * job.reader.block_bytes for item in group if item.cut)
+            for number, portion in enumerate(portions):
+                name = digest(encoding, [item.content for item in group], portion and (portion.start, portion.stop))
+                tasks.append(Task(name, split, group, first, portion, number > 0, size))
+            first += len(group)
+    return tasks
+
+
+def _grouped(items: list[Input], shard_bytes: int) -> Iterator[list[Input]]:
+    """A group of tiny files ends after a file chosen by its hash, so that one more file changes only one group."""
+    tiny = [item.file is not None and item.cut is None and item.file.size < min(_TINY, shard_bytes) for item in items]
+    grouping = sum(tiny) > _FEW
+    group: list[Input] = []
+    for item, is_tiny in zip(items, tiny, strict=True):
+        if not (grouping and is_tiny and item.file):
+            yield from [group, [item]] if group else [[item]]
+            group = []
+            continue
+        group.append(item)
+        # A file counts for at least 4 KB, so groups average a quarter of a shard or 4,096 files.
+        if key(item.content) % (shard_bytes // 4) < max(item.file.size, 4096):
+            yield group
+            group = []
+    if group:
+        yield group

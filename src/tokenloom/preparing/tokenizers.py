@@ -1,0 +1,73 @@
+"""Checks that the sources of a recipe agree on what each id means."""
+
+from dataclasses import dataclass
+
+import xxhash
+
+from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError
+from tokenloom.store.npy import Damaged
+from tokenloom.store.store import Folder
+from tokenloom.tokenizer import Definition, Tokenizer, load
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer that is loaded only if it is asked for. It comes from a store, or else from the recipe."""
+
+    owner: str
+    origin: Folder | Definition
+    name: str
+    lineage: str
+    added: dict[str, int]
+    size: int
+    bos_id: int | None
+    eos_id: int | None
+
+    @classmethod
+    def of_store(cls, source: str, folder: Folder) -> "Vocabulary":
+        info = folder.manifest.tokenizer
+        facts = info.name, info.lineage, info.added, info.vocab_size, info.bos_id, info.eos_id
+        return cls(f'source "{source}"', folder, *facts)
+
+    @classmethod
+    def of_recipe(cls, definition: Definition) -> "Vocabulary":
+        tokenizer = load(definition)
+        facts = definition.name, *tokenizer.lineage(), tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id
+        return cls("the recipe", definition, *facts)
+
+    def load(self) -> Tokenizer:
+        return load(self.origin if isinstance(self.origin, Definition) else stored_definition(self.origin))
+
+    def token_bytes(self) -> Array:
+        return self.load().token_bytes() if isinstance(self.origin, Definition) else self.origin.token_bytes()
+
+
+def stored_definition(folder: Folder) -> Definition:
+    info, files = folder.manifest.tokenizer, {}
+    for name, checksum in info.files.items():
+        path = folder.tokenizer_path / "files" / name
+        try:
+            files[name] = path.read_bytes()
+        except OSError as error:
+            raise Damaged(path, f"it cannot be read ({error.strerror})") from None
+        if xxhash.xxh3_128_hexdigest(files[name]) != checksum:
+            raise Damaged(path, "its content does not match its checksum")
+    return Definition(info.family, info.name, files, info.fingerprint)
+
+
+def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder]) -> Vocabulary | None:
+    """The widest of the tokenizers, the recipe's where it is one of those. Each other must be a part of it."""
+    own = definition and definition.fingerprint
+    ordered = sorted(folders.items(), key=lambda item: item[1].manifest.tokenizer.fingerprint != own)
+    found = [Vocabulary.of_store(name, folder) for name, folder in ordered]
+    if definition and not (ordered and ordered[0][1].manifest.tokenizer.fingerprint == own):
+        found.insert(0, Vocabulary.of_recipe(definition))
+    widest = max(found, key=lambda vocabulary: len(vocabulary.added), default=None)
+    for other in found:
+        if widest and (other.lineage != widest.lineage or not other.added.items() <= widest.added.items()):
+            raise TokenloomError(
+                f"The tokenizer of {other.owner} ({other.name}) differs from that of {widest.owner} ({widest.name}), "
+                "so the same id would mean two things. Prepare all sources with one tokenizer."
+            )
+    return widest

@@ -1,0 +1,66 @@
+"""The work on one block, which runs on any thread or process: parse, filter, encode."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom import read
+from tokenloom.arrays import Ints
+from tokenloom.encode.base import Encoder
+from tokenloom.errors import BadRecord
+from tokenloom.store.shard import Encoded
+from tokenloom.tokenizer import Definition, load
+
+
+@dataclass(frozen=True)
+class Result:
+    records: int
+    filtered: int
+    lines: Ints
+    """Of the records that were given to the encoder."""
+    problems: list[tuple[int, str]]
+    """(line, cause and remedy) of those that did not get that far."""
+    pieces: list[Encoded]
+    engine: str
+    streamed: list[object] | None = None
+    """Records too long to encode ahead. Whoever writes the shard encodes them as it goes."""
+
+
+@dataclass(frozen=True)
+class Work:
+    encoder: Encoder
+    definition: Definition
+    where: dict[str, object] | None
+
+    @property
+    def wanted(self) -> frozenset[str] | None:
+        if self.encoder.wanted is None or not self.where:
+            return self.encoder.wanted
+        return self.encoder.wanted | read.Where(self.where).roots
+
+    def __call__(self, block: read.Block, take: int | None) -> Result:
+        """`take` ends the block after this many records."""
+        parsed = block.parse()
+        values, lines, problems = parsed.values, np.asarray(parsed.lines, np.int64), list(parsed.problems)
+        if take is not None:
+            values, lines = values[:take], lines[:take]
+            problems = [problem for problem in problems if problem[0] <= lines[-1]]
+        records = len(values) + len(problems)
+        if self.where:
+            where, kept = read.Where(self.where), []
+            for number, value in enumerate(values):
+                try:
+                    if where.keeps(value):
+                        kept.append(number)
+                except BadRecord as error:
+                    problems.append((int(lines[number]), str(error)))
+            values, lines = [values[number] for number in kept], lines[kept]
+        filtered = records - len(values) - len(problems)
+        if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("text"), read.LongText):
+            return Result(records, filtered, lines, problems, [], "", values)
+        pieces = list(self.encoder.encode(values))
+        return Result(records, filtered, lines, problems, pieces, load(self.definition).engine)
+
+    def pieces(self, result: Result) -> Iterator[Encoded]:
+        return iter(result.pieces) if result.streamed is None else self.encoder.encode(result.streamed)

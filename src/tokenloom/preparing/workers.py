@@ -1,0 +1,84 @@
+"""Runs the work on blocks on all cores."""
+
+import multiprocessing
+import os
+import threading
+import time
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+
+from tokenloom.errors import TokenloomError
+from tokenloom.preparing.work import Result, Work
+from tokenloom.read import Block
+from tokenloom.tokenizer import load
+
+# Starting processes takes about a second, which only this much input repays.
+_WORTH_PROCESSES = 24 << 20
+# Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
+_MOST_THREADS = 4
+
+_work: Work | None = None
+
+
+def count_cores() -> int:
+    if chosen := os.environ.get("TOKENLOOM_WORKERS"):
+        if not chosen.isdecimal() or not int(chosen):
+            raise TokenloomError(f"TOKENLOOM_WORKERS should be a whole number from 1 up (got {chosen!r}).")
+        return int(chosen)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """Threads where the tokenizer does the work outside the GIL; processes where Python would be the limit."""
+
+    def __init__(self, work: Work, size: int) -> None:
+        self.count, self._work = count_cores(), work
+        held_back = work.encoder.python_bound or not load(work.definition).releases_gil or self.count > _MOST_THREADS
+        self._processes = (
+            held_back and self.count > 1 and size >= _WORTH_PROCESSES and not multiprocessing.current_process().daemon
+        )
+        self._pool: Executor
+        if self._processes:
+            import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
+
+            self.count = min(self.count, size * 4 // _WORTH_PROCESSES)
+            alone = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            self._pool = loky.ProcessPoolExecutor(self.count, initializer=_adopt, initargs=(work,), env=alone)
+        else:
+            self.count = min(self.count, _MOST_THREADS)
+            self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
+
+    def submit(self, block: Block, take: int | None) -> Future[Result]:
+        return self._pool.submit(_run if self._processes else self._work, block, take)
+
+    @staticmethod
+    def result(future: Future[Result]) -> Result:
+        try:
+            return future.result()
+        except BrokenExecutor:
+            raise TokenloomError(
+                "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS "
+                "if it recurs. Finished shards are kept."
+            ) from None
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def _adopt(work: Work) -> None:
+    import signal
+
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run(block: Block, take: int | None) -> Result:
+    assert _work is not None
+    return _work(block, take)

@@ -1,0 +1,193 @@
+"""Every key of a recipe, with its range and default. docs/recipe.md says what each one means."""
+
+import itertools
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
+
+from tokenloom.errors import TokenloomError, nearest
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _no_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"needs a number, not {str(value).lower()}")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_path_as_text)]
+Whole = Annotated[int, BeforeValidator(_no_flag), Field(ge=0, lt=1 << 62)]
+Count = Annotated[int, BeforeValidator(_no_flag), Field(ge=1, lt=1 << 62)]
+Share = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, le=1)]
+
+ORIGINS = ("files", "records", "store", "synthetic")
+# The keys that act when batches are made. All others shape the store.
+BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share"})
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            for name in given:
+                if name in cls.model_fields:
+                    continue
+                if cls is Recipe and name in Source.model_fields:
+                    raise ValueError(f'"{name}" is a key of a source. Move it under sources: {{NAME: ...}}')
+                if cls is Source and name in Recipe.model_fields:
+                    raise ValueError(f'"{name}" is a key of the whole recipe. Move it to the top')
+                raise ValueError(f'unknown key "{name}". {nearest(str(name), cls.model_fields)}')
+        return given
+
+    def given(self) -> dict[str, Any]:
+        """The keys whose values are not the default."""
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        # Records may be arrays, which cannot be compared with None by value.
+        return {
+            name: value
+            for name, default in defaults.items()
+            if (value := getattr(self, name)) is not None and (default is None or value != default)
+        }
+
+
+class Crop(_Keys):
+    probability: Share
+    min_remaining: Count = 8
+
+
+class Phase(_Keys):
+    from_step: Whole
+    shares: dict[str, Share] = {}
+    batch_size: Count | None = None
+
+
+class Source(_Keys):
+    files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
+    records: Any = None
+    store: Text | None = None
+    synthetic: Count | None = None
+
+    format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"] | None = None
+    document: Literal["file", "paragraph", "line"] = "file"
+    encoding: str | None = None
+    delimiter: str | None = None
+    columns: tuple[str, ...] | None = None
+
+    kind: Literal["text"] | None = None
+    fields: dict[str, str] | None = None
+    bos: bool | int | str | None = None
+    eos: bool | int | str | None = None
+    special_tokens: Literal["text", "parse"] = "text"
+
+    where: dict[str, Any] | None = None
+    limit: Count | None = None
+    on_error: Literal["stop", "skip"] = "stop"
+    dedupe: bool = False
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0
+    sample: Count | None = None
+    max_validation: Count | None = None
+
+    layout: Literal["concat", "pack", "windows", "random"] | None = None
+    isolate: bool | None = None
+    crop: Crop | None = None
+    overflow: Literal["split", "truncate", "drop", "error"] | None = None
+    share: Share | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        given = self.given()
+        origins = [name for name in ORIGINS if name in given]
+        if len(origins) != 1:
+            raise ValueError(f"needs exactly one of {', '.join(ORIGINS)} (found: {', '.join(origins) or 'none'})")
+        idle = sorted(given.keys() - BATCH_KEYS - set(origins))
+        if idle and self.store is not None:
+            raise ValueError(f'"{idle[0]}" was settled when the store was made. Set it in the recipe that makes it')
+        if idle and self.synthetic is not None:
+            raise ValueError(f'"{idle[0]}" has no effect on synthetic tokens. Remove it')
+        return self
+
+
+class Recipe(_Keys):
+    """A checked recipe. Takes the keys of a recipe file as arguments; paths are relative to the working folder."""
+
+    tokenizer: Annotated[Any, BeforeValidator(_path_as_text)] = None
+    sources: Annotated[dict[str, Source], Field(min_length=1)]
+    seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
+    batch_size: Annotated[Count, Field(le=1 << 26)] | None = None
+    seed: int = 0
+    epochs: Count | None = None
+    steps: Count | Literal["forever"] | None = None
+    drop_last: bool = False
+    shuffle: bool | Literal["blocks"] = True
+    bucket: Count | None = None
+    share_of: Literal["targets", "rows"] = "targets"
+    phases: tuple[Phase, ...] = ()
+    skip_steps: frozenset[Whole] = frozenset()
+    order_version: Literal[1] = 1
+    cache_dir: Text | None = None
+    shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20
+
+    _base: Path = PrivateAttr(default_factory=Path.cwd)
+    _file: Path | None = PrivateAttr(default=None)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise TokenloomError(_explain(error, keys)) from None
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.epochs is not None and self.steps is not None:
+            raise ValueError("epochs and steps both give the length of the run. Keep one")
+        if self.phases and self.steps is None:
+            raise ValueError("phases need steps. Set steps to a number or to forever")
+        for before, phase in itertools.pairwise(self.phases):
+            if phase.from_step <= before.from_step:
+                raise ValueError(f"phases: from_step must rise, but {phase.from_step} follows {before.from_step}")
+        for name in itertools.chain.from_iterable(phase.shares for phase in self.phases):
+            if name not in self.sources:
+                raise ValueError(f'phases: no source is named "{name}". {nearest(name, self.sources)}')
+            if self.sources[name].share is None:
+                raise ValueError(f'phases: "{name}" is in the pool. Give it a share of its own, 0 if it starts later')
+        if "" in self.sources:
+            raise ValueError("sources: a name is empty. Give each source a name")
+        return self
+
+    def ordered(self) -> list[tuple[str, Source]]:
+        """The sources in the byte order of their names."""
+        return sorted(self.sources.items(), key=lambda item: item[0].encode(errors="surrogatepass"))
+
+
+def _explain(error: ValidationError, keys: dict[str, Any]) -> str:
+    """The first mistake as one sentence. A value that fits no member of a union is reported once, with all of them."""
+    found = [(_place(problem["loc"], problem["type"], keys), problem) for problem in error.errors()]
+    place, first = found[0]
+    prefix = f"{place}: " if place else ""
+    if first["type"] == "value_error":
+        text = str(first["ctx"]["error"])
+        return prefix + text + ("" if text[-1] in ".?" else ".")
+    if first["type"] == "missing":
+        return f"{prefix}this key is required. Add it."
+    wishes = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for at, problem in found if at == place)
+    wish = ", or ".join(w.split(" or instance of")[0].split(", unable to")[0] for w in wishes)
+    verb = "should be " if first["msg"].startswith("Input should be ") else ""
+    return f"{prefix}{verb}{wish} (got {first['input']!r:.80})."
+
+
+def _place(steps: tuple[int | str, ...], problem: str, value: Any) -> str:
+    """The dotted path to a value, without the names that pydantic adds for the members of a union."""
+    path = []
+    for step in steps:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list | tuple) and isinstance(step, int)):
+            value = value[step]  # type: ignore[index]
+            path.append(str(step))
+    return ".".join(path + [str(steps[-1])] * (problem == "missing"))

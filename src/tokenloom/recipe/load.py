@@ -1,0 +1,68 @@
+"""Turns a path, a dict or a Recipe, plus overrides, into a checked Recipe."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tokenloom.errors import TokenloomError
+from tokenloom.recipe.keys import Recipe
+
+RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+_LARGEST_FILE = 16 << 20
+
+
+def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
+    """Paths in a file are relative to that file. Overriding one of `epochs` and `steps` clears the other."""
+    base, file = Path.cwd(), None
+    if isinstance(recipe, Recipe):
+        keys, base, file = recipe.given(), recipe._base, recipe._file
+    elif isinstance(recipe, Mapping):
+        keys = dict(recipe)
+    elif isinstance(recipe, str | os.PathLike):
+        file = Path(recipe).expanduser()
+        keys, base = _read(file), file.absolute().parent
+    else:
+        raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
+
+    for one, other in (("epochs", "steps"), ("steps", "epochs")):
+        if overrides.get(one) is not None:
+            keys.pop(other, None)
+    if isinstance(overrides.get("cache_dir"), str | os.PathLike):
+        overrides["cache_dir"] = Path(overrides["cache_dir"]).expanduser().absolute()
+    try:
+        result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})
+    except TokenloomError as error:
+        raise TokenloomError(f"{file or 'recipe'}: {error}") from None
+    result._base, result._file = base, file
+    return result
+
+
+def _read(file: Path) -> dict[str, Any]:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            # YAML would keep the last of two equal keys, and a source would vanish.
+            seen = set()
+            for name, _ in node.value:
+                if isinstance(name, yaml.ScalarNode):
+                    if name.value in seen:
+                        raise TokenloomError(f'{file}:{name.start_mark.line + 1}: "{name.value}" is given twice.')
+                    seen.add(name.value)
+            return super().construct_mapping(node, deep)
+
+    try:
+        if file.stat().st_size > _LARGEST_FILE:
+            raise TokenloomError(f"{file}: too large for a recipe. Name data files under sources: {{NAME: {{files}}}}.")
+        keys = yaml.load(file.read_bytes(), Loader)
+    except OSError as error:
+        raise TokenloomError(f"{file}: cannot read the recipe ({error.strerror}). Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise TokenloomError(f"{file}{line}: not valid YAML ({error.problem}). Mend that line.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise TokenloomError(f"{file}: not valid YAML ({str(error).splitlines()[0]}).") from None
+    if not isinstance(keys, dict):
+        raise TokenloomError(f"{file}: a recipe is a map with keys such as tokenizer and sources.")
+    return keys

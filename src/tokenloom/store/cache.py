@@ -1,0 +1,105 @@
+"""The cache folder: where things go in it, its locks, and the indexes that layouts keep there."""
+
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError
+from tokenloom.hashing import digest
+from tokenloom.store import npy
+from tokenloom.store.publish import publish, scratch, write_synced
+from tokenloom.store.sealed import seal, unseal
+
+Allocate = Callable[[int], Array]
+Build = Callable[[Allocate], dict[str, Array]]
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    @classmethod
+    def at(cls, cache_dir: str | None, base: Path) -> "Cache":
+        if cache_dir:
+            return cls(base / Path(cache_dir).expanduser())
+        if chosen := os.environ.get("TOKENLOOM_CACHE"):
+            return cls(Path(chosen).expanduser().absolute())
+        system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
+        return cls(Path(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache").expanduser() / "tokenloom")
+
+    def store(self, key: str) -> Path:
+        return self.root / "stores" / key
+
+    def shard(self, name: str) -> Path:
+        return self.root / "shards" / name
+
+    def scratch(self, label: str) -> contextlib.AbstractContextManager[Path]:
+        return scratch(self.root / "tmp", label)
+
+    @contextlib.contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
+        """Yields whether it is held. A killed holder lets go. Locks only spare work: publishing is safe without."""
+        import filelock
+
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        lock, held = filelock.FileLock(self.root / "locks" / name, thread_local=False), True
+        try:
+            lock.acquire(blocking=wait)
+        except filelock.Timeout:
+            held = False
+        except NotImplementedError:  # a file system without locks
+            pass
+        try:
+            yield held
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Turns a failure to write into a message."""
+        try:
+            yield
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "Free some space (`tokenloom cache --prune`)" if full else "Make it writable"
+            raise TokenloomError(
+                f"{self.root}: cannot write to the cache ({error.strerror or error}). {remedy}, or set cache_dir or "
+                "TOKENLOOM_CACHE to another folder. Finished shards are kept."
+            ) from error
+
+    def index(self, fingerprint: str, what: object, build: Build) -> dict[str, Array]:
+        """Arrays that follow from a store's content and `what`, built once. Without a writable cache, in memory."""
+        name = f"{fingerprint}-{digest(what)}"
+        target = self.root / "indexes" / name
+        if not target.is_dir():
+            try:
+                with self.lock(name):
+                    if not target.is_dir():
+                        self._build_index(target, build)
+            except OSError:
+                return build(lambda size: np.empty(size, np.int64))
+        listed, _ = unseal(target / "index.json", dict[str, npy.ArrayInfo])
+        return {key: npy.open_array(target / f"{key}.npy", info.dtype, info.shape) for key, info in listed.items()}
+
+    def _build_index(self, target: Path, build: Build) -> None:
+        with self.scratch(target.name) as folder, self.scratch(target.name) as spill:
+
+            def allocate(size: int) -> Array:
+                if size < 1 << 24:
+                    return np.empty(size, np.int64)
+                path = spill / str(len(os.listdir(spill)))
+                with path.open("wb") as file:  # real blocks: a map of a sparse file on a full disk kills the process
+                    for _ in range(0, size * 8, 1 << 22):
+                        file.write(bytes(1 << 22))
+                return np.asarray(np.memmap(path, np.int64, "r+", shape=(size,)))
+
+            listed = {key: npy.write(folder / f"{key}.npy", array) for key, array in build(allocate).items()}
+            write_synced(folder / "index.json", seal(listed)[0])
+            publish(folder, target)

@@ -1,0 +1,180 @@
+"""Questions about a store's documents, answered for whole arrays at a time, without reading a token.
+
+A *position* counts tokens from the start of the split, as if its documents lay end to end.
+"""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, groups
+from tokenloom.compiled import int64s, kernel
+from tokenloom.store import npy
+from tokenloom.store.atlas import Atlas
+from tokenloom.store.manifest import (
+    DOCUMENTS,
+    FIRST_DOCUMENT,
+    FIRST_TOKEN,
+    FIRST_TRAINED,
+    SHARD,
+    TOKENS,
+    TRAINED,
+    SplitInfo,
+)
+from tokenloom.store.shard import Shard
+
+if TYPE_CHECKING:
+    from tokenloom.store.store import Folder
+
+
+class Lookup:
+    def __init__(self, folder: "Folder", extents: Ints, info: SplitInfo) -> None:
+        self._folder, self._extents = folder, extents
+        entries = folder.manifest.shards
+        self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
+        self.itemsize = np.dtype(folder.manifest.dtype).itemsize
+        # For each shard: documents, tokens and mask runs.
+        self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
+
+        def open_array(name: str, shard: int, dtype: str, *shape: int) -> Array:
+            return npy.open_array(folder.shard_path(shard) / f"{name}.npy", dtype, tuple(map(int, shape)))
+
+        self._offsets = Atlas(len(sizes), lambda s: open_array("offsets", s, "int64", sizes[s, 0] + 1))
+        self._masks = Atlas(len(sizes), lambda s: open_array("mask", s, "int64", sizes[s, 2], 3))
+        self._tokens = Atlas(len(sizes), lambda s: open_array("tokens", s, folder.manifest.dtype, sizes[s, 1]))
+
+    def tokens_of(self, shard: int) -> Array:
+        return self._tokens.holding(np.array([shard])).arrays[shard]
+
+    def mask_of(self, shard: int) -> Array:
+        return self._masks.holding(np.array([shard])).arrays[shard]
+
+    def _find(self, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints]:
+        extents, shards, sound = _find_extents(self._extents, self.sizes, values, per_document, per_token)
+        if not sound:
+            raise npy.Damaged(self._folder.path, "its offsets lead outside its shards")
+        return extents, shards
+
+    def spans(self, documents: Ints) -> tuple[Ints, Ints]:
+        """The position and the length of each document."""
+        extents, shards = self._find(documents, 1, 0)
+        maps = self._offsets.holding(shards)
+        starts, lengths, bad = _spans(self._extents, extents, maps.addresses, self.sizes, documents)
+        if bad >= 0:
+            raise npy.Damaged(self._folder.shard_path(bad) / "offsets.npy", "its offsets do not rise")
+        return starts, lengths
+
+    def locate(self, positions: Ints, less: int = 0) -> Ints:
+        """The document at each position, were every document shorter by `less` tokens."""
+        extents, shards = self._find(positions, -less, 1)
+        maps = self._offsets.holding(shards)
+        return _locate(self._extents, extents, maps.addresses, positions, less)
+
+    def trained(self, positions: Ints) -> Ints:
+        """How many tokens before each position carry loss."""
+        if not self.masked:
+            return positions
+        extents, shards = self._find(positions, 0, 1)
+        maps = self._masks.holding(shards)
+        return _trained(self._extents, extents, maps.addresses, self.sizes, positions)
+
+    def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
+        extents, shards = self._find(positions, 0, 1)
+        offsets = positions + self._extents[extents, FIRST_TOKEN] - self._extents[extents, TOKENS]
+        return shards, offsets, self._extents[extents + 1, TOKENS] - positions
+
+    def home(self, documents: Ints) -> tuple[Ints, Ints]:
+        """For each document: its shard, and its number there."""
+        extents, shards = self._find(documents, 1, 0)
+        return shards, documents + self._extents[extents, FIRST_DOCUMENT] - self._extents[extents, DOCUMENTS]
+
+    def column(self, name: str, documents: Ints) -> Array:
+        """These documents' rows of a shard array that has one row per document."""
+        shards, rows = self.home(documents)
+        found = [(at, Shard.open(self._folder.shard_path(shard)).array(name)[rows[at]]) for shard, at in groups(shards)]
+        result = np.empty((len(documents), *found[0][1].shape[1:]), found[0][1].dtype)
+        for at, values in found:
+            result[at] = values
+        return result
+
+
+@kernel
+def _find_extents(table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints, bool]:
+    """The last extent that starts at or before each value. Also checks all that the other kernels rely on."""
+    extents, shards = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+    low = shard = begin = end = 0
+    for i, value in enumerate(values):
+        if not begin <= value < end:
+            low, high = 0, len(table) - 1
+            while high - low > 1:
+                middle = (low + high) >> 1
+                if table[middle, DOCUMENTS] * per_document + table[middle, TOKENS] * per_token <= value:
+                    low = middle
+                else:
+                    high = middle
+            this, following, shard = table[low], table[low + 1], table[low, SHARD]
+            begin = this[DOCUMENTS] * per_document + this[TOKENS] * per_token
+            end = following[DOCUMENTS] * per_document + following[TOKENS] * per_token
+            if not (
+                begin <= value < end + per_token
+                and 0 <= shard < len(sizes)
+                and 0 < following[DOCUMENTS] - this[DOCUMENTS] <= sizes[shard, 0] - this[FIRST_DOCUMENT]
+                and 0 < following[TOKENS] - this[TOKENS] <= sizes[shard, 1] - this[FIRST_TOKEN]
+                and min(this[FIRST_DOCUMENT], this[FIRST_TOKEN], this[DOCUMENTS], this[TOKENS]) >= 0
+            ):
+                return extents, shards, False
+        extents[i], shards[i] = low, shard
+    return extents, shards, True
+
+
+@kernel
+def _spans(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: Ints) -> tuple[Ints, Ints, int]:
+    starts, lengths = np.empty(len(documents), np.int64), np.empty(len(documents), np.int64)
+    for i, extent in enumerate(extents):
+        shard = table[extent, SHARD]
+        offsets = int64s(addresses[shard])
+        at = documents[i] - table[extent, DOCUMENTS] + table[extent, FIRST_DOCUMENT]
+        if not 0 <= offsets[at] < offsets[at + 1] <= sizes[shard, 1]:
+            return starts, lengths, shard
+        starts[i] = offsets[at] - table[extent, FIRST_TOKEN] + table[extent, TOKENS]
+        lengths[i] = offsets[at + 1] - offsets[at]
+    return starts, lengths, -1
+
+
+@kernel
+def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: int) -> Ints:
+    documents = np.empty(len(positions), np.int64)
+    for i, extent in enumerate(extents):
+        offsets = int64s(addresses[table[extent, SHARD]])
+        # Add these to a document's number and offset in the shard to get those in the split.
+        number = table[extent, DOCUMENTS] - table[extent, FIRST_DOCUMENT]
+        position = table[extent, TOKENS] - table[extent, FIRST_TOKEN]
+        low, high = table[extent, FIRST_DOCUMENT], table[extent + 1, DOCUMENTS] - number
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if offsets[middle] + position - less * (middle + number) <= positions[i]:
+                low = middle
+            else:
+                high = middle
+        documents[i] = low + number
+    return documents
+
+
+@kernel
+def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints) -> Ints:
+    result = np.empty(len(positions), np.int64)
+    for i, extent in enumerate(extents):
+        shard = table[extent, SHARD]
+        runs = int64s(addresses[shard])
+        offset = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
+        low, high = -1, sizes[shard, 2]
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if runs[3 * middle] <= offset:
+                low = middle
+            else:
+                high = middle
+        before = 0 if low < 0 else runs[3 * low + 2] + min(offset, runs[3 * low + 1]) - runs[3 * low]
+        result[i] = before - table[extent, FIRST_TRAINED] + table[extent, TRAINED]
+    return result

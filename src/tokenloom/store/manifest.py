@@ -1,0 +1,95 @@
+"""The manifest: what a store holds. It names things only by patterns that cannot lead out of the store."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from tokenloom.store.npy import ArrayInfo, Damaged
+from tokenloom.store.sealed import unseal
+
+Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
+ShardName = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}-[0-9]{1,9}\Z")]
+FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]{0,200}\Z")]
+
+# The columns of a table of extents. An extent is a run of consecutive documents in one shard. The first three count
+# what comes before it in the split, so a last row holds the totals; the others say where it starts in its shard.
+DOCUMENTS, TOKENS, TRAINED, SHARD, FIRST_DOCUMENT, FIRST_TOKEN, FIRST_TRAINED = range(7)
+
+
+class TokenizerInfo(msgspec.Struct, frozen=True):
+    """What a loader needs of the tokenizer without loading it."""
+
+    name: str
+    family: str
+    fingerprint: Digest
+    files: dict[FileName, str]
+    token_bytes: ArrayInfo
+    lineage: str
+    added: dict[str, int]
+    vocab_size: Size
+    bos_id: int | None
+    eos_id: int | None
+
+
+class ShardEntry(msgspec.Struct, frozen=True):
+    name: ShardName
+    checksum: str
+    documents: Size
+    tokens: Size
+    trained: Size
+    runs: Size
+    file: Size
+    """Add this to a file number in the shard to get its place in the manifest's files."""
+    line: Size
+    """Add this to a line number in the shard."""
+
+
+class SplitInfo(msgspec.Struct, frozen=True):
+    shards: tuple[Size, Size]
+    """The range of the manifest's shards that it draws on."""
+    extents: ArrayInfo | None
+    """Where it takes only some of their documents, the table that says which."""
+    documents: Size
+    tokens: Size
+    bytes: Size
+    fingerprint: Digest
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    source: str
+    kind: str
+    dtype: Literal["uint8", "uint16", "uint32"]
+    masked: bool
+    bos_id: int | None
+    """The token that starts every document, if there is one."""
+    tokenizer: TokenizerInfo
+    engine: str
+    notes: list[str]
+    """What was detected or assumed."""
+    files: list[str]
+    shards: list[ShardEntry]
+    splits: dict[str, SplitInfo]
+    counts: dict[str, int]
+
+
+def extents_file(manifest: Manifest, split: str) -> str:
+    """Numbered, because a split's name is the user's text."""
+    return f"extents-{sorted(manifest.splits).index(split)}.npy"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / "manifest.json"
+    manifest, _ = unseal(path, Manifest)
+    for name, split in manifest.splits.items():
+        first, stop = split.shards
+        shards = manifest.shards[first:stop]
+        whole = sum(shard.documents for shard in shards), sum(shard.tokens for shard in shards)
+        if split.extents is None:
+            sound = whole == (split.documents, split.tokens)
+        else:
+            sound = len(split.extents.shape) == 2 and split.extents.shape[0] > 1 and split.extents.shape[1] == 7
+        if not sound or not first < stop <= len(manifest.shards):
+            raise Damaged(path, f'the split "{name}" does not match the shards')
+    return manifest

@@ -1,0 +1,127 @@
+"""One shard: an immutable folder of arrays that hold some consecutive documents."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.store import npy
+from tokenloom.store.publish import write_synced
+from tokenloom.store.sealed import seal, unseal
+
+# The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
+GROUP, CONTENT, TOKENS = range(3)
+ArrayName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_]{1,100}\Z")]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Consecutive documents. The tokens of a very long one may come ahead of it, in pieces that have no lengths."""
+
+    tokens: Array
+    lengths: Ints
+    records: Ints
+    """For each document, which of the records given to the encoder it came from."""
+    hashes: Array
+    sizes: Ints
+    """UTF-8 bytes of each document's text."""
+    runs: Ints | None = None
+    """(start, stop) in `tokens` of each trained run, rising. No run holds a document's first token."""
+    extras: dict[str, Array] = field(default_factory=dict)
+    """Further arrays of a kind, each appended along its first axis."""
+    problems: list[tuple[int, str]] = field(default_factory=list)
+    """(record, cause and remedy) of bad records."""
+    dropped: list[tuple[int, str]] = field(default_factory=list)
+    """(record, reason) of records that are sound but give no document."""
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+class ShardInfo(msgspec.Struct, frozen=True):
+    arrays: dict[ArrayName, npy.ArrayInfo]
+    trained: int
+    counts: dict[str, int]
+    blocks: int
+    """Blocks of its task that this shard and those before it have used up."""
+    lines: int
+    """Lines in those blocks."""
+    last: bool
+
+
+@dataclass(frozen=True)
+class Shard:
+    folder: Path
+    info: ShardInfo
+    checksum: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "Shard":
+        return cls(folder, *unseal(folder / "shard.json", ShardInfo))
+
+    def rows(self, name: str) -> int:
+        return self.info.arrays[name].shape[0] if name in self.info.arrays else 0
+
+    def array(self, name: str) -> Array:
+        info = self.info.arrays[name]
+        return npy.open_array(self.folder / f"{name}.npy", info.dtype, info.shape)
+
+    def left_out(self) -> Iterator[tuple[int, int, str]]:
+        """(file of the task, line, why) of each record that was skipped or dropped."""
+        if "left_out" in self.info.arrays:
+            for line in self.array("left_out").tobytes().splitlines():
+                yield msgspec.json.decode(line, type=tuple[int, int, str])
+
+
+class ShardWriter:
+    """Streams documents into a folder, which is a shard once `finish` has run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._writers: dict[str, npy.Writer] = {}
+        self._tokens = self._ended = self._trained = 0
+        self.counts: Counter[str] = Counter()
+        self._append("offsets", np.zeros(1, np.int64))
+        self._append("hashes", np.zeros((0, 3), np.uint64))
+        self._append("origins", np.zeros((0, 3), np.int64))
+
+    def _append(self, name: str, piece: Array) -> None:
+        if name not in self._writers:
+            self._writers[name] = npy.Writer(self._folder / f"{name}.npy")
+        self._writers[name].append(piece)
+
+    def add(self, encoded: Encoded, file: int, lines: Ints) -> None:
+        """`lines` has the line of each document."""
+        if encoded.runs is not None:
+            before = self._trained + bounds(encoded.runs[:, 1] - encoded.runs[:, 0])
+            self._append("mask", np.column_stack([encoded.runs + self._tokens, before[:-1]]))
+            self._trained = int(before[-1])
+        self._append("tokens", encoded.tokens)
+        self._tokens += len(encoded.tokens)
+        offsets = self._ended + bounds(encoded.lengths)
+        self._ended = int(offsets[-1])
+        self._append("offsets", offsets[1:])
+        self._append("hashes", encoded.hashes)
+        self._append("origins", np.column_stack([np.full(len(lines), file), lines, encoded.sizes]))
+        for name, piece in encoded.extras.items():
+            self._append(name, piece)
+        self.counts.update(encoded.counts)
+
+    def leave_out(self, file: int, records: list[tuple[int, str]]) -> None:
+        """Lists (line, why) of records that give no document."""
+        if records:
+            notes = [(file, line, why.encode(errors="backslashreplace").decode()) for line, why in sorted(records)]
+            self._append("left_out", np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
+
+    def finish(self, blocks: int, lines: int, last: bool) -> None:
+        arrays = {name: writer.finish() for name, writer in self._writers.items()}
+        trained = self._trained if "mask" in arrays else self._tokens
+        info = ShardInfo(arrays, trained, dict(+self.counts), blocks, lines, last)
+        write_synced(self._folder / "shard.json", seal(info)[0])
+
+    def abandon(self) -> None:
+        for writer in self._writers.values():
+            writer.abandon()

@@ -1,0 +1,145 @@
+"""A store: the documents of one split of one source, in order."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds, groups
+from tokenloom.store import npy
+from tokenloom.store.manifest import DOCUMENTS, SHARD, TOKENS, TRAINED, Manifest, extents_file, read_manifest
+from tokenloom.store.shard import Shard
+
+if TYPE_CHECKING:
+    from tokenloom.store.lookup import Lookup
+
+
+@dataclass(frozen=True, eq=False)
+class Folder:
+    """An open manifest, and where its files are. `root` has the shards and the tokenizer; a cache shares them."""
+
+    path: Path
+    root: Path
+    manifest: Manifest
+    lease: object = None
+    """Held only to keep the cache from removing these files."""
+
+    @classmethod
+    def open(cls, path: Path, root: Path, files: list[str] | None = None, lease: object = None) -> "Folder":
+        """`files` are today's names of the inputs, which may have moved since the store was made."""
+        manifest = read_manifest(path)
+        return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
+
+    def shard_path(self, number: int) -> Path:
+        return self.root / "shards" / self.manifest.shards[number].name
+
+    @property
+    def tokenizer_path(self) -> Path:
+        return self.root / "tokenizers" / self.manifest.tokenizer.fingerprint
+
+    def token_bytes(self) -> Array:
+        """For each id, the bytes of text that it stands for."""
+        return npy.open_array(self.tokenizer_path / "token_bytes.npy", np.int32, (self.manifest.tokenizer.vocab_size,))
+
+    def stores(self) -> dict[str, "Store"]:
+        return {split: Store(self, split) for split in sorted(self.manifest.splits, key=lambda s: (s != "train", s))}
+
+    def left_out(self) -> Iterator[tuple[str, int, str]]:
+        """(file, line, why) of each record that was skipped as bad or gave no document."""
+        for number, entry in enumerate(self.manifest.shards):
+            for file, line, why in Shard.open(self.shard_path(number)).left_out():
+                yield self.manifest.files[entry.file + file], entry.line + line, why
+
+
+class Store:
+    """The tokenized documents of one split of one source. `store[i]` is the token ids of one, as int64."""
+
+    def __init__(self, folder: Folder, split: str) -> None:
+        self._folder, self._split = folder, split
+        self._info = folder.manifest.splits[split]
+
+    def __len__(self) -> int:
+        return self._info.documents
+
+    def __getitem__(self, document: int) -> Ints:
+        starts, lengths = self._lookup.spans(self._one(document))
+        shard, offset, _ = self._lookup.place(starts)
+        return self._lookup.tokens_of(int(shard[0]))[offset[0] : offset[0] + lengths[0]].astype(np.int64)
+
+    def __repr__(self) -> str:
+        return f"<Store {self._split}: {len(self):,} documents, {self.num_tokens:,} tokens>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        folder = self._folder
+        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split)
+
+    @property
+    def num_tokens(self) -> int:
+        return self._info.tokens
+
+    @property
+    def bytes_per_token(self) -> float:
+        """UTF-8 bytes of the text for each token, BOS and EOS included."""
+        return self._info.bytes / self._info.tokens
+
+    @property
+    def fingerprint(self) -> str:
+        """Stands for the tokens and masks of the documents in their order, however they were stored."""
+        return self._info.fingerprint
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Over all splits of the source: the records read, and those left out for each reason."""
+        return dict(self._folder.manifest.counts)
+
+    def left_out(self) -> Iterator[tuple[str, int, str]]:
+        """Over all splits of the source: (file, line, why) of each record that was bad or gave no document."""
+        return self._folder.left_out()
+
+    def origin(self, document: int) -> tuple[str, int]:
+        """The file that a document came from, and the line on which its record starts."""
+        return self._origins(self._one(document))[0]
+
+    def _one(self, document: int) -> Ints:
+        if not -len(self) <= operator.index(document) < len(self):
+            raise IndexError(f"document {document} is not among the {len(self):,} of this store")
+        return np.array([document % len(self)])
+
+    def _origins(self, documents: Ints) -> list[tuple[str, int]]:
+        manifest = self._folder.manifest
+        shards, rows = self._lookup.home(documents)
+        found = np.empty((len(documents), 2), np.int64)
+        for number, at in groups(shards):
+            entry, path = manifest.shards[number], self._folder.shard_path(number) / "origins.npy"
+            origins = npy.open_array(path, np.int64, (entry.documents, 3))
+            found[at] = origins[rows[at], :2] + np.array([entry.file, entry.line])
+            if not 0 <= found[at, 0].min() <= found[at, 0].max() < len(manifest.files):
+                raise npy.Damaged(path, "it names a file that the manifest lacks")
+        return [(manifest.files[file], line) for file, line in found.tolist()]
+
+    @functools.cached_property
+    def _lookup(self) -> "Lookup":
+        from tokenloom.store.lookup import Lookup  # brings numba, which preparing does not need
+
+        folder, info = self._folder, self._info
+        if info.extents is not None:
+            path = folder.path / extents_file(folder.manifest, self._split)
+            return Lookup(folder, npy.open_array(path, np.int64, info.extents.shape), info)
+        numbers = [number for number in range(*info.shards) if folder.manifest.shards[number].documents]
+        entries = [folder.manifest.shards[number] for number in numbers]
+        extents = np.zeros((len(numbers) + 1, 7), np.int64)
+        extents[:, DOCUMENTS] = bounds([entry.documents for entry in entries])
+        extents[:, TOKENS] = bounds([entry.tokens for entry in entries])
+        extents[:, TRAINED] = bounds([entry.trained for entry in entries])
+        extents[:-1, SHARD] = numbers
+        extents.flags.writeable = False  # as a map is, so that kernels are compiled once for both
+        return Lookup(folder, extents, info)
+
+
+def _reopen(path: Path, root: Path, files: list[str], split: str) -> Store:
+    return Store(Folder.open(path, root, files), split)
