@@ -1,0 +1,37 @@
+"""The `tokenloom` command. Each subcommand is a function in the module of its name, listed in COMMANDS.
+
+Those modules import the library inside their functions, so that `--help` loads none of it.
+"""
+
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+
+COMMANDS = ["prepare"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    import typer
+
+    from tokenloom.cli.failures import reported
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app = typer.Typer(
+        help="Raw files in, training batches out.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)
+    for name in COMMANDS:
+        app.command(name)(reported(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
+    try:
+        app(None if arguments is None else list(arguments), prog_name="tokenloom")
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0

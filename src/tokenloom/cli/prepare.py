@@ -1,0 +1,149 @@
+"""`tokenloom prepare`: fills the cache, and says what each source gave."""
+
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tokenloom.cli.failures import FOUND
+from tokenloom.cli.options import Json, takes_recipe
+from tokenloom.cli.output import count, say, say_json, say_table, size
+from tokenloom.errors import TokenloomError
+
+if TYPE_CHECKING:
+    from tokenloom.preparing.sources import Sources
+    from tokenloom.recipe import Recipe
+    from tokenloom.store.store import Folder
+
+_ALWAYS_COUNTED = ("records", "filtered", "skipped", "dropped", "duplicates")
+
+
+@takes_recipe
+def prepare(
+    recipe: "Recipe",
+    check: Annotated[bool, typer.Option("--check", help="Do no work: say hit or miss. Exits 1 on a miss.")] = False,
+    left_out: Annotated[bool, typer.Option("--left-out", help="List every skipped or dropped record.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write a store that can be copied.")] = None,
+    as_json: Json = False,
+) -> int:
+    """Tokenize what the cache lacks."""
+    from tokenloom.preparing.sources import Sources
+
+    sources = Sources(recipe)
+    if check:
+        if out or left_out:
+            raise TokenloomError("--check does no work, so it goes with neither --out nor --left-out. Keep one.")
+        return _check(sources, as_json)
+    targets = _targets(sources, out)
+    results: dict[str, dict[str, Any]] = {}
+    for name, source in recipe.ordered():
+        if source.synthetic is not None:
+            results[name] = {"status": "synthetic", "tokens": source.synthetic}
+            if not as_json:
+                say(f"{name}: synthetic, {count(source.synthetic, 'token')}")
+            continue
+        folder, results[name] = _prepare(sources, name, targets.get(name), quiet=left_out)
+        if not as_json:
+            _print(name, results[name])
+            for file, line, why in folder.left_out() if left_out else ():
+                say(f"  {file}:{line}: {why}")
+        elif left_out:
+            results[name]["left_out"] = [{"file": f, "line": line, "why": why} for f, line, why in folder.left_out()]
+    if as_json:
+        say_json({"cache": sources.cache.root, "sources": results})
+    return 0
+
+
+def _targets(sources: "Sources", out: Path | None) -> dict[str, Path]:
+    """Where each store goes. A place that is taken is refused before hours of work, not after."""
+    if out is None:
+        return {}
+    from tokenloom.store.copy import folder_name, refuse_foreign
+
+    names, out = sources.stored(), out.expanduser()
+    if not names:
+        raise TokenloomError("Synthetic sources have no store, so --out has nothing to write. Leave it out.")
+    if len(names) > 1 and (out / "manifest.json").exists():
+        raise TokenloomError(f"{out}: holds one store, and this recipe has {len(names)}. Choose another folder.")
+    targets = {name: out / folder_name(name) if len(names) > 1 else out for name in names}
+    for target in targets.values():
+        refuse_foreign(target)
+    return targets
+
+
+def _prepare(sources: "Sources", name: str, target: Path | None, quiet: bool) -> tuple["Folder", dict[str, Any]]:
+    began = time.perf_counter()
+    opened = sources.open(name, quiet=quiet)
+    seconds, folder, manifest = time.perf_counter() - began, opened.folder, opened.folder.manifest
+    splits = {
+        split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}
+        for split, store in folder.stores().items()
+    }
+    # Where shards were reused, the time belongs to an unknown part of the text.
+    whole = opened.built == len(manifest.shards) and seconds > 0
+    result = {
+        "status": "hit" if opened.hit else "built",
+        "store": folder.path,
+        "kind": manifest.kind,
+        "tokenizer": manifest.tokenizer.name,
+        "engine": manifest.engine,
+        "files": len(manifest.files),
+        "shards": len(manifest.shards),
+        "shards_built": opened.built,
+        "seconds": seconds,
+        "bytes_per_second": sum(split.bytes for split in manifest.splits.values()) / seconds if whole else None,
+        "tokens_per_second": sum(shard.tokens for shard in manifest.shards) / seconds if whole else None,
+        "splits": splits,
+        "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts,
+        "notes": manifest.notes,
+    }
+    if target is not None:
+        from tokenloom.store.copy import copy_store
+
+        result |= {"out": target, "out_written": copy_store(folder, target)}
+    return folder, result
+
+
+def _print(name: str, result: dict[str, Any]) -> None:
+    rate = ""
+    if result["bytes_per_second"] is not None:
+        rate = f" ({size(result['bytes_per_second'])}/s, {result['tokens_per_second']:,.0f} tokens/s)"
+    say(f"{name}: {result['status']} in {result['seconds']:.2f} s{rate}")
+    rows = [
+        [split, f"{found['documents']:,}", f"{found['tokens']:,}", f"{found['bytes_per_token']:.2f}"]
+        for split, found in result["splits"].items()
+    ]
+    say_table([["split", "documents", "tokens", "bytes/token"], *rows], "<>>>", "  ")
+    say("  " + ", ".join(f"{number:,} {what.replace('_', ' ')}" for what, number in result["counts"].items()))
+    shards = f"{count(result['shards'], 'shard')} ({result['shards_built']:,} new)"
+    say(f"  {result['kind']} from {count(result['files'], 'file')} in {shards}")
+    say(f"  tokenizer {result['tokenizer']}, engine {result['engine']}")
+    for note in result["notes"]:
+        say(f"  note: {note}")
+    if "out" in result:
+        say(f"  {'written to' if result['out_written'] else 'already in'} {os.fspath(result['out'])}")
+
+
+def _check(sources: "Sources", as_json: bool) -> int:
+    from tokenloom.preparing.changes import changes
+    from tokenloom.store.manifest import read_manifest
+
+    results: dict[str, dict[str, Any]] = {}
+    for name in sources.stored():
+        job = sources.job(name)
+        if job is not None and not job.path.is_dir():
+            results[name] = {"status": "miss", "changes": changes(job)}
+        else:
+            read_manifest(job.path if job else sources.store_path(name))
+            results[name] = {"status": "hit", "changes": []}
+    hit = all(result["status"] == "hit" for result in results.values())
+    if as_json:
+        say_json({"hit": hit, "cache": sources.cache.root, "sources": results})
+    else:
+        for name, result in results.items():
+            say(f"{name}: {result['status']}")
+            for change in result["changes"]:
+                say(f"  {change}")
+    return 0 if hit else FOUND

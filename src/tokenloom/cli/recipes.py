@@ -1,0 +1,126 @@
+"""Makes a recipe of a command's paths and flags."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tokenloom.errors import TokenloomError, nearest
+from tokenloom.recipe import Recipe, Source, load_recipe
+from tokenloom.recipe.keys import BATCH_KEYS
+from tokenloom.recipe.load import _read
+
+DATA_SOURCE = "data"
+_LARGEST_JSON_RECIPE = 1 << 20
+
+
+def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], settings: list[str]) -> Recipe:
+    """Flags replace the recipe's keys, and `settings` replace both. A source's key goes to every source."""
+    recipes = [path for path in paths if _is_recipe(Path(path))]
+    if recipes and len(paths) > 1:
+        raise TokenloomError(f"{recipes[0]} is a recipe, and comes alone. Give one recipe, or only data files.")
+    keys = _read(Path(recipes[0]).expanduser()) if recipes else {"sources": _sources(paths)}
+
+    edits = [([key], value) for key, value in flags.items()]
+    edits += [(["fields", role], spec) for role, spec in (_pair("--field", "text=body", item) for item in fields)]
+    for key, text in (_pair("--set", "sources.web.limit=10", item) for item in settings):
+        try:
+            edits.append((key.split("."), yaml.safe_load(text)))
+        except (yaml.YAMLError, ValueError, RecursionError):
+            raise TokenloomError(f"--set {key}: {text} is not valid YAML. Put text in quotes.") from None
+    for path, value in edits:
+        if path == ["tokenizer"] and recipes and isinstance(value, str) and value != "bytes" and os.path.exists(value):
+            value = os.path.abspath(value)
+        for place in _places(keys, path):
+            keys = _with(keys, place, value)
+    # Only what was edited is an override, so that --steps clears the recipe's epochs.
+    edited = {"sources" if _of_source(path) else path[0] for path, _ in edits}
+    if "recipe" in edited:
+        raise TokenloomError(f'--set: unknown key "recipe". {nearest("recipe", Recipe.model_fields)}')
+    return load_recipe(recipes[0] if recipes else keys, **{key: keys[key] for key in edited if key in keys})
+
+
+def _is_recipe(path: Path) -> bool:
+    """YAML is a recipe. So is JSON that is one object whose `sources` is a map of maps."""
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return True
+    try:
+        if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > _LARGEST_JSON_RECIPE:
+            return False
+        sources = json.loads(path.read_bytes())["sources"]
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return False
+    return isinstance(sources, dict) and all(isinstance(source, dict) for source in sources.values())
+
+
+def _is_store(path: Path) -> bool:
+    """Also where its manifest or its shards are lost."""
+    parts = [(path / "manifest.json").is_file(), (path / "shards").is_dir(), (path / "tokenizers").is_dir()]
+    return sum(parts) >= 2 and not (path / "stores").is_dir()
+
+
+def _sources(paths: list[str]) -> dict[str, Any]:
+    """Data files together are one source, and each store is one more."""
+    sources: dict[str, Any] = {}
+    files = []
+    for text in paths:
+        path = Path(text)
+        inner = sorted(found for found in path.glob("[!.]*") if found.is_dir()) if os.path.isdir(path) else []
+        if os.path.isdir(path) and _is_store(path):
+            stores = [path]
+        else:
+            stores = [found for found in inner if _is_store(found)]
+        if not stores:
+            files.append(text)
+        for store in stores:
+            name = store.resolve().name
+            sources[str(store) if name in sources else name] = {"store": str(store)}
+    if files and sources:
+        raise TokenloomError(f"{files[0]} is not a store, and other paths are. To mix the two, write a recipe.")
+    return sources or {DATA_SOURCE: {"files": files}}
+
+
+def _pair(flag: str, example: str, item: str) -> tuple[str, str]:
+    name, equals, value = item.partition("=")
+    if not (name and equals):
+        raise TokenloomError(f'{flag} takes a name and a value, as in {flag} {example} (got "{item}").')
+    return name, value
+
+
+def _of_source(path: list[str]) -> bool:
+    return path[0] in Source.model_fields and path[0] not in Recipe.model_fields
+
+
+def _places(keys: dict[str, Any], path: list[str]) -> list[list[str]]:
+    sources = keys.get("sources")
+    if not isinstance(sources, dict):
+        return [] if _of_source(path) else [path]
+    if _of_source(path):
+        # Stores and synthetic sources refuse keys that shape a store. Where all are such, that refusal is the answer.
+        raw = [name for name, given in sources.items() if not (isinstance(given, dict) and _is_settled(given))]
+        return [["sources", name, *path] for name in (raw if raw and path[0] not in BATCH_KEYS else sources)]
+    if path[0] == "sources" and len(path) > 2:
+        for end in range(len(path) - 1, 1, -1):  # a source's name may have dots
+            if (name := ".".join(path[1:end])) in sources:
+                return [["sources", name, *path[end:]]]
+        raise TokenloomError(f'--set: no source is named "{path[1]}". {nearest(path[1], map(str, sources))}')
+    return [path]
+
+
+def _is_settled(source: dict[str, Any]) -> bool:
+    return "store" in source or "synthetic" in source
+
+
+def _with(keys: Any, path: list[str], value: Any) -> Any:
+    """A changed copy: YAML's aliases let two sources share one map."""
+    if not path:
+        return copy.deepcopy(value)
+    if isinstance(keys, list) and path[0].isdecimal() and (at := int(path[0])) < len(keys):
+        return [*keys[:at], _with(keys[at], path[1:], value), *keys[at + 1 :]]
+    if keys is not None and not isinstance(keys, dict):
+        raise TokenloomError(f'Cannot set "{path[0]}" inside {keys!r:.60}, which is not a map. Set the whole value.')
+    keys = keys or {}
+    return keys | {path[0]: _with(keys.get(path[0]), path[1:], value)}
