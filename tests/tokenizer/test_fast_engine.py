@@ -56,6 +56,19 @@ def test_every_allowed_pattern_gives_the_reference_ids(tiny, from_json, rows, te
     assert tokenizer.engine == "fastokens"
 
 
+@pytest.mark.parametrize("control", ["<end>", "<extra_1>"])
+def test_numerals_that_stand_alone_give_the_reference_ids(tiny, from_json, rows, texts, control):
+    file = json.loads(tiny(added=[{"content": control, "special": True}]))
+    file["pre_tokenizer"]["pretokenizers"].insert(0, {"type": "Digits", "individual_digits": True})
+    content = json.dumps(file)
+    tokenizer = from_json(content)
+    numerals = [*filter(str.isnumeric, map(chr, range(sys.maxunicode))), "\U00011f50"]
+    batch = [*texts, *(f"a  {numeral}{numeral}1" for numeral in numerals), "½", "", f"² 1{control}1 ½"]
+    for parse_special in (False, True):
+        assert rows(*tokenizer.encode_batch(batch, parse_special)) == reference(content, batch, parse_special)
+    assert tokenizer.engine == "fastokens"
+
+
 def test_many_overlapping_tokens_keep_the_whole_tokenizer_on_the_reference(tiny, from_json):
     tokenizer = from_json(tiny(added=[{"content": f"|{letter}|"} for letter in "abcdefghijklmnopqrstuvwxyz"]))
     assert "overlap" in tokenizer.engine_note
@@ -105,6 +118,18 @@ def test_the_reference_runs_where_fastokens_cannot_be_imported(tiny, from_json, 
     tokenizer = from_json(tiny())
     assert [tokenizer.encode("as a").tolist()] == reference(tiny(), ["as a"])
     assert "cannot load" in tokenizer.engine_note
+
+
+@pytest.mark.parametrize(("token", "engine"), [("Ą", "fastokens"), ("ñ", "fastokens"), ("Ã", "tokenizers")])
+def test_a_byte_without_a_token_is_dropped_as_the_reference_drops_it(tiny, from_json, rows, token, engine):
+    file = json.loads(tiny())
+    kept = [entry for entry in file["model"]["vocab"] if token not in entry]
+    file["model"]["vocab"] = {entry: index for index, entry in enumerate(kept)}
+    file["model"]["merges"] = [pair for pair in file["model"]["merges"] if token not in pair]
+    content, batch = json.dumps(file), ["a\x04a", "plain", "a\U00040000é"]
+    tokenizer = from_json(content)
+    assert rows(*tokenizer.encode_batch(batch)) == reference(content, batch)
+    assert tokenizer.engine == engine
 
 
 def test_dropout_is_off(tiny, from_json, prose):

@@ -79,6 +79,8 @@ class FastEngine:
             self.refusal = f"fastokens cannot load it ({error})"
         elif self._run([], _PROBES, parse_special, building.result()):
             self._engine = building.result()
+        elif not self.refusal:
+            self.refusal = "fastokens fails on ordinary text with it"
 
     def _run(self, texts: list[str], samples: list[str], parse_special: bool, engine: Any = None) -> Encoded | None:
         """None if fastokens failed. The samples ride in the same call as the texts, and meet the same caches."""
@@ -90,7 +92,7 @@ class FastEngine:
             )
         except UnicodeEncodeError:
             raise
-        except ValueError:  # a limit of its regex engine, met on one of these texts
+        except ValueError:  # one of the texts has a byte without a token, or meets a limit of the regex engine
             return None
         ids, offsets = np.frombuffer(buffers[0], "<u4"), np.frombuffer(buffers[1], "<i8")
         end = offsets[len(texts)]

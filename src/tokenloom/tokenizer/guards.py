@@ -7,6 +7,8 @@ from tokenloom.tokenizer.pipeline import Added, Pipeline
 # A long s, which "'s" matches when case is ignored, and a separator that one regex engine takes for white space.
 RISKY_CHARACTERS = ("\u017f", "\u180e")
 _MOST_RISKY_TOKENS = 16  # each costs a search of every text
+# How a byte-level vocabulary spells each ASCII character.
+_ASCII_TOKENS = {chr(byte): chr(byte if byte > 32 else 256 + byte) for byte in range(127)} | {"\x7f": "\u0121"}
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,11 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
     for setting in ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"):
         if model.get(setting):
             return f"its model sets {setting}"
-    if model.get("unk_token") and sum(len(token) == 1 for token in pipeline.vocab) < 256:
-        return "its model has unknown bytes"
+    # fastokens raises at a byte without a token, where the reference drops it. SmolLM2 lacks six control characters.
+    missing = [character for character, token in _ASCII_TOKENS.items() if token not in pipeline.vocab]
+    incomplete = sum(len(token) == 1 for token in pipeline.vocab) < 256
+    if len(missing) > _MOST_RISKY_TOKENS or (incomplete and model.get("unk_token")):
+        return "its vocabulary lacks some bytes"
     tokens = _risky_tokens(pipeline.added)
     # A token that is matched after normalizing cannot be looked for in the raw text.
     hidden = pipeline.normalizers and any(token.normalized and token.content.strip(" \n\t") for token in tokens)
@@ -45,7 +50,7 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
     needed = sorted(string for string in strings if not any(other in string and other != string for other in strings))
     if hidden or len(needed) > _MOST_RISKY_TOKENS:
         return "its added tokens overlap or match whole words only"
-    return Risks((*RISKY_CHARACTERS, *needed))
+    return Risks((*RISKY_CHARACTERS, *missing, *needed))
 
 
 def _risky_tokens(added: list[Added]) -> list[Added]:

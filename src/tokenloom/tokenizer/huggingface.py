@@ -21,6 +21,7 @@ from tokenloom.tokenizer.base import Encoded, Ids, Tokenizer, flatten, refuse_su
 from tokenloom.tokenizer.cuts import Cuts
 from tokenloom.tokenizer.definition import Definition, json_file
 from tokenloom.tokenizer.fast import FastEngine
+from tokenloom.tokenizer.numerals import NumeralEngine
 from tokenloom.tokenizer.pipeline import Added, Pipeline
 
 # transformers keeps these in its classes, so the files of older models do not name them.
@@ -247,7 +248,14 @@ class HuggingFaceTokenizer(Tokenizer):
             raise self._damaged(error) from error
 
     def _build_fast(self, fastokens: Any) -> Any:
-        return fastokens.Tokenizer.from_json_str(self._pipeline.to_json(decoder=None))
+        if NumeralEngine.suits(self._pipeline):
+            return NumeralEngine(fastokens, self._pipeline, self.vocab_size)
+        # fastokens picks its quick scanners by the plainest spelling of the steps.
+        steps = self._pipeline.pre_tokenizers
+        split = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
+        normalizer = next(iter(self._pipeline.normalizers), None)
+        content = self._pipeline.to_json(normalizer=normalizer, pre_tokenizer=split, decoder=None)
+        return fastokens.Tokenizer.from_json_str(content)
 
     def _damaged(self, error: Exception) -> TokenloomError:
         cause = f"no {error}" if isinstance(error, KeyError) else error

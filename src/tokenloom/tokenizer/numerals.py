@@ -1,0 +1,64 @@
+"""A faster form, for fastokens, of tokenizers that set each numeral apart before splitting as GPT-2 does (SmolLM2).
+
+fastokens has a quick scanner for GPT-2's pattern alone, and is ten times as slow with a Digits step before it. Added
+tokens cut a text exactly as that step does, so each numeral becomes one. A numeral such as "½" may take several ids:
+it gets a stand-in past the vocabulary, which is replaced afterwards.
+"""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array, bounds, expand
+from tokenloom.tokenizer.base import flatten
+from tokenloom.tokenizer.pipeline import Added, Pipeline
+
+
+class NumeralEngine:
+    """Has the one method of a fastokens tokenizer that `FastEngine` calls."""
+
+    @staticmethod
+    def suits(pipeline: Pipeline) -> bool:
+        """For a pipeline that the guards allow. Numerals must not be made by a normalizer or lie in an added token."""
+        return (
+            pipeline.pre_tokenizers[0]["type"] == "Digits"
+            and not pipeline.normalizers
+            and all(digit in pipeline.vocab for digit in "0123456789")
+            and not any(map(str.isnumeric, "".join(token.content for token in pipeline.added)))
+        )
+
+    def __init__(self, fastokens: Any, pipeline: Pipeline, vocab_size: int) -> None:
+        numerals = _other_numerals()
+        added = [
+            *pipeline.added,
+            *(Added(pipeline.vocab[digit], digit) for digit in "0123456789"),
+            *itertools.starmap(Added, enumerate(numerals, vocab_size)),
+        ]
+        content = pipeline.to_json(added_tokens=added, pre_tokenizer=pipeline.pre_tokenizers[-1], decoder=None)
+        self._engine = fastokens.Tokenizer.from_json_str(content)
+        self._first_stand_in = vocab_size
+        self._ids, self._offsets = flatten([self._engine.encode_ordinary(numeral).ids for numeral in numerals])
+
+    def encode_batch_flat(self, texts: list[str], split_special_tokens: bool) -> tuple[Array, Array]:
+        buffers = self._engine.encode_batch_flat(texts, split_special_tokens=split_special_tokens)
+        ids, offsets = np.frombuffer(buffers[0], "<u4"), np.frombuffer(buffers[1], "<i8")
+        places = np.flatnonzero(ids >= self._first_stand_in)
+        if not len(places):
+            return ids, offsets
+        numerals = ids[places] - self._first_stand_in
+        sizes = np.diff(self._offsets)[numerals]
+        run, within = expand(sizes)
+        spelled = self._ids[self._offsets[numerals][run] + within]
+        result = np.insert(np.delete(ids, places), places[run] - run, spelled)
+        return result, offsets + bounds(sizes - 1)[np.searchsorted(places, offsets)]
+
+
+def _other_numerals() -> list[str]:
+    """The reference's numerals beyond ASCII, all in the first two planes. Its Unicode may be newer than Python's."""
+    import tokenizers
+
+    characters = map(chr, itertools.chain(range(0x80, 0xD800), range(0xF900, 0x20000)))
+    text = "x".join(itertools.filterfalse(str.isalpha, characters))
+    pieces = tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str(f"x{text}x")
+    return [piece for piece, _ in pieces if "x" not in piece]
