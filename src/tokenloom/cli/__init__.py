@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ["prepare"]
+COMMANDS = ["prepare", "plan"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

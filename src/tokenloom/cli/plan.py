@@ -1,0 +1,159 @@
+"""`tokenloom plan`: what a run will train on, in 80 columns."""
+
+import textwrap
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenloom.cli.options import Json, takes_recipe
+from tokenloom.cli.output import count, one_line, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan
+    from tokenloom.recipe import Recipe
+
+_WIDTH, _NAME_WIDTH = 80, 16
+_MOST_PERIODS = 10_000
+
+
+@takes_recipe
+def plan(
+    recipe: "Recipe",
+    periods: Annotated[
+        int, typer.Option(metavar="N", min=0, max=_MOST_PERIODS, help="Also count the run in about N equal periods.")
+    ] = 0,
+    as_json: Json = False,
+) -> None:
+    """Count what the run will train on, before it starts."""
+    from tokenloom.cli.plan_progress import rows_counted
+    from tokenloom.inspect.plan import make_plan
+
+    with rows_counted() as progress:
+        result = make_plan(recipe, periods=periods, progress=progress)
+    if as_json:
+        say_json(result)
+        return
+    _say_summary(result)
+    _say_data(result)
+    for phase in result.phases:
+        _say_phase(result, phase)
+    if len(result.phases) > 1:
+        _say_period(result, "The whole run", result.run)
+    for period in result.timeline:
+        _say_period(result, _steps(period), period)
+    _say_left_out(result)
+    if result.warnings:
+        say()
+    for warning in result.warnings:
+        _say_wrapped(f"warning: {warning}")
+
+
+def _say_wrapped(text: str, indent: str = "") -> None:
+    hanging = indent + "  "
+    for line in textwrap.wrap(
+        one_line(text), _WIDTH, initial_indent=indent, subsequent_indent=hanging, break_on_hyphens=False
+    ):
+        say(line)
+
+
+def _number(value: int) -> str:
+    """At most 11 characters: exact below a billion."""
+    for power, letter in ((18, "E"), (15, "P"), (12, "T"), (9, "B")):
+        if value >= 10**power:
+            return f"{value / 10**power:.3f}{letter}"
+    return f"{value:,}"
+
+
+def _name(name: str) -> str:
+    name, half = one_line(name), _NAME_WIDTH // 2 - 1
+    return name if len(name) <= _NAME_WIDTH else f"{name[:half]}..{name[-half:]}"
+
+
+def _share(share: float) -> str:
+    return f"{share:.4%}" if 0 < share < 0.0001 else f"{share:.2%}"
+
+
+def _padding(counts: "Counts") -> str:
+    return f"{counts.padding / max(1, counts.positions):.2%}"
+
+
+def _steps(period: "Period") -> str:
+    return f"Steps {period.first_step:,} to {period.end_step - 1:,}"
+
+
+def _say_summary(plan: "Plan") -> None:
+    served = plan.run.served
+    skipped = f" ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else ""
+    _say_wrapped(
+        f"{count(plan.steps, 'step')}{skipped}, {count(served.targets, 'target')}, {_padding(served)} padding. "
+        f"Shares count {plan.share_of}."
+    )
+
+
+def _say_data(plan: "Plan") -> None:
+    rows = [["source", "split", "layout", "documents", "tokens", "bytes/token"]]
+    for name, source in plan.sources.items():
+        for split, size in source.splits.items():
+            layout = source.layout if source.layout and split == "train" else ""
+            ratio = "-" if size.bytes_per_token is None else f"{size.bytes_per_token:.2f}"
+            rows.append([_name(name), split, layout, _number(size.documents), _number(size.tokens), ratio])
+    say()
+    say("Data")
+    say_table(rows, "<<<>>>", "  ")
+
+
+def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
+    notes = []
+    if phase.pool_asked and any(part.share_asked is not None for part in phase.sources.values()):
+        notes.append(f"The pool is asked for {_share(phase.pool_asked)} and reaches {_share(phase.pool_reached)}.")
+    if plan.epoch_steps:
+        fewest, most = min(plan.epoch_steps), max(plan.epoch_steps)
+        steps = f"{fewest:,} to " * (fewest < most) + count(most, "step")
+        notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
+    elif phase.steps_per_epoch is not None:
+        notes.append(f"An epoch takes about {phase.steps_per_epoch:,.1f} steps.")
+    _say_period(plan, f"{_steps(phase)}, in batches of {phase.batch_size:,} x {plan.seq_len:,}", phase)
+    for note in notes:
+        _say_wrapped(note, "  ")
+
+
+def _say_period(plan: "Plan", title: str, period: "Period") -> None:
+    rows = [["source", "rows", "targets", "asked", "reached", "passes", "padding"]]
+    for name, part in period.sources.items():
+        asked = "pool" if plan.sources[name].pooled else "-"
+        if part.share_asked is not None:
+            asked = _share(part.share_asked)
+        passes = f"{part.passes:.2f}" if part.passes < 1000 else f"{part.passes:.1e}"
+        sizes = _number(part.served.rows), _number(part.served.targets)
+        rows.append([_name(name), *sizes, asked, _share(part.share_reached), passes, _padding(part.served)])
+    if period.empty_rows:
+        rows.append(["(empty rows)", _number(period.empty_rows), "0", "", "", "", _share(1)])
+    if len(rows) > 2:
+        served = period.served
+        rows.append(["(all)", _number(served.rows), _number(served.targets), "", "", "", _padding(served)])
+    say()
+    say(title)
+    say_table(rows, "<>>>>>>", "  ")
+
+
+def _say_left_out(plan: "Plan") -> None:
+    lines = []
+    for name, source in plan.sources.items():
+        if any(number for what, number in source.preparing.items() if what != "records"):
+            lines.append(f"{name}, when preparing: {_listed(source.preparing)}")
+        if source.cut_per_pass:
+            lines.append(f"{name}, in each pass: {_listed(source.cut_per_pass)}")
+        if (part := plan.run.sources.get(name)) and part.served.cropped_rows:
+            cropped = count(part.served.cropped_tokens, "token"), count(part.served.cropped_rows, "row")
+            lines.append("{}, by crop: {} off {}".format(name, *cropped))
+        for key, counts in (("drop_last", source.drop_last), ("skip_steps", source.skip_steps)):
+            if counts.rows:
+                lines.append(f"{name}, by {key}: {count(counts.rows, 'row')} with {count(counts.targets, 'target')}")
+    say()
+    say("Cut or left out" + ": nothing" * (not lines))
+    for line in lines:
+        _say_wrapped(line, "  ")
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{number:,} {what.replace('_', ' ')}" for what, number in counts.items())

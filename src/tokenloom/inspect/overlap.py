@@ -1,0 +1,104 @@
+"""Finds held-out documents that are also trained on, by the hash of their content. It reads no token.
+
+Held-out hashes are taken a bounded number at a time, and the training hashes stream past them.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array, bounds
+from tokenloom.store.shard import CONTENT
+from tokenloom.store.store import Store
+
+# Held-out documents in memory at once, at about 40 bytes each, and documents read at once.
+AT_ONCE, CHUNK = 1 << 21, 1 << 18
+# A table of the hashes' leading bits spares most training documents the binary search.
+_BITS = 24
+
+Split = tuple[str, str]
+"""The names of a source and of one of its splits."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overlap:
+    """One held-out split that has copies in training data."""
+
+    source: str
+    split: str
+    documents: int
+    trained_on: int
+    """Its documents that have a copy in any training store."""
+    by_source: dict[str, int]
+    """Its documents that have a copy in each."""
+    file: str
+    line: int
+    """Where the first of them came from."""
+
+
+def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]) -> list[Overlap]:
+    totals: Counter[Split] = Counter()
+    by_source: dict[Split, Counter[str]] = {split: Counter() for split in held_out}
+    firsts: dict[Split, int] = {}
+    for parts in _loads(held_out):
+        edges = bounds([len(hashes) for _, _, hashes in parts])
+        wanted, place = np.unique(np.concatenate([hashes for _, _, hashes in parts]), return_inverse=True)
+        possible = np.zeros(1 << _BITS, bool)
+        possible[wanted >> (64 - _BITS)] = True
+        anywhere = np.zeros(len(place), bool)
+        for name, store in training.items():
+            hits = _found_in(store, wanted, possible)[place]
+            for (split, _, _), count in zip(parts, np.add.reduceat(hits, edges[:-1]).tolist(), strict=True):
+                by_source[split][name] += count
+            anywhere |= hits
+        for (split, first, hashes), edge in zip(parts, edges.tolist(), strict=False):
+            if len(found := np.flatnonzero(anywhere[edge : edge + len(hashes)])):
+                totals[split] += len(found)
+                firsts.setdefault(split, first + int(found[0]))
+    overlaps = []
+    for split, document in firsts.items():
+        file, line = held_out[split].origin(document)
+        overlaps.append(
+            Overlap(
+                source=split[0],
+                split=split[1],
+                documents=len(held_out[split]),
+                trained_on=totals[split],
+                by_source=dict(+by_source[split]),
+                file=file,
+                line=line,
+            )
+        )
+    return overlaps
+
+
+def _hashes(store: Store) -> Iterator[tuple[int, Array]]:
+    """Consecutive documents: the number of the first, and the hash of each."""
+    for first in range(0, len(store), CHUNK):
+        yield first, store._lookup.column("hashes", np.arange(first, min(first + CHUNK, len(store))))[:, CONTENT].copy()
+
+
+def _loads(held_out: Mapping[Split, Store]) -> Iterator[list[tuple[Split, int, Array]]]:
+    """Small splits share a load, so that the training hashes are not read again for each."""
+    parts, size = [], 0
+    for split, store in held_out.items():
+        for first, hashes in _hashes(store):
+            parts.append((split, first, hashes))
+            size += len(hashes)
+            if size >= AT_ONCE:
+                yield parts
+                parts, size = [], 0
+    if parts:
+        yield parts
+
+
+def _found_in(store: Store, wanted: Array, possible: Array) -> Array:
+    """Whether the store has each of these sorted hashes."""
+    found = np.zeros(len(wanted), bool)
+    for _, hashes in _hashes(store):
+        hashes = hashes[possible[hashes >> (64 - _BITS)]]
+        at = np.minimum(np.searchsorted(wanted, hashes), len(wanted) - 1)
+        found[at[wanted[at] == hashes]] = True
+    return found

@@ -1,0 +1,190 @@
+"""The plan of a run: what its batches will hold, counted exactly and without reading a token."""
+
+import bisect
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tokenloom.arrays import Ints
+from tokenloom.batch.members import Members
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.inspect.overlap import Overlap, find_overlaps
+from tokenloom.inspect.plan_figures import Counts, Part, Period, PhasePlan, Plan, SourcePlan, SplitSize
+from tokenloom.inspect.plan_tally import ROWS, TARGETS, Progress, Tallies
+from tokenloom.order.run import FOREVER, Run, Stretch
+from tokenloom.order.schedule import ONE, POOL, Stage
+from tokenloom.order.stream import EMPTY
+from tokenloom.recipe import RecipeLike, load_recipe
+
+# More passes than this over one source get a warning.
+MANY_PASSES = 4
+
+
+def make_plan(
+    recipe: RecipeLike, *, prepare: bool = True, periods: int = 0, progress: Progress = int, **overrides: Any
+) -> Plan:
+    """The figures equal those counted from the batches that `for` serves to a single rank.
+
+    `overrides` replace keys of the recipe. The timeline gets about `periods` entries. Warnings are not raised but
+    listed in the plan.
+    """
+    recipe = load_recipe(recipe, **overrides)
+    if recipe.steps == "forever":
+        raise TokenloomError("A run with steps: forever has no totals. Say how many steps to plan, with --steps N.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TokenloomWarning)
+        members = Members(recipe, "train", prepare, True)
+    run = members.run
+    if run.steps * max(stage.batch_size for stage in run.stages) * run.seq_len >= FOREVER:
+        raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
+
+    tallies, skips = Tallies(run, progress), sorted(step for step in recipe.skip_steps if step < run.steps)
+    served, skipped, dropped = tallies.zero(), tallies.zero(), tallies.zero()
+    phases, timeline = [], []
+    for stage, stretches in _phases(run):
+        drawn, left_out = tallies.zero(), tallies.zero()
+        end = min(stretches[-1].end, run.steps)
+        for first, last in _periods(run, stage.from_step, end, periods):
+            whole, missing = _count(run, tallies, first, last, skips)
+            drawn, left_out = drawn + whole, left_out + missing
+            if periods:
+                timeline.append(_period(run, [stage], first, last, whole - missing))
+        if run.by_epochs:
+            dropped += sum(map(tallies.of_dropped, stretches))
+        served, skipped = served + drawn - left_out, skipped + left_out
+        phases.append(_phase(run, stage, end, drawn, drawn - left_out))
+
+    total = _period(run, run.stages[: len(phases)], 0, run.steps, served)
+    overlaps = _overlaps(members, total)
+    raised = [str(warning.message) for warning in caught if issubclass(warning.category, TokenloomWarning)]
+    return Plan(
+        steps=run.steps,
+        skipped_steps=len(skips),
+        seq_len=run.seq_len,
+        share_of=recipe.share_of,
+        epoch_steps=[stretch.end - stretch.first for stretch in run.stretches] if run.by_epochs else [],
+        sources={name: _source(members, name, dropped, skipped) for name, _ in recipe.ordered()},
+        run=total,
+        phases=phases,
+        timeline=timeline,
+        overlaps=overlaps,
+        warnings=[*raised, *map(printable, _warnings(members, total, overlaps))],
+    )
+
+
+def _phases(run: Run) -> list[tuple[Stage, list[Stretch]]]:
+    """Those that start before the run ends. A run by epochs has one."""
+    if run.by_epochs:
+        return [(run.stages[0], run.stretches)]
+    return [(stage, [part]) for stage, part in zip(run.stages, run.stretches, strict=True) if part.first < run.steps]
+
+
+def _periods(run: Run, first: int, end: int, periods: int) -> Iterator[tuple[int, int]]:
+    """Cut between `bucket` groups, since shares do not hold inside one."""
+    inner = range(first, end, -(-run.steps // max(1, periods))) if periods else [first]
+    return itertools.pairwise(sorted({run.group(step).start for step in inner} | {end}))
+
+
+def _count(run: Run, tallies: Tallies, first: int, end: int, skips: list[int]) -> tuple[Ints, Ints]:
+    """The tally of steps first:end, and that of the skipped ones among them."""
+    whole, skipped = tallies.zero(), tallies.zero()
+    while first < end:
+        stretch = run.stretches[run.stretch_number(first)]
+        stop = min(end, stretch.end)
+        whole += tallies.of_steps(stretch, first, stop)
+        inside = skips[bisect.bisect_left(skips, first) : bisect.bisect_left(skips, stop)]
+        for _, consecutive in itertools.groupby(enumerate(inside), lambda pair: pair[1] - pair[0]):
+            steps = [step for _, step in consecutive]
+            skipped += tallies.of_steps(stretch, steps[0], steps[-1] + 1)
+        first = stop
+    return whole, skipped
+
+
+def _counts(line: Ints) -> Counts:
+    rows, positions, inputs, targets, *cropped = line.tolist()
+    return Counts(rows, positions, inputs, targets, positions - inputs, *cropped)
+
+
+def _period(run: Run, stages: list[Stage], first: int, end: int, tally: Ints) -> Period:
+    costs = tally[:EMPTY, ROWS if run.recipe.share_of == "rows" else TARGETS].tolist()
+    total, parts = max(1, sum(costs)), {}
+    for name, layout, line, cost in zip(run.names, run.layouts, tally[:EMPTY], costs, strict=True):
+        asked = {stage.shares.get(name, 0) for stage in stages}
+        parts[name] = Part(
+            served=_counts(line),
+            share_asked=asked.pop() / ONE if len(asked) == 1 and run.recipe.sources[name].share is not None else None,
+            share_reached=cost / total,
+            passes=int(line[ROWS]) / layout.rows,
+        )
+    served = _counts(tally.sum(axis=0))
+    return Period(first_step=first, end_step=end, served=served, empty_rows=int(tally[EMPTY, ROWS]), sources=parts)
+
+
+def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> PhasePlan:
+    period, pool = _period(run, [stage], stage.from_step, end, served), run.streams[0]
+    steps_per_epoch = None
+    if run.by_epochs:
+        steps_per_epoch = run.steps / len(run.stretches)
+    elif pool.name == POOL and (rows := int(drawn[pool.sources, ROWS].sum())):
+        steps_per_epoch = (end - stage.from_step) * pool.size / rows
+    return PhasePlan(
+        **vars(period),
+        batch_size=stage.batch_size,
+        pool_asked=stage.shares.get(POOL, 0) / ONE,
+        pool_reached=sum((part.share_reached for part in period.sources.values() if part.share_asked is None), 0.0),
+        steps_per_epoch=steps_per_epoch,
+    )
+
+
+def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
+    source, folder = members.recipe.sources[name], members.folders.get(name)
+    splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
+    if folder is not None:
+        splits = {
+            split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
+            for split, store in folder.stores().items()
+        }
+    number = members.run.names.index(name) if "train" in splits else None
+    member = None if number is None else members.all[number]
+    return SourcePlan(
+        layout=member.options.layout if member else None,
+        pooled=member is not None and source.share is None,
+        splits=splits,
+        rows_per_pass=member.layout.rows if member else 0,
+        preparing=dict(folder.manifest.counts) if folder else {},
+        cut_per_pass={what: count for what, count in member.layout.losses.items() if count} if member else {},
+        drop_last=_counts(dropped[0] * 0 if number is None else dropped[number]),
+        skip_steps=_counts(skipped[0] * 0 if number is None else skipped[number]),
+    )
+
+
+def _overlaps(members: Members, total: Period) -> list[Overlap]:
+    held_out = {
+        (name, split): store
+        for name, folder in members.folders.items()
+        for split, store in folder.stores().items()
+        if split != "train"
+    }
+    used = (member for member in members.all if total.sources[member.name].served.rows)
+    return find_overlaps(held_out, {member.name: member.store for member in used if member.store is not None})
+
+
+def _warnings(members: Members, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
+    run = members.run
+    for member in members.all:
+        part = total.sources[member.name]
+        if not part.served.rows:
+            yield f'Source "{member.name}" gives no row in these steps. Raise its share or the steps, or remove it.'
+        elif part.passes > MANY_PASSES and member.store is not None:
+            remedy = "Shorten the run" if run.recipe.sources[member.name].share is None else "Lower its share"
+            yield f'Source "{member.name}" is repeated: {part.passes:,.2f} passes. {remedy}, or add data.'
+    for stage in run.stages:
+        if stage.from_step >= run.steps:
+            yield f"The phase from step {stage.from_step:,} never starts: the run has {run.steps:,} steps."
+    for overlap in overlaps:
+        where = ", ".join(f'{count:,} in "{name}"' for name, count in overlap.by_source.items())
+        yield (
+            f'Source "{overlap.source}": {overlap.trained_on:,} of {overlap.documents:,} {overlap.split} documents are '
+            f"also training data ({where}). The first is {overlap.file}:{overlap.line}. Remove them from one side."
+        )

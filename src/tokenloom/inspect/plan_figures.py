@@ -1,0 +1,92 @@
+"""What a plan says, as plain data. `dataclasses.asdict` of a Plan is JSON. docs/plan.md explains each figure."""
+
+from dataclasses import dataclass
+
+from tokenloom.inspect.overlap import Overlap
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Some rows, over all ranks. Their `positions` are `inputs` plus `padding`."""
+
+    rows: int
+    positions: int
+    inputs: int
+    targets: int
+    padding: int
+    cropped_rows: int
+    cropped_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """What one source gives to some steps."""
+
+    served: Counts
+    share_asked: float | None
+    """None for a source in the pool, and over phases that ask for different shares."""
+    share_reached: float
+    passes: float
+    """Rows served, over the rows of one pass."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Period:
+    """Steps first_step:end_step, without those in `skip_steps`."""
+
+    first_step: int
+    end_step: int
+    served: Counts
+    """With the empty rows."""
+    empty_rows: int
+    sources: dict[str, Part]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasePlan(Period):
+    batch_size: int
+    pool_asked: float
+    pool_reached: float
+    steps_per_epoch: float | None
+    """The mean over the phase. None where the pool gives it no row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSize:
+    documents: int
+    tokens: int
+    bytes_per_token: float | None
+    """None for synthetic tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourcePlan:
+    layout: str | None
+    """None for a source without a train split."""
+    pooled: bool
+    splits: dict[str, SplitSize]
+    rows_per_pass: int
+    preparing: dict[str, int]
+    """The records read, and those left out for each reason, over all splits."""
+    cut_per_pass: dict[str, int]
+    """What the layout cuts or leaves out, crops aside."""
+    drop_last: Counts
+    skip_steps: Counts
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    steps: int
+    """With the skipped ones, as `len(loader)`."""
+    skipped_steps: int
+    seq_len: int
+    share_of: str
+    epoch_steps: list[int]
+    """The steps of each epoch. Empty for a run by `steps`."""
+    sources: dict[str, SourcePlan]
+    run: Period
+    phases: list[PhasePlan]
+    timeline: list[Period]
+    """The run in consecutive periods, if any were asked for. None of them straddles two phases."""
+    overlaps: list[Overlap]
+    warnings: list[str]

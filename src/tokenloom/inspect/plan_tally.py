@@ -1,0 +1,149 @@
+"""Counts what any steps of a run hold, from lengths and mask runs, without making their batches.
+
+A *tally* has a line for each source, a last one for empty rows, and the columns below. Tallies add and subtract.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tokenloom.arrays import Ints, groups
+from tokenloom.order.run import Run, Stretch
+from tokenloom.order.stream import EMPTY, Rows, Stream
+from tokenloom.order.windows import Windows
+
+ROWS, POSITIONS, INPUTS, TARGETS, CROPPED_ROWS, CROPPED_TOKENS = range(6)
+# Rows in memory at once.
+CHUNK = 1 << 16
+
+Progress = Callable[[int], object]
+"""Is told of each further number of rows that had to be gone through one by one."""
+
+
+class Tallies:
+    def __init__(self, run: Run, progress: Progress) -> None:
+        self._run, self._progress = run, progress
+        self._streams = [_StreamTallies(self, stream, run.seq_len, progress) for stream in run.streams]
+        self._crops = {
+            source: layout
+            for source, layout in enumerate(run.layouts)
+            if isinstance(layout, Windows) and not layout.steady
+        }
+
+    def zero(self) -> Ints:
+        return np.zeros((len(self._run.names) + 1, 6), np.int64)
+
+    def of_steps(self, stretch: Stretch, first: int, end: int) -> Ints:
+        """Steps first:end, all of this stretch."""
+        if self._run.recipe.bucket is not None:
+            return self._of_buckets(first, end)
+        start, stop = (stretch.start + (step - stretch.first) * stretch.batch_size for step in (first, end))
+        tally = self._of_mix(stretch, start, min(stop, stretch.stop))
+        empty = max(0, stop - stretch.stop)
+        tally[EMPTY, [ROWS, POSITIONS]] = empty, empty * self._run.seq_len
+        return tally
+
+    def of_dropped(self, stretch: Stretch) -> Ints:
+        """The rows after the stretch's last step, which `drop_last` leaves out."""
+        return self._of_mix(stretch, stretch.start + (stretch.end - stretch.first) * stretch.batch_size, stretch.stop)
+
+    def of_rows(self, rows: Rows, widths: Ints | int) -> Ints:
+        tally = self.zero()
+        for column, values in ((ROWS, 1), (POSITIONS, widths), (INPUTS, rows.length), (TARGETS, rows.targets)):
+            np.add.at(tally[:, column], rows.source, values)
+        for source, at in groups(rows.source) if self._crops else ():
+            if source in self._crops:
+                cuts = self._crops[source].cuts(rows.passes[at], rows.row[at])[1]
+                tally[source, [CROPPED_ROWS, CROPPED_TOKENS]] = np.count_nonzero(cuts), cuts.sum()
+        self._progress(len(rows))
+        return tally
+
+    def _of_mix(self, stretch: Stretch, start: int, stop: int) -> Ints:
+        """A mix keeps the order within each stream, so its cursors at both ends say which rows lie between."""
+        tally = self.zero()
+        if start < stop:
+            for stream, *places in zip(self._streams, stretch.mix.places(start), stretch.mix.places(stop), strict=True):
+                tally += stream.between(*places)
+        return tally
+
+    def _of_buckets(self, first: int, end: int) -> Ints:
+        """A batch's width depends on every row of its group, so only a replay gives the padding."""
+        tally = self.zero()
+        while first < end:
+            size = self._run.stretches[self._run.stretch_number(first)].batch_size
+            steps = self._run.plan(first, min(CHUNK, (end - first) * size))
+            low, high = first - steps.first, min(end, steps.end) - steps.first
+            tally += self.of_rows(steps.rows[low * size : high * size], np.repeat(steps.widths[low:high], size))
+            first = steps.end
+        return tally
+
+
+class _StreamTallies:
+    """The tally of any places of one stream, with every row `seq_len` wide."""
+
+    def __init__(self, tallies: Tallies, stream: Stream, seq_len: int, progress: Progress) -> None:
+        self._tallies, self._stream, self._seq_len, self._progress = tallies, stream, seq_len, progress
+        self._steady = all(layout.steady for layout in stream.layouts)
+        self._even = all(layout.even and not layout.documents.masked for layout in stream.layouts)
+
+    def between(self, start: int, stop: int) -> Ints:
+        size = self._stream.size
+        first, last = -(-start // size), stop // size
+        if first > last:
+            return self._within_pass(start, stop)
+        tally = self._within_pass(start, first * size) + self._within_pass(last * size, stop)
+        if first == last:
+            return tally
+        if self._steady:
+            return tally + (last - first) * self._whole_pass
+        return tally + self._replay(first * size, last * size, shuffled=False)
+
+    @functools.cached_property
+    def _whole_pass(self) -> Ints:
+        size = self._stream.size
+        return self._of_even_rows(0, size) if self._even else self._replay(0, size, shuffled=False)
+
+    def _within_pass(self, start: int, stop: int) -> Ints:
+        if start == stop:
+            return self._tallies.zero()
+        return self._of_even_rows(start, stop) if self._even else self._replay(start, stop, shuffled=True)
+
+    def _replay(self, start: int, stop: int, shuffled: bool) -> Ints:
+        """Whole passes hold the same rows in any order, and the stored one is the fastest."""
+        tally = self._tallies.zero()
+        for chunk in _chunks(start, stop):
+            tally += self._tallies.of_rows(self._stream.rows(*chunk, shuffled), self._seq_len)
+        return tally
+
+    def _of_even_rows(self, start: int, stop: int) -> Ints:
+        """Within one pass. All rows of a source are alike but its last, whose place the inverse permutation gives."""
+        stream = self._stream
+        number, low = divmod(start, stream.size)
+        high = low + stop - start
+        rows = self._rows_of_sources(number, low, high)
+        places = stream.order(np.full(len(rows), number), stream.edges[1:] - 1, inverse=True)
+        usual, last = np.array([layout.even for layout in stream.layouts]).T
+        targets = rows * usual - ((low <= places) & (places < high)) * (usual - last)
+        tally = self._tallies.zero()
+        tally[stream.sources, : TARGETS + 1] = np.column_stack([rows, rows * self._seq_len, targets, targets])
+        return tally
+
+    def _rows_of_sources(self, number: int, low: int, high: int) -> Ints:
+        """How many of the places low:high of a pass each source has."""
+        stream = self._stream
+        if len(stream.layouts) == 1 or not stream.shuffle:
+            return np.diff(np.clip(stream.edges, low, high))
+        if 2 * (high - low) > stream.size:
+            outside = self._rows_of_sources(number, 0, low) + self._rows_of_sources(number, high, stream.size)
+            return np.diff(stream.edges) - outside
+        before: Ints = np.zeros_like(stream.edges)
+        for start, stop in _chunks(low, high):
+            rows = stream.order(np.full(stop - start, number), np.arange(start, stop))
+            before += np.searchsorted(np.sort(rows), stream.edges)
+            self._progress(stop - start)
+        return np.diff(before)
+
+
+def _chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    return ((first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))
