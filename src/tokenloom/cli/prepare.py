@@ -65,7 +65,7 @@ def _targets(sources: "Sources", out: Path | None) -> dict[str, Path]:
     names, out = sources.stored(), out.expanduser()
     if not names:
         raise TokenloomError("Synthetic sources have no store, so --out has nothing to write. Leave it out.")
-    if len(names) > 1 and (out / "manifest.json").exists():
+    if len(names) > 1 and (out / "manifest.json").is_file():
         raise TokenloomError(f"{out}: holds one store, and this recipe has {len(names)}. Choose another folder.")
     targets = {name: out / folder_name(name) if len(names) > 1 else out for name in names}
     for target in targets.values():

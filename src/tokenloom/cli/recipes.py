@@ -69,10 +69,7 @@ def _sources(paths: list[str]) -> dict[str, Any]:
     for text in paths:
         path = Path(text)
         inner = sorted(found for found in path.glob("[!.]*") if found.is_dir()) if os.path.isdir(path) else []
-        if os.path.isdir(path) and _is_store(path):
-            stores = [path]
-        else:
-            stores = [found for found in inner if _is_store(found)]
+        stores = [path] if inner and _is_store(path) else list(filter(_is_store, inner))
         if not stores:
             files.append(text)
         for store in stores:

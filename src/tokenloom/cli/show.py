@@ -1,0 +1,78 @@
+"""`tokenloom show`: the rows of one step as text, with where each part came from."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenloom.cli.options import Json, takes_recipe
+from tokenloom.cli.output import count, say_json
+from tokenloom.cli.passages import Style
+from tokenloom.errors import TokenloomError
+
+if TYPE_CHECKING:
+    from tokenloom.inspect.show import ShownRow, ShownStep
+    from tokenloom.recipe import Recipe
+
+
+@takes_recipe
+def show(
+    recipe: "Recipe",
+    step: Annotated[int, typer.Option(metavar="N", help="The step. -1 is the last.")] = 0,
+    rank: Annotated[int, typer.Option(metavar="R", help="Show only the rows of this rank.")] = 0,
+    world_size: Annotated[int, typer.Option(metavar="W", help="The number of ranks.")] = 1,
+    split: Annotated[str, typer.Option("--split", metavar="NAME", help="The split.")] = "train",
+    rows: Annotated[str | None, typer.Option(metavar="LIST", help="Only these rows, such as 0,4-7.")] = None,
+    full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Print what the model sees at one step."""
+    from tokenloom.inspect.show import show_step
+    from tokenloom.loader import Loader
+
+    wanted = None if rows is None else itertools.chain(*map(_range, rows.split(",")))
+    with Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy") as loader:
+        shown = show_step(loader, step, wanted)
+    if as_json:
+        say_json(shown)
+        return
+    for line in _lines(shown, Style.of_stdout(full)):
+        print(line)
+
+
+def _range(text: str) -> range:
+    found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", text)
+    if not (found and (rows := range(int(found[1]), int(found[2] or found[1]) + 1))):
+        raise TokenloomError(f'--rows takes numbers and rising ranges, such as 0,4-7 (got "{text}").')
+    return rows
+
+
+def _lines(shown: "ShownStep", style: Style) -> Iterator[str]:
+    rows, targets = count(shown.num_rows, "row"), count(shown.num_targets, "target")
+    if shown.world_size > 1:
+        rows, targets = f"{rows} on rank {shown.rank} of {shown.world_size}", f"{targets} on all ranks"
+    yield from style.heading(f"Step {shown.step:,} of {shown.split}, epoch {shown.epoch}: {rows}, {targets}", "")
+    if shown.skipped:
+        yield from style.heading("skip_steps leaves this step out.", "")
+    yield style.legend()
+    for row in shown.rows:
+        yield ""
+        yield from style.heading(_title(row, shown.world_size), "")
+        for segment in row.segments:
+            side = f"{segment.side}: " if segment.side else ""
+            place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
+            numbers = f"document {segment.document}, start {segment.start}, count {segment.count}"
+            yield from style.heading(f"{side}{place}  {numbers}", "  ")
+            yield from style.passages(segment.passages, "  | ")
+
+
+def _title(row: "ShownRow", world_size: int) -> str:
+    name = f"row {row.row}"
+    if world_size > 1 and row.global_row is not None:
+        name += f" (global {row.global_row})"
+    if row.source is None:
+        return f"{name}: empty"
+    padding = f", {row.padding:,} padding" if row.padding else ""
+    return f"{name}: {row.source}, {count(row.inputs, 'input')}, {count(row.targets, 'target')}{padding}"

@@ -1,0 +1,203 @@
+"""What was in a batch: each row's segments, where they came from, and their text, trained or not.
+
+All text here is the user's own and is not escaped. Whoever prints it does that.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.batch.batch import Batch
+from tokenloom.batch.fill import IGNORE
+from tokenloom.batch.members import Member
+from tokenloom.batch.segments import Segment
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+
+Decode = Callable[[list[int]], str]
+_BROKEN = "\ufffd"
+# A character has at most four bytes, so at most this many of its tokens lie beyond a cut.
+_REACH = 3
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Consecutive tokens that are all trained, or all not. A character belongs to the token that ends it."""
+
+    text: str
+    trained: bool
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class ShownSegment:
+    """Its passages hold the inputs, and then the last target if that is trained and is not the next segment's input."""
+
+    source: str
+    file: str | None
+    line: int | None
+    document: int
+    start: int
+    count: int
+    side: str | None
+    """In a pair, chosen or rejected."""
+    passages: list[Passage]
+
+
+@dataclass(frozen=True)
+class ShownRow:
+    row: int
+    global_row: int | None
+    """Its place among the rows of all ranks. None for a row that only tops this rank up."""
+    source: str | None
+    """None for an empty row."""
+    inputs: int
+    targets: int
+    padding: int
+    segments: list[ShownSegment]
+
+
+@dataclass(frozen=True)
+class ShownStep:
+    step: int
+    epoch: int
+    split: str
+    rank: int
+    world_size: int
+    skipped: bool
+    """Whether `skip_steps` has it."""
+    num_rows: int
+    """On this rank, shown or not."""
+    num_targets: int
+    """On all ranks."""
+    rows: list[ShownRow]
+
+
+def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> ShownStep:
+    """The loader's format must be `shifted`. `rows` are among those of its rank; None stands for all."""
+    batch = loader[step]
+    sources = batch.sources
+    wanted = []
+    for row in range(len(sources)) if rows is None else rows:
+        if not 0 <= row < len(sources):
+            raise TokenloomError(f"There is no row {row:,}: this rank has rows 0 to {len(sources) - 1:,}.")
+        wanted.append(row)
+    members = {member.name: member for member in loader._maker.members.all}
+    tokenizer = loader.tokenizer
+    by_row = {row: list(found) for row, found in itertools.groupby(batch.segments, lambda segment: segment.row)}
+
+    shown = []
+    for row in dict.fromkeys(wanted):
+        source, length, trained, width = sources[row], 0, 0, 0
+        segments: list[ShownSegment] = []
+        for side, inputs, targets, positions, parts in _sides(batch, row, by_row.get(row, [])):
+            if source is not None:
+                member = members[source]
+                decode = tokenizer.decode if tokenizer is not None and member.store is not None else None
+                segments += _segments(member, decode, side, parts, inputs, targets, positions)
+            length += sum(part.count for part in parts)
+            trained += int(np.count_nonzero(targets != IGNORE))
+            width += len(inputs)
+        place = loader.rank + row * loader.world_size
+        global_row = place if place < batch._chunk.steps.batch_size else None
+        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments))
+    return ShownStep(
+        step=batch.step,
+        epoch=batch.epoch,
+        split=loader._split,
+        rank=loader.rank,
+        world_size=loader.world_size,
+        skipped=batch.step in loader._skipped,
+        num_rows=len(sources),
+        num_targets=batch.num_targets,
+        rows=shown,
+    )
+
+
+def _sides(
+    batch: Batch, row: int, segments: list[Segment]
+) -> Iterator[tuple[str | None, Array, Array, Array, list[Segment]]]:
+    """A row has one side, and a pair two, each with an equal part of the row's segments."""
+    prefixes = [key.removesuffix("input_ids") for key in batch if key.endswith("input_ids")]
+    each = len(segments) // len(prefixes)
+    for number, prefix in enumerate(prefixes):
+        inputs, targets, positions = (
+            np.array(batch[prefix + key][row].tolist()) for key in ("input_ids", "targets", "position_ids")
+        )
+        yield prefix.rstrip("_") or None, inputs, targets, positions, segments[number * each : (number + 1) * each]
+
+
+def _segments(
+    member: Member,
+    decode: Decode | None,
+    side: str | None,
+    parts: list[Segment],
+    inputs: Array,
+    targets: Array,
+    positions: Array,
+) -> Iterator[ShownSegment]:
+    at = 0
+    for number, part in enumerate(parts):
+        end = at + part.count
+        ids = inputs[at:end].tolist()
+        trained = [bool(positions[at] and targets[at - 1] != IGNORE), *(targets[at : end - 1] != IGNORE).tolist()]
+        runs_on = number + 1 < len(parts) and positions[end] != 0
+        if not runs_on and targets[end - 1] != IGNORE:
+            ids.append(int(targets[end - 1]))
+            trained.append(True)
+        edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
+        spans = list(itertools.pairwise(edges))
+        if decode is None:
+            texts = [" " * (start > 0) + " ".join(map(str, ids[start:stop])) for start, stop in spans]
+        else:
+            texts = _texts(decode, ids, edges, *_neighbours(member, part, len(ids)))
+        passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
+        yield ShownSegment(part.source, part.file, part.line, part.document, part.start, part.count, side, passages)
+        at = end
+
+
+def _neighbours(member: Member, part: Segment, size: int) -> tuple[list[int], list[int]]:
+    """A few tokens of the document on each side. The whole of it may be too large to read."""
+    starts, lengths = member.lookup.spans(np.array([part.document]))
+
+    def tokens(start: int, stop: int) -> list[int]:
+        places: Ints = starts[0] + np.arange(max(0, start), min(stop, int(lengths[0])))
+        if not len(places):
+            return []
+        shards, offsets, _ = member.lookup.place(places)
+        return member.lookup.tokens_of(int(shards[0]))[offsets].tolist()
+
+    return tokens(part.start - _REACH, part.start), tokens(part.start + size, part.start + size + _REACH)
+
+
+def _texts(decode: Decode, ids: list[int], edges: list[int], before: list[int], after: list[int]) -> list[str]:
+    """The text between each two edges. All is decoded at once, with the neighbours that complete a cut character."""
+    whole, lead, trail = decode(ids), 0, 0
+    if whole.startswith(_BROKEN) or whole.endswith(_BROKEN):
+        reaches = itertools.product(range(len(before) + 1), range(len(after) + 1))
+        tried = {(a, b): decode(before[len(before) - a :] + ids + after[:b]) for a, b in reaches}
+        (lead, trail), whole = min(tried.items(), key=lambda item: (item[1].count(_BROKEN), sum(item[0])))
+    tokens = before[len(before) - lead :] + ids
+
+    def characters(stop: int) -> int:
+        """How many end within tokens[:stop]. Some decoders spoil a whole run of bytes whose last character is cut."""
+        best = 0
+        for end in range(stop, max(0, stop - _REACH - 1), -1):
+            text = decode(tokens[:end])
+            best = max(best, _shared_length(text, whole))
+            if not text.endswith(_BROKEN):
+                break
+        return best
+
+    cuts = [characters(lead + edge) for edge in edges[:-1]] + [characters(len(tokens)) + 1 if trail else len(whole)]
+    return [whole[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(cuts, max))]
+
+
+def _shared_length(start: str, whole: str) -> int:
+    """How many leading characters are the same."""
+    if whole.startswith(start):
+        return len(start)
+    return next((at for at, (one, other) in enumerate(zip(start, whole, strict=False)) if one != other), len(whole))

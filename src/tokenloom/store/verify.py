@@ -1,0 +1,115 @@
+"""Reads every byte of a store and lists what is damaged. Each part has checksums of its own, so a damaged manifest
+hides nothing else."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.store import npy
+from tokenloom.store.cache import Cache
+from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
+from tokenloom.store.sealed import unseal
+from tokenloom.store.shard import Shard
+
+Part = Literal["manifest", "extents", "shard", "tokenizer", "index"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fault:
+    part: Part
+    folder: Path
+    """The published folder that has it: a store, a shard, a tokenizer or an index."""
+    file: str
+    problem: str
+
+
+@dataclass
+class Verifier:
+    advance: Callable[[int], None] = lambda size: None
+    """Is told the size of each file that was read."""
+    faults: list[Fault] = field(default_factory=list)
+    files: int = 0
+    bytes: int = 0
+
+    def store(
+        self, path: Path, root: Path, shards: Callable[[], Iterable[Path]], tokenizers: Iterable[Path]
+    ) -> Manifest | None:
+        """`shards` and `tokenizers` are the folders to read where the manifest cannot name them."""
+        manifest = self._read("manifest", path, "manifest.json", lambda: read_manifest(path))
+        if manifest is None:
+            self.parts(shards(), tokenizers)
+            return None
+        for name, split in manifest.splits.items():
+            if split.extents is not None:
+                self._array("extents", path, extents_file(manifest, name), split.extents)
+        for name, checksum in {entry.name: entry.checksum for entry in manifest.shards}.items():
+            self._shard(root / "shards" / name, checksum)
+        self._tokenizer(root / "tokenizers" / manifest.tokenizer.fingerprint, manifest.tokenizer)
+        return manifest
+
+    def standalone(self, path: Path) -> Manifest | None:
+        """A store that has its shards and its tokenizer inside it."""
+        return self.store(path, path, lambda: sorted(path.glob("shards/*")), sorted(path.glob("tokenizers/*")))
+
+    def parts(self, shards: Iterable[Path], tokenizers: Iterable[Path]) -> None:
+        """Checks each against its own checksums alone."""
+        for folder in shards:
+            self._shard(folder, None)
+        for folder in tokenizers:
+            self._tokenizer(folder, None)
+
+    def indexes(self, cache: Cache, manifest: Manifest) -> None:
+        for fingerprint in sorted({split.fingerprint for split in manifest.splits.values()}):
+            for folder in sorted(cache.root.glob(f"indexes/{fingerprint}-*")):
+                self._index(folder)
+
+    def _index(self, folder: Path) -> None:
+        path = folder / "index.json"
+        listed = self._read("index", folder, path.name, lambda: unseal(path, dict[str, npy.ArrayInfo])[0])
+        for name, info in (listed or {}).items():
+            self._array("index", folder, f"{name}.npy", info)
+
+    def _shard(self, folder: Path, checksum: str | None) -> None:
+        if (shard := self._read("shard", folder, "shard.json", lambda: Shard.open(folder))) is None:
+            return
+        if checksum not in (None, shard.checksum):
+            self.faults.append(Fault("shard", folder, "shard.json", "it is not the one that the manifest lists"))
+        for name, info in shard.info.arrays.items():
+            self._array("shard", folder, f"{name}.npy", info)
+
+    def _tokenizer(self, folder: Path, listed: TokenizerInfo | None) -> None:
+        own = self._read("tokenizer", folder, "info.json", lambda: unseal(folder / "info.json", TokenizerInfo)[0])
+        if (info := listed or own) is None:
+            return
+        self._array("tokenizer", folder, "token_bytes.npy", info.token_bytes)
+        for name, checksum in info.files.items():
+            data = self._read("tokenizer", folder, f"files/{name}", (folder / "files" / name).read_bytes)
+            if data is not None and xxhash.xxh3_128_hexdigest(data) != checksum:
+                self.faults.append(
+                    Fault("tokenizer", folder, f"files/{name}", "its content does not match its checksum")
+                )
+
+    def _array(self, part: Part, folder: Path, file: str, info: npy.ArrayInfo) -> None:
+        if problem := self._read(part, folder, file, lambda: npy.fault(folder / file, info)):
+            self.faults.append(Fault(part, folder, file, problem))
+
+    def _read(self, part: Part, folder: Path, file: str, read: Callable[[], T]) -> T | None:
+        path = folder / file
+        try:
+            size = path.stat().st_size
+            self.files, self.bytes = self.files + 1, self.bytes + size
+            self.advance(size)
+            return read()
+        except FileNotFoundError:
+            problem = "it is missing"
+        except OSError as error:
+            problem = f"it cannot be read ({error.strerror})"
+        except TokenloomError as error:  # the cause alone: one remedy follows the whole list
+            problem = str(error).removeprefix(f"{path}: ").split(". ")[0]
+        self.faults.append(Fault(part, folder, file, problem))
+        return None
