@@ -133,11 +133,11 @@ class _StreamTallies:
         """How many of the places low:high of a pass each source has."""
         stream = self._stream
         if len(stream.layouts) == 1 or not stream.shuffle:
-            return np.diff(np.clip(stream.edges, low, high))
+            return np.diff(np.minimum(np.maximum(stream.edges, low), high))
         if 2 * (high - low) > stream.size:
             outside = self._rows_of_sources(number, 0, low) + self._rows_of_sources(number, high, stream.size)
             return np.diff(stream.edges) - outside
-        before: Ints = np.zeros_like(stream.edges)
+        before = np.zeros_like(stream.edges)
         for start, stop in _chunks(low, high):
             rows = stream.order(np.full(stop - start, number), np.arange(start, stop))
             before += np.searchsorted(np.sort(rows), stream.edges)
