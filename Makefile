@@ -15,9 +15,9 @@ lint: .venv/.installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# make bench CORPUS=file.jsonl ARGS="load --repeat 5"
+# make bench CORPUS=file.jsonl DATA=folder ARGS="load --repeat 5"
 bench: .venv-bench/.installed
-	@.venv-bench/bin/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(ARGS)
+	@.venv-bench/bin/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -29,6 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--corpus", type=Path, metavar="FILE", help='JSONL with a "text" field')
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl")
     parser.add_argument(
         "--repeat",
         type=int,
@@ -43,6 +44,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no suite {unknown[0]!r}; choose from {', '.join(known)}")
     if arguments.corpus and not arguments.corpus.is_file():
         parser.error(f"--corpus: {arguments.corpus} is not a file")
+    if arguments.data and not arguments.data.is_dir():
+        parser.error(f"--data: {arguments.data} is not a folder")
     if arguments.repeat is not None and arguments.repeat < 1:
         parser.error(f"--repeat must be at least 1, got {arguments.repeat}")
     arguments.suites = arguments.suites or known
@@ -65,14 +68,18 @@ def print_conditions(workspace: Workspace, *, stand_in: bool) -> None:
         print("- This system cannot pin a process to a core, so the suites that ask for one core could use all.")
 
 
-def run_suite(name: str, workspace: Workspace, arguments: argparse.Namespace) -> list[harness.Result]:
+def run_suite(name: str, workspace: Workspace, arguments: argparse.Namespace) -> list[harness.Result] | None:
+    """None if no contestant was asked for."""
     module = importlib.import_module(f"{suites.__name__}.{name}")
     suite = module.build(workspace)
     wanted = [part.lower() for part in arguments.only or [""]]
     contestants = [each for each in suite.contestants if any(part in each.name.lower() for part in wanted)]
     if not contestants:
-        return []
+        return None
     print(f"\n## {name}\n\n{module.__doc__.strip()}", flush=True)
+    if suite.skipped:
+        print(f"\nSkipped: {suite.skipped}\n\n{report.goals_table(suite, [])}", flush=True)
+        return []
     workspace.shared.mkdir()
     results = harness.measure(
         contestants,
@@ -96,16 +103,18 @@ def main() -> int:
         path = arguments.corpus or corpus.write_texts(folder / "stdlib.jsonl", corpus.standard_library_texts())
         workspace = Workspace(
             corpus=path.resolve(),
+            data=arguments.data and arguments.data.resolve(),
             gpt2=gpt2.download(folder / "gpt2"),
             shared=folder / "shared",
+            lasting=folder / "lasting",
             cores=len(os.sched_getaffinity(0)) if harness.can_pin() else os.cpu_count() or 1,
         )
         print_conditions(workspace, stand_in=arguments.corpus is None)
         outcomes = [run_suite(suite, workspace, arguments) for suite in arguments.suites]
-    if not any(outcomes):
+    if all(results is None for results in outcomes):
         print(f"No contestant has {' or '.join(arguments.only)} in its name.", file=sys.stderr)
         return 2
-    return int(any(report.problems(results) for results in outcomes))
+    return int(any(report.problems(results) for results in outcomes if results))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def results_table(suite: Suite, results: Sequence[Result]) -> str:
             continue
         cells = [_with_range(headline, result), *(_number(m, _median(m, result)) for m in suite.metrics[1:])]
         ratio = ""
-        if ours in measured and name != ours:
+        if ours in measured and name != ours and _median(headline, result):
             ratio = f"{_median(headline, measured[ours]) / _median(headline, result):.2f}x"
         rows.append([name, *cells, ratio, f"{result.samples[0].tokens:,}", str(len(result.samples))])
     return _table(header, rows)

@@ -17,6 +17,8 @@ class Sample:
     tokens: int
     peak_bytes: int
     stopped_at: float
+    figures: dict[str, float]
+    """What the trial counted besides its tokens."""
 
 
 class Stopwatch:
@@ -33,9 +35,15 @@ class Stopwatch:
         self._stopped_at = time.monotonic()
         self._peak_bytes = _own_peak_bytes()
 
-    def sample(self, tokens: int) -> Sample:
+    def sample(self, tokens: int, **figures: float) -> Sample:
         seconds = self._stopped_at - self._started_at
-        return Sample(seconds=seconds, tokens=int(tokens), peak_bytes=self._peak_bytes, stopped_at=self._stopped_at)
+        return Sample(
+            seconds=seconds,
+            tokens=int(tokens),
+            peak_bytes=self._peak_bytes,
+            stopped_at=self._stopped_at,
+            figures=figures,
+        )
 
 
 def _own_peak_bytes() -> int:

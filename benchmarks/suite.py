@@ -37,6 +37,11 @@ PEAK_MEMORY = Metric("MB peak", lambda _, sample: sample.peak_bytes / 1e6, min)
 TOKEN_RATE = Metric("M tokens/s", lambda _, sample: sample.tokens / sample.seconds / 1e6, max)
 
 
+def counted(unit: str, figure: str, best: Callable[..., float], digits: int) -> Metric:
+    """One of the `figures` of a sample."""
+    return Metric(unit, lambda _, sample: sample.figures[figure], best, digits)
+
+
 @dataclass(frozen=True)
 class Goal:
     """A bound on a contestant's metric or, with `peers`, on its ratio to the best of them."""
@@ -57,3 +62,5 @@ class Suite:
     """The table compares them on the first."""
     goals: Sequence[Goal]
     one_core: bool = False
+    skipped: str | None = None
+    """Why it cannot run here."""

@@ -9,10 +9,14 @@ from typing import Any
 class Workspace:
     corpus: Path
     """JSONL with a `text` field."""
+    data: Path | None
+    """A folder of real sample data, if one was given."""
     gpt2: Path
     """A folder with the tokenizer's files."""
     shared: Path
     """Where set-up writes. It lasts as long as the suite."""
+    lasting: Path
+    """Where set-up writes what several suites need. It lasts as long as the run."""
     cores: int
 
     def recipe(self, **overrides: Any) -> dict[str, Any]:
