@@ -42,6 +42,20 @@ class Formatter:
         return found | _sequences(pieces, result.shape[2]) if self._flat else found
 
 
+class PairFormatter(Formatter):
+    """Each side's keys under its own prefix, row for row and of equal width."""
+
+    def arrays(self, located: Located, start: int, stop: int, width: int, items: float) -> dict[str, Any]:
+        # A document lies in one shard, so a row that is not empty has exactly two pieces.
+        edges = located.edges[start : stop + 1]
+        found: dict[str, Any] = {}
+        for side, name in enumerate(("chosen", "rejected")):
+            own = Located(located.pieces[edges[0] + side : edges[-1] : 2].copy(), (edges - edges[0]) // 2)
+            arrays = super().arrays(own, 0, stop - start, width, items)
+            found |= {f"{name}_{key}": value for key, value in arrays.items() if key != "num_items_in_batch"}
+        return found
+
+
 def _sequences(pieces: Ints, width: int) -> dict[str, Any]:
     starts = np.cumsum(pieces[:, fill.COUNT]) - pieces[:, fill.COUNT]
     edges = np.append(starts[pieces[:, fill.POSITION] == 0] if len(pieces) else [0], width).astype(np.int32)

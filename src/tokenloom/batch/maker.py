@@ -8,8 +8,8 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
-from tokenloom.batch.fill import IGNORE, TARGETS
-from tokenloom.batch.formats import Formatter
+from tokenloom.batch.fill import COUNT, IGNORE, TARGETS
+from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.tokens import Located, TokenReader
@@ -39,7 +39,8 @@ class Maker:
     def __init__(self, members: Members, rank: int, world_size: int, format: str, tensors: Tensors) -> None:
         self.members, self._rank, self._world_size, self._tensors = members, rank, world_size, tensors
         self._reader = TokenReader(members.all)
-        self._formatter = Formatter(self._reader, format, any(member.layout.isolated for member in members.all))
+        formatter = PairFormatter if members.kind == "pairs" else Formatter
+        self._formatter = formatter(self._reader, format, any(member.layout.isolated for member in members.all))
         self._lock = threading.Lock()
         self._chunks: list[Chunk] = []
 
@@ -103,7 +104,7 @@ class Maker:
         start = (step - chunk.steps.first) * size
         rows = chunk.steps.rows[start : start + size]
         located = self._reader.locate(rows)
-        result = np.empty((3, 1, max(1, int(rows.length.sum()))), np.int64)
+        result = np.empty((3, 1, max(1, int(located.pieces[:, COUNT].sum()))), np.int64)
         self._reader.fill(result, located.pieces, located.edges, labels=False, flat=True)
         targets = result[TARGETS, 0]
         return int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))

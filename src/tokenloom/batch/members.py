@@ -65,6 +65,10 @@ class Members:
         for name, splits in offered.items():
             if self.training and split not in splits and recipe.sources[name].share is not None:
                 raise TokenloomError(f'Source "{name}" has a share, but no train split (found: {", ".join(splits)}).')
+        kinds = {name: self.folders[name].manifest.kind if name in self.folders else "text" for name in offered}
+        self.kind = _common_kind(kinds)
+        if self.kind != "tokens":
+            self.recipe = recipe = recipe.model_copy(update={"share_of": "rows"})
         self.all = [self._member(name, self.folders.get(name)) for name in offered if split in offered[name]]
         self.facts = {member.name: member.facts for member in self.all}
         self.run = Run(recipe, {member.name: member.layout for member in self.all}, self.training, self._cached_totals)
@@ -142,3 +146,16 @@ class Members:
             if dropped:
                 message = f"drop_last leaves out {dropped:,} of the run's {run.stretches[-1].stop:,} rows."
                 warnings.warn(message, TokenloomWarning, stacklevel=4)
+
+
+def _common_kind(kinds: dict[str, str]) -> str:
+    """Text and chat make rows of tokens. Every other kind has batches of its own, and mixes by rows."""
+    found = {"tokens" if kind in ("text", "chat") else kind: name for name, kind in kinds.items()}
+    if len(found) > 1:
+        one, other = list(found.values())[:2]
+        hint = " To train on the chosen side of pairs, set kind: chat." * ("pairs" in found)
+        raise TokenloomError(
+            f'Source "{one}" is {kinds[one]} and "{other}" is {kinds[other]}, which cannot share a batch. '
+            f"Give each its own recipe.{hint}"
+        )
+    return next(iter(found))

@@ -1,31 +1,86 @@
-"""Chooses the encoder for a source."""
+"""Chooses the encoder for a source: by `kind`, by the keys that only one kind takes, or by the first records."""
 
 from pathlib import Path
 from typing import Any
 
 from tokenloom.encode import text
 from tokenloom.encode.base import VERSION, Encoder
-from tokenloom.errors import TokenloomError, nearest
+from tokenloom.encode.chat import shapes
+from tokenloom.encode.chat.choice import choose
+from tokenloom.encode.chat.messages import Tidier
+from tokenloom.errors import BadRecord, TokenloomError, nearest
+from tokenloom.hashing import digest
 from tokenloom.recipe import Source
 from tokenloom.recipe.keys import BATCH_KEYS, ORIGINS
 from tokenloom.tokenizer import Definition
 
 SELECTION_KEYS = ("limit", "dedupe", "holdout", "sample", "max_validation")
+_CONVERSATION_KEYS = ("template", "template_args", "date", "system", "loss", "images", "reasoning")
+# For each kind: the roles that `fields` may name, and the source keys that not every kind takes.
+_KINDS = {
+    "text": (text.ROLES, ()),
+    "chat": (tuple(role for role in shapes.ROLES if role != "rejected"), (*_CONVERSATION_KEYS, "per_turn")),
+    "pairs": (tuple(role for role in shapes.ROLES if role not in ("completion", "label")), _CONVERSATION_KEYS),
+}
 
 
 def settings(source: Source, definition: Definition, base: Path) -> dict[str, Any]:
     """JSON for all but the input that decides what a shard holds. Reads no record and loads no tokenizer."""
     given = {key: value for key, value in source.given().items() if key not in {*BATCH_KEYS, *ORIGINS, *SELECTION_KEYS}}
+    if source.template is not None:
+        given["template"] = digest(choose(source.template, definition, base).sources)
+    if source.date is not None:
+        given["date"] = source.date.isoformat()
     return given | {"tokenizer": definition.fingerprint, "encoder": VERSION}
 
 
 def make_encoder(source: Source, definition: Definition, base: Path, first: list[Any]) -> Encoder:
     """`first` are some of the source's first records, from which the kind and the fields may be detected."""
-    _check_roles(source, "text", text.ROLES)
-    return text.TextEncoder(source, definition, first)
+    kind = source.kind or _detect(source, first)
+    if misfit := _misfit(source, kind):
+        raise TokenloomError(misfit)
+    if kind == "text":
+        return text.TextEncoder(source, definition, first)
+    # Imported here, so that text does not pay for jinja2.
+    from tokenloom.encode.chat.encoder import ChatEncoder
+    from tokenloom.encode.pairs import PairsEncoder
+
+    if kind == "pairs" and source.loss == "all":
+        raise TokenloomError("loss: all would train the prompt of a pair. Use assistant or last.")
+    encoder = (ChatEncoder if kind == "chat" else PairsEncoder)(source, definition, base, first)
+    if kind == "pairs" and source.kind is None:
+        encoder.notes.append("The records are read as pairs. To train on the chosen side alone, set kind: chat.")
+    return encoder
 
 
-def _check_roles(source: Source, kind: str, roles: tuple[str, ...]) -> None:
+def _misfit(source: Source, kind: str) -> str | None:
+    """What the source sets that this kind would ignore."""
+    roles, keys = _KINDS[kind]
     for role in source.fields or {}:
         if role not in roles:
-            raise TokenloomError(f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, roles)}')
+            return f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, roles)}'
+    for key in source.given():
+        if key not in keys and (takers := [name for name, (_, own) in _KINDS.items() if key in own]):
+            return f'"{key}" means nothing to kind: {kind}. Remove it, or set kind: {takers[0]}.'
+    return None
+
+
+def _detect(source: Source, first: list[Any]) -> str:
+    possible = [kind for kind in _KINDS if _misfit(source, kind) is None]
+    if len(possible) == 1:
+        return possible[0]
+    fields = {role: spec for role, spec in (source.fields or {}).items() if role in shapes.ROLES}
+    finder = shapes.Shapes(fields, Tidier(False, False), None, False)
+    seen: set[str] = set()
+    for record in first:
+        try:
+            found = finder.find(record)
+        except BadRecord:
+            continue
+        if found.is_chat:
+            seen.add("pairs" if found.is_pair and "pairs" in possible else "chat")
+        if text.guess_field(record) and "text" in possible:
+            seen.add("text")
+    if len(seen) > 1:
+        raise TokenloomError(f"its records can be read as {' or as '.join(sorted(seen))}. Set kind to one of these.")
+    return next(iter(seen), possible[0] if possible else "chat" if fields else "text")

@@ -1,5 +1,6 @@
 """kind: text. One field of each record is one document, with BOS before it and EOS after it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,14 +35,19 @@ def guess_field(record: Any) -> str | None:
     return names[0] if len(record) == len(names) == 1 else None
 
 
+def _agreed_field(first: list[Any]) -> str | None:
+    """The field that most records point to, so that a stray one such as {"error": "..."} decides nothing."""
+    guesses = Counter(map(guess_field, first))
+    return next((name for name, count in guesses.items() if 2 * count > len(first)), None)
+
+
 class TextEncoder:
     kind, masked, python_bound = "text", False, False
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)
         given = (source.fields or {}).get("text")
-        guesses = {guess_field(record) for record in first} - {None}
-        spec = given or (guesses.pop() if len(guesses) == 1 else None) or "text"
+        spec = given or _agreed_field(first) or "text"
         self.detected: object = spec
         self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
         self._field = Field(spec, "text")

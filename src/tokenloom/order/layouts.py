@@ -6,6 +6,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.order.concat import Concat
 from tokenloom.order.layout import Layout, Setting
 from tokenloom.order.pack import Pack, PackInBlocks
+from tokenloom.order.pairs import Pairs
 from tokenloom.order.random import Random
 from tokenloom.order.windows import Windows
 from tokenloom.recipe import Crop, Source
@@ -22,6 +23,11 @@ class Options:
 
     @classmethod
     def of(cls, name: str, source: Source, kind: str, training: bool, augment: bool) -> "Options":
+        if kind == "pairs":
+            for key, value in source.given().items():
+                if key in ("layout", "isolate", "crop") or (key, value) == ("overflow", "split"):
+                    raise TokenloomError(f'Source "{name}": a pair is one row, so {key}: {value} cannot be. Remove it.')
+            return cls("pairs", True, source.overflow or "drop", None)
         layout = source.layout or ("concat" if kind == "text" else "pack")
         whole = layout in ("pack", "windows")
         wrong = None
@@ -41,6 +47,8 @@ class Options:
 
 
 def make_layout(setting: Setting, options: Options, bos_id: int | None) -> Layout:
+    if options.layout == "pairs":
+        return Pairs(setting, options.overflow)
     if options.layout == "concat":
         return Concat(setting, options.isolate)
     if options.layout == "random":

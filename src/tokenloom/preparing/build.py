@@ -53,7 +53,8 @@ class Builder:
         if not missing:
             return
         size = sum(task.size for task in missing)
-        records = sum(read.count_records(item.records) for task in missing for item in task.inputs if not item.file)
+        in_memory = [item for task in missing for item in task.inputs if not (item.file or item.cut)]
+        records = sum(read.count_records(item.records) for item in in_memory)
         with (
             contextlib.closing(Workers(self._work, size + 1024 * records)) as self._workers,
             contextlib.closing(Progress(self._job.name, size or records, bool(size))) as self._progress,
@@ -80,8 +81,10 @@ class Builder:
                 self._stop.wait(0.1)
         except _Stopped:
             pass
-        except BaseException:
+        except BaseException as error:
             self._stop.set()
+            if isinstance(error, TokenloomError):  # half a record is no fault of a file that is being written
+                _check_unchanged(task)
             raise
         return False
 
@@ -106,12 +109,11 @@ class Builder:
                         size, blocks, lines = size + done.size, blocks + 1, lines + done.lines
                         upcoming = next(results, None)
                     writer.finish(blocks, lines, last=upcoming is None)
-                    for item in task.inputs:
-                        if item.file and item.signature:
-                            check_unchanged(item.file, item.signature)
+                    _check_unchanged(task)
                     publish(folder, cache.shard(task.shard_name(number)))
                 self.built += 1
-                if upcoming is None:
+                # After a repair, the shards beyond the one that was withdrawn are still there.
+                if upcoming is None or (cache.shard(task.shard_name(number + 1)).is_dir() and task.is_done(cache)):
                     return
 
     def _start(self, writer: ShardWriter) -> None:
@@ -152,19 +154,29 @@ class Builder:
                 future.cancel()
 
     def _write(self, task: Task, place: int, result: Result, writer: ShardWriter) -> None:
-        bad, dropped = list(result.problems), []
+        bad, dropped, changed = list(result.problems), [], []
         for piece in self._work.pieces(result):
             if self._stop.is_set():
                 raise _Stopped
             bad += [(int(result.lines[record]), why) for record, why in piece.problems]
             dropped += [(int(result.lines[record]), why) for record, why in piece.dropped]
+            changed += [(int(result.lines[record]), why) for record, why in piece.changed]
             writer.add(piece, place, result.lines[piece.records])
         if bad and self._job.source.on_error == "stop":
             line, why = min(bad)
             item = task.inputs[place]
             if item.file and task.portion:
                 line += read.lines_before(item.file, self._job.reader.options, task.portion)
-            raise TokenloomError(f"{item.name}:{line}: {why} To leave such records out, set on_error: skip.")
+            name = item.name if item.file else f'Source "{self._job.name}": {item.name}'
+            raise TokenloomError(f"{name}:{line}: {why} To leave such records out, set on_error: skip.")
         writer.leave_out(place, bad + dropped)
-        writer.counts.update(records=result.records, filtered=result.filtered, skipped=len(bad), dropped=len(dropped))
+        writer.leave_out(place, changed, "changed")
+        writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
+        writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
         self.engines.add(result.engine or load(self._job.definition).engine)
+
+
+def _check_unchanged(task: Task) -> None:
+    for item in task.inputs:
+        if item.file and item.signature:
+            check_unchanged(item.file, item.signature)

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import os
 import shlex
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
-from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.recipe import Recipe, RecipeLike, Source, load_recipe
 from tokenloom.store.cache import Cache
 from tokenloom.store.lease import Lease
 from tokenloom.store.publish import write_note
@@ -59,7 +61,7 @@ class Sources:
 
     def store_path(self, name: str) -> Path:
         path = self.recipe._base / Path(self.recipe.sources[name].store or "").expanduser()
-        if not (path / "manifest.json").is_file():
+        if not os.path.isfile(path / "manifest.json"):
             inner = sorted(found.parent.name for found in path.glob("*/manifest.json"))
             remedy = (
                 f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
@@ -76,12 +78,13 @@ class Sources:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
         if not quiet:
-            _warn_of_losses(name, opened.folder)
+            for surprise in _surprises(self.recipe.sources[name], opened.folder):
+                warnings.warn(printable(f'Source "{name}": {surprise}'), TokenloomWarning, stacklevel=3)
         return opened
 
     def open_job(self, job: Job, build: bool = True) -> Opened:
         self.lease.add([job.key, job.definition.fingerprint])
-        hit, built = job.path.is_dir(), 0
+        hit, built = os.path.isdir(job.path), 0  # unlike Path.is_dir, never raises
         if not hit and not build:
             file = self.recipe._file
             command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
@@ -110,12 +113,19 @@ class Sources:
         return builder.built
 
 
-def _warn_of_losses(name: str, folder: Folder) -> None:
+def _surprises(source: Source, folder: Folder) -> Iterator[str]:
+    """What the store lacks or has changed, unasked. Said on every hit too, since another job may have made it."""
     counts = folder.manifest.counts
     if lost := counts.get("skipped", 0) + counts.get("dropped", 0):
         ((file, line, why),) = itertools.islice(folder.left_out(), 1)
-        message = (
-            f'Source "{name}": {lost:,} of {counts["records"]:,} records were left out. The first is {file}:{line}: '
+        yield (
+            f"{lost:,} of {counts['records']:,} records were left out. The first is {file}:{line}: "
             f"{why.rstrip('.')}. `tokenloom prepare --left-out` lists them all."
         )
-        warnings.warn(printable(message), TokenloomWarning, stacklevel=4)
+    if changed := counts.get("changed"):
+        ((file, line, why),) = itertools.islice(folder.left_out("changed"), 1)
+        yield f"{changed:,} of {counts['records']:,} records are not kept whole. The first is {file}:{line}: {why}."
+    if mended := counts.get("mended"):
+        yield f"{mended:,} of {counts['records']:,} records hold half of a surrogate pair, which is read as U+FFFD."
+    if source.sample and (documents := folder.manifest.splits["train"].documents) < source.sample:
+        yield f"sample: {source.sample:,} is more than the {documents:,} documents of train, so it takes them all."

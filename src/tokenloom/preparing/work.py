@@ -17,6 +17,7 @@ from tokenloom.tokenizer import Definition, load
 class Result:
     records: int
     filtered: int
+    mended: int
     lines: Ints
     """Of the records that were given to the encoder."""
     problems: list[tuple[int, str]]
@@ -47,6 +48,7 @@ class Work:
             values, lines = values[:take], lines[:take]
             problems = [problem for problem in problems if problem[0] <= lines[-1]]
         records = len(values) + len(problems)
+        mended = {number for number in parsed.mended if number < len(values)}
         if self.where:
             where, kept = read.Where(self.where), []
             for number, value in enumerate(values):
@@ -56,11 +58,12 @@ class Work:
                 except BadRecord as error:
                     problems.append((int(lines[number]), str(error)))
             values, lines = [values[number] for number in kept], lines[kept]
+            mended.intersection_update(kept)
         filtered = records - len(values) - len(problems)
         if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("text"), read.LongText):
-            return Result(records, filtered, lines, problems, [], "", values)
+            return Result(records, filtered, len(mended), lines, problems, [], "", values)
         pieces = list(self.encoder.encode(values))
-        return Result(records, filtered, lines, problems, pieces, load(self.definition).engine)
+        return Result(records, filtered, len(mended), lines, problems, pieces, load(self.definition).engine)
 
     def pieces(self, result: Result) -> Iterator[Encoded]:
         return iter(result.pieces) if result.streamed is None else self.encoder.encode(result.streamed)

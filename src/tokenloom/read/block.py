@@ -29,6 +29,8 @@ class Records:
     values: list[Any] = field(default_factory=list)
     lines: list[int] | Array = field(default_factory=list)
     problems: list[tuple[int, str]] = field(default_factory=list)
+    mended: list[int] = field(default_factory=list)
+    """Which of the values had half of a surrogate pair, and now have U+FFFD in its place."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ _decode = msgspec.json.Decoder().decode
 
 def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
     """A record or a problem for each text that is not blank."""
-    values, numbers, problems = [], [], []
+    values, numbers, problems, mended = [], [], [], []
     for text, line in zip(texts, lines, strict=False):
         try:
             value = _decode(text)
@@ -28,10 +28,12 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
             if not (text := text.removeprefix(codecs.BOM_UTF8)).strip():  # joined files keep their marks
                 continue
             try:
-                value = _decode_leniently(text)
+                value, changed = _decode_leniently(text)
             except BadRecord as error:
                 problems.append((line, str(error)))
                 continue
+            if changed:
+                mended.append(value := {"text": value} if type(value) is str else value)
         if type(value) is str:
             value = {"text": value}
         elif type(value) is not dict:
@@ -45,7 +47,9 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
         problems = sorted(problems + [(line, TOO_DEEP) for line, bad in zip(numbers, deep, strict=True) if bad])
         values = [value for value, bad in zip(values, deep, strict=True) if not bad]
         numbers = [line for line, bad in zip(numbers, deep, strict=True) if not bad]
-    return Records(values, numbers, problems)
+    marks = set(map(id, mended))
+    places = [place for place, value in enumerate(values) if id(value) in marks] if marks else []
+    return Records(values, numbers, problems, places)
 
 
 def is_json(text: bytes) -> bool:
@@ -56,10 +60,15 @@ def is_json(text: bytes) -> bool:
     return True
 
 
-def _decode_leniently(text: bytes) -> Any:
-    """Also takes what Python's json writes and msgspec refuses (NaN, Infinity, lone surrogates), and raw tabs."""
+def _decode_leniently(text: bytes) -> tuple[Any, bool]:
+    """Also takes what Python's json writes and msgspec refuses (NaN, Infinity, lone surrogates), and raw tabs.
+
+    Returns the value, and whether a lone surrogate in it was replaced.
+    """
     try:
-        return without_surrogates(json.loads(text.decode(), strict=False))
+        written = json.loads(text.decode(), strict=False)
+        value = without_surrogates(written)
+        return value, value is not written and value != written
     except UnicodeDecodeError as error:
         raise BadRecord(not_utf8(text[error.start])) from None
     except RecursionError:

@@ -15,6 +15,7 @@ from tokenloom.read.encoding import without_surrogates
 from tokenloom.read.names import wanted_columns
 
 _ROWS_AT_ONCE = 256
+_MENDED = b"\xc1"  # starts no MessagePack value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class MemoryBlock(Block):
 
     records: list[Any]
     content: bytes
+    mended_lines: frozenset[int]
 
     def digest(self) -> bytes:
         return self.content
@@ -41,26 +43,37 @@ class MemoryBlock(Block):
                 lines.append(line)
             else:
                 problems.append((line, f"the record is of type {type(record).__name__}. Give a dict or a string."))
-        return Records(values, lines, problems)
+        mended = [place for place, line in enumerate(lines) if line in self.mended_lines]
+        return Records(values, lines, problems, mended)
 
 
 def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Block]:
     """Blocks of about `size` bytes, whose lines are record numbers."""
     held, hasher, length, line = list[Any](), xxhash.xxh3_128(), 0, 1
+    mended: list[int] = []
 
     def block() -> Block:
         count = len(held)
         return MemoryBlock(
-            size=length, progress=count, first_line=line, lines=count, records=held, content=hasher.digest()
+            size=length,
+            progress=count,
+            first_line=line,
+            lines=count,
+            records=held,
+            content=hasher.digest(),
+            mended_lines=frozenset(mended),
         )
 
     for record, data in _serialized(records, wanted):
+        if data.startswith(_MENDED):
+            mended.append(line + len(held))
         held.append(record)
         hasher.update(data)
         length += len(data)
         if length >= size:
             yield block()
             held, hasher, length, line = [], xxhash.xxh3_128(), 0, line + len(held)
+            mended.clear()
     if held:
         yield block()
 
@@ -84,8 +97,11 @@ def _serialized(records: Any, wanted: frozenset[str] | None) -> Iterator[tuple[A
             try:
                 data = encode(record)
             except (UnicodeError, OverflowError):
-                record = without_surrogates(record)
-                data = encode(_without_huge_integers(record))
+                try:
+                    data = encode(_without_huge_integers(record))
+                except UnicodeError:
+                    record = without_surrogates(record)
+                    data = _MENDED + encode(_without_huge_integers(record))
         except (TypeError, AttributeError, ValueError, RecursionError, pickle.PicklingError) as error:
             raise TokenloomError(
                 f"records: record {number} cannot be hashed ({error}). Keep only plain data in it."
@@ -159,6 +175,6 @@ def _plain(value: Any) -> Any:
 def _without_huge_integers(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_huge_integers(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_without_huge_integers(item) for item in value]
     return msgspec.msgpack.Ext(3, hex(value).encode()) if type(value) is int and value.bit_length() > 63 else value

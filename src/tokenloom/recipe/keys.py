@@ -1,7 +1,10 @@
 """Every key of a recipe, with its range and default. docs/recipe.md says what each one means."""
 
+import datetime
 import itertools
 import os
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +20,8 @@ def _path_as_text(value: object) -> object:
 def _no_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, not {str(value).lower()}")
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?[eE][0-9]{1,2}", value):
+        return Decimal(value)  # YAML reads 1e6 as text
     return value
 
 
@@ -28,6 +33,7 @@ Share = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, le=1)]
 ORIGINS = ("files", "records", "store", "synthetic")
 # The keys that act when batches are made. All others shape the store.
 BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share"})
+_FILE_KEYS = ("format", "document", "encoding", "delimiter", "columns")
 
 
 class _Keys(BaseModel):
@@ -36,6 +42,8 @@ class _Keys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, given: Any) -> Any:
+        if cls is Source and isinstance(given, str | os.PathLike | list | None):
+            raise ValueError("a source is a map of keys. Write {files: PATH}")
         if isinstance(given, dict):
             for name in given:
                 if name in cls.model_fields:
@@ -81,17 +89,26 @@ class Source(_Keys):
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
 
-    kind: Literal["text"] | None = None
+    kind: Literal["text", "chat", "pairs"] | None = None
     fields: dict[str, str] | None = None
     bos: bool | int | str | None = None
     eos: bool | int | str | None = None
     special_tokens: Literal["text", "parse"] = "text"
 
+    template: Text | None = None
+    template_args: dict[str, Any] | None = None
+    date: datetime.date | None = None
+    system: str | None = None
+    loss: Literal["assistant", "last", "all"] = "assistant"
+    per_turn: bool = False
+    images: Literal["error", "drop"] = "error"
+    reasoning: Literal["keep", "drop"] = "keep"
+
     where: dict[str, Any] | None = None
     limit: Count | None = None
     on_error: Literal["stop", "skip"] = "stop"
     dedupe: bool = False
-    holdout: Annotated[float, Field(ge=0, lt=1)] = 0
+    holdout: Annotated[float, BeforeValidator(_no_flag), Field(ge=0, lt=1)] = 0
     sample: Count | None = None
     max_validation: Count | None = None
 
@@ -110,6 +127,8 @@ class Source(_Keys):
         idle = sorted(given.keys() - BATCH_KEYS - set(origins))
         if idle and self.store is not None:
             raise ValueError(f'"{idle[0]}" was settled when the store was made. Set it in the recipe that makes it')
+        if self.records is not None and (idle := [name for name in _FILE_KEYS if name in given]):
+            raise ValueError(f'"{idle[0]}" says how files are read, and has no effect on records. Remove it')
         if idle and self.synthetic is not None:
             raise ValueError(f'"{idle[0]}" has no effect on synthetic tokens. Remove it')
         return self
@@ -122,7 +141,7 @@ class Recipe(_Keys):
     sources: Annotated[dict[str, Source], Field(min_length=1)]
     seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
     batch_size: Annotated[Count, Field(le=1 << 26)] | None = None
-    seed: int = 0
+    seed: Annotated[int, BeforeValidator(_no_flag)] = 0
     epochs: Count | None = None
     steps: Count | Literal["forever"] | None = None
     drop_last: bool = False
@@ -190,4 +209,4 @@ def _place(steps: tuple[int | str, ...], problem: str, value: Any) -> str:
         if (isinstance(value, dict) and step in value) or (isinstance(value, list | tuple) and isinstance(step, int)):
             value = value[step]  # type: ignore[index]
             path.append(str(step))
-    return ".".join(path + [str(steps[-1])] * (problem == "missing"))
+    return ".".join([*path, str(steps[-1])] if problem == "missing" else path)

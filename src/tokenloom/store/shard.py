@@ -38,6 +38,8 @@ class Encoded:
     """(record, cause and remedy) of bad records."""
     dropped: list[tuple[int, str]] = field(default_factory=list)
     """(record, reason) of records that are sound but give no document."""
+    changed: list[tuple[int, str]] = field(default_factory=list)
+    """(record, what happened to it) of records that are kept, but not whole."""
     counts: dict[str, int] = field(default_factory=dict)
 
 
@@ -69,10 +71,10 @@ class Shard:
         info = self.info.arrays[name]
         return npy.open_array(self.folder / f"{name}.npy", info.dtype, info.shape)
 
-    def left_out(self) -> Iterator[tuple[int, int, str]]:
-        """(file of the task, line, why) of each record that was skipped or dropped."""
-        if "left_out" in self.info.arrays:
-            for line in self.array("left_out").tobytes().splitlines():
+    def left_out(self, name: str = "left_out") -> Iterator[tuple[int, int, str]]:
+        """(file of the task, line, why) of each record that was skipped or dropped; under "changed", kept in part."""
+        if name in self.info.arrays:
+            for line in self.array(name).tobytes().splitlines():
                 yield msgspec.json.decode(line, type=tuple[int, int, str])
 
 
@@ -110,11 +112,11 @@ class ShardWriter:
             self._append(name, piece)
         self.counts.update(encoded.counts)
 
-    def leave_out(self, file: int, records: list[tuple[int, str]]) -> None:
-        """Lists (line, why) of records that give no document."""
+    def leave_out(self, file: int, records: list[tuple[int, str]], name: str = "left_out") -> None:
+        """Lists (line, why) of records that give no document; under "changed", of those kept in part."""
         if records:
             notes = [(file, line, why.encode(errors="backslashreplace").decode()) for line, why in sorted(records)]
-            self._append("left_out", np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
+            self._append(name, np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
 
     def finish(self, blocks: int, lines: int, last: bool) -> None:
         arrays = {name: writer.finish() for name, writer in self._writers.items()}

@@ -49,10 +49,10 @@ class Folder:
     def stores(self) -> dict[str, "Store"]:
         return {split: Store(self, split) for split in sorted(self.manifest.splits, key=lambda s: (s != "train", s))}
 
-    def left_out(self) -> Iterator[tuple[str, int, str]]:
-        """(file, line, why) of each record that was skipped as bad or gave no document."""
+    def left_out(self, name: str = "left_out") -> Iterator[tuple[str, int, str]]:
+        """(file, line, why) of each record that was bad or gave no document; under "changed", was kept in part."""
         for number, entry in enumerate(self.manifest.shards):
-            for file, line, why in Shard.open(self.shard_path(number)).left_out():
+            for file, line, why in Shard.open(self.shard_path(number)).left_out(name):
                 yield self.manifest.files[entry.file + file], entry.line + line, why
 
 
@@ -70,6 +70,13 @@ class Store:
         starts, lengths = self._lookup.spans(self._one(document))
         shard, offset, _ = self._lookup.place(starts)
         return self._lookup.tokens_of(int(shard[0]))[offset[0] : offset[0] + lengths[0]].astype(np.int64)
+
+    def __iter__(self) -> Iterator[Ints]:
+        for first in range(0, len(self), 4096):
+            starts, lengths = self._lookup.spans(np.arange(first, min(first + 4096, len(self))))
+            shards, offsets, _ = self._lookup.place(starts)
+            for shard, offset, length in zip(shards.tolist(), offsets.tolist(), lengths.tolist(), strict=True):
+                yield self._lookup.tokens_of(shard)[offset : offset + length].astype(np.int64)
 
     def __repr__(self) -> str:
         return f"<Store {self._split}: {len(self):,} documents, {self.num_tokens:,} tokens>"
@@ -106,7 +113,8 @@ class Store:
         return self._origins(self._one(document))[0]
 
     def _one(self, document: int) -> Ints:
-        if not -len(self) <= operator.index(document) < len(self):
+        document = operator.index(document)
+        if not -len(self) <= document < len(self):
             raise IndexError(f"document {document} is not among the {len(self):,} of this store")
         return np.array([document % len(self)])
 

@@ -29,5 +29,8 @@ class Synthetic:
     def trained(self, positions: Ints) -> Ints:
         return positions
 
+    def column(self, name: str, documents: Ints) -> Array:
+        raise KeyError(name)
+
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         return np.zeros_like(positions), np.zeros_like(positions), np.full_like(positions, _STOCK)

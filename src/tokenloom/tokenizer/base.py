@@ -93,6 +93,20 @@ class Tokenizer(ABC):
     def encode(self, text: str, parse_special: bool = False) -> Ids:
         return self.encode_batch([text], parse_special)[0]
 
+    def encode_parts(self, parts: list[str]) -> tuple[Ids, Ints]:
+        """As `encode_offsets` of the joined parts, of which every second is a control token and the rest stay text."""
+        ids, offsets, size = [np.zeros(0, np.uint32)], [np.zeros((0, 2), np.int64)], 0
+        for number, part in enumerate(parts):
+            if number % 2:
+                ids.append(np.array([self.control_tokens[part]], np.uint32))
+                offsets.append(np.array([[size, size + len(part)]]))
+            elif part:
+                found, places = self.encode_offsets(part)
+                ids.append(found)
+                offsets.append(places + size)
+            size += len(part)
+        return np.concatenate(ids), np.concatenate(offsets)
+
     def encode_stream(self, chunks: Iterable[str], parse_special: bool = False) -> Iterator[Ids]:
         """The ids of the joined chunks, in parts. Text is held until a place comes where cutting changes no id."""
         for texts in pieces(chunks, self._cuts()):

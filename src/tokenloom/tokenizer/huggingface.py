@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.tokenizer import guards, hub
@@ -160,6 +160,25 @@ class HuggingFaceTokenizer(Tokenizer):
         (encoding,) = self._reference(parse_special).encode_batch([text], add_special_tokens=False)
         return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
 
+    def encode_parts(self, parts: list[str]) -> tuple[Ids, Ints]:
+        """In one call, since what a tokenizer does at the start of a text it does not do after a control token."""
+        refuse_surrogates(parts)
+        spelled = [_hidden(part) if number % 2 else part for number, part in enumerate(parts)]
+        engine, true_ids = self._renamed
+        (encoding,) = engine.encode_batch(["".join(spelled)], add_special_tokens=False)
+        edges = bounds(list(map(len, spelled))), bounds(list(map(len, parts)))
+        offsets = np.interp(np.array(encoding.offsets).reshape(-1, 2), *edges).round().astype(np.int64)
+        return true_ids[encoding.ids], offsets
+
+    @cached_property
+    def _renamed(self) -> tuple[Any, Ids]:
+        """An engine that knows the control tokens only under names that no text has, and its ids' true ones."""
+        engine = self._build(_without_controls(self._pipeline, rename=True))
+        true_ids = np.arange(self.vocab_size + len(self._added), dtype=np.uint32)
+        for token, index in self._added.items():
+            true_ids[engine.token_to_id(_hidden(token) if token in self.control_tokens else token)] = index
+        return engine, true_ids
+
     def decode(self, ids: Sequence[int] | Array) -> str:
         return str(self._reference(True).decode(np.asarray(ids).tolist(), skip_special_tokens=False))
 
@@ -277,17 +296,21 @@ def _with_tokens_of(config: dict[str, Any], pipeline: Pipeline) -> Pipeline:
     return dataclasses.replace(pipeline, added=list(added.values()))
 
 
-def _without_controls(pipeline: Pipeline) -> str:
+def _hidden(token: str) -> str:
+    return f"\uffff {token} \uffff"
+
+
+def _without_controls(pipeline: Pipeline, rename: bool = False) -> str:
     """The tokenizer.json for text in which control strings stay text.
 
     A Unigram model has `</s>` among its own pieces, and finds it in a text even with added tokens turned off. Such
-    pieces get a name that no text has, and keep their place and score.
+    pieces get a name that no text has, and keep their place and score. `rename` does so for every model.
     """
-    if pipeline.model["type"] != "Unigram":
-        return pipeline.to_json()
-    hidden = {t.content: f"\uffff {t.content} \uffff" for t in pipeline.added if t.special}
-    vocab = [(hidden.get(piece, piece), score) for piece, score in _scored(pipeline)]
+    hidden = {t.content: _hidden(t.content) for t in pipeline.added if t.special}
     added = [msgspec.structs.replace(t, content=hidden.get(t.content, t.content)) for t in pipeline.added]
+    if pipeline.model["type"] != "Unigram":
+        return pipeline.to_json(added_tokens=added if rename else pipeline.added)
+    vocab = [(hidden.get(piece, piece), score) for piece, score in _scored(pipeline)]
     return pipeline.to_json(model={**pipeline.model, "vocab": vocab}, added_tokens=added)
 
 

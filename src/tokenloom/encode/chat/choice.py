@@ -1,0 +1,58 @@
+"""Which template a source asks for. On the path of a warm start, so it loads neither jinja2 nor a tokenizer."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenloom.errors import TokenloomError
+from tokenloom.tokenizer import Definition, define
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    """For messages."""
+    sources: dict[str, str]
+    """The text under "default", and perhaps another under "tool_use". Empty for `template: none`."""
+
+
+def builtin() -> Choice:
+    return Choice("the built-in template", {"default": Path(__file__).with_name("builtin.jinja").read_text("utf-8")})
+
+
+def choose(template: str | None, definition: Definition, base: Path) -> Choice:
+    if template is None:
+        return _of_model(definition) or builtin()
+    if template in ("none", "builtin"):
+        return builtin() if template == "builtin" else Choice("template: none", {})
+    if "{{" in template or "{%" in template:
+        return Choice("the recipe's template", {"default": template})
+    path = base / Path(template).expanduser()
+    if path.is_file() and path.name != "tokenizer.json":
+        try:
+            text = path.read_text("utf-8-sig")
+            found = _listed(json.loads(text)["chat_template"]) if path.suffix == ".json" else {"default": text}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise TokenloomError(
+                f"{path}: no chat template can be read from it ({error}). Give a .jinja file."
+            ) from None
+        return Choice(f"the template {template}", found)
+    if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
+        raise TokenloomError(f"template: there is no file {path}. Check the path.")
+    if (choice := _of_model(define(template, base))) is None:
+        raise TokenloomError(
+            f"template: {template} has no chat template. Name a model that has one, a file, or builtin."
+        )
+    return choice
+
+
+def _of_model(definition: Definition) -> Choice | None:
+    listed = json.loads(definition.files.get("tokenizer_config.json", b"{}")).get("chat_template")
+    return Choice(f"the template of {definition.name}", _listed(listed)) if listed else None
+
+
+def _listed(templates: str | list[dict[str, str]]) -> dict[str, str]:
+    found = {"default": templates} if isinstance(templates, str) else {t["name"]: t["template"] for t in templates}
+    if "default" not in found:
+        raise TokenloomError(f"template: none of {', '.join(found)} is the default. Give the file of the one you want.")
+    return {name: found[name] for name in ("default", "tool_use") if name in found}
