@@ -47,7 +47,7 @@ class TextEncoder:
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)
         given = (source.fields or {}).get("text")
-        spec = given or _agreed_field(first) or "text"
+        spec = (_agreed_field(first) or "text") if given is None else given
         self.detected: object = spec
         self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
         self._field = Field(spec, "text")

@@ -93,7 +93,7 @@ def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
         return [("train", "records", records)]
     splits = [(_SPLITS.get(name, str(name)), f"records[{name}]", part) for name, part in records.items()]
     if len({split for split, _, _ in splits}) < len(splits):
-        raise TokenloomError(f"records: more than one of {', '.join(records)} means validation. Keep one.")
+        raise TokenloomError(f"records: more than one of {', '.join(map(str, records))} means validation. Keep one.")
     return splits
 
 

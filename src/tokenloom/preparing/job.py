@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,13 +37,16 @@ class Job:
     @classmethod
     def of(cls, name: str, recipe: Recipe, definition: Definition, cache: Cache) -> "Job":
         source = recipe.sources[name]
-        reader = Reader.of(source, recipe.shard_bytes)
+        try:
+            reader = Reader.of(source, recipe.shard_bytes)
+            Where(source.where or {})
+        except TokenloomError as error:
+            raise TokenloomError(f'Source "{name}": {error}') from None
         inputs = find_inputs(source, recipe._base, reader, Memo(cache))
-        if source.holdout and "validation" in inputs:
-            raise TokenloomError(
-                f'Source "{name}" has both a holdout and validation files ({inputs["validation"][0].name}). Keep one.'
-            )
+        _check_splits(name, source, inputs)
         encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
+        if source.where:
+            encoding["where"] = _ordered_json(source.where)
         selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
         if source.sample:
             selection["seed"] = recipe.seed
@@ -81,7 +85,33 @@ class Job:
             for block in small.blocks(item):
                 if records := block.parse().values[:100]:
                     try:
-                        return [record for record in records if where is None or where.keeps(record)] or records
+                        kept = [record for record in records if where is None or where.keeps(record)]
                     except BadRecord:
-                        return records
+                        kept = []
+                    return (kept or records)[: self.source.limit]
         return []
+
+
+def _check_splits(name: str, source: Source, inputs: dict[str, list[Input]]) -> None:
+    if source.holdout and "validation" in inputs:
+        raise TokenloomError(
+            f'Source "{name}" has both a holdout and validation files ({inputs["validation"][0].name}). Keep one.'
+        )
+    if (source.holdout or source.sample) and "train" not in inputs:
+        raise TokenloomError(
+            f'Source "{name}": {"holdout" if source.holdout else "sample"} takes from train, and there is no such '
+            f"split (found: {', '.join(inputs)}). Remove it, or name the files under files: {{train: ...}}."
+        )
+    if source.max_validation and not (source.holdout or "validation" in inputs):
+        raise TokenloomError(
+            f'Source "{name}": max_validation caps validation, and there is no such split. Set holdout, or remove it.'
+        )
+
+
+def _ordered_json(condition: Any) -> Any:
+    """JSON for a `where`, which may hold dates and sets. Its order decides whether a record is filtered or bad."""
+    if isinstance(condition, Mapping):
+        return [[str(name), _ordered_json(value)] for name, value in condition.items()]
+    if isinstance(condition, list | tuple | set | frozenset):
+        return sorted(map(_ordered_json, condition), key=repr)
+    return condition if isinstance(condition, str | int | float | None) else {"value": repr(condition)}

@@ -60,7 +60,7 @@ class Sources:
         return Job.of(name, self.recipe, self.definition, self.cache)
 
     def store_path(self, name: str) -> Path:
-        path = self.recipe._base / Path(self.recipe.sources[name].store or "").expanduser()
+        path = self.recipe._base / os.path.expanduser(self.recipe.sources[name].store or "")
         if not os.path.isfile(path / "manifest.json"):
             inner = sorted(found.parent.name for found in path.glob("*/manifest.json"))
             remedy = (

@@ -42,13 +42,9 @@ class Work:
 
     def __call__(self, block: read.Block, take: int | None) -> Result:
         """`take` ends the block after this many records."""
-        parsed = block.parse()
+        parsed = block.parse() if take is None else block.parse().first(take)
         values, lines, problems = parsed.values, np.asarray(parsed.lines, np.int64), list(parsed.problems)
-        if take is not None:
-            values, lines = values[:take], lines[:take]
-            problems = [problem for problem in problems if problem[0] <= lines[-1]]
-        records = len(values) + len(problems)
-        mended = {number for number in parsed.mended if number < len(values)}
+        records, mended = len(values) + len(problems), set(parsed.mended)
         if self.where:
             where, kept = read.Where(self.where), []
             for number, value in enumerate(values):

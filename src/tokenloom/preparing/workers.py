@@ -16,6 +16,11 @@ _WORTH_PROCESSES = 24 << 20
 # Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
 _MOST_THREADS = 4
 
+_KILLED = (
+    "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS if it recurs. "
+    "Finished shards are kept."
+)
+
 _work: Work | None = None
 
 
@@ -48,17 +53,17 @@ class Workers:
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
 
     def submit(self, block: Block, take: int | None) -> Future[Result]:
-        return self._pool.submit(_run if self._processes else self._work, block, take)
+        try:
+            return self._pool.submit(_run if self._processes else self._work, block, take)
+        except BrokenExecutor:
+            raise TokenloomError(_KILLED) from None
 
     @staticmethod
     def result(future: Future[Result]) -> Result:
         try:
             return future.result()
         except BrokenExecutor:
-            raise TokenloomError(
-                "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS "
-                "if it recurs. Finished shards are kept."
-            ) from None
+            raise TokenloomError(_KILLED) from None
 
     def close(self) -> None:
         self._pool.shutdown()

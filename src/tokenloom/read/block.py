@@ -31,6 +31,17 @@ class Records:
     problems: list[tuple[int, str]] = field(default_factory=list)
     mended: list[int] = field(default_factory=list)
     """Which of the values had half of a surrogate pair, and now have U+FFFD in its place."""
+    ahead: list[int] | None = None
+    """For each problem, how many values come before it. Given by the formats whose records may share a line."""
+
+    def first(self, count: int) -> "Records":
+        """This many values, at least one, and the problems that come before the last of them."""
+        if self.ahead is None:
+            problems = [problem for problem in self.problems if problem[0] < self.lines[count - 1]]
+        else:
+            problems = [problem for problem, ahead in zip(self.problems, self.ahead, strict=True) if ahead < count]
+        mended = [number for number in self.mended if number < count]
+        return Records(self.values[:count], self.lines[:count], problems, mended)
 
 
 @dataclass(frozen=True, kw_only=True)

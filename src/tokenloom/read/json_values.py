@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+import itertools
 import json
 from collections.abc import Iterable
 from typing import Any
@@ -20,7 +21,9 @@ _decode = msgspec.json.Decoder().decode
 
 def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
     """A record or a problem for each text that is not blank."""
-    values, numbers, problems, mended = [], [], [], []
+    values: list[Any] = []
+    numbers, mended = [], []
+    problems = []  # (values before it, line, cause)
     for text, line in zip(texts, lines, strict=False):
         try:
             value = _decode(text)
@@ -30,26 +33,27 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
             try:
                 value, changed = _decode_leniently(text)
             except BadRecord as error:
-                problems.append((line, str(error)))
+                problems.append((len(values), line, str(error)))
                 continue
-            if changed:
-                mended.append(value := {"text": value} if type(value) is str else value)
+            if changed and isinstance(value, str | dict):
+                mended.append(len(values))
         if type(value) is str:
             value = {"text": value}
         elif type(value) is not dict:
             kind = _KINDS.get(type(value), "a number")
-            problems.append((line, f'the record is {kind}. Write each record as an object, such as {{"text": "..."}}.'))
+            cause = f'the record is {kind}. Write each record as an object, such as {{"text": "..."}}.'
+            problems.append((len(values), line, cause))
             continue
         values.append(value)
         numbers.append(line)
     if _too_deep(values):
-        deep = [_too_deep([value]) for value in values]
-        problems = sorted(problems + [(line, TOO_DEEP) for line, bad in zip(numbers, deep, strict=True) if bad])
-        values = [value for value, bad in zip(values, deep, strict=True) if not bad]
-        numbers = [line for line, bad in zip(numbers, deep, strict=True) if not bad]
-    marks = set(map(id, mended))
-    places = [place for place, value in enumerate(values) if id(value) in marks] if marks else []
-    return Records(values, numbers, problems, places)
+        sound = [not _too_deep([value]) for value in values]
+        before = list(itertools.accumulate(sound, initial=0))
+        problems += [(place, line, TOO_DEEP) for place, line in enumerate(numbers) if not sound[place]]
+        problems = sorted((before[place], line, cause) for place, line, cause in problems)
+        mended = [before[place] for place in mended if sound[place]]
+        values, numbers = list(itertools.compress(values, sound)), list(itertools.compress(numbers, sound))
+    return Records(values, numbers, [problem[1:] for problem in problems], mended, [problem[0] for problem in problems])
 
 
 def is_json(text: bytes) -> bool:

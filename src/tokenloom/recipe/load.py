@@ -10,6 +10,8 @@ from tokenloom.recipe.keys import Recipe
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _LARGEST_FILE = 16 << 20
+_DATA_ENDINGS = (".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".bz2", ".xz")
+_TEXT, _FLAG, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "bool", "merge"))
 
 
 def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
@@ -20,7 +22,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     elif isinstance(recipe, Mapping):
         keys = dict(recipe)
     elif isinstance(recipe, str | os.PathLike):
-        file = Path(recipe).expanduser()
+        file = Path(os.path.expanduser(recipe))
         keys, base = _read(file), file.absolute().parent
     else:
         raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
@@ -29,7 +31,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
         if overrides.get(one) is not None:
             keys.pop(other, None)
     if isinstance(overrides.get("cache_dir"), str | os.PathLike):
-        overrides["cache_dir"] = Path(overrides["cache_dir"]).expanduser().absolute()
+        overrides["cache_dir"] = Path(os.path.expanduser(overrides["cache_dir"])).absolute()
     try:
         result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})
     except TokenloomError as error:
@@ -43,18 +45,37 @@ def _read(file: Path) -> dict[str, Any]:
 
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+            for name, value in node.value:
+                if isinstance(name, yaml.ScalarNode) and name.tag != _MERGE:
+                    name.tag = _TEXT  # a source may be called 2024, and a field no
+                    if name.value == "where":
+                        keep_words(value)
+            return super().construct_mapping(node, deep)
+
+        def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             # YAML would keep the last of two equal keys, and a source would vanish.
-            seen = set()
+            node, seen = super().compose_mapping_node(anchor), set()
             for name, _ in node.value:
                 if isinstance(name, yaml.ScalarNode):
                     if name.value in seen:
-                        raise TokenloomError(f'{file}:{name.start_mark.line + 1}: "{name.value}" is given twice.')
+                        line = name.start_mark.line + 1
+                        raise TokenloomError(f'{file}:{line}: "{name.value}" is given twice. Keep one.')
                     seen.add(name.value)
-            return super().construct_mapping(node, deep)
+            return node
+
+    def keep_words(node: yaml.Node) -> None:
+        """In `language: [en, no]`, YAML would read Norwegian as false."""
+        if isinstance(node, yaml.CollectionNode):
+            for item in node.value:
+                keep_words(item[1] if isinstance(item, tuple) else item)
+        elif node.tag == _FLAG and node.value.lower() not in ("true", "false"):
+            node.tag = _TEXT
 
     try:
-        if file.stat().st_size > _LARGEST_FILE:
-            raise TokenloomError(f"{file}: too large for a recipe. Name data files under sources: {{NAME: {{files}}}}.")
+        if file.stat().st_size > _LARGEST_FILE or file.suffix.lower() in _DATA_ENDINGS:
+            raise TokenloomError(
+                f"{file}: this is data, not a recipe. Name it in one, under sources: {{NAME: {{files: PATH}}}}."
+            )
         keys = yaml.load(file.read_bytes(), Loader)
     except OSError as error:
         raise TokenloomError(f"{file}: cannot read the recipe ({error.strerror}). Check the path.") from None

@@ -25,7 +25,7 @@ class Maps:
 class Atlas:
     """When the process has too many maps, all atlases forget theirs. Those still held are closed once let go."""
 
-    _all: "ClassVar[weakref.WeakSet[Atlas]]" = weakref.WeakSet()
+    _all: ClassVar["weakref.WeakSet[Atlas]"] = weakref.WeakSet()
     _opened = 0
     _lock = threading.Lock()
 

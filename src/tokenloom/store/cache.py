@@ -27,12 +27,15 @@ class Cache:
 
     @classmethod
     def at(cls, cache_dir: str | None, base: Path) -> "Cache":
-        if cache_dir:
-            return cls(base / Path(cache_dir).expanduser())
-        if chosen := os.environ.get("TOKENLOOM_CACHE"):
-            return cls(Path(chosen).expanduser().absolute())
-        system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
-        return cls(Path(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache").expanduser() / "tokenloom")
+        if not (chosen := cache_dir or os.environ.get("TOKENLOOM_CACHE")):
+            system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
+            chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache", "tokenloom")
+        try:
+            return cls((base if cache_dir else Path.cwd()) / Path(chosen).expanduser())
+        except RuntimeError:  # a container's user may have no home
+            raise TokenloomError(
+                f"{chosen}: there is no such home folder. Set cache_dir or TOKENLOOM_CACHE to a full path."
+            ) from None
 
     def store(self, key: str) -> Path:
         return self.root / "stores" / key

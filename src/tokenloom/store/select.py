@@ -22,7 +22,12 @@ class Fates:
     def __init__(self, shards: list[Shard], scratch: Path) -> None:
         self._shards, self._scratch = shards, scratch
         self._bounds = bounds([shard.rows("hashes") for shard in shards]).tolist()
-        self._fates = np.memmap(scratch / "fates", np.uint8, "w+", shape=(self._bounds[-1] + 1,))
+        # Real blocks: a map of a sparse file on a full disk kills the process.
+        with (scratch / "fates").open("wb") as file:
+            for start, stop in itertools.pairwise(self._bounds):
+                file.write(bytes(stop - start))
+            file.write(bytes(1))  # an empty file cannot be mapped
+        self._fates = np.memmap(scratch / "fates", np.uint8, "r+")
 
     def of_shards(self) -> Iterator[Array]:
         for start, stop in itertools.pairwise(self._bounds):
