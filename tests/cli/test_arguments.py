@@ -11,7 +11,7 @@ from tokenloom.cli.recipes import make_recipe as from_arguments
 def test_help_loads_nothing_heavy():
     code = (
         "import sys; from tokenloom.cli import main; assert main(['show', '--help']) == 0; "
-        "assert not {'numpy', 'pydantic', 'numba', 'yaml'} & set(sys.modules)"
+        "assert not {'numpy', 'tokenloom.recipe', 'numba', 'yaml'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 

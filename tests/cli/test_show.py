@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -80,3 +81,28 @@ def test_a_terminal_gets_colour_unless_it_is_refused(show_one, monkeypatch):
 def test_an_ascii_stream_gets_ascii_markers():
     style = Style(width=80, colour=False, encoding="ascii", full=False)
     assert list(style.passages([Passage("é\\}", True, [])], "")) == [r"\{\xe9\\}\}"]
+
+
+def trained_text(segment):
+    return "".join(passage["text"] for passage in segment["passages"] if passage["trained"])
+
+
+@pytest.fixture
+def show_record(run, tmp_path):
+    def show(record):
+        (tmp_path / "a.jsonl").write_text(json.dumps(record) + "\n")
+        return run("show", "a.jsonl", "--tokenizer", "bytes", "--seq-len", 256, "--batch-size", 2, "--json").json
+
+    return show
+
+
+def test_only_the_answer_of_a_chat_is_marked(show_record):
+    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Réponse"}]
+    (segment,) = show_record({"messages": messages})["rows"][0]["segments"]
+    assert "Réponse" in trained_text(segment) and "Question" not in trained_text(segment)
+
+
+def test_a_pair_shows_both_sides(show_record):
+    pair, empty = show_record({"prompt": "Question", "chosen": "Good", "rejected": "Bad"})["rows"]
+    sides = {segment["side"]: trained_text(segment) for segment in pair["segments"]}
+    assert "Good" in sides["chosen"] and "Bad" in sides["rejected"] and not empty["segments"]

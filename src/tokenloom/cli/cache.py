@@ -25,7 +25,7 @@ _NOUNS = {
     "tmp": "temporary folder",
     "locks": "lock",
 }
-_KEY_SHOWN, _NAME_SHOWN, _DAY = 12, 16, 86_400
+_KEY_SHOWN, _NAME_SHOWN, _DAY = 8, 24, 86_400
 
 
 def cache(
@@ -67,7 +67,7 @@ def cache(
     _report(place, pruned, dry_run, as_json)
 
 
-def _describe(store: "CachedStore") -> dict[str, Any]:
+def _describe(store: "CachedStore", in_use: bool | None) -> dict[str, Any]:
     manifest = store.manifest
     return {
         "key": store.key,
@@ -78,6 +78,7 @@ def _describe(store: "CachedStore") -> dict[str, Any]:
         "tokens": manifest and sum(split.tokens for split in manifest.splits.values()),
         "bytes": store.bytes,
         "last_used": datetime.datetime.fromtimestamp(store.last_used).astimezone().isoformat(timespec="seconds"),
+        "in_use": in_use,
         "damaged": manifest is None,
     }
 
@@ -104,7 +105,7 @@ def _list(place: "Cache", as_json: bool) -> None:
         held = leased(place)
     except OSError:  # a lease can be tested only by one who may write
         held = None
-    stores = [_describe(store) | {"in_use": None if held is None else store.key in held} for store in inventory.stores]
+    stores = [_describe(store, None if held is None else store.key in held) for store in inventory.stores]
     items = [item for item in inventory.items if item.area != "locks"]
     if as_json:
         total = sum(item.bytes for item in items)
@@ -113,7 +114,8 @@ def _list(place: "Cache", as_json: bool) -> None:
     say(f"{place.root}: {_summary(items)}")
     rows = [["key", "source", "documents", "size", "last used", "in use"]]
     for store in stores:
-        name = "(damaged)" if store["damaged"] else store["source"]
+        # Sources of many recipes share a name, which their first file tells apart.
+        name = "(damaged)" if store["damaged"] else f"{store['source']} ({Path(store['first_file'] or '').name})"
         name = name if len(name) <= _NAME_SHOWN else name[: _NAME_SHOWN - 3] + "..."
         documents = "?" if store["damaged"] else f"{store['documents']:,}"
         when = store["last_used"][:16].replace("T", " ")

@@ -37,7 +37,7 @@ def reported(command: Callable[..., int | None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("always", TokenloomWarning)
-                warnings.showwarning = warn  # type: ignore[assignment]
+                warnings.showwarning = warn
                 status = command(**arguments) or 0
             sys.stdout.flush()
         except TokenloomError as error:
