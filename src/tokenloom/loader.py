@@ -68,6 +68,9 @@ class Loader:
             "augment": augment,
         }
         self._training, self._steps = members.training, members.run.steps
+        # Even an endless run ends where its tokens could no longer be counted in 64 bits.
+        largest = max(stage.batch_size for stage in members.run.stages) * members.run.seq_len
+        self._end = min(self._steps, (1 << 56) // largest)
         self._skipped = self._recipe.skip_steps if members.training else frozenset()
         self._step, self._finished, self._resumed = 0, False, False
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
@@ -100,12 +103,13 @@ class Loader:
         step = operator.index(step)
         if -self._steps <= step < 0 and self._steps != FOREVER:
             step += self._steps
-        if not 0 <= step < self._steps:
+        if not 0 <= step < self._end:
             raise _NoSuchStep(f"There is no step {step:,}: {self._range()}.")
         return self._maker.deliver(self._maker.make(step))
 
     def __iter__(self) -> Iterator[Batch]:
-        if not self._training and not self._resumed:
+        maker = self._maker
+        if not self._training and (not self._resumed or self._step == self._steps):
             self._step = 0
         elif self._finished:
             raise TokenloomError(
@@ -113,7 +117,7 @@ class Loader:
                 "once or over loader.epoch(e). To serve the same batches again, call loader.seek(0)."
             )
         self._resumed = False
-        return self._serve(self._steps)
+        return self._serve(maker, self._steps)
 
     def epoch(self, epoch: int) -> Iterator[Batch]:
         """Serves one epoch, and moves the loader. After a restore, what was served before is not served again."""
@@ -124,19 +128,19 @@ class Loader:
             first, end = run.stretches[epoch].first, run.stretches[epoch].end
         else:
             bound = 1
-            while bound < min(self._steps, 1 << 32) and maker.epoch(bound) <= epoch:
+            while bound < self._end and maker.epoch(bound) <= epoch:
                 bound *= 2
-            steps = range(min(bound, self._steps))
+            steps = range(min(bound, self._end))
             first, end = (bisect.bisect_left(steps, number, key=maker.epoch) for number in (epoch, epoch + 1))
-            if epoch < 0 or first == self._steps:
+            if epoch < 0 or first == self._end:
                 raise TokenloomError(f"There is no epoch {epoch} within the run's steps. Raise steps.")
         if not (self._resumed and self._step >= first):
-            self._step = first
+            self._step, self._finished = first, False
         self._resumed = self._resumed and self._step >= end
-        return self._serve(end)
+        return self._serve(maker, end)
 
-    def _serve(self, end: int) -> Iterator[Batch]:
-        maker, skipped = self._maker, self._skipped
+    def _serve(self, maker: Maker, end: int) -> Iterator[Batch]:
+        skipped = self._skipped
 
         def served_from(step: int) -> int | None:
             while step in skipped:
@@ -148,6 +152,8 @@ class Loader:
             while (step := served_from(self._step)) is not None:
                 batch = self._maker.deliver(prefetcher.get(step))
                 self._step = step + 1
+                if end == self._steps and served_from(step + 1) is None:  # the caller may never ask for another
+                    self._finished = self._training
                 yield batch
         self._step = max(self._step, end)
         self._finished = self._training and self._step == self._steps
@@ -155,12 +161,12 @@ class Loader:
     def seek(self, step: int) -> None:
         """Makes `step` the next one that is served."""
         step = operator.index(step)
-        if not 0 <= step <= self._steps:
+        if not 0 <= step <= self._end:
             raise _NoSuchStep(f"Cannot seek to step {step:,}: {self._range()}.")
         self._step, self._finished, self._resumed = step, False, True
 
     def _range(self) -> str:
-        return "steps start at 0" if self._steps == FOREVER else f"the run has steps 0 to {self._steps - 1:,}"
+        return f"the run has steps 0 to {self._end - 1:,}"
 
     def state_dict(self) -> dict[str, Any]:
         """A little JSON, the same on every rank. Batches that were prefetched but not served do not count."""

@@ -67,9 +67,9 @@ class Batch(dict[str, Any]):
     def split(self, parts: int) -> "list[Batch]":
         """Micro-batches of consecutive rows. Each keeps `num_items_in_batch`, so their losses add up to the batch's."""
         maker, rows = self._source("split"), self._stop - self._start
-        if not isinstance(parts, int) or not 1 <= parts <= rows:
+        if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
-        edges = [self._start - (-rows * part // parts) for part in range(parts + 1)]
+        edges = [self._start - (-rows * part // int(parts)) for part in range(parts + 1)]
         return [maker.deliver(maker.part(self._chunk, self.step, *edges[at : at + 2])) for at in range(parts)]
 
     def __copy__(self) -> "Batch":
@@ -78,5 +78,7 @@ class Batch(dict[str, Any]):
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not vars(self):  # trainers make these, as type(batch)(items)
+            return Batch, (dict(self),)
         kept = {name: getattr(self, name) for name in _KEPT}
         return Batch, (dict(self),), {"step": self.step, "_maker": None, "_kept": kept}

@@ -58,7 +58,8 @@ class Run:
         self.recipe, self.training, self.seq_len = recipe, training, recipe.seq_len
         self.names, self.layouts = list(layouts), list(layouts.values())
         self.seed, self.bucket = recipe.seed if training else 0, recipe.bucket or 1
-        self.stages = stages(recipe, recipe.batch_size) if training else [Stage(0, recipe.batch_size, {POOL: ONE})]
+        size = recipe.batch_size
+        self.stages = stages(recipe, size, layouts) if training else [Stage(0, size, {POOL: ONE})]
         members: dict[str, dict[int, Layout]] = {}
         for number, (name, layout) in enumerate(layouts.items()):
             own = training and recipe.sources[name].share is not None
@@ -122,7 +123,8 @@ class Run:
         if self.streams[0].name != POOL:
             return 0
         stretch = self.stretches[number]
-        return stretch.mix.places((step - stretch.first) * stretch.batch_size)[0] // self.streams[0].size
+        rows = (step - stretch.first) * stretch.batch_size if POOL in self.stages[number].shares else 0
+        return stretch.mix.places(rows)[0] // self.streams[0].size
 
     def plan(self, step: int, most_rows: int) -> Steps:
         """Whole groups from the one that holds `step`: at least that one, and about `most_rows` rows."""

@@ -1,5 +1,6 @@
 """The shares and the batch size of each phase, checked and made exact."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -20,9 +21,10 @@ class Stage:
     shares: dict[str, int]
 
 
-def stages(recipe: Recipe, batch_size: int) -> list[Stage]:
+def stages(recipe: Recipe, batch_size: int, trained: Container[str]) -> list[Stage]:
+    """`trained` names the sources that have a train split. Only those can be in the pool."""
     asked = {name: source.share for name, source in recipe.ordered() if source.share is not None}
-    pool = [name for name, source in recipe.ordered() if source.share is None]
+    pool = [name for name, source in recipe.ordered() if source.share is None and name in trained]
     if not pool and recipe.steps is None:
         raise TokenloomError("Every source has a share, so there is no epoch. Set steps, or leave one share out.")
     phases = list(recipe.phases)
