@@ -1,0 +1,65 @@
+"""The loader against the reference, over random recipes."""
+
+import random
+
+import order_reference as reference
+import pytest
+from counting import BOS, plain
+
+import tokenloom as tl
+from tokenloom.order import mix, pack, stream, totals
+
+pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Small corpora then have many blocks, windows of blocks, laps and strides, and seeks are not short."""
+    for module in (stream, reference):
+        monkeypatch.setattr(module, "BLOCK_TOKENS", 32)
+        monkeypatch.setattr(module, "BLOCKS_AT_ONCE", 3)
+    monkeypatch.setattr(pack, "BLOCK", 16)
+    monkeypatch.setattr(reference, "PACK_BLOCK", 16)
+    monkeypatch.setattr(totals, "_STRIDE", 4)
+    monkeypatch.setattr(totals, "_LAP", 64)
+    monkeypatch.setattr(mix, "_NEAR", 4)
+
+
+def compare(corpora, seed):
+    recipe, rng = corpora.random_recipe(seed), random.Random(seed)
+    has_validation = any("holdout" in source for source in recipe["sources"].values())
+    for split in ["train", "validation"][: 1 + has_validation]:
+        data = corpora.data(recipe, split)
+        steps = reference.run(recipe, data, split == "train", BOS)
+        world_size = rng.choice([1, 1, 2, 3, 8])
+        rank, format = rng.randrange(world_size), rng.choice(["shifted", "hf", "flat"])
+        arguments = {"split": split, "rank": rank, "world_size": world_size, "format": format, "tensors": "numpy"}
+        if not steps:
+            with pytest.raises(tl.TokenloomError, match="gives no rows" if steps is None else "leaves no step"):
+                tl.Loader(recipe, **arguments)
+            continue
+        loader = tl.Loader(recipe, **arguments)
+        assert len(loader) == len(steps)
+        segmented = any(recipe["sources"][name].get("isolate", True) for name in data)
+        jumps = [loader[rng.randrange(len(steps))] for _ in range(4)]
+        for batch in [*jumps, *loader]:
+            step = steps[batch.step]
+            rows = reference.rows_of_rank(step, rank, world_size)
+            assert plain(batch) == reference.batch(step, rank, world_size, format, segmented)
+            assert batch.num_targets == sum(row.targets for row in step.rows)
+            assert batch.sources == [row.source for row in rows]
+            assert batch.lengths.tolist() == [len(row.cells) for row in rows]
+        for batch in jumps:
+            assert batch.epoch == steps[batch.step].epoch
+            found = [(s.row, s.source, s.document, s.start, s.count) for s in batch.segments]
+            assert found == reference.segments(reference.rows_of_rank(steps[batch.step], rank, world_size))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_batches_equal_the_reference(corpora, seed):
+    compare(corpora, seed)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1110))
+def test_batches_equal_the_reference_across_blocks_and_laps(corpora, small_blocks, seed):
+    compare(corpora, seed)
