@@ -225,7 +225,7 @@ class Loader:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._arguments | {"rank": self.rank, "world_size": self.world_size}
+        arguments: dict[str, Any] = self._arguments | {"rank": self.rank, "world_size": self.world_size}
         arguments["cache_dir"] = self._maker.members.cache.root
         return functools.partial(Loader, **arguments), (self._recipe,), self.state_dict()
 

@@ -46,11 +46,11 @@ def compare(corpora, seed):
             step = steps[batch.step]
             rows = reference.rows_of_rank(step, rank, world_size)
             assert plain(batch) == reference.batch(step, rank, world_size, format, segmented)
+            assert batch.epoch == step.epoch
             assert batch.num_targets == sum(row.targets for row in step.rows)
             assert batch.sources == [row.source for row in rows]
             assert batch.lengths.tolist() == [len(row.cells) for row in rows]
         for batch in jumps:
-            assert batch.epoch == steps[batch.step].epoch
             found = [(s.row, s.source, s.document, s.start, s.count) for s in batch.segments]
             assert found == reference.segments(reference.rows_of_rank(steps[batch.step], rank, world_size))
 

@@ -32,7 +32,7 @@ class Batch(dict[str, Any]):
 
     @property
     def epoch(self) -> int:
-        return int(self._kept["epoch"]) if self._maker is None else self._maker.epoch(self.step)
+        return int(self._kept["epoch"]) if self._maker is None else self._maker.epoch_in(self._chunk, self.step)
 
     @property
     def num_targets(self) -> int:

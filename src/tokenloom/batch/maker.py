@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,6 +31,8 @@ class Chunk:
     located: Located
     widths: list[int]
     targets: list[int]
+    epochs: dict[int, int] = field(default_factory=dict)
+    """Of the steps for which it has been worked out."""
 
 
 class Maker:
@@ -70,6 +72,16 @@ class Maker:
     def epoch(self, step: int) -> int:
         with self._lock:
             return self.members.run.epoch(step)
+
+    def epoch_in(self, chunk: Chunk, step: int) -> int:
+        """An epoch costs a seek of the mix, so it is asked for only where it changes within the chunk."""
+        known, low, high = chunk.epochs, chunk.steps.first, chunk.steps.end - 1
+        while True:
+            known.update({end: self.epoch(end) for end in (low, high) if end not in known})
+            if step in known or known[low] == known[high]:
+                return known.get(step, known[low])
+            middle = (low + high) // 2
+            low, high = (low, middle) if step <= middle else (middle, high)
 
     def _plan(self, step: int) -> Chunk:
         run, ranks = self.members.run, self._world_size
