@@ -10,6 +10,9 @@ from tokenloom.order.stream import EMPTY, Rows
 if TYPE_CHECKING:
     from tokenloom.batch.maker import Chunk, Maker
 
+_KNOWN = ("soft", "teacher_logits", "score")
+_ANSWERS = {"targets", "shift_labels", "labels", "num_items_in_batch", "target", "row_present", *_KNOWN}
+_ANSWERS |= {f"{name}_present" for name in _KNOWN}
 _KEPT = ("epoch", "num_targets", "lengths", "sources")
 
 
@@ -29,6 +32,15 @@ class Batch(dict[str, Any]):
     @property
     def _rows(self) -> Rows:
         return self._chunk.own[self._start : self._stop]
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """The part that goes to the model: all but what its output is compared with."""
+        return {
+            key: value
+            for key, value in self.items()
+            if key.removeprefix("chosen_").removeprefix("rejected_") not in _ANSWERS
+        }
 
     @property
     def epoch(self) -> int:

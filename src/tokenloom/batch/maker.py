@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.choices import ChoiceFormatter
 from tokenloom.batch.fill import COUNT, IGNORE, TARGETS
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
@@ -43,6 +44,9 @@ class Maker:
         self._reader = TokenReader(members.all)
         formatter = PairFormatter if members.kind == "pairs" else Formatter
         self._formatter = formatter(self._reader, format, any(member.layout.isolated for member in members.all))
+        self.choices = ChoiceFormatter(members) if members.kind == "choices" else None
+        if self.choices and format != "shifted":
+            raise TokenloomError(f'format="{format}" is for rows of tokens. Leave it out for kind: choices.')
         self._lock = threading.Lock()
         self._chunks: list[Chunk] = []
 
@@ -58,8 +62,13 @@ class Maker:
 
     def part(self, chunk: Chunk, step: int, start: int, stop: int) -> Batch:
         at = step - chunk.steps.first
-        items = (chunk.targets[at] or 1) / self._world_size
-        batch = Batch(self._formatter.arrays(chunk.located, start, stop, chunk.widths[at], items))
+        if self.choices is None:
+            items = (chunk.targets[at] or 1) / self._world_size
+            batch = Batch(self._formatter.arrays(chunk.located, start, stop, chunk.widths[at], items))
+        else:
+            size = chunk.steps.batch_size
+            whole = None if stop - start == size * self._world_size else chunk.steps.rows[at * size : (at + 1) * size]
+            batch = Batch(self.choices.arrays(chunk.own[start:stop], whole))
         batch.step, batch._maker, batch._chunk, batch._start, batch._stop = step, self, chunk, start, stop
         self._tensors.stage(batch)
         return batch
@@ -112,6 +121,8 @@ class Maker:
         return self.members.vocabulary.token_bytes()
 
     def count_bytes(self, chunk: Chunk, step: int) -> int:
+        if self.choices:
+            raise TokenloomError("num_bytes counts the text under targets, and choices have none.")
         size = chunk.steps.batch_size
         start = (step - chunk.steps.first) * size
         rows = chunk.steps.rows[start : start + size]

@@ -20,6 +20,7 @@ from tokenloom.recipe import Recipe
 from tokenloom.store.lookup import Lookup
 from tokenloom.store.store import Folder, Store
 from tokenloom.store.synthetic import TOKEN, Synthetic
+from tokenloom.tables.source import Tables
 
 # Below this many tokens an index is built faster than it is written.
 _WORTH_KEEPING = 1 << 22
@@ -35,10 +36,13 @@ class Member:
     fingerprint: str
     options: Options
     layout: Layout
+    tables: Tables | None
 
     @property
     def facts(self) -> dict[str, Any]:
         """All about it that decides its rows. Saved states hold these, so they may never change."""
+        if self.tables is not None:
+            return {"data": self.fingerprint[:16], "choice_dropout": self.options.dropout} | self.tables.facts
         crop = self.options.crop
         found = {"data": self.fingerprint[:16], "layout": self.options.layout, "isolate": self.options.isolate}
         return found | {"overflow": self.options.overflow, "crop": crop and [crop.probability, crop.min_remaining]}
@@ -46,13 +50,16 @@ class Member:
 
 class Members:
     def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool) -> None:
-        for key in ("seq_len", "batch_size"):
-            if getattr(recipe, key) is None:
-                raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. Set it.")
+        # Before any work, where the kinds are known already.
+        _require(recipe, "batch_size")
+        if all(source.synthetic or source.kind not in (None, "choices") for source in recipe.sources.values()):
+            _require(recipe, "seq_len")
         self.recipe, self.split, self.training = recipe, split, split == "train"
         self._sources, self._augment = Sources(recipe), augment
         self.cache = self._sources.cache
-        self.folders = {name: self._sources.open(name, build).folder for name in self._sources.stored()}
+        opened = {name: self._sources.open(name, build) for name in self._sources.stored()}
+        self.folders = {name: found.folder for name, found in opened.items()}
+        self._tables = {name: found.tables for name, found in opened.items()}
         self.vocabulary = shared_vocabulary(self._sources.definition, self.folders)
         offered = {name: ["train"] for name, _ in recipe.ordered()}
         offered |= {name: list(folder.manifest.splits) for name, folder in self.folders.items()}
@@ -67,8 +74,7 @@ class Members:
                 raise TokenloomError(f'Source "{name}" has a share, but no train split (found: {", ".join(splits)}).')
         kinds = {name: self.folders[name].manifest.kind if name in self.folders else "text" for name in offered}
         self.kind = _common_kind(kinds)
-        if self.kind != "tokens":
-            self.recipe = recipe = recipe.model_copy(update={"share_of": "rows"})
+        self.recipe = recipe = _for_kind(recipe, self.kind)
         self.all = [self._member(name, self.folders.get(name)) for name in offered if split in offered[name]]
         self.facts = {member.name: member.facts for member in self.all}
         self.run = Run(recipe, {member.name: member.layout for member in self.all}, self.training, self._cached_totals)
@@ -105,7 +111,7 @@ class Members:
                 "Raise seq_len, or set overflow to split, truncate or drop."
             ) from None
         self._report(name, layout, lookup.count)
-        return Member(name, store, lookup, fingerprint, options, layout)
+        return Member(name, store, lookup, fingerprint, options, layout, self._tables.get(name))
 
     def _report(self, name: str, layout: Layout, documents: int) -> None:
         losses, found = layout.losses, []
@@ -159,3 +165,19 @@ def _common_kind(kinds: dict[str, str]) -> str:
             f"Give each its own recipe.{hint}"
         )
     return next(iter(found))
+
+
+def _require(recipe: Recipe, key: str) -> None:
+    if getattr(recipe, key) is None:
+        raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. Set it.")
+
+
+def _for_kind(recipe: Recipe, kind: str) -> Recipe:
+    """The recipe as the order sees it. To the order, a row of choices is one token wide."""
+    for key in sorted(recipe.given().keys() & (("bucket",) if kind == "choices" else ("encoder", "fixed_width"))):
+        needs = "means nothing to" if kind == "choices" else "needs sources of"
+        raise TokenloomError(f'{recipe._file or "recipe"}: "{key}" {needs} kind: choices. Remove it.')
+    if kind == "choices":
+        return recipe.model_copy(update={"share_of": "rows", "seq_len": 1})
+    _require(recipe, "seq_len")
+    return recipe.model_copy(update={"share_of": "rows"}) if kind == "pairs" else recipe

@@ -28,6 +28,8 @@ class Encoder(Protocol):
     """The top-level fields that it reads. None stands for all."""
     python_bound: bool
     """Whether it spends most of its time holding the GIL, so that processes pay where threads do not."""
+    portable: bool
+    """Whether it may run in another process. A user's function may not."""
     notes: list[str]
     """What was detected or assumed."""
     detected: object

@@ -8,10 +8,13 @@ from tokenloom.encode.base import VERSION, Encoder
 from tokenloom.encode.chat import shapes
 from tokenloom.encode.chat.choice import choose
 from tokenloom.encode.chat.messages import Tidier
+from tokenloom.encode.choices import roles
+from tokenloom.encode.choices.encoder import ChoicesEncoder
+from tokenloom.encode.fingerprint import fingerprint
 from tokenloom.errors import BadRecord, TokenloomError, nearest
 from tokenloom.hashing import digest
 from tokenloom.recipe import Source
-from tokenloom.recipe.keys import BATCH_KEYS, ORIGINS
+from tokenloom.recipe.keys import BATCH_KEYS, CHOICE_BATCH_KEYS, ORIGINS
 from tokenloom.tokenizer import Definition
 
 SELECTION_KEYS = ("limit", "dedupe", "holdout", "sample", "max_validation")
@@ -21,6 +24,7 @@ _KINDS = {
     "text": (text.ROLES, ()),
     "chat": (tuple(role for role in shapes.ROLES if role != "rejected"), (*_CONVERSATION_KEYS, "per_turn")),
     "pairs": (tuple(role for role in shapes.ROLES if role not in ("completion", "label")), _CONVERSATION_KEYS),
+    "choices": (roles.ROLES, ("question", "choices", "answer_as", "state_dtype", "state_encoder", *CHOICE_BATCH_KEYS)),
 }
 
 
@@ -29,6 +33,8 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
     given = {key: value for key, value in source.given().items() if key not in {*BATCH_KEYS, *ORIGINS, *SELECTION_KEYS}}
     if source.template is not None:
         given["template"] = digest(choose(source.template, definition, base).sources)
+    if source.state_encoder is not None:
+        given["state_encoder"] = fingerprint(source.state_encoder, "state_encoder")
     if source.date is not None:
         given["date"] = source.date.isoformat()
     return given | {"tokenizer": definition.fingerprint, "encoder": VERSION}
@@ -41,6 +47,10 @@ def make_encoder(source: Source, definition: Definition, base: Path, first: list
         raise TokenloomError(misfit)
     if kind == "text":
         return text.TextEncoder(source, definition, first)
+    if kind == "choices":
+        for key in {"bos", "eos"} & source.given().keys():
+            raise TokenloomError(f'"{key}" means nothing to kind: choices, whose texts the tokenizer wraps. Remove it.')
+        return ChoicesEncoder(source, definition, first)
     # Imported here, so that text does not pay for jinja2.
     from tokenloom.encode.chat.encoder import ChatEncoder
     from tokenloom.encode.pairs import PairsEncoder
@@ -55,10 +65,10 @@ def make_encoder(source: Source, definition: Definition, base: Path, first: list
 
 def _misfit(source: Source, kind: str) -> str | None:
     """What the source sets that this kind would ignore."""
-    roles, keys = _KINDS[kind]
+    known, keys = _KINDS[kind]
     for role in source.fields or {}:
-        if role not in roles:
-            return f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, roles)}'
+        if role not in known:
+            return f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, known)}'
     for key in source.given():
         if key not in keys and (takers := [name for name, (_, own) in _KINDS.items() if key in own]):
             return f'"{key}" means nothing to kind: {kind}. Remove it, or set kind: {takers[0]}.'
@@ -77,7 +87,10 @@ def _detect(source: Source, first: list[Any]) -> str:
             found = finder.find(record)
         except BadRecord:
             continue
-        if found.is_chat:
+        listed = roles.find_roles(record, {}, False)
+        if "choices" in possible and listed.has_choices and listed.fields.keys() & {"question", "state"}:
+            seen.add("choices")
+        elif found.is_chat:
             seen.add("pairs" if found.is_pair and "pairs" in possible else "chat")
         if text.guess_field(record) and "text" in possible:
             seen.add("text")

@@ -42,7 +42,7 @@ def _agreed_field(first: list[Any]) -> str | None:
 
 
 class TextEncoder:
-    kind, masked, python_bound = "text", False, False
+    kind, masked, python_bound, portable = "text", False, False, True
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)

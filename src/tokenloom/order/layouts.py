@@ -8,8 +8,10 @@ from tokenloom.order.layout import Layout, Setting
 from tokenloom.order.pack import Pack, PackInBlocks
 from tokenloom.order.pairs import Pairs
 from tokenloom.order.random import Random
+from tokenloom.order.single import Single
 from tokenloom.order.windows import Windows
 from tokenloom.recipe import Crop, Source
+from tokenloom.recipe.keys import CHOICE_BATCH_KEYS
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,15 @@ class Options:
     isolate: bool
     overflow: str
     crop: Crop | None
+    dropout: float = 0
 
     @classmethod
     def of(cls, name: str, source: Source, kind: str, training: bool, augment: bool) -> "Options":
+        idle = ("layout", "isolate", "crop", "overflow") if kind == "choices" else CHOICE_BATCH_KEYS
+        for key in sorted(source.given().keys() & idle):
+            raise TokenloomError(f'Source "{name}": "{key}" means nothing to kind: {kind}. Remove it.')
+        if kind == "choices":
+            return cls("single", True, "truncate", None, source.choice_dropout if training and augment else 0)
         if kind == "pairs":
             for key, value in source.given().items():
                 if key in ("layout", "isolate", "crop") or (key, value) == ("overflow", "split"):
@@ -47,6 +55,8 @@ class Options:
 
 
 def make_layout(setting: Setting, options: Options, bos_id: int | None) -> Layout:
+    if options.layout == "single":
+        return Single(setting)
     if options.layout == "pairs":
         return Pairs(setting, options.overflow)
     if options.layout == "concat":

@@ -47,6 +47,7 @@ class Reader:
             encoding=source.encoding,
             delimiter=source.delimiter,
             columns=source.columns,
+            quiz=source.kind == "choices",
         )
         return cls(options, min(2 << 20, shard_bytes // 4))
 

@@ -6,19 +6,24 @@ import os
 import shlex
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
+from tokenloom.preparing.tokenizers import stored_tokenizer
 from tokenloom.recipe import Recipe, RecipeLike, Source, load_recipe
 from tokenloom.store.cache import Cache
 from tokenloom.store.lease import Lease
 from tokenloom.store.publish import write_note
 from tokenloom.store.store import Folder, Store
 from tokenloom.tokenizer import Definition, define
+
+if TYPE_CHECKING:
+    from tokenloom.tables.frozen import FrozenEncoder
+    from tokenloom.tables.source import Tables
 
 
 def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
@@ -33,6 +38,7 @@ class Opened:
     hit: bool
     built: int = 0
     """Shards that this process wrote for it."""
+    tables: "Tables | None" = None
 
 
 class Sources:
@@ -44,6 +50,12 @@ class Sources:
     @functools.cached_property
     def definition(self) -> Definition | None:
         return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe._base)
+
+    @functools.cached_property
+    def _frozen(self) -> "FrozenEncoder | None":
+        from tokenloom.tables.frozen import FrozenEncoder
+
+        return None if self.recipe.encoder is None else FrozenEncoder(self.recipe.encoder, self.recipe._base)
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""
@@ -77,8 +89,15 @@ class Sources:
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
+        surprises = _surprises(self.recipe.sources[name], opened.folder)
+        if opened.folder.manifest.kind == "choices":
+            from tokenloom.tables.source import Tables
+
+            tokenizer = functools.partial(stored_tokenizer, opened.folder)
+            tables = Tables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen)
+            opened, surprises = replace(opened, tables=tables), itertools.chain(surprises, tables.surprises())
         if not quiet:
-            for surprise in _surprises(self.recipe.sources[name], opened.folder):
+            for surprise in surprises:
                 warnings.warn(printable(f'Source "{name}": {surprise}'), TokenloomWarning, stacklevel=3)
         return opened
 

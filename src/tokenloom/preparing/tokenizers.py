@@ -37,13 +37,13 @@ class Vocabulary:
         return cls("the recipe", definition, *facts)
 
     def load(self) -> Tokenizer:
-        return load(self.origin if isinstance(self.origin, Definition) else stored_definition(self.origin))
+        return load(self.origin) if isinstance(self.origin, Definition) else stored_tokenizer(self.origin)
 
     def token_bytes(self) -> Array:
         return self.load().token_bytes() if isinstance(self.origin, Definition) else self.origin.token_bytes()
 
 
-def stored_definition(folder: Folder) -> Definition:
+def stored_tokenizer(folder: Folder) -> Tokenizer:
     info, files = folder.manifest.tokenizer, {}
     for name, checksum in info.files.items():
         path = folder.tokenizer_path / "files" / name
@@ -53,7 +53,7 @@ def stored_definition(folder: Folder) -> Definition:
             raise Damaged(path, f"it cannot be read ({error.strerror})") from None
         if xxhash.xxh3_128_hexdigest(files[name]) != checksum:
             raise Damaged(path, "its content does not match its checksum")
-    return Definition(info.family, info.name, files, info.fingerprint)
+    return load(Definition(info.family, info.name, files, info.fingerprint))
 
 
 def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder]) -> Vocabulary | None:

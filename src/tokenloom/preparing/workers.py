@@ -38,9 +38,8 @@ class Workers:
     def __init__(self, work: Work, size: int) -> None:
         self.count, self._work = count_cores(), work
         held_back = work.encoder.python_bound or not load(work.definition).releases_gil or self.count > _MOST_THREADS
-        self._processes = (
-            held_back and self.count > 1 and size >= _WORTH_PROCESSES and not multiprocessing.current_process().daemon
-        )
+        possible = work.encoder.portable and not multiprocessing.current_process().daemon
+        self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES
         self._pool: Executor
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again

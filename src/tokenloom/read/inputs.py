@@ -38,6 +38,8 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
+    quiz: bool = False
+    """Whether a table whose rows all end in the letter of one of their cells is question, A, B, ..., answer."""
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in _ENDINGS:

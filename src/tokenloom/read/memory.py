@@ -140,8 +140,13 @@ def _column_rows(columns: Mapping[str, Any], wanted: frozenset[str] | None) -> I
     names = wanted_columns(list(columns), wanted)
     for start in range(0, max(lengths, default=0), _ROWS_AT_ONCE):
         parts = [columns[name][start : start + _ROWS_AT_ONCE] for name in names]
-        for row in zip(*(part.tolist() if isinstance(part, np.ndarray) else part for part in parts), strict=True):
+        for row in zip(*(part.tolist() if _is_vector(part) else part for part in parts), strict=True):
             yield dict(zip(names, row, strict=True))
+
+
+def _is_vector(column: Any) -> bool:
+    """The rows of a wider array stay arrays, and keep their type."""
+    return isinstance(column, np.ndarray) and (column.ndim == 1 or column.dtype.kind not in "biuf")
 
 
 def _dataset_rows(dataset: Any, wanted: frozenset[str] | None) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ import io
 import itertools
 import operator
 import re
+import string
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -137,6 +138,9 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
         width = len(options.columns)
         table, _ = max(samples, key=lambda sample: _fit(width, sample[1]))
         return dataclasses.replace(table, names=tuple(options.columns), data_line=first_line)
+    for table, rows in samples if options.quiz else ():
+        if letters := _quiz_letters(rows):
+            return dataclasses.replace(table, names=("question", *letters, "answer"), data_line=first_line)
     table, rows = max(samples, key=lambda sample: _find_header(sample[1], wanted)[0])
     if not rows:
         if _width(re.split(r"[,;|\s]", head)) or len(stream.head) == HEAD_BYTES:
@@ -160,6 +164,13 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
         header=tuple(cells),
         data_line=line + 1 + "".join(cells).count("\n"),
     )
+
+
+def _quiz_letters(rows: list[Row]) -> list[str]:
+    """The names of the choices, if the first row is already a question with its answer. No header ends like that."""
+    cells = [cell.strip() for cell in rows[0][1]] if rows else []
+    letters = list(string.ascii_uppercase[: max(0, len(cells) - 2)])
+    return letters if len(letters) > 1 and cells[-1] in letters and _fit(len(cells), rows) > 0.5 else []
 
 
 def _dialect(head: str, delimiter: str) -> Table:

@@ -4,6 +4,7 @@ import datetime
 import itertools
 import os
 import re
+from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,6 +16,10 @@ from tokenloom.errors import TokenloomError, nearest
 
 def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _with_commas(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 def _no_flag(value: object) -> object:
@@ -32,7 +37,8 @@ Share = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, le=1)]
 
 ORIGINS = ("files", "records", "store", "synthetic")
 # The keys that act when batches are made. All others shape the store.
-BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share"})
+CHOICE_BATCH_KEYS = ("labels", "max_length", "choice_dropout")
+BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share", *CHOICE_BATCH_KEYS})
 _FILE_KEYS = ("format", "document", "encoding", "delimiter", "columns")
 
 
@@ -77,6 +83,29 @@ class Phase(_Keys):
     batch_size: Count | None = None
 
 
+class MaxLength(_Keys):
+    state: Count | None = None
+    question: Count | None = None
+    choice: Count | None = None
+
+
+class Frozen(_Keys):
+    model: Annotated[Any, BeforeValidator(_path_as_text)]
+    of: Annotated[frozenset[Literal["questions", "choices"]], Field(min_length=1)] = frozenset({"questions", "choices"})
+    pooling: Literal["mean", "cls"] = "mean"
+    pooled_only: bool = False
+    takes: Literal["ids", "text"] = "ids"
+    batch_size: Count = 64
+    device: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if not isinstance(given, dict | Frozen):
+            return {"model": given}
+        return given | {"of": [given["of"]]} if isinstance(given, dict) and isinstance(given.get("of"), str) else given
+
+
 class Source(_Keys):
     files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
     records: Any = None
@@ -89,8 +118,8 @@ class Source(_Keys):
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
 
-    kind: Literal["text", "chat", "pairs"] | None = None
-    fields: dict[str, str] | None = None
+    kind: Literal["text", "chat", "pairs", "choices"] | None = None
+    fields: dict[str, Annotated[str, BeforeValidator(_with_commas)]] | None = None
     bos: bool | int | str | None = None
     eos: bool | int | str | None = None
     special_tokens: Literal["text", "parse"] = "text"
@@ -103,6 +132,15 @@ class Source(_Keys):
     per_turn: bool = False
     images: Literal["error", "drop"] = "error"
     reasoning: Literal["keep", "drop"] = "keep"
+
+    question: str | None = None
+    choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    answer_as: Literal["index", "number", "letter", "text"] | None = None
+    state_dtype: Literal["float16", "float32", "float64", "int32", "int64"] | None = None
+    state_encoder: Callable[..., Any] | None = None
+    labels: Any = None
+    max_length: MaxLength | None = None
+    choice_dropout: Share = 0
 
     where: dict[str, Any] | None = None
     limit: Count | None = None
@@ -150,6 +188,8 @@ class Recipe(_Keys):
     share_of: Literal["targets", "rows"] = "targets"
     phases: tuple[Phase, ...] = ()
     skip_steps: frozenset[Whole] = frozenset()
+    encoder: Frozen | None = None
+    fixed_width: bool = False
     order_version: Literal[1] = 1
     cache_dir: Text | None = None
     shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20

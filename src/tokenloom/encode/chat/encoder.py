@@ -15,6 +15,7 @@ from tokenloom.encode.base import SURROGATE, frame_token, id_type
 from tokenloom.encode.chat.messages import Conversation, Tidier
 from tokenloom.encode.chat.samples import Renderer, Sample
 from tokenloom.encode.chat.shapes import USUAL, Found, Shapes
+from tokenloom.encode.chat.template import ESCAPE
 from tokenloom.encode.chat.tokens import SampleTokenizer
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.recipe import Source
@@ -43,7 +44,7 @@ def content_hash(*values: object) -> int:
 
 
 class ChatEncoder:
-    kind, masked, python_bound = "chat", True, True
+    kind, masked, python_bound, portable = "chat", True, True, True
     answers: tuple[str, ...] = ("chosen", "completion")
 
     def __init__(self, source: Source, definition: Definition, base: Path, first: list[Any]) -> None:
@@ -123,6 +124,8 @@ class ChatEncoder:
             else:
                 counts.update(own)
                 counts[f"read from {' + '.join(found.taken(self.answers))}"] += 1
+                if any(ESCAPE in sample.text for draft in made for sample in draft.samples):
+                    counts["with control strings kept as text"] += 1
                 if any(sample.lost_reasoning for draft in made for sample in draft.samples):
                     changed.append((number, LOST_REASONING))
 

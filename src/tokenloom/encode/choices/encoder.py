@@ -1,0 +1,236 @@
+"""Encodes records of choices. A document's tokens are the state's text; all else is in further arrays.
+
+Questions and choices are not tokenized here. Rows name them by a hash, and each block lists the texts that it met.
+"""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, bounds
+from tokenloom.encode.base import SURROGATE, hash_tokens, id_type
+from tokenloom.encode.choices import state as states
+from tokenloom.encode.choices import values
+from tokenloom.encode.choices.roles import Roles, find_roles
+from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.recipe import Source
+from tokenloom.store.choices import CHOICE, LABEL, QUESTION, string_key
+from tokenloom.store.shard import Encoded
+from tokenloom.tokenizer import Definition, load
+
+_ONE_AT_A_TIME = threading.Lock()
+_ROWS_PER_CALL = 1024
+
+
+@dataclass(frozen=True)
+class _Row:
+    state: dict[str, str | Array]
+    question: str
+    choices: list[str]
+    """Empty where the choices are the source's distinct labels."""
+    answer: int
+    label: str | None
+    soft: Array | None
+    teacher: Array | None
+    score: float
+
+
+class ChoicesEncoder:
+    kind, masked = "choices", False
+    bos_id: int | None = None
+    wanted: frozenset[str] | None = None
+
+    def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
+        self._source, self._definition = source.model_copy(update={"records": None}), definition
+        self._roles: dict[tuple[Any, ...], Roles] = {}
+        self._fixed = None if source.choices is None else values.Choices(list(source.choices))
+        self.python_bound, self.portable = True, source.state_encoder is None
+        if source.question is not None and "question" in (source.fields or {}):
+            raise TokenloomError("question and fields.question both give the question. Keep one.")
+        found = []
+        for state in self._states(first):
+            if not isinstance(state, BadRecord):
+                found.append(state)
+        self._schema = states.learn(found, source.state_dtype)
+        self.detected: object = self._schema
+        self.notes = []
+        for roles in map(self._roles_of, first[:1]):
+            self.notes.append(f"Takes {roles}." + " The choices are the distinct labels." * self._by_labels(roles))
+            self.notes += [f'For "{b}" instead, set fields: {{{a}: {b}}}.' for a, b in roles.passed_over.items()]
+
+    def _roles_of(self, record: dict[str, Any]) -> Roles:
+        names = tuple(record)
+        if names not in self._roles:
+            self._roles[names] = find_roles(names, self._source.fields or {}, self._source.question is not None)
+        return self._roles[names]
+
+    def _by_labels(self, roles: Roles) -> bool:
+        return self._fixed is None and not roles.has_choices
+
+    def _states(self, records: list[Any]) -> Iterator[dict[str, Any] | BadRecord]:
+        source = self._source
+        if source.state_encoder is not None:
+            for start in range(0, len(records), _ROWS_PER_CALL):
+                yield from _encoded_states(source.state_encoder, records[start : start + _ROWS_PER_CALL])
+            return
+        for record in records:
+            try:
+                roles = self._roles_of(record)
+                named = "state" in (source.fields or {})
+                state = roles.fields["state"].get(record) if named else roles.get("state", record)
+                yield states.parts(state, source.state_dtype)
+            except BadRecord as error:
+                yield error
+
+    def _row(self, record: dict[str, Any], state: dict[str, Any] | BadRecord) -> _Row:
+        if isinstance(state, BadRecord):
+            raise state
+        roles, source = self._roles_of(record), self._source
+        question = source.question
+        if question is None and "question" in roles.fields:
+            question = values.text_of(roles.fields["question"].get(record), "the question")
+        if question is None and not self._schema:
+            raise BadRecord(
+                f"the record has no question and no state (found: {', '.join(map(str, record)):.200}). "
+                "Set fields: {question: NAME}, or columns for a file without a header."
+            )
+        choices = self._fixed
+        if choices is None and roles.columns:
+            cells = [field.get(record) if field.present(record) else None for field in roles.columns]
+            while cells and values.is_missing(cells[-1]):
+                cells.pop()
+            choices = values.read_choices(cells)
+        elif choices is None and roles.has_choices:
+            choices = values.read_choices(roles.fields["choices"].get(record))
+
+        given, label, answer = roles.get("answer", record), None, values.NO_ANSWER
+        if isinstance(given, list | dict | np.ndarray):
+            raise BadRecord("the answer is a list or an object. Give one choice, or name it with fields: {soft: NAME}.")
+        if choices is not None:
+            answer = values.read_answer(given, choices, source.answer_as)
+        elif not values.is_missing(given) and given != values.NO_ANSWER:
+            label = values.text_of(given, "the label")
+        soft = values.read_numbers(roles.get("soft", record), "soft", choices)
+        if soft is None and choices is not None and choices.scores is not None:
+            soft = values.read_numbers(choices.scores, "the choices' scores", choices)
+            if answer == values.NO_ANSWER and soft is not None and soft.max() > 0 and (soft == soft.max()).sum() == 1:
+                answer = int(soft.argmax())
+        teacher = values.read_numbers(roles.get("teacher_logits", record), "teacher_logits", choices)
+        if teacher is not None and not (teacher < np.inf).all():
+            raise BadRecord("teacher_logits has NaN or infinity. Mend it.")
+        return _Row(
+            states.checked(state, self._schema),
+            question or "",
+            choices.texts if choices else [],
+            answer,
+            label,
+            None if soft is None else values.distribution(soft),
+            teacher,
+            values.read_score(roles.get("score", record)),
+        )
+
+    def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        rows: list[_Row] = []
+        kept, problems, hashes = [], [], []
+        for number, (record, state) in enumerate(zip(records, self._states(records), strict=True)):
+            try:
+                row = self._row(record, state)
+                hashes.append(_hashes(row))
+            except BadRecord as error:
+                problems.append((number, str(error)))
+            except UnicodeEncodeError:
+                problems.append((number, SURROGATE))
+            else:
+                rows.append(row)
+                kept.append(number)
+
+        texts = [name for name, (dtype, _) in self._schema.items() if dtype == states.TEXT]
+        tokenizer, parse = load(self._definition), self._source.special_tokens == "parse"
+        ids, offsets = tokenizer.encode_batch([str(row.state[name]) for row in rows for name in texts], parse)
+        parts = np.diff(offsets).reshape(len(rows), len(texts))
+        lengths = parts.sum(axis=1)
+        # Every document has a token, so one without text gets a 0 that no batch holds.
+        ids = np.insert(ids, bounds(lengths)[:-1][lengths == 0], 0)
+        lengths = np.maximum(lengths, 1)
+        extras = _arrays(rows) | {f"length_{name}": parts[:, at] for at, name in enumerate(texts)}
+        for name, (dtype, shape) in self._schema.items():
+            if dtype != states.TEXT:
+                extras[name] = np.array([row.state[name] for row in rows], dtype).reshape(len(rows), *shape)
+        table = np.array(hashes, np.uint64).reshape(-1, 3)
+        counts = Counter(
+            unlabelled=sum(row.answer < 0 and row.label is None for row in rows),
+            with_soft=sum(row.soft is not None for row in rows),
+            with_teacher_logits=sum(row.teacher is not None for row in rows),
+            with_score=int((~np.isnan(extras["score"])).sum()),
+        )
+        yield Encoded(
+            ids.astype(id_type(tokenizer.vocab_size)),
+            lengths,
+            np.array(kept, np.int64),
+            np.column_stack([table[:, :2], table[:, 1] ^ hash_tokens(ids, lengths)]),
+            table[:, 2].astype(np.int64),
+            extras=extras,
+            problems=problems,
+            counts=dict(counts),
+        )
+
+
+def _encoded_states(function: Any, records: list[Any]) -> list[dict[str, Any]]:
+    with _ONE_AT_A_TIME:
+        result = function(records)
+    columns = states.parts(result, None)
+    for name, column in columns.items():
+        if isinstance(column, str) or not hasattr(column, "__len__") or len(column) != len(records):
+            raise TokenloomError(
+                f"state_encoder: was given {len(records)} records, and its {name} does not have that many rows. "
+                "It takes a list of records, and returns an array or a dict of arrays with one row for each."
+            )
+    return [{name: column[number] for name, column in columns.items()} for number in range(len(records))]
+
+
+def _hashes(row: _Row) -> tuple[int, int, int]:
+    """Of what the model is given, of the whole row, and the bytes of its state's text."""
+    state = {name: value if isinstance(value, str) else value.tobytes() for name, value in row.state.items()}
+    inputs = msgspec.msgpack.encode([state, row.question, row.choices])
+    numbers = [None if array is None else array.tobytes() for array in (row.soft, row.teacher)]
+    known = msgspec.msgpack.encode([row.answer, row.label, numbers, repr(row.score)])
+    size = sum(len(value.encode()) for value in state.values() if isinstance(value, str))
+    return xxhash.xxh3_64_intdigest(inputs), xxhash.xxh3_64_intdigest(inputs + known), size
+
+
+def _arrays(rows: list[_Row]) -> dict[str, Array]:
+    """As store/choices.py describes them."""
+    met: dict[tuple[int, str], None] = {}
+
+    @functools.cache
+    def key(use: int, text: str) -> int:
+        met[use, text] = None
+        return string_key(text)
+
+    table = [
+        (
+            key(QUESTION, row.question),
+            row.answer if row.label is None else 0,
+            0 if row.label is None else key(LABEL, row.label),
+            len(row.choices),
+            0 if row.soft is None else len(row.soft),
+            0 if row.teacher is None else len(row.teacher),
+        )
+        for row in rows
+    ]
+    none = [np.zeros(0, np.float32)]
+    return {
+        "rows": np.array(table, np.int64).reshape(-1, 6),
+        "choices": np.array([key(CHOICE, text) for row in rows for text in row.choices], np.int64),
+        "soft": np.concatenate(none + [row.soft for row in rows if row.soft is not None]),
+        "teacher_logits": np.concatenate(none + [row.teacher for row in rows if row.teacher is not None]),
+        "score": np.array([row.score for row in rows], np.float32),
+        "strings": np.frombuffer(msgspec.json.Encoder().encode_lines(met), np.uint8),
+    }

@@ -1,0 +1,88 @@
+"""Which field of a record plays which role."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.read import Field
+
+USUAL = {
+    "state": ("state", "context", "passage", "features"),
+    "question": ("question", "query", "prompt"),
+    "choices": ("choices", "options", "candidates", "endings", "mc1_targets", "mc2_targets", "target_scores"),
+    "answer": ("answer", "answerkey", "answer_key", "answer_index", "label", "target", "category", "intent", "class"),
+    "soft": ("soft", "soft_labels", "probs", "probabilities"),
+    "teacher_logits": ("teacher_logits", "logits"),
+    "score": ("score",),
+}
+ROLES = tuple(USUAL)
+_TEXT = ("text", "sentence", "utterance")
+_COLUMN = re.compile(r"((?:choice|option|ending|answer|sol)[ _]?|)([a-z]|\d{1,2})")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """For records with one set of field names."""
+
+    fields: dict[str, Field]
+    columns: tuple[Field, ...]
+    """Where each choice has a field of its own."""
+    passed_over: dict[str, str]
+    """For a role, another field that could have played it."""
+
+    def get(self, role: str, record: dict[str, Any]) -> Any:
+        """None where it is not there."""
+        field = self.fields.get(role)
+        return field.get(record) if field and field.present(record) else None
+
+    @property
+    def has_choices(self) -> bool:
+        return bool(self.columns) or "choices" in self.fields
+
+    def __str__(self) -> str:
+        specs = {role: field.spec for role, field in self.fields.items()}
+        specs |= {"choices": ",".join(field.spec for field in self.columns)} if self.columns else {}
+        return ", ".join(f'{role} from "{specs[role]}"' for role in ROLES if role in specs)
+
+
+def find_roles(names: Iterable[Any], given: dict[str, str], fixed_question: bool) -> Roles:
+    fields = {role: Field(spec, role) for role, spec in given.items()}
+    columns: tuple[Field, ...] = ()
+    names = list(map(str, names))
+    if "," in given.get("choices", "") and given["choices"] not in names:
+        columns = tuple(Field(spec.strip(), "choices") for spec in fields.pop("choices").spec.split(","))
+    used = {root.strip().lower() for field in (*fields.values(), *columns) for root in field.roots}
+    free = {name.strip().lower(): name for name in names if name.strip().lower() not in used}
+    usual = dict(USUAL)
+    # A classification file's text is the question, unless that is fixed.
+    if fixed_question:
+        usual["state"] += usual.pop("question") + _TEXT
+    else:
+        usual["question"] += _TEXT
+    passed_over = {}
+    for role, candidates in usual.items():
+        if role not in given and (found := [free[name] for name in candidates if name in free]):
+            fields[role] = Field(found[0], role)
+            passed_over |= {role: found[1]} if found[1:] else {}
+    if not columns and "choices" not in fields:
+        columns = tuple(Field(name, "choices") for name in _columns(free))
+    return Roles(fields, columns, passed_over)
+
+
+def _columns(names: dict[str, str]) -> list[str]:
+    """The longest series such as A, B, C or option1, option2."""
+    series: dict[str, dict[str, str]] = {}
+    for loose, name in names.items():
+        if found := _COLUMN.fullmatch(loose):
+            series.setdefault(found[1], {})[found[2]] = name
+    best: list[str] = []
+    for members in series.values():
+        for labels in ("abcdefghijklmnopqrstuvwxyz", map(str, range(100)), map(str, range(1, 100))):
+            run = []
+            for label in labels:
+                if label not in members:
+                    break
+                run.append(members[label])
+            best = max(best, run, key=len)
+    return best if len(best) > 1 else []

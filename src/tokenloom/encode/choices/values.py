@@ -1,0 +1,142 @@
+"""Reads the choices, the answer and the numbers of one record, and says what is wrong with them."""
+
+import json
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.errors import BadRecord, printable
+
+NO_ANSWER = -100
+_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
+
+
+@dataclass(frozen=True)
+class Choices:
+    texts: list[str]
+    scores: Any = None
+    """Where the choices came as a map of choice to score."""
+    letters: list[str] | None = None
+    """Where the record gives them."""
+    numeric: bool = False
+
+
+def is_missing(value: Any) -> bool:
+    return (
+        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
+    )
+
+
+def unpacked(value: Any, what: str) -> Any:
+    """Arrays as lists, and the JSON that a CSV cell holds as its value."""
+    if isinstance(value, str):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            raise BadRecord(f"{what} is the text {value[:40]!r}. Write it as JSON, such as [0.2, 0.8].") from None
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def text_of(value: Any, what: str) -> str:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, int | float | np.number) and math.isfinite(value):
+        return str(int(value) if value == int(value) else value)
+    raise BadRecord(f"{what} is {'missing' if is_missing(value) else 'a ' + type(value).__name__}, not text. Mend it.")
+
+
+def read_choices(value: Any) -> Choices:
+    value = unpacked(value, "the list of choices") if not isinstance(value, list) else value
+    scores = letters = None
+    if isinstance(value, dict):
+        if isinstance(value.get("text"), list):
+            value, letters = value["text"], [str(letter) for letter in value.get("label") or ()] or None
+        elif isinstance(value.get("choices"), list):
+            value, scores = value["choices"], value.get("labels")
+        elif value and all(isinstance(item, str) for item in value.values()):
+            value, letters = list(value.values()), list(map(str, value))
+        else:
+            value, scores = list(value), list(value.values())
+    if not isinstance(value, list | tuple) or not value:
+        raise BadRecord("the record has no choices. Give a list of them, or a map of choice to score.")
+    if all(isinstance(item, dict) and "text" in item for item in value):
+        value, letters = [item["text"] for item in value], [str(item.get("label")) for item in value]
+    texts = [item if type(item) is str else text_of(item, f"choice {n}") for n, item in enumerate(value, 1)]
+    if letters and len(letters) != len(texts):
+        raise BadRecord(f"the record has {len(texts)} choices and {len(letters)} letters for them. Mend it.")
+    return Choices(texts, scores, letters, not all(isinstance(item, str) for item in value))
+
+
+def read_answer(value: Any, choices: Choices, way: str | None) -> int:
+    """Every way to read it that fits must give the same choice, unless `way` says which one is meant."""
+    if is_missing(value) or (way != "text" and value in (NO_ANSWER, str(NO_ANSWER)) and "-100" not in choices.texts):
+        return NO_ANSWER
+    text, count = text_of(value, "the answer"), len(choices.texts)
+    word, readings = text.strip(), dict[str, list[int]]()
+    if re.fullmatch(r"-?\d{1,9}", word):
+        readings["number" if way == "number" else "index"] = [int(word) - (way == "number")]
+    if choices.letters and isinstance(value, str) and word in choices.letters:
+        readings = {"letter": [choices.letters.index(word)]} | (readings if way else {})
+    elif letter := _LETTER.fullmatch(word):
+        readings["letter"] = [ord(letter[1].lower()) - ord("a")]
+    if isinstance(value, str | bool) or choices.numeric or way == "text":
+        same = [at for at, choice in enumerate(choices.texts) if choice == text]
+        readings["text"] = same or [at for at, choice in enumerate(choices.texts) if choice.strip() == word]
+    fitting = {name: at for name, at in readings.items() if way in (None, name) and at and 0 <= at[0] < count}
+    places = {place for at in fitting.values() for place in at}
+    if len(places) == 1:
+        return places.pop()
+    shown = f'the answer "{printable(text[:60])}"'
+    if not places:
+        hint = "If answers count from 1, set answer_as: number" if word == str(count) else "Leave it empty if unknown"
+        raise BadRecord(f"{shown} is not among the {count} choices{f' as their {way}' * bool(way)}. Mend it. {hint}.")
+    if len(fitting) == 1:
+        raise BadRecord(f"{shown} is the text of {len(places)} choices. Give its index, or make the choices differ.")
+    ways = " and ".join(f"choice {at[0] + 1} as {name}" for name, at in fitting.items())
+    raise BadRecord(f"{shown} is ambiguous: it is {ways}. Set answer_as to {' or '.join(fitting)}.")
+
+
+def read_numbers(value: Any, what: str, choices: Choices | None) -> Array | None:
+    """One for each choice. Without `choices` their count is checked later, once all labels are known."""
+    if is_missing(value):
+        return None
+    value = unpacked(value, what)
+    if isinstance(value, dict) and choices is not None:
+        names = choices.letters if choices.letters and value.keys() <= set(choices.letters) else choices.texts
+        if value.keys() - set(names) or (what != "soft" and len(value) < len(set(names))):
+            raise BadRecord(f"the keys of {what} are not the choices. Give one number for each choice.")
+        value = [value.get(name, 0) for name in names]
+    try:
+        with np.errstate(over="ignore"):
+            numbers = np.array(value, np.float32)
+    except (TypeError, ValueError, OverflowError):
+        raise BadRecord(f"{what} is not a list of numbers. Give one for each choice.") from None
+    if numbers.ndim != 1 or not len(numbers) or (choices is not None and len(numbers) != len(choices.texts)):
+        expected = f"({len(choices.texts)},)" if choices else "(labels,)"
+        raise BadRecord(f"{what} has the shape {numbers.shape}, and should have {expected}: one for each choice.")
+    return numbers
+
+
+def distribution(weights: Array) -> Array | None:
+    """Soft labels that add up to 1. All zeros say nothing."""
+    if not (np.isfinite(weights) & (weights >= 0)).all():
+        raise BadRecord(f"the soft labels {weights.tolist()!s:.80} are negative, infinite or NaN. Mend them.")
+    total = weights.sum(dtype=np.float64)
+    return (weights / total).astype(np.float32) if total else None
+
+
+def read_score(value: Any) -> float:
+    """NaN where there is none."""
+    try:
+        score = math.nan if is_missing(value) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise BadRecord(f"the score {value!r:.40} is not a number. Mend it, or leave it empty.") from None
+    if abs(score) > float(np.finfo(np.float32).max):
+        raise BadRecord(f"the score {score} is too large. Mend it, or leave it empty.")
+    return score

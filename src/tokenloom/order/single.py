@@ -1,0 +1,20 @@
+"""The layout of kind: choices. Each document is one row, and counts as one input and one target."""
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.order.layout import Layout, Setting, Spans
+
+
+class Single(Layout):
+    even = 1, 1
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self.rows = self.documents.count
+
+    def spans(self, passes: Ints, rows: Ints) -> Spans:
+        return Spans(np.arange(len(rows)), *self.documents.spans(rows))
+
+    def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
+        return np.ones_like(rows), np.ones_like(rows)

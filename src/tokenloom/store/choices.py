@@ -1,0 +1,53 @@
+"""The further arrays of a shard of kind: choices.
+
+rows            one row per document, with the columns below
+choices         the string key of each choice, row after row
+soft, teacher_logits    one number for each choice, of the rows that have them
+score           one per document, NaN where there is none
+strings         JSON lines of [use, text]: every string that a key in the shard stands for
+state_*         one row per document: the state's numbers
+length_state*   one per document: how many of its tokens are this text of the state, in the order of names
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+import xxhash
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.store.shard import Shard
+
+# The uses of a string.
+QUESTION, CHOICE, LABEL = range(3)
+# The columns of `rows`. ANSWER is -100 where there is none. A row with 0 CHOICES has the source's distinct labels
+# for choices; its ANSWER is then 0 if it has one, and LABEL_KEY says which.
+QUESTION_KEY, ANSWER, LABEL_KEY, CHOICES, SOFT, TEACHER = range(6)
+RAGGED = {"choices": CHOICES, "soft": SOFT, "teacher_logits": TEACHER}
+
+
+def string_key(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode()) >> 1
+
+
+def strings(shard: Shard) -> Iterator[tuple[int, str]]:
+    if shard.rows("strings"):
+        yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.array("strings").data)
+
+
+def text_parts(shard: Shard) -> list[str]:
+    """The names of the state's texts."""
+    return sorted(name.removeprefix("length_") for name in shard.info.arrays if name.startswith("length_"))
+
+
+@dataclass(frozen=True)
+class ChoiceShard:
+    arrays: dict[str, Array]
+    starts: dict[str, Ints]
+    """For each ragged array, where each row's part begins."""
+
+    @classmethod
+    def open(cls, shard: Shard) -> "ChoiceShard":
+        unused = ("strings", "hashes", "origins", "left_out", "changed")
+        arrays = {name: shard.array(name) for name in shard.info.arrays if name not in unused}
+        return cls(arrays, {name: bounds(arrays["rows"][:, column]) for name, column in RAGGED.items()})

@@ -1,0 +1,65 @@
+"""The distinct questions, choices and labels of a source, over all of its splits."""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.errors import TokenloomError
+from tokenloom.store import choices
+from tokenloom.store.shard import Shard
+from tokenloom.store.store import Folder
+
+
+def collect(folder: Folder) -> dict[str, Array]:
+    """For questions and for choices: their keys, rising, and their texts. Also the labels' keys, and the most choices."""
+    found: list[dict[int, str]] = [{}, {}, {}]
+    shards = [Shard.open(folder.shard_path(n)) for n, entry in enumerate(folder.manifest.shards) if entry.documents]
+    for shard in shards:
+        for use, text in choices.strings(shard):
+            if found[use].setdefault(choices.string_key(text), text) != text:
+                raise TokenloomError(f"{text!r:.80} has the same 63-bit hash as another text. Change it slightly.")
+    labels = _sorted(found[choices.LABEL].values())
+    most = max(len(labels), *(_check(folder, shard, len(labels)) for shard in shards))
+    result = {"labels": np.array([choices.string_key(label) for label in labels], np.int64), "most": np.array([most])}
+    for name, table in (
+        ("question", found[choices.QUESTION]),
+        ("choice", found[choices.CHOICE] | found[choices.LABEL]),
+    ):
+        keys = sorted(table)
+        texts = [table[key].encode() for key in keys]
+        result[f"{name}_keys"], result[f"{name}_edges"] = np.array(keys, np.int64), bounds(list(map(len, texts)))
+        result[f"{name}_text"] = np.frombuffer(b"".join(texts), np.uint8)
+    return result
+
+
+def texts(collected: dict[str, Array], name: str) -> list[str]:
+    data = collected[f"{name}_text"].tobytes()
+    return [data[start:stop].decode() for start, stop in itertools.pairwise(collected[f"{name}_edges"].tolist())]
+
+
+def _sorted(labels: Iterable[str]) -> list[str]:
+    """Whole numbers by value, and all else by code point."""
+    labels = sorted(labels)
+    return sorted(labels, key=int) if all(re.fullmatch(r"-?[0-9]{1,18}", label) for label in labels) else labels
+
+
+def _check(folder: Folder, shard: Shard, labels: int) -> int:
+    """What could not be checked before all labels were known. Returns the most choices that a row lists."""
+    rows: Ints = shard.array("rows")
+    by_labels = rows[:, choices.CHOICES] == 0
+    counts = rows[:, [choices.SOFT, choices.TEACHER]]
+    wrong = by_labels & ((counts != 0) & (counts != labels)).any(axis=1) if labels else by_labels
+    for at in np.flatnonzero(wrong)[:1]:
+        entry = next(entry for entry in folder.manifest.shards if entry.name == shard.folder.name)
+        file, line, _ = shard.array("origins")[at].tolist()
+        place = f"{folder.manifest.files[entry.file + file]}:{entry.line + line}"
+        if not labels:
+            raise TokenloomError(f"{place}: no choices, and no labels to make them of. Set fields: {{choices: NAME}}.")
+        raise TokenloomError(
+            f"{place}: soft or teacher_logits has {counts[at].max()} numbers, and the source has {labels} distinct "
+            "labels. Give one for each label in sorted order, or list the choices with the source key choices."
+        )
+    return int(rows[:, choices.CHOICES].max())
