@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,7 +25,7 @@ _ALWAYS_COUNTED = ("records", "filtered", "skipped", "dropped", "duplicates")
 def prepare(
     recipe: "Recipe",
     check: Annotated[bool, typer.Option("--check", help="Do no work: say hit or miss. Exits 1 on a miss.")] = False,
-    left_out: Annotated[bool, typer.Option("--left-out", help="List every skipped or dropped record.")] = False,
+    left_out: Annotated[bool, typer.Option("--left-out", help="List skipped, dropped and changed records.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write a store that can be copied.")] = None,
     as_json: Json = False,
 ) -> int:
@@ -47,13 +48,19 @@ def prepare(
         folder, results[name] = _prepare(sources, name, targets.get(name), quiet=left_out)
         if not as_json:
             _print(name, results[name])
-            for file, line, why in folder.left_out() if left_out else ():
+            for file, line, why in _listed(folder) if left_out else ():
                 say(f"  {file}:{line}: {why}")
         elif left_out:
-            results[name]["left_out"] = [{"file": f, "line": line, "why": why} for f, line, why in folder.left_out()]
+            results[name]["left_out"] = [{"file": f, "line": line, "why": why} for f, line, why in _listed(folder)]
     if as_json:
         say_json({"cache": sources.cache.root, "sources": results})
     return 0
+
+
+def _listed(folder: "Folder") -> Iterator[tuple[str, int, str]]:
+    yield from folder.left_out()
+    for file, line, why in folder.left_out("changed"):
+        yield file, line, f"changed: {why}"
 
 
 def _targets(sources: "Sources", out: Path | None) -> dict[str, Path]:

@@ -10,6 +10,7 @@ import typer
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say_json
 from tokenloom.cli.passages import Style
+from tokenloom.cli.templates import show_templates
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
@@ -26,12 +27,16 @@ def show(
     split: Annotated[str, typer.Option("--split", metavar="NAME", help="The split.")] = "train",
     rows: Annotated[str | None, typer.Option(metavar="LIST", help="Only these rows, such as 0,4-7.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Do not shorten long texts.")] = False,
+    template: Annotated[bool, typer.Option("--template", help="Print the chat templates instead.")] = False,
     as_json: Json = False,
 ) -> None:
     """Print what the model sees at one step."""
     from tokenloom.inspect.show import show_step
     from tokenloom.loader import Loader
 
+    if template:
+        show_templates(recipe, as_json)
+        return
     wanted = None if rows is None else itertools.chain(*map(_range, rows.split(",")))
     with Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy") as loader:
         shown = show_step(loader, step, wanted)

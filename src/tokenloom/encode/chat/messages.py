@@ -82,8 +82,10 @@ class Tidier:
         message: Message = {"role": role, "content": content or ""}
         if len(given) > 2:
             message |= {key: value for key, value in given.items() if key not in _CONSUMED and value is not None}
-        if reasoning and self.drop_reasoning:
+        if self.drop_reasoning and role == "assistant" and (reasoning or _inline_thought(message["content"])):
             counts["reasoning_dropped"] += 1
+            if _inline_thought(message["content"]):
+                message["content"] = message["content"].partition("</think>")[2].lstrip()
         elif reasoning:
             message |= dict.fromkeys(_REASONING[:2], reasoning)
             message |= {"reasoning": reasoning} if given.get("reasoning") else {}
@@ -120,6 +122,22 @@ class Tidier:
         if not all(isinstance(text, str) for text in texts + thoughts):
             raise BadRecord(f'{where} has a block without text. Give it a "text" field.')
         return "".join(texts), "".join(thoughts), calls, results
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An answer's reasoning and its text, stripped. Templates take what comes before a `</think>` for reasoning."""
+    thought, _, answer = message["content"].rpartition("</think>")
+    return (message.get("reasoning_content") or thought.partition("<think>")[2] or thought).strip(), answer.strip()
+
+
+def _inline_thought(content: str) -> bool:
+    return "</think>" in content and (content.lstrip().startswith("<think>") or "<think>" not in content)
+
+
+def is_answer(given: Any) -> bool:
+    """Whether a stored message is the assistant's."""
+    spelled = (given.get("role") or given.get("from")) if isinstance(given, dict) else None
+    return _ROLES.get(str(spelled).strip().lower()) == "assistant"
 
 
 def read_tools(given: Any) -> list[Any] | None:

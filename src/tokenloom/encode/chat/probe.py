@@ -16,6 +16,10 @@ _FIRST, _LAST, _VALUE = "Probe answer one", "Probe answer two", "probevalue"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool", "parameters": _PARAMETERS}}]
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
+_THOUGHTFUL: tuple[Message, ...] = (
+    {"role": "assistant", "content": _LAST, "reasoning_content": "Probe thought", "thinking": "Probe thought"},
+    {"role": "assistant", "content": f"<think>\nProbe thought\n</think>\n\n{_LAST}"},
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,16 @@ def probe(template: Template, controls: tuple[str, ...]) -> Habits:
 
     asked = template.mark(plain.upto(3), prompt=True)
     gaps = _gap(marked, 0), _gap(marked, 2)
-    after = {"user": opening(_gap(asked, 2), *gaps)}
-    unasked = template.render(plain.upto(3))
-    closing = len(unasked) - asked.places[2][1] if asked.text.startswith(unasked) else len(after["user"].always)
-    header = Opening(after["user"].always[closing:], after["user"].optional)
+    # A generation prompt may shut out reasoning, and then an answer that has some opens differently.
+    thoughtful = [gap for answer in _THOUGHTFUL for gap in _gap_if_taken(template, _chat(("user", "Probe"), answer), 0)]
+    after = {"user": opening(_gap(asked, 2), *gaps, *thoughtful)}
+    # The header is what remains of that once the user's turn is closed, as it is at the end or before another.
+    units = unit.findall(after["user"].always)
+    closings = (
+        gap for questions in (1, 2) for gap in _gap_if_taken(template, _chat(*[("user", "Probe")] * questions), 0)
+    )
+    rests = ("".join(units[len(_common(units, unit.findall(closing))) :]) for closing in closings)
+    header = Opening(next(filter(None, rests), ""), after["user"].optional)
 
     between, last = gaps[0].rpartition(_FIRST)[2], gaps[1].rpartition(_LAST)[2]
     stops = _stops(unit.findall(between), unit.findall(last), tag)
@@ -93,7 +103,9 @@ def probe(template: Template, controls: tuple[str, ...]) -> Habits:
     for chat in (used, _chat(("user", "Probe one"), ("assistant", _FIRST), result, ("assistant", _LAST))):
         with contextlib.suppress(BadRecord):
             prompt = _gap(template.mark(chat.upto(3), prompt=True), 2)
-            after["tool"] = opening(prompt, _gap(template.mark(chat), 2))
+            answered = (replace(chat, messages=[*chat.messages[:3], answer]) for answer in _THOUGHTFUL)
+            thoughtful = [gap for other in answered for gap in _gap_if_taken(template, other, 2)]
+            after["tool"] = opening(prompt, _gap(template.mark(chat), 2), *thoughtful)
             break
     return Habits(template, after, header, stops, tuple(call_stops), ends_open, marked.text)
 
@@ -109,6 +121,13 @@ def _gap(marked: Marked, number: int) -> str:
     """From the end of a marked message to the next one."""
     end = marked.places[number][1]
     return marked.text[end : next((start for start in marked.starts if start >= end), None)]
+
+
+def _gap_if_taken(template: Template, chat: Conversation, number: int) -> list[str]:
+    try:
+        return [_gap(template.mark(chat), number)]
+    except BadRecord:
+        return []
 
 
 def _common(one: list[str], other: list[str]) -> list[str]:

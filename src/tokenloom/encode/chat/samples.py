@@ -1,8 +1,8 @@
 """Turns a conversation into a sample: its text, and the characters of it that are trained."""
 
 import datetime
-import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ from tokenloom.tokenizer import Tokenizer
 
 # A template that asks for today's date gets this one unless the source sets `date`: batches may not depend on a clock.
 DATE = datetime.date(2025, 1, 1)
-_RESERVED = re.compile(f"[{OPEN}{CLOSE}{ESCAPE}]")
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,8 @@ class Renderer:
         return Sample(turns.text, spans, len(weighted) - 1 not in turns.spans or weighted[-1], turns.lost_reasoning)
 
     def _escaped(self, conversation: Conversation) -> Conversation:
-        everything = json.dumps([conversation.messages, conversation.tools], ensure_ascii=False, default=str)
-        if not everything.isascii() and _RESERVED.search(everything):
+        everything = "\0".join(_strings([conversation.messages, conversation.tools, conversation.arguments], []))
+        if not everything.isascii() and any(reserved in everything for reserved in (OPEN, CLOSE, ESCAPE)):
             raise BadRecord("the record holds one of U+FDD0 to U+FDD2, which are not characters. Remove it.")
         if not self._controls.search(everything):
             return conversation
@@ -94,8 +93,19 @@ class Renderer:
             _escape(message, self._answer_controls if message["role"] == "assistant" else self._controls)
             for message in conversation.messages
         ]
-        tools = _escape(conversation.tools, self._controls)
-        return Conversation(messages, conversation.trained, tools, conversation.arguments)
+        tools, arguments = _escape([conversation.tools, conversation.arguments], self._controls)
+        return Conversation(messages, conversation.trained, tools, arguments)
+
+
+def _strings(values: Iterable[Any], found: list[str]) -> list[str]:
+    for value in values:
+        if isinstance(value, str):
+            found.append(value)
+        elif isinstance(value, dict):
+            _strings((*value, *value.values()), found)
+        elif isinstance(value, list | tuple):
+            _strings(value, found)
+    return found
 
 
 def _escape(value: Any, controls: re.Pattern[str]) -> Any:

@@ -12,9 +12,9 @@ from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_OUTPUT = 1 << 29
-"""Characters that a template may write, or make with one `*`."""
+"""Characters that a template may write."""
 MOST_ADDED = 1 << 24
-"""Characters that it may write beyond four times those of its input."""
+"""Characters that it may write beyond four times those of its input, or make with one `*`."""
 MOST_COUNTING = 5_000_000
 """Numbers that it may draw from `range`, over one conversation."""
 

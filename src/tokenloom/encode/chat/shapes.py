@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tokenloom.encode.chat.messages import Conversation, Tidier, decoded, read_tools
+from tokenloom.encode.chat.messages import Conversation, Tidier, decoded, is_answer, read_tools
 from tokenloom.errors import BadRecord, printable
 from tokenloom.read import Field
 
@@ -51,8 +51,6 @@ class Found:
         """The fields that make the conversation, with the first of these answers that is there."""
         answers = [role for role in answers if role in self.names]
         start = [role for role in ("messages", "prompt") if role in self.names][:1]
-        if start == ["messages"] and answers == ["completion"]:
-            answers = []
         return [self.names[role] for role in start + answers[: 2 if "rejected" in answers else 1]]
 
 
@@ -77,6 +75,10 @@ class Shapes:
         for role, field in self._fields.items():
             if role not in ("system", "tools") or field.present(record):
                 values[role], names[role] = field.get(record), field.spec
+        if "messages" in values and "completion" in values and "completion" not in self._fields:
+            stored = decoded(values["messages"], f'the "{names["messages"]}" field')
+            if not isinstance(stored, list | tuple) or not stored or is_answer(stored[-1]):
+                del values["completion"], names["completion"]  # a copy of the last answer, or its result
         if "prompt" not in self._fields and names.get("prompt") == "instruction":
             for name in ("input", "context"):
                 if isinstance(more := loose.get(name), str) and more.strip() and isinstance(values["prompt"], str):
@@ -125,7 +127,7 @@ class Shapes:
             start = decoded(values["messages"], f'the "{found.names["messages"]}" field')
             if not isinstance(start, list | tuple):
                 raise BadRecord(f'the "{found.names["messages"]}" field is not a list of messages. Mend it.')
-            if answer == "completion":
+            if answer not in values:
                 return list(start)
         elif "prompt" in values:
             start = _turns(found.loose.get("history") or []) + _as_messages(values["prompt"], "user", "prompt")

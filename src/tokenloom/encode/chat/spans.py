@@ -6,12 +6,14 @@ marked text: from the end of the generation prompt, through the first stop after
 
 import bisect
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tokenloom.encode.chat.messages import Conversation, Message
+from tokenloom.encode.chat.messages import Conversation, Message, split_reasoning
 from tokenloom.encode.chat.probe import Habits, Opening
 from tokenloom.encode.chat.template import OTHER_TEMPLATE, Marked
 from tokenloom.errors import BadRecord, printable
+
+_WITH_TOOLS = "Set template to one that has tools, such as template: builtin."
 
 
 @dataclass(frozen=True)
@@ -26,13 +28,10 @@ class Turns:
 def find_turns(conversation: Conversation, habits: Habits) -> Turns:
     marked, name = habits.template.mark(conversation), habits.template.name
     text, messages = marked.text, conversation.messages
-    for tool in conversation.tools or ():
-        label = (tool.get("function") if isinstance(tool.get("function"), dict) else tool).get("name")
-        if isinstance(label, str) and not _outside_marks(marked, label):
-            raise BadRecord(f"{name} drops the tools. Set template to one that has tools, such as template: builtin.")
+    if conversation.tools and not _has_tools(conversation, habits, marked):
+        raise BadRecord(f"{name} drops the tools. {_WITH_TOOLS}")
     spans: dict[int, tuple[int, int]] = {}
     cursor, lost, owed = 0, False, ""
-    final = max((number for number, message in enumerate(messages) if message["role"] == "assistant"), default=-1)
     for number, message in enumerate(messages):
         if number in marked.places:
             cursor = marked.places[number][1] if number + 1 not in marked.places else cursor
@@ -40,37 +39,54 @@ def find_turns(conversation: Conversation, habits: Habits) -> Turns:
             continue
         following = bisect.bisect_left(marked.starts, cursor + (marked.places.get(number - 1, (0, 1))[0] == cursor))
         limit = marked.starts[following] if following < len(marked.starts) else len(text)
-        start = _start(text, cursor, limit, messages[number - 1] if number - 1 in marked.places else None, habits)
-        if start is None or (start == cursor == 0):
+        start = (
+            _after_prompt(text, cursor, limit, messages[number - 1], habits) if number - 1 in marked.places else None
+        )
+        if start is None:
+            start = _after_header(text, cursor, limit, _place(conversation, number, habits), habits)
+        if start is None:
             raise BadRecord(f"{name} does not show where message {number + 1} (assistant) starts. {OTHER_TEMPLATE}")
+        # A turn may lack a stop before a system message or a second answer.
+        next_role = messages[number + 1]["role"] if number + 1 < len(messages) else None
+        may_run_on = not habits.stops or next_role in ("system", "developer")
+        if next_role == "assistant" and (place := _place(conversation, number + 1, habits)) and start <= place < limit:
+            limit, may_run_on = place, True
+
         said = _Said(text, start, limit, owed)
-        content = message["content"].strip()
-        thought, closed, answer = content.rpartition("</think>")
-        reasoning = (message.get("reasoning_content") or thought.partition("<think>")[2] or thought).strip()
-        if not said.take(reasoning):
-            if number == final and conversation.trained[number] and number + 1 == len(messages):
+        reasoning, answer = split_reasoning(message)
+        if not said.take(reasoning) and conversation.trained[number]:
+            if next_role is None:
                 raise BadRecord(
                     f"{name} drops the reasoning of message {number + 1}. Set template to one that has reasoning, such "
                     "as template: builtin, or set reasoning: drop."
                 )
-            lost |= conversation.trained[number]
-        answer = answer.strip() if closed else content
+            lost = True
         # Some templates write the text that goes with a call after the tool's result, in the next turn.
         owed = "" if said.take(answer) else answer
-        if not said.whole or (owed and not ("tool_calls" in message and _same_weight_follows(conversation, number))):
+        calls = message.get("tool_calls", ())
+        if not said.whole or (owed and not (calls and _same_weight_follows(conversation, number))):
             raise BadRecord(f"{name} drops or changes the text of an assistant's message. {OTHER_TEMPLATE}")
-        for call in message.get("tool_calls", ()):
-            if not said.take_call(call["function"]):
-                raise BadRecord(
-                    f'{name} drops the call of "{printable(call["function"]["name"][:60])}" in message {number + 1}. '
-                    "Set template to one that has tools, such as template: builtin."
-                )
-        stop = _stop(text, said.end, limit, habits, "tool_calls" in message)
-        if stop is None and limit < len(text) and habits.stops:
+        for call in calls:
+            if not said.take_call(call["function"], habits.stops):
+                called = printable(call["function"]["name"][:60])
+                raise BadRecord(f'{name} drops the call of "{called}" in message {number + 1}. {_WITH_TOOLS}')
+        stop = _stop(text, said.end, limit, habits, bool(calls))
+        if stop is None and limit < len(text) and (calls or not may_run_on):
             raise BadRecord(f"{name} does not show where message {number + 1} (assistant) ends. {OTHER_TEMPLATE}")
         cursor = stop or (limit if limit == len(text) else said.end)
         spans[number] = start, cursor
     return Turns(text, spans, lost)
+
+
+def _has_tools(conversation: Conversation, habits: Habits, marked: Marked) -> bool:
+    for tool in conversation.tools or ():
+        label = (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+        if isinstance(label, str) and not _outside_marks(marked, label):
+            return False
+    try:  # the names may come from the calls alone
+        return habits.template.render(replace(conversation, tools=None)) != marked.text
+    except BadRecord:
+        return True
 
 
 def _outside_marks(marked: Marked, word: str) -> bool:
@@ -86,21 +102,41 @@ def _same_weight_follows(conversation: Conversation, number: int) -> bool:
     return conversation.trained[after] == conversation.trained[number]
 
 
-def _start(text: str, cursor: int, limit: int, before: Message | None, habits: Habits) -> int | None:
-    opening: Opening | None = habits.after.get(before["role"]) if before else None
-    found = -1
-    if before and opening:
+def _after_prompt(text: str, cursor: int, limit: int, before: Message, habits: Habits) -> int | None:
+    """Where an answer to a user or a tool starts."""
+    if opening := habits.after.get(before["role"]):
         # The white space at the end of a message lies outside its markers, and may have been trimmed or quoted.
         space = before["content"][len(before["content"].rstrip()) :]
         for skipped in (space, "", json.dumps(space)[1:-1]):
             if text.startswith(skipped + opening.always, cursor, limit):
-                found = cursor + len(skipped)
-                break
-    if found < 0 or opening is None:
-        opening = habits.header
-        found = text.find(opening.always, cursor, limit) if opening.always or before is None else -1
-        if found < 0:
-            return None
+                return _past(opening, text, cursor + len(skipped), limit)
+    return None
+
+
+def _after_header(text: str, cursor: int, limit: int, place: int | None, habits: Habits) -> int | None:
+    """Where any other answer starts. Its `place`, if known, keeps a header that is only quoted from counting."""
+    header = habits.header.always
+    if place is not None and cursor <= place < limit:
+        found = text.rfind(header, cursor, place) if header else -1
+        return place if found < 0 else _past(habits.header, text, found, place)
+    found = text.find(header, cursor, limit) if header else -1
+    if found < 0 and cursor and text.endswith(habits.stops, 0, cursor) and not header:
+        return cursor
+    return None if found < 0 else _past(habits.header, text, found, limit)
+
+
+def _place(conversation: Conversation, number: int, habits: Habits) -> int | None:
+    """Where the text of an answer starts, if that is all it has and the template takes markers around it."""
+    message = conversation.messages[number]
+    if "tool_calls" in message or split_reasoning(message) != ("", message["content"].strip()):
+        return None
+    try:
+        return habits.template.mark(conversation, answer=number).places[number][0]
+    except (BadRecord, KeyError):
+        return None
+
+
+def _past(opening: Opening, text: str, found: int, limit: int) -> int:
     start = found + len(opening.always)
     for unit in opening.optional:
         if not text.startswith(unit, start, limit):
@@ -132,7 +168,7 @@ class _Said:
                 return True
         return False
 
-    def take_call(self, function: Message) -> bool:
+    def take_call(self, function: Message, stops: tuple[str, ...]) -> bool:
         """Its name must come after the call before it, and each argument's name must be there."""
         first = self._call == self._start
         for start in (self.end, self._call) if first else (self._call,):
@@ -142,6 +178,9 @@ class _Said:
             return False
         self._call = at + len(function["name"])
         self.end = max(self.end, self._call)
-        keys = map(str, function["arguments"]) if isinstance(function["arguments"], dict) else ()
+        arguments = function["arguments"] if isinstance(function["arguments"], dict) else {}
+        for value in arguments.values():  # a stop inside an argument does not end the turn
+            if isinstance(value, str) and any(stop in value for stop in stops) and not self.take(value):
+                self.take(json.dumps(value, ensure_ascii=False)[1:-1])
         gap = self._text[self._start : self._limit]
-        return all(key in gap or json.dumps(key)[1:-1] in gap for key in keys)
+        return all(key in gap or json.dumps(key)[1:-1] in gap for key in map(str, arguments))

@@ -65,14 +65,17 @@ class Template:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def mark(self, conversation: Conversation, prompt: bool = False) -> Marked:
-        """Refuses a conversation unless the template writes each marked text whole, and just as without markers."""
+    def mark(self, conversation: Conversation, prompt: bool = False, answer: int | None = None) -> Marked:
+        """Refuses a conversation unless the template writes each marked text whole, and just as without markers.
+
+        Of the assistant's messages, only number `answer` is marked.
+        """
         messages, expected = list(conversation.messages), {}
         for number, message in enumerate(messages):
             content = message["content"]
             core = content.strip()
             # Templates tell an empty system message from any other, and it has nothing to protect.
-            if message["role"] != "assistant" and (core or message["role"] in ("user", "tool")):
+            if (message["role"] != "assistant" or number == answer) and (core or message["role"] in ("user", "tool")):
                 lead = len(content) - len(content.lstrip())
                 marked = f"{content[:lead]}{OPEN}{number}{CLOSE}{core}{CLOSE}{content[lead + len(core) :]}"
                 messages[number], expected[number] = message | {"content": marked}, core

@@ -1,0 +1,136 @@
+"""Every template that the installed trl ships, against transformers."""
+
+import functools
+import itertools
+import re
+from dataclasses import dataclass
+
+import pytest
+from chat_cases import CASES
+from chat_reference import STYLES, Document, Encoder, Refused, by_transformers, chat, marked, shipped, tokenizer_for
+
+from tokenloom import TokenloomError
+
+pytestmark = pytest.mark.skipif(not shipped(), reason="trl is not installed")
+
+# The differences from generation tags that docs/chat.md lists: who alone trains the text, and what it is.
+DIFFERENCES = {
+    "white space before an answer": ("ours", r"\s+", ""),
+    "white space after a stop": ("tags", r"\s+", ""),
+    "the generation prompt": (
+        "tags",
+        r"\s*(<assistant>|<\|start\|>assistant)?\s*(</?think>|<\|channel>thought)?\s*",
+        "laguna|muse_spark|lfm2_2_5|nemotron|qwen3_[68]|gemma4",
+    ),
+    "EOS after the last stop": ("tags", r"\s*</s>", "phi"),
+    "the tag of a later system message": ("tags", r"<\|system\|>", "glm"),
+    "what the generation prompt lacks": ("ours", r"</think>|<\|turn>model\n", "deepseekv4|diffusion_gemma"),
+    "reasoning outside the tags": ("ours", r"(<think>\n)?Q(early|thought)\n</think>\s*", "laguna|qwen3_5_nothink"),
+}
+# Each template takes these. Others it may refuse.
+EVERYWHERE = ("plain", "single", "unanswered", "non-ascii", "echo", "empty question")
+FEW = ("plain", "spaces", "non-ascii", "parallel calls")
+OTHER_TOKENIZERS = (("metaspace", True), ("prepend", True), ("byte-level", False), ("metaspace", False))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    document: Document
+    text: str
+    reference: dict
+    differences: list[tuple[str, str]]
+
+
+def outcome(encoder, record, tagged):
+    try:
+        (document,) = encoder.documents(record)
+    except Refused as refusal:
+        return str(refusal)
+    # Contents as blocks and arguments as strings, for the templates that take nothing else.
+    adapted = list(map(encoder.inner._renderer.habits["default"].template._adapted, record["messages"]))
+    tokenizer = encoder.tokenizer
+    reference = by_transformers(tokenizer, record | {"messages": adapted}, return_assistant_tokens_mask=tagged)
+    tokens = zip(document.ids, document.mask, reference.get("assistant_masks", document.mask), strict=False)
+    differences = [
+        ("ours" if ours else "tags", tokenizer.decode([token[0] for token in run]))
+        for (ours, tags), run in itertools.groupby(tokens, lambda token: token[1:])
+        if ours != tags
+    ]
+    return Outcome(document, marked(tokenizer, document.ids, document.mask), reference, differences)
+
+
+@functools.cache
+def outcomes(name, style="byte-level", tags=True, cases=tuple(CASES)):
+    template = shipped()[name]
+    try:
+        encoder = Encoder(tokenizer_for(template, style, tags))
+    except TokenloomError as error:
+        return dict.fromkeys(cases, str(error))
+    tagged = bool(re.search(r"\{%-?\s*generation", template))
+    return {case: outcome(encoder, CASES[case], tagged) for case in cases}
+
+
+def check(results):
+    for case, result in results.items():
+        if isinstance(result, str):
+            assert "the template of " in result, case
+            continue
+        assert result.document.ids == result.reference["input_ids"], case
+        trained, untrained = " ".join(re.findall("⟦(.*?)⟧", result.text, re.S)), re.sub("(?s)⟦.*?⟧", " ", result.text)
+        assert not re.search("Z[a-zé]", trained), (case, result.text)
+        assert not re.search("Q(?!wen)[a-zü]", untrained), (case, result.text)
+        said = set(re.findall("Q[a-zü]+", str(CASES[case])))
+        assert said - {"Qearly"} <= set(re.findall("Q[a-zü]+", trained)), (case, result.text)
+        assert result.document.changed == ("Qearly" in said and "Qearly" not in trained), case
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_ids_equal_those_of_transformers_and_just_the_assistant_is_trained(name):
+    check(outcomes(name))
+    check(outcomes(name, *OTHER_TOKENIZERS[list(shipped()).index(name) % len(OTHER_TOKENIZERS)], FEW))
+
+
+def test_masks_differ_from_generation_tags_only_in_the_listed_ways():
+    unlisted = {
+        (name, case, who, text)
+        for name in shipped()
+        for case, result in outcomes(name).items()
+        if isinstance(result, Outcome)
+        for who, text in result.differences
+        if not any(
+            who == side and re.fullmatch(pattern, text) and re.match(families, name)
+            for side, pattern, families in DIFFERENCES.values()
+        )
+    }
+    assert not unlisted
+
+
+@pytest.mark.parametrize(
+    ("case", "least"),
+    [
+        *((case, 0.95) for case in (*EVERYWHERE, "system", "spaces")),
+        *((case, 0.8) for case in ("two answers", "answer first", "inline reasoning")),
+        *((case, 0.55) for case in ("call", "call last", "parallel calls", "chained calls")),
+        ("reasoning", 0.4),
+    ],
+)
+def test_most_templates_take(case, least):
+    assert sum(isinstance(outcomes(name)[case], Outcome) for name in shipped()) >= least * len(shipped())
+
+
+@pytest.mark.parametrize(("name", "style"), list(zip(list(shipped())[::7], itertools.cycle(STYLES))))
+def test_control_strings_in_the_data_stay_text(name, style):
+    tokenizer = tokenizer_for(shipped()[name], style)
+    controls = {token: number for token, number in tokenizer.get_added_vocab().items() if "think" not in token.lower()}
+    quoted = " ".join(token for token in controls if style == "byte-level" or "▁" not in token)  # decoded as a space
+    encoder = Encoder(tokenizer)
+    (clean,) = encoder.documents(chat("u:Zone Ztwo", "a:Qone Qtwo"))
+    (found,) = encoder.documents(chat(f"u:Zone {quoted} Ztwo", f"a:Qone {quoted} Qtwo"))
+
+    def control_tokens(document):
+        return [pair for pair in zip(document.ids, document.mask, strict=True) if pair[0] in controls.values()]
+
+    assert control_tokens(found) == control_tokens(clean)
+    expected = marked(tokenizer, clean.ids, clean.mask).replace("one ", f"one {quoted} ")
+    assert marked(tokenizer, found.ids, found.mask).count(quoted) == 2
+    assert re.search("Zone.*Qtwo", expected, re.S)[0] in marked(tokenizer, found.ids, found.mask)
