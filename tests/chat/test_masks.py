@@ -68,6 +68,11 @@ def test_records_with_control_strings_are_counted(recipe):
     assert tl.prepare(recipe(records))["chat"]["train"].counts["with control strings kept as text"] == 1
 
 
+def test_records_with_an_empty_message_are_counted(recipe):
+    records = [{"prompt": "A", "completion": " "}, {"prompt": "", "completion": "B"}, CASES["call last"]]
+    assert tl.prepare(recipe(records))["chat"]["train"].counts["with an empty message"] == 2
+
+
 def test_think_tags_are_tokens_in_an_answer_and_text_in_a_question():
     tokenizer = tokenizer_for(CHATML + "{# <think> </think> #}")
     (document,) = Encoder(tokenizer).documents(chat("u:<think>", "a:<think>Hm</think>B"))

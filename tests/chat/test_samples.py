@@ -13,8 +13,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def prepare(samples, hub):
-    def run(name, **keys):
-        recipe = {"tokenizer": hub(MODEL), "sources": {"s": {"files": str(samples / name), **keys}}}
+    def run(name, tokenizer=None, **keys):
+        recipe = {
+            "tokenizer": hub(MODEL) if tokenizer is None else tokenizer,
+            "sources": {"s": {"files": str(samples / name), **keys}},
+        }
         return tl.prepare(recipe)["s"]["train"]
 
     return run
@@ -50,9 +53,12 @@ def test_a_file_gets_a_message_that_names_the_one_setting_it_needs(prepare, name
     assert len(prepare(name, **{key: value})) == documents
 
 
-def test_real_conversations_have_the_ids_of_transformers(prepare, samples):
-    from transformers import AutoTokenizer
+@pytest.mark.parametrize("given", ["name", "object"])
+def test_real_conversations_have_the_ids_of_transformers(prepare, samples, hub, given):
+    """A name stands for the tokenizer.json as published, whose split at digits AutoTokenizer may leave out."""
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    store, reference = prepare("kto_en_demo.json"), AutoTokenizer.from_pretrained(MODEL)
+    reference = (PreTrainedTokenizerFast if given == "name" else AutoTokenizer).from_pretrained(hub(MODEL))
+    store = prepare("kto_en_demo.json", MODEL if given == "name" else reference)
     records = [record for record in json.loads((samples / "kto_en_demo.json").read_bytes()) if record["label"]]
     assert [ids.tolist() for ids in store] == [by_transformers(reference, record)["input_ids"] for record in records]

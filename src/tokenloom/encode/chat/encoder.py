@@ -12,7 +12,7 @@ import xxhash
 
 from tokenloom.arrays import Array
 from tokenloom.encode.base import SURROGATE, frame_token, id_type
-from tokenloom.encode.chat.messages import Conversation, Tidier
+from tokenloom.encode.chat.messages import Conversation, Message, Tidier
 from tokenloom.encode.chat.samples import Renderer, Sample
 from tokenloom.encode.chat.shapes import USUAL, Found, Shapes
 from tokenloom.encode.chat.template import ESCAPE
@@ -41,6 +41,10 @@ class Draft:
 
 def content_hash(*values: object) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True, default=str).encode())
+
+
+def _is_empty(message: Message) -> bool:
+    return message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message)
 
 
 class ChatEncoder:
@@ -95,6 +99,8 @@ class ChatEncoder:
             if last not in turns:
                 raise Dropped(NO_TARGET)
             parts = [whole.upto(len(whole.messages), last)]
+        if any(_is_empty(message) for message in whole.messages):
+            counts["with an empty message"] += 1
         group = content_hash(whole.messages, whole.tools)
         return [
             Draft(

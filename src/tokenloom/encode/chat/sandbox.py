@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 import jinja2.ext
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MOST_OUTPUT = 1 << 29
@@ -19,6 +20,7 @@ MOST_COUNTING = 5_000_000
 """Numbers that it may draw from `range`, over one conversation."""
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 
 
 class _Generation(jinja2.ext.Extension):
@@ -39,7 +41,15 @@ class _Environment(ImmutableSandboxedEnvironment):
         # `message.role` otherwise costs an exception each time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        # `loop.first` is as common, and the sandbox's checks cost more than the rest of a simple template.
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if type(obj) is dict and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            return obj[argument] if argument in obj else self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Records from Python may hold any object, and its methods are not the template's to call.
@@ -76,7 +86,9 @@ def compiled(source: str) -> jinja2.Template:
     environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _tojson
     environment.globals["raise_exception"] = _raise_exception
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # each render copies them, which is slow from a ChainMap
+    return template
 
 
 def render(source: str, variables: dict[str, Any], date: datetime.date) -> str:

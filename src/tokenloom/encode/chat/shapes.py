@@ -86,13 +86,13 @@ class Shapes:
         return Found(values, names, loose)
 
     def is_undesirable(self, found: Found) -> bool:
-        """KTO marks bad answers so. A 0 counts only beside KTO's own field names, since it may also be a class."""
+        """KTO marks bad answers so. A 0 or a "no" counts only beside KTO's own field names, since it may also be a class."""
         label = found.values.get("label")
         label = label.strip().lower() if isinstance(label, str) else label
         if label is False or label == "false":
             return True
         certain = "label" in self._fields or "messages" in found.names or found.names.get("completion") == "completion"
-        return certain and label in (0, "0")
+        return certain and label in (0, "0", "0.0", "no", "undesirable")
 
     def conversation(self, found: Found, answer: str, counts: Counter[str]) -> Conversation:
         """`answer` is the role that ends it: completion, chosen or rejected."""
