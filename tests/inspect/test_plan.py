@@ -206,3 +206,29 @@ def test_a_holdout_overlaps_only_with_another_source():
 def test_a_run_too_long_to_count_asks_for_steps(steps):
     with pytest.raises(tl.TokenloomError, match="--steps N"):
         make_plan(recipe_of({"a": {"synthetic": 99}}, steps=steps))
+
+
+@pytest.mark.parametrize("kind", ["chat", "pairs", "choices"])
+@pytest.mark.parametrize("seed", range(8))
+def test_figures_of_every_kind_equal_those_counted_from_the_batches(kind, seed, recipe_of_kind):
+    recipe = recipe_of_kind(kind, seed)
+    plan, batches = make_plan(recipe, periods=3), list(tl.Loader(recipe, tensors="numpy"))
+    assert plan.share_of == ("targets" if kind == "chat" else "rows")
+    for period in [plan.run, *plan.phases, *plan.timeline]:
+        found = defaultdict(Counter)
+        for batch in batches[period.first_step : period.end_step]:
+            for row, name in enumerate(batch.sources):
+                found[name]["rows"] += 1
+                if kind == "choices":
+                    present = int(batch["row_present"][row])
+                    found[name].update(positions=1, inputs=present, targets=present)
+                for side in {"chat": [""], "pairs": ["chosen_", "rejected_"], "choices": []}[kind]:
+                    ids, targets = (
+                        batch[f"{side}segment_ids" if kind == "pairs" else "input_ids"],
+                        batch[f"{side}targets"],
+                    )
+                    found[name].update(positions=len(ids[row]), inputs=int((ids[row] != 0).sum()))
+                    found[name]["targets"] += int((targets[row] != -100).sum())
+        parts = [(part.served, found[name]) for name, part in period.sources.items()]
+        for served, counted in [*parts, (period.served, sum(found.values(), Counter()))]:
+            assert all(getattr(served, what) == counted[what] for what in ("rows", "positions", "inputs", "targets"))

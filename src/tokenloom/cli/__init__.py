@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ["prepare", "plan", "show", "verify", "cache"]
+COMMANDS = ["prepare", "plan", "show", "find", "verify", "cache"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -25,10 +25,10 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Count what the run will train on, before it starts."""
-    from tokenloom.cli.plan_progress import rows_counted
+    from tokenloom.cli.plan_progress import counted
     from tokenloom.inspect.plan import make_plan
 
-    with rows_counted() as progress:
+    with counted("counted {:,} rows") as progress:
         result = make_plan(recipe, periods=periods, progress=progress)
     if as_json:
         say_json(result)
@@ -112,7 +112,8 @@ def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
         notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
     elif phase.steps_per_epoch is not None:
         notes.append(f"An epoch takes about {phase.steps_per_epoch:,.1f} steps.")
-    _say_period(plan, f"{_steps(phase)}, in batches of {phase.batch_size:,} x {plan.seq_len:,}", phase)
+    shape = {"choices": "rows", "pairs": f"x 2 x {plan.seq_len:,}"}.get(plan.kind, f"x {plan.seq_len:,}")
+    _say_period(plan, f"{_steps(phase)}, in batches of {phase.batch_size:,} {shape}", phase)
     for note in notes:
         _say_wrapped(note, "  ")
 

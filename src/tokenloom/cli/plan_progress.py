@@ -1,4 +1,4 @@
-"""A line on a terminal's stderr, for plans that have to go through many rows."""
+"""A line on a terminal's stderr, for commands that have to go through many rows or tokens."""
 
 import sys
 import time
@@ -9,17 +9,17 @@ _SECONDS = 1.0
 
 
 @contextmanager
-def rows_counted() -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes each further number of rows. The line is wiped at the end."""
+def counted(pattern: str) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes each further amount, and shows their sum. The line is wiped at the end."""
     total, line, due = 0, "", 0.0
 
-    def add(rows: int) -> None:
+    def add(amount: int) -> None:
         nonlocal total, line, due
-        total, now = total + rows, time.monotonic()
+        total, now = total + amount, time.monotonic()
         if now < due:
             return
         if due and sys.stderr.isatty():
-            line = f"counted {total:,} rows"
+            line = pattern.format(total)
             print(f"\r{line}", end="", file=sys.stderr, flush=True)
         due = now + _SECONDS
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.members import Members
+from tokenloom.batch.members import Member, Members
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Part, Period, PhasePlan, Plan, SourcePlan, SplitSize
@@ -61,8 +61,9 @@ def make_plan(
     return Plan(
         steps=run.steps,
         skipped_steps=len(skips),
+        kind=members.kind,
         seq_len=run.seq_len,
-        share_of=recipe.share_of,
+        share_of=run.recipe.share_of,
         epoch_steps=[stretch.end - stretch.first for stretch in run.stretches] if run.by_epochs else [],
         sources={name: _source(members, name, dropped, skipped) for name, _ in recipe.ordered()},
         run=total,
@@ -152,11 +153,19 @@ def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> Source
         pooled=member is not None and source.share is None,
         splits=splits,
         rows_per_pass=member.layout.rows if member else 0,
-        preparing=dict(folder.manifest.counts) if folder else {},
-        cut_per_pass={what: count for what, count in member.layout.losses.items() if count} if member else {},
+        preparing=folder.manifest.counts | (member.tables.counts if member and member.tables else {}) if folder else {},
+        cut_per_pass=_cut(member) if member else {},
         drop_last=_counts(dropped[0] * 0 if number is None else dropped[number]),
         skip_steps=_counts(skipped[0] * 0 if number is None else skipped[number]),
     )
+
+
+def _cut(member: Member) -> dict[str, int]:
+    losses = dict(member.layout.losses)
+    # Tables belong to all splits of a source, and hold each distinct question and choice once.
+    for name, (texts, _) in member.tables.truncated().items() if member.tables else ():
+        losses[f"{'distinct_' * (name != 'state')}{name}s_truncated"] = texts
+    return {what: count for what, count in losses.items() if count}
 
 
 def _overlaps(members: Members, total: Period) -> list[Overlap]:

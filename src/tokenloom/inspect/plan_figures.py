@@ -79,6 +79,8 @@ class Plan:
     steps: int
     """With the skipped ones, as `len(loader)`."""
     skipped_steps: int
+    kind: str
+    """`tokens` for text and chat, `pairs` or `choices`. A row of choices counts as one position, input and target."""
     seq_len: int
     share_of: str
     epoch_steps: list[int]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
+from tokenloom.order.pairs import Pairs
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.stream import EMPTY, Rows, Stream
 from tokenloom.order.windows import Windows
@@ -30,6 +31,7 @@ class Tallies:
             for source, layout in enumerate(run.layouts)
             if isinstance(layout, Windows) and not layout.steady
         }
+        self._sides = 2 if isinstance(run.layouts[0], Pairs) else 1
 
     def zero(self) -> Ints:
         return np.zeros((len(self._run.names) + 1, 6), np.int64)
@@ -41,7 +43,7 @@ class Tallies:
         start, stop = (stretch.start + (step - stretch.first) * stretch.batch_size for step in (first, end))
         tally = self._of_mix(stretch, start, min(stop, stretch.stop))
         empty = max(0, stop - stretch.stop)
-        tally[EMPTY, [ROWS, POSITIONS]] = empty, empty * self._run.seq_len
+        tally[EMPTY, [ROWS, POSITIONS]] = empty, empty * self._run.seq_len * self._sides
         return tally
 
     def of_dropped(self, stretch: Stretch) -> Ints:
@@ -52,8 +54,11 @@ class Tallies:
         tally = self.zero()
         for column, values in ((ROWS, 1), (POSITIONS, widths), (INPUTS, rows.length), (TARGETS, rows.targets)):
             np.add.at(tally[:, column], rows.source, values)
-        for source, at in groups(rows.source) if self._crops else ():
-            if source in self._crops:
+        tally[:, POSITIONS] *= self._sides
+        for source, at in groups(rows.source) if self._crops or self._sides > 1 else ():
+            if self._sides > 1 and source != EMPTY:  # a pair's length is only that of its longer side
+                tally[source, INPUTS] = self._run.layouts[source].spans(rows.passes[at], rows.row[at]).count.sum()
+            elif source in self._crops:
                 cuts = self._crops[source].cuts(rows.passes[at], rows.row[at])[1]
                 tally[source, [CROPPED_ROWS, CROPPED_TOKENS]] = np.count_nonzero(cuts), cuts.sum()
         self._progress(len(rows))

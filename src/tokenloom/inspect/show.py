@@ -15,6 +15,7 @@ from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.members import Member
 from tokenloom.batch.segments import Segment
 from tokenloom.errors import TokenloomError
+from tokenloom.inspect.show_choices import ShownChoices, show_choices
 from tokenloom.loader import Loader
 
 Decode = Callable[[list[int]], str]
@@ -58,6 +59,8 @@ class ShownRow:
     targets: int
     padding: int
     segments: list[ShownSegment]
+    choices: ShownChoices | None = None
+    """For kind: choices, which has no segments."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
     tokenizer = loader.tokenizer
     by_row = {row: list(found) for row, found in itertools.groupby(batch.segments, lambda segment: segment.row)}
 
-    shown = []
+    shown, choices = [], dict(show_choices(loader, batch))
     for row in dict.fromkeys(wanted):
         source, length, trained, width = sources[row], 0, 0, 0
         segments: list[ShownSegment] = []
@@ -103,7 +106,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
             width += len(inputs)
         place = loader.rank + row * loader.world_size
         global_row = place if place < batch._chunk.steps.batch_size else None
-        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments))
+        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments, choices.get(row)))
     return ShownStep(
         step=batch.step,
         epoch=batch.epoch,
@@ -122,7 +125,7 @@ def _sides(
 ) -> Iterator[tuple[str | None, Array, Array, Array, list[Segment]]]:
     """A row has one side, and a pair two, each with an equal part of the row's segments."""
     prefixes = [key.removesuffix("input_ids") for key in batch if key.endswith("input_ids")]
-    each = len(segments) // len(prefixes)
+    each = len(segments) // max(1, len(prefixes))
     for number, prefix in enumerate(prefixes):
         inputs, targets, positions = (
             np.array(batch[prefix + key][row].tolist()) for key in ("input_ids", "targets", "position_ids")

@@ -36,6 +36,14 @@ class Patterns:
         slot = self.slots[pattern][row] + nth
         return row, self.length[slot], self.first[slot] + (rows - self.rows[pattern])[row] * self.stride[slot]
 
+    def rows_of(self, length: int, numbers: Ints) -> Ints:
+        """The inverse of `pieces`: the rows that have these numbers of one length."""
+        slots = np.flatnonzero(self.length == length)
+        pattern = np.searchsorted(self.slots, slots, "right") - 1
+        nth, rest = np.divmod(numbers[:, None] - self.first[slots], self.stride[slots])
+        rows = self.rows[pattern] + nth
+        return rows[(rest == 0) & (nth >= 0) & (rows < self.rows[pattern + 1])]
+
 
 def best_fit(histogram: Ints) -> Patterns:
     """`histogram[l]` pieces have length l, and a row holds len(histogram) - 1. Each row lists its longest first."""

@@ -43,6 +43,19 @@ class Concat(Layout):
             offsets = (offsets + draw(np.zeros_like(rows), self._key, passes) % size) % size
         return self._ring.spans(offsets, counts)
 
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        size, seq_len = self._ring.size, self.setting.seq_len
+        offset, count = self._ring.arc(start, stop)
+        if not count:
+            return np.zeros(0, np.int64)
+        if self._key is not None:
+            offset = (offset - int(draw(np.array([0]), self._key, np.array([number]))[0])) % size
+        arcs = (offset, min(offset + count, size)), (0, max(0, offset + count - size))
+        edges = np.array([(low // seq_len, -(-high // seq_len)) for low, high in arcs])
+        if self._kept is not None:
+            edges = np.searchsorted(self._kept, edges)
+        return np.union1d(np.arange(*edges[0]), np.arange(*edges[1]))
+
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.even is None:
             return super().measure(passes, rows)

@@ -79,6 +79,13 @@ class Layout(ABC):
     @abstractmethod
     def spans(self, passes: Ints, rows: Ints) -> Spans: ...
 
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints | None:
+        """The inverse of `spans`: the rows of this pass that have an input among positions start:stop, before any crop.
+
+        The positions lie in one document. None if the layout has no inverse.
+        """
+        return None
+
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs and the targets in each row."""
         spans = self.spans(passes, rows)
@@ -92,3 +99,10 @@ def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:
         return count
     # A span that ends the ring has the first token as its last target, and no mask trains a document's first token.
     return documents.trained(np.minimum(start + count + 1, documents.tokens)) - documents.trained(start + 1)
+
+
+def overlapping(starts: Ints, counts: Ints, start: int, stop: int) -> Ints:
+    """Which spans share a position with start:stop. They are disjoint and rising, and a count's sign is ignored."""
+    first, end = np.searchsorted(starts, [start, stop]).tolist()
+    reaches = first > 0 and starts[first - 1] + abs(counts[first - 1]) > start
+    return np.arange(first - int(reaches), end)

@@ -1,11 +1,12 @@
 """layout: pack. Whole pieces, best fit, isolated from each other."""
 
+import bisect
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds, expand
+from tokenloom.arrays import Array, Ints, bounds, expand, groups
 from tokenloom.compiled import kernel
 from tokenloom.order.best_fit import Patterns, best_fit
 from tokenloom.order.layout import Layout, Setting, Spans
@@ -42,6 +43,15 @@ class Pack(Layout):
         # A length is at most 2**26, so this gives each length of each pass a permutation of its own.
         numbers = permute(numbers, self._histogram[lengths], self._key, (passes[row] << 27) + lengths)
         return Spans(row, self._starts[self._by_length[lengths] + numbers], lengths)
+
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        pieces, rows = self._cutter.pieces_holding(start, stop), [np.zeros(0, np.int64)]
+        for length, at in groups(pieces.count):
+            alike = self._starts[self._by_length[length] : self._by_length[length + 1]]
+            numbers = np.searchsorted(alike, pieces.start[at])
+            slots = permute(numbers, len(alike), self._key, np.full(len(numbers), (number << 27) + length), True)
+            rows.append(self._patterns.rows_of(length, slots))
+        return np.unique(np.concatenate(rows))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.documents.masked:
@@ -87,6 +97,15 @@ class PackInBlocks(Layout):
         row, nth = expand(self._edges[rows + 1] - self._edges[rows])
         piece = self._edges[rows][row] + nth
         return Spans(row, self._starts[piece], self._counts[piece])
+
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        first = int(self.documents.locate(np.array([start]))[0]) // BLOCK * BLOCK
+        starts, lengths = self.documents.spans(np.array([first, min(first + BLOCK, self.documents.count) - 1]))
+        # Pieces are in no order within a block, but the blocks are, which is all that a bisection for its ends needs.
+        low, high = (bisect.bisect_left(self._starts, edge) for edge in (starts[0], starts[1] + lengths[1]))
+        begins = self._starts[low:high]
+        pieces = low + np.flatnonzero((begins < stop) & (begins + self._counts[low:high] > start))
+        return np.unique(np.searchsorted(self._edges, pieces, "right") - 1)
 
 
 @kernel

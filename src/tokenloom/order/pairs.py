@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Layout, Setting, Spans, TooLong, count_targets
+from tokenloom.order.layout import Layout, Setting, Spans, TooLong, count_targets, overlapping
 from tokenloom.order.pieces import LOSSES, named_losses
 
 
@@ -46,6 +46,9 @@ class Pairs(Layout):
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         return Spans(np.arange(len(rows)).repeat(2), self._starts[rows].reshape(-1), self._counts[rows].reshape(-1))
+
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        return np.unique(overlapping(self._starts.reshape(-1), self._counts.reshape(-1), start, stop) // 2)
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs of the longer side, and the targets of both."""

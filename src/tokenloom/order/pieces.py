@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, expand
-from tokenloom.order.layout import Setting, TooLong, count_targets
+from tokenloom.order.layout import Setting, TooLong, count_targets, overlapping
 
 LOSSES = ("documents_split", "documents_truncated", "documents_dropped", "tokens_lost", "pieces_without_targets")
 
@@ -32,6 +32,15 @@ class Cutter:
         self.losses[:] = 0
         for first in range(0, self._documents.count, size):
             yield self._cut(np.arange(first, min(first + size, self._documents.count)))
+
+    def pieces_holding(self, start: int, stop: int) -> Pieces:
+        """Those with an input among these positions of one document."""
+        losses = self.losses
+        self.losses = losses.copy()  # the layout may still hold the array
+        pieces = self._cut(self._documents.locate(np.array([start])))
+        self.losses = losses
+        at = overlapping(pieces.start, pieces.count, start, stop)
+        return Pieces(pieces.start[at], pieces.count[at], pieces.first[at])
 
     def _cut(self, numbers: Ints) -> Pieces:
         starts, lengths = self._documents.spans(numbers)

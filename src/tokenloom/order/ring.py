@@ -31,6 +31,14 @@ class Ring:
         count = np.minimum(starts + lengths - 1, (offsets + counts)[arc] + numbers) - begin
         return Spans(row[arc][count > 0], begin[count > 0], count[count > 0])
 
+    def arc(self, start: int, stop: int) -> tuple[int, int]:
+        """The offset and the number of the inputs among these positions of one document."""
+        if not self._less:
+            return start, stop - start
+        number = self._documents.locate(np.array([start]))
+        last = int(np.add(*self._documents.spans(number))[0]) - 1
+        return start - int(number[0]), min(stop, last) - start
+
     def to_next_document(self, offsets: Ints) -> Ints:
         """How far it is from each offset to the start of a document: 0 where one starts there."""
         numbers = self._documents.locate(offsets, self._less)

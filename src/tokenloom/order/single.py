@@ -16,5 +16,8 @@ class Single(Layout):
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         return Spans(np.arange(len(rows)), *self.documents.spans(rows))
 
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        return self.documents.locate(np.array([start]))
+
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         return np.ones_like(rows), np.ones_like(rows)

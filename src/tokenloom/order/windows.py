@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Layout, Setting, Spans, count_targets
+from tokenloom.order.layout import Layout, Setting, Spans, count_targets, overlapping
 from tokenloom.order.pieces import Cutter, named_losses
 from tokenloom.order.shuffle import draw
 from tokenloom.recipe import Crop
@@ -63,6 +63,12 @@ class Windows(Layout):
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         counts, cuts = self.cuts(passes, rows)
         return Spans(np.arange(len(rows)), self._starts(rows) + cuts, counts - cuts)
+
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        if self._table is not None:
+            return overlapping(self._table["start"], self._table["count"], start, stop)
+        stop, seq_len = min(stop, self.documents.tokens - 1), self.setting.seq_len
+        return np.arange(start // seq_len, -(-stop // seq_len) * (start < stop))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.documents.masked:

@@ -1,0 +1,226 @@
+"""Where a record or a text is trained, or why it is not. `dataclasses.asdict` of the result is JSON.
+
+All text here is the user's own and is not escaped. Whoever prints it does that.
+"""
+
+import itertools
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tokenloom.batch.members import Member, Members
+from tokenloom.errors import TokenloomError, nearest
+from tokenloom.inspect.find_record import LeftOut, Records, read_record
+from tokenloom.inspect.find_rows import Appearance, Tracer, Wanted
+from tokenloom.inspect.find_text import Searcher
+from tokenloom.order.run import FOREVER
+from tokenloom.recipe import RecipeLike, load_recipe
+
+# The steps of an endless run that are looked at, unless told.
+HORIZON = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Match:
+    """A document of the record, a record without one, or one occurrence of the text."""
+
+    source: str
+    file: str
+    line: int
+    split: str | None = None
+    document: int | None = None
+    tokens: tuple[int, int] | None = None
+    """Start and stop, within the document, of the tokens that were traced."""
+    context: tuple[str, str, str] | None = None
+    """The text before an occurrence, itself, and the text after it."""
+    left_out: LeftOut | None = None
+    """Set if no row of these steps has it, and also where that cannot be told."""
+    notes: list[str] = field(default_factory=list)
+    rows: list[Appearance] = field(default_factory=list)
+    more_rows: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Found:
+    split: str
+    first_step: int
+    end_step: int
+    """The step after the last that was looked at."""
+    world_size: int
+    matches: list[Match]
+    more_matches: bool
+
+
+class Finder:
+    """Looks at steps from_step:until_step of one split. `overrides` replace keys of the recipe."""
+
+    def __init__(
+        self,
+        recipe: RecipeLike,
+        *,
+        split: str = "train",
+        world_size: int = 1,
+        from_step: int = 0,
+        until_step: int | None = None,
+        max_matches: int = 10,
+        max_rows: int = 20,
+        prepare: bool = True,
+        **overrides: Any,
+    ) -> None:
+        for name, value in (("world_size", world_size), ("max_matches", max_matches), ("max_rows", max_rows)):
+            if value < 1:
+                raise TokenloomError(f"{name} is at least 1 (got {value}).")
+        self._members = members = Members(load_recipe(recipe, **overrides), split, prepare, True)
+        run = members.run
+        if until_step is None:
+            until_step = from_step + HORIZON if run.steps == FOREVER else run.steps
+        # As the loader, stop where tokens could no longer be counted in 64 bits.
+        last = min(run.steps, (1 << 56) // (max(stage.batch_size for stage in run.stages) * run.seq_len))
+        if not 0 <= from_step < last:
+            raise TokenloomError(f"There is no step {from_step:,}: the run has steps 0 to {last - 1:,}.")
+        if until_step <= from_step:
+            raise TokenloomError(f"No step lies from {from_step:,} until {until_step:,}. Raise the latter.")
+        self._first, self._end, self._world_size = from_step, min(until_step, last), world_size
+        self._max_matches, self._max_rows = max_matches, max_rows
+        self._tracer = Tracer(run, self._first, self._end, world_size)
+        self._records = {name: Records(members.recipe.sources[name], found) for name, found in members.folders.items()}
+
+    def record(self, file: str, line: int) -> Found:
+        """`file` is a path, a name as `show` prints it, or the end of one. `line` may be any line of the record."""
+        recipe = self._members.recipe
+        named = {name: records.files_named(file, recipe._base) for name, records in self._records.items()}
+        same, ending = ([(name, number) for name in named for number in named[name][how]] for how in (0, 1))
+        if not (files := same or ending):
+            known = [name for records in self._records.values() for name in records.folder.manifest.files]
+            hint = nearest(file, known[:5000]) if known else "Synthetic sources have none."
+            cut = " Files after a source's limit are not read." * any(s.limit for s in recipe.sources.values())
+            raise TokenloomError(f'No source has a file "{file}".{cut} {hint:.300}')
+        found = self._found(match for name, number in files for match in self._of_line(name, number, line))
+        if not found.matches:
+            raise TokenloomError(f"{file}:{line}: no record is there. Lines count from 1 to the end of the file.")
+        return found
+
+    def text(self, text: str, progress: Callable[[int], object] = int) -> Found:
+        """Searches the text as the tokenizer decodes it. `progress` is told of each further number of tokens."""
+        if not text or text != text.encode(errors="replace").decode():
+            raise TokenloomError("The text to find is empty or is not valid Unicode. Give some of a record's text.")
+        if not self._records or self._members.vocabulary is None:
+            return self._found(iter(()))
+        tokenizer = self._members.vocabulary.load()
+        searcher = Searcher(tokenizer, progress)
+
+        def matches(text: str) -> Iterator[Match]:
+            for name, records in self._records.items():
+                for one in searcher.search(records.folder, text):
+                    yield replace(self._of_document(name, one.shard, one.row, one.tokens), context=one.context)
+
+        found = self._found(matches(text))
+        if not found.matches:
+            # A tokenizer may change case, accents or spaces.
+            spelled = tokenizer.decode(tokenizer.encode(text)).strip()
+            if spelled and spelled != text.strip() and _bare(spelled) == _bare(text):
+                return self._found(matches(spelled))
+        return found
+
+    def _found(self, matches: Iterator[Match]) -> Found:
+        first = list(itertools.islice(matches, self._max_matches + 1))
+        return Found(
+            split=self._members.split,
+            first_step=self._first,
+            end_step=self._end,
+            world_size=self._world_size,
+            matches=first[: self._max_matches],
+            more_matches=len(first) > self._max_matches,
+        )
+
+    def _of_line(self, name: str, file: int, line: int) -> Iterator[Match]:
+        records = self._records[name]
+        blank = Match(source=name, file=records.folder.manifest.files[file], line=line)
+
+        def stored(line: int, notes: list[str]) -> Iterator[Match]:
+            notes = notes + [f"It is not kept whole: {why}" for why in records.listed(file, line, "changed")]
+            for shard, row in records.documents(file, line):
+                match = self._of_document(name, shard, row, None)
+                yield replace(match, notes=notes + match.notes)
+            for why in records.listed(file, line, "left_out"):
+                yield replace(blank, line=line, left_out=LeftOut("unusable", why.rstrip(".") + "."), notes=notes)
+
+        def or_else(matches: Iterator[Match], otherwise: Callable[[], Iterator[Match]]) -> Iterator[Match]:
+            first = next(matches, None)
+            return otherwise() if first is None else itertools.chain([first], matches)
+
+        def from_raw_file() -> Iterator[Match]:
+            if (job := self._members._sources.job(name)) is None:
+                why = "No record of the store starts on this line, and without the raw file there is no telling why."
+                return iter([replace(blank, left_out=LeftOut("not_stored", why))])
+            if (record := read_record(job, file, line)) is None:
+                return iter(())
+            start, left_out = record
+            notes = [f"This is the last record that starts before line {line:,}."] * (start != line)
+            absent = [replace(blank, line=start, left_out=left_out, notes=notes)] * (left_out is not None)
+            return or_else(stored(start, notes), lambda: iter(absent))
+
+        return or_else(stored(line, []), from_raw_file)
+
+    def _of_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> Match:
+        members, records = self._members, self._records[name]
+        file, line = records.origin(shard, row)
+        match = Match(source=name, file=records.folder.manifest.files[file], line=line, tokens=tokens)
+        place = records.split_of(shard, row)
+        if isinstance(place, LeftOut):
+            return replace(match, left_out=place)
+        split, document = place
+        match = replace(match, split=split, document=document)
+        if split != members.split:
+            cause = "held_out" if members.training else "other_split"
+            return replace(match, left_out=LeftOut(cause, f"It is in the {split} split. Look there with --split."))
+        source = members.run.names.index(name)
+        member = members.all[source]
+        begin, length = (int(column[0]) for column in member.lookup.spans(np.array([document])))
+        start, stop = tokens or (0, length)
+        is_target = start > 0 and np.diff(member.lookup.trained(begin + start + np.arange(2)))[0] > 0
+        wanted = Wanted(source, begin + start, begin + stop, begin + start - int(is_target))
+        match = replace(match, tokens=(start, stop))
+        held = member.layout.rows_holding(0, wanted.first_input, wanted.stop)
+        if held is None:
+            why = "layout: random draws its rows with replacement, so it has no inverse. Any step may have it."
+            return replace(match, left_out=LeftOut("no_inverse", why))
+        longest = _longest(member, document, length)
+        if not len(held):
+            return replace(match, left_out=_why_in_no_row(member, begin, length, longest))
+        rows, more = self._tracer.appearances(wanted, self._max_rows)
+        notes = []
+        if member.options.overflow == "truncate" and members.kind != "choices" and longest > members.run.seq_len + 1:
+            notes.append(f"overflow: truncate keeps the first {members.run.seq_len + 1:,} of its {longest:,} tokens.")
+        steps = f"steps {self._first:,} to {self._end - 1:,}"
+        left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")
+        return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
+
+
+def _longest(member: Member, document: int, length: int) -> int:
+    """The tokens that have to fit in a row: in a pair, those of the longer side."""
+    if member.options.layout != "pairs":
+        return length
+    chosen = int(member.lookup.column("divide", np.array([document]))[0])
+    return max(chosen, length - chosen)
+
+
+def _why_in_no_row(member: Member, begin: int, length: int, longest: int) -> LeftOut:
+    seq_len, overflow = member.layout.setting.seq_len, member.options.overflow
+    if longest > seq_len + 1:
+        size = f"The document has {longest:,} tokens and seq_len is {seq_len:,}"
+        if overflow == "drop":
+            return LeftOut("too_long", f"{size}, so overflow: drop leaves it out.")
+        if overflow == "truncate":
+            whole = member.layout.rows_holding(0, begin, begin + length)
+            kept = whole is not None and len(whole) > 0
+            return LeftOut("too_long", f"{size}, so overflow: truncate cuts {'this' if kept else 'its targets'} off.")
+    return LeftOut("no_target", "It would lie in a row or a piece without a target, and those are left out.")
+
+
+def _bare(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not letter.isspace() and not unicodedata.combining(letter))

@@ -1,0 +1,173 @@
+"""From some tokens of a source to the steps and rows that have them, by running the order backwards.
+
+tokens ─ layout ─► rows of a pass ─ shuffle ─► places of a stream ─ mix ─► rows of the run ─ bucket ─► step, row
+"""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.order.layout import count_targets
+from tokenloom.order.run import Run, Stretch
+from tokenloom.order.single import Single
+
+
+@dataclass(frozen=True, kw_only=True)
+class Appearance:
+    """One row that has some of the tokens, or would have but for a crop."""
+
+    fate: Literal["served", "skipped", "cropped", "drop_last"]
+    step: int | None
+    """None, as the three below, for a row that `drop_last` leaves out."""
+    global_row: int | None
+    rank: int | None
+    row: int | None
+    """Among those of its rank."""
+    source_pass: int
+    inputs: int
+    """How many of the tokens are inputs of this row."""
+    targets: int
+    """How many of them are its targets, and carry loss. A document's first token is not counted."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Positions start:stop of a source, all in one document."""
+
+    source: int
+    start: int
+    stop: int
+    first_input: int
+    """One before `start` where that is a target, since the row with this input trains it."""
+
+
+class Tracer:
+    """Looks at steps first:end. The work grows with the rows that are found, not with the steps."""
+
+    def __init__(self, run: Run, first: int, end: int, world_size: int = 1) -> None:
+        self._run, self._first, self._end, self._world_size = run, first, end, world_size
+        self._skipped = run.recipe.skip_steps if run.training else frozenset()
+        self._places = functools.cache(lambda mix, row: mix.places(row))
+        self._group = functools.lru_cache(1)(lambda step: run.plan(step, 0))
+
+    def appearances(self, wanted: Wanted, most: int) -> tuple[list[Appearance], bool]:
+        """The first `most` in the order of the run, and whether there are more. The layout must have an inverse."""
+        found: list[tuple[tuple[int, int], Appearance]] = []
+        last_group = None
+        for stretch, at, number, row in self._rows(wanted):
+            # `bucket` reorders a group, so one that is begun is finished.
+            group = stretch, (at - stretch.start) // (stretch.batch_size * self._run.bucket)
+            if len(found) > most and group != last_group:
+                break
+            last_group = group
+            step, place = self._seat(stretch, at, wanted.source, number, row)
+            if step is not None and not self._first <= step < self._end:
+                continue
+            order = (stretch.end - 1, at + stretch.batch_size) if step is None else (step, place)
+            found.append((order, self._describe(wanted, number, row, step, place)))
+        found.sort(key=lambda pair: pair[0])
+        return [appearance for _, appearance in found[:most]], len(found) > most
+
+    def first_row(self, source: int) -> tuple[int, int] | None:
+        """The step and the global row of an early row of this source, if the first pass brings one."""
+        rows = np.arange(min(self._run.layouts[source].rows, 1 << 16))
+        number = self._stream_of(source)
+        places = self._places_of(source, 0, rows)
+        if len(self._run.streams[number].layouts) == 1:
+            places, rows = np.array([0]), self._run.streams[number].order(np.array([0]), np.array([0]))
+        for at in np.argsort(places)[:64].tolist():
+            if (served := self._row_of(number, int(places[at]))) is None:
+                break
+            step, place = self._seat(*served, source, 0, int(rows[at]))
+            if step is not None and step < self._end and step not in self._skipped:
+                return step, place
+        return None
+
+    def _stream_of(self, source: int) -> int:
+        return next(number for number, stream in enumerate(self._run.streams) if source in stream.sources)
+
+    def _places_of(self, source: int, number: int, rows: Ints) -> Ints:
+        stream = self._run.streams[self._stream_of(source)]
+        rows = rows + stream.edges[stream.sources.tolist().index(source)]
+        return number * stream.size + stream.order(np.full(len(rows), number), rows, inverse=True)
+
+    def _rows(self, wanted: Wanted) -> Iterator[tuple[Stretch, int, int, int]]:
+        """(stretch, row of its mix, pass, row of the layout), in the order of the mix."""
+        run, stream = self._run, self._stream_of(wanted.source)
+        step = run.group(self._first).start
+        stretch = run.stretches[run.stretch_number(step)]
+        begin = self._places(stretch.mix, stretch.start + (step - stretch.first) * stretch.batch_size)[stream]
+        for number in itertools.count(begin // run.streams[stream].size):
+            rows = run.layouts[wanted.source].rows_holding(number, wanted.first_input, wanted.stop)
+            if rows is None or not len(rows):  # what one pass leaves out, all do
+                return
+            places = self._places_of(wanted.source, number, rows)
+            order = np.argsort(places)
+            for at in order[places[order] >= begin]:
+                if (served := self._row_of(stream, int(places[at]))) is None:
+                    return
+                yield *served, number, int(rows[at])
+
+    def _row_of(self, stream: int, place: int) -> tuple[Stretch, int] | None:
+        """Where the mix serves this place. None if that is after the last group."""
+        run, end = self._run, self._run.group(self._end - 1).stop
+        if run.by_epochs:
+            last = run.stretches[-1 if end == run.steps else run.stretch_number(end - 1)]
+            stop = last.stop if end >= last.end else last.start + (end - last.first) * last.batch_size
+            if place >= self._places(last.mix, stop)[stream] or (row := last.mix.row_of(stream, place)) is None:
+                return None
+            return run.stretches[bisect.bisect_right(run.stretches, row, key=lambda stretch: stretch.stop)], row
+        for stretch in run.stretches[: run.stretch_number(end - 1) + 1]:
+            # Looking far ahead in a mix sums the other streams that far, so look no further than needed.
+            rows = (min(stretch.end, end) - stretch.first) * stretch.batch_size
+            reach = min(rows, 1024)
+            while self._places(stretch.mix, reach)[stream] <= place and reach < rows:
+                reach = min(rows, 2 * reach)
+            if self._places(stretch.mix, reach)[stream] > place:
+                row = stretch.mix.row_of(stream, place)
+                return None if row is None else (stretch, row)
+        return None
+
+    def _seat(self, stretch: Stretch, at: int, source: int, number: int, row: int) -> tuple[int | None, int]:
+        """The step and the global row."""
+        steps, place = divmod(at - stretch.start, stretch.batch_size)
+        step = stretch.first + steps
+        if step >= stretch.end:
+            return None, 0
+        if self._run.recipe.bucket is None:
+            return step, place
+        group = self._group(self._run.group(step).start)
+        rows = group.rows
+        at = int(np.flatnonzero((rows.source == source) & (rows.passes == number) & (rows.row == row))[0])
+        return group.first + at // group.batch_size, at % group.batch_size
+
+    def _describe(self, wanted: Wanted, number: int, row: int, step: int | None, place: int) -> Appearance:
+        layout = self._run.layouts[wanted.source]
+        inputs = targets = 1
+        cropped = False
+        if not isinstance(layout, Single):
+            spans = layout.spans(np.array([number]), np.array([row]))
+            ends, low = spans.start + spans.count, np.maximum(spans.start, wanted.first_input)
+            inputs = int(np.maximum(0, np.minimum(ends, wanted.stop) - np.maximum(spans.start, wanted.start)).sum())
+            counts = np.minimum(ends, wanted.stop - 1) - low
+            targets = int(count_targets(layout.documents, low[counts > 0], counts[counts > 0]).sum())
+            cropped = not (np.minimum(ends, wanted.stop) > low).any()
+        if step is None:
+            seat: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
+            return Appearance(fate="drop_last", **seat, source_pass=number, inputs=inputs, targets=targets)
+        return Appearance(
+            fate="cropped" if cropped else "skipped" if step in self._skipped else "served",
+            step=step,
+            global_row=place,
+            rank=place % self._world_size,
+            row=place // self._world_size,
+            source_pass=number,
+            inputs=inputs,
+            targets=targets,
+        )

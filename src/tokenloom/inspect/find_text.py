@@ -1,0 +1,144 @@
+"""Searches a source's shards for a text, a window of tokens at a time.
+
+The tokens are decoded, so it does not matter how the text was cut into them. Decoding is slow, so in a large store a
+window is first tested by its *skeleton*: its printable ASCII without the spaces. That is the same however the tokens
+are grouped, so it comes from a table with an entry for each id.
+"""
+
+import bisect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.compiled import kernel
+from tokenloom.inspect.show import _shared_length
+from tokenloom.store import choices
+from tokenloom.store.shard import Shard
+from tokenloom.store.store import Folder
+from tokenloom.tokenizer import Tokenizer
+
+WINDOW = 1 << 13
+# The table costs about as much as decoding this many tokens for each id.
+TOKENS_PER_ID = 20
+_BROKEN, _REACH = "\ufffd", 4
+_AROUND = 30
+
+
+@dataclass(frozen=True)
+class Occurrence:
+    shard: int
+    row: int
+    """The document's number in the shard."""
+    tokens: tuple[int, int] | None
+    """Start and stop within the document. None for a row of choices, which is served whole."""
+    context: tuple[str, str, str]
+    """The text before it, itself, and the text after it."""
+
+
+class Searcher:
+    def __init__(self, tokenizer: Tokenizer, progress: Callable[[int], object]) -> None:
+        self._tokenizer, self._decode, self._progress = tokenizer, tokenizer.decode, progress
+        self._table: tuple[Array, Ints] | None = None
+
+    def search(self, folder: Folder, text: str) -> Iterator[Occurrence]:
+        """In stored order, with the documents that no split takes. No occurrence runs across two documents."""
+        entries = folder.manifest.shards
+        if self._table is None and sum(e.tokens for e in entries) > TOKENS_PER_ID * self._tokenizer.vocab_size:
+            self._table = self._skeletons()
+        for number, entry in enumerate(entries):
+            if entry.documents:
+                shard = Shard.open(folder.shard_path(number))
+                found = self._in_tokens(number, shard, text)
+                yield from _in_choices(number, shard, text, found) if folder.manifest.kind == "choices" else found
+
+    def _skeletons(self) -> tuple[Array, Ints]:
+        # After another token, since decoders treat the first one differently.
+        lead = self._tokenizer.encode("a").tolist()[:1]
+        known = len(_skeleton(self._decode(lead)))
+        parts = [_skeleton(self._decode([*lead, token]))[known:] for token in range(self._tokenizer.vocab_size)]
+        return np.frombuffer(b"".join(parts), np.uint8), bounds(list(map(len, parts)))
+
+    def _in_tokens(self, number: int, shard: Shard, text: str) -> Iterator[Occurrence]:
+        tokens, offsets = shard.array("tokens"), shard.array("offsets")
+        skeleton, reach = _skeleton(text), len(text.encode()) + 2 * _REACH
+        for start in range(0, len(tokens), WINDOW):
+            stop = min(start + WINDOW, len(tokens))
+            low, high = max(0, start - 2 * _REACH - _AROUND), min(stop + reach + _AROUND, len(tokens))
+            self._progress(stop - start)
+            if self._table and skeleton not in _spell(tokens[low:high].astype(np.int64), *self._table).tobytes():
+                continue
+            for row in range(bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)):
+                begin, end = offsets[row : row + 2].tolist()
+                at = max(begin, low)
+                for first, last, context in self._in_ids(tokens[at : min(end, high)], text, at > begin, high < end):
+                    if start <= at + first < stop:
+                        yield Occurrence(number, row, (at + first - begin, at + last - begin), context)
+
+    def _in_ids(
+        self, ids: Array, text: str, cut_before: bool, cut_after: bool
+    ) -> Iterator[tuple[int, int, tuple[str, str, str]]]:
+        """A character belongs to the token that ends it."""
+        # Some decoders spoil a whole run of bytes of which one character is cut, so such ends are trimmed.
+        whole, skipped = self._decode(ids), 0
+        if (cut_before and whole.startswith(_BROKEN)) or (cut_after and whole.endswith(_BROKEN)):
+            heads, tails = (range(_REACH if cut else 1) for cut in (cut_before, cut_after))
+            tried = {(a, b): self._decode(ids[a : len(ids) - b]) for a in heads for b in tails}
+            (skipped, trimmed), whole = min(tried.items(), key=lambda item: (item[1].count(_BROKEN), sum(item[0])))
+            ids = ids[skipped : len(ids) - trimmed]
+
+        def characters(stop: int) -> int:
+            best = 0
+            for end in range(stop, max(0, stop - _REACH), -1):
+                part = self._decode(ids[:end])
+                best = max(best, _shared_length(part, whole))
+                if not part.endswith(_BROKEN):
+                    break
+            return best
+
+        first, stops = 0, range(1, len(ids) + 1)
+        for found in re.finditer(f"(?={re.escape(text)})", whole) if text in whole else ():
+            at = found.start()
+            first = bisect.bisect_left(stops, at + 1, first, key=characters)
+            last = bisect.bisect_left(stops, at + len(text), first, key=characters)
+            yield skipped + first, skipped + min(last + 1, len(ids)), _context(whole, at, text)
+
+
+def _in_choices(number: int, shard: Shard, text: str, in_states: Iterator[Occurrence]) -> Iterator[Occurrence]:
+    """Each row once. Questions and choices are stored as strings, and only states as tokens."""
+    found = {one.row: one.context for one in in_states} if choices.text_parts(shard) else {}
+    strings = {choices.string_key(string): string for _, string in choices.strings(shard) if text in string}
+    rows = shard.array("rows")
+    columns = [(np.arange(len(rows)), rows[:, column]) for column in (choices.QUESTION_KEY, choices.LABEL_KEY)]
+    if shard.rows("choices"):
+        columns.append((np.repeat(np.arange(len(rows)), rows[:, choices.CHOICES]), shard.array("choices")))
+    for owners, keys in columns:
+        at = np.isin(keys, np.array(list(strings), np.int64))
+        for row, key in zip(owners[at].tolist(), keys[at].tolist(), strict=True):
+            found.setdefault(row, _context(strings[key], strings[key].index(text), text))
+    return (Occurrence(number, row, None, found[row]) for row in sorted(found))
+
+
+def _context(whole: str, at: int, text: str) -> tuple[str, str, str]:
+    return whole[max(0, at - _AROUND) : at], text, whole[at + len(text) : at + len(text) + _AROUND]
+
+
+def _skeleton(text: str) -> bytes:
+    return re.sub("[^!-~]+", "", text).encode()
+
+
+@kernel
+def _spell(ids: Ints, letters: Array, edges: Ints) -> Array:
+    size = 0
+    for token in ids:
+        if token < len(edges) - 1:
+            size += edges[token + 1] - edges[token]
+    result, size = np.empty(size, np.uint8), 0
+    for token in ids:
+        if token < len(edges) - 1:
+            for at in range(edges[token], edges[token + 1]):
+                result[size] = letters[at]
+                size += 1
+    return result
