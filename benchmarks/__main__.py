@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--corpus", type=Path, metavar="FILE", help='JSONL with a "text" field')
-    parser.add_argument("--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl, kto_en_demo.json")
     parser.add_argument(
         "--repeat",
         type=int,

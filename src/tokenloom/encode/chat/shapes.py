@@ -86,7 +86,7 @@ class Shapes:
         return Found(values, names, loose)
 
     def is_undesirable(self, found: Found) -> bool:
-        """KTO marks bad answers so. A 0 or a "no" counts only beside KTO's own field names, since it may also be a class."""
+        """KTO marks bad answers so. A 0 or "no" may also be a class, so it counts only beside KTO's field names."""
         label = found.values.get("label")
         label = label.strip().lower() if isinstance(label, str) else label
         if label is False or label == "false":
