@@ -7,19 +7,20 @@ import operator
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.formats import FORMATS
 from tokenloom.batch.maker import Maker
 from tokenloom.batch.members import Members
 from tokenloom.batch.prefetch import Prefetcher
-from tokenloom.batch.ranks import find_rank
+from tokenloom.batch.ranks import find_rank, process_group
 from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest
 from tokenloom.hashing import digest
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
+from tokenloom.preparing.sources import without_records
 from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.tokenizer import Tokenizer
 
@@ -56,6 +57,7 @@ class Loader:
         if format not in FORMATS:
             raise TokenloomError(f'There is no format "{format}". {nearest(str(format), FORMATS)}')
         self.rank, self.world_size = find_rank(rank, world_size)
+        self._rank_given = rank is not None or world_size is not None
         handover = Tensors(tensors, device)
         self._recipe, self._split = load_recipe(recipe, **overrides), split
         members = Members(self._recipe, split, prepare, augment)
@@ -107,6 +109,13 @@ class Loader:
             raise _NoSuchStep(f"There is no step {step:,}: {self._range()}.")
         return self._maker.deliver(self._maker.make(step))
 
+    def __getitems__(self, steps: object) -> NoReturn:
+        """A DataLoader calls this to stack items as if they were rows, and a trainer would divide them among ranks."""
+        raise TokenloomError(
+            "A loader serves whole batches, already divided among the ranks, so a DataLoader would lose rows. Loop "
+            "over it, or use tokenloom.adapters: with_loader(Trainer) for a Trainer, BatchDataset for a DataLoader."
+        )
+
     def __iter__(self) -> Iterator[Batch]:
         maker = self._maker
         if not self._training and (not self._resumed or self._step == self._steps):
@@ -140,6 +149,7 @@ class Loader:
         return self._serve(maker, end)
 
     def _serve(self, maker: Maker, end: int) -> Iterator[Batch]:
+        self._check_rank()
         skipped = self._skipped
 
         def served_from(step: int) -> int | None:
@@ -158,6 +168,16 @@ class Loader:
         self._step = max(self._step, end)
         self._finished = self._training and self._step == self._steps
 
+    def _check_rank(self) -> None:
+        """Lightning and mp.spawn start their ranks after the script's own code has run, and set no RANK before it."""
+        group = process_group()
+        if not self._rank_given and group is not None and group != (self.rank, self.world_size):
+            raise TokenloomError(
+                f"This loader was made as rank {self.rank} of {self.world_size}, and torch.distributed has since "
+                f"made this process rank {group[0]} of {group[1]}, so rows would be doubled or lost. Make it after "
+                "init_process_group, or pass rank and world_size. In Lightning, use tokenloom.adapters.DataModule."
+            )
+
     def seek(self, step: int) -> None:
         """Makes `step` the next one that is served."""
         step = operator.index(step)
@@ -170,8 +190,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A little JSON, the same on every rank. Batches that were prefetched but not served do not count."""
+        return self._state_at(self._step)
+
+    def _state_at(self, step: int) -> dict[str, Any]:
         members = self._maker.members
-        return states.save(members.run, members.facts, self._split, self._step)
+        return states.save(members.run, members.facts, self._split, step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Refuses it if the steps before it would now be other ones."""
@@ -189,6 +212,11 @@ class Loader:
     @property
     def splits(self) -> list[str]:
         return list(self._maker.members.splits)
+
+    @property
+    def labels(self) -> dict[str, list[str]]:
+        """For each source of choices, its distinct labels in the order that `target` counts, before any rewording."""
+        return {member.name: member.tables.label_names() for member in self._maker.members.all if member.tables}
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -216,6 +244,8 @@ class Loader:
         """Stops prefetching, and lets go of the stores once no batch refers to them."""
         for prefetcher in list(self._prefetchers):
             prefetcher.close()
+        if self._open is not None:
+            self._open.close()
         self._open = None
 
     def __enter__(self) -> Self:
@@ -226,9 +256,12 @@ class Loader:
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments: dict[str, Any] = self._arguments | {"rank": self.rank, "world_size": self.world_size}
-        arguments["cache_dir"] = self._maker.members.cache.root
-        return functools.partial(Loader, **arguments), (self._recipe,), self.state_dict()
+        cache = self._maker.members.cache
+        arguments["cache_dir"] = cache.remote or cache.root
+        recipe = without_records(self._recipe, self._maker.members.folders)
+        return functools.partial(Loader, **arguments), (recipe,), (self.state_dict(), self._rank_given)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.load_state_dict(state)
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        self.load_state_dict(state[0])
+        self._rank_given = state[1]
         self._resumed = self._training

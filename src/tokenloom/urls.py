@@ -1,4 +1,4 @@
-"""Reaches URLs through fsspec, with time limits and retries, so that an outage ends in a message and never in a hang."""
+"""Reaches URLs through fsspec, with time limits and retries, so that an outage ends in a message, not a hang."""
 
 import os
 import random
@@ -13,6 +13,10 @@ T = TypeVar("T")
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _USUAL_PATIENCE = 120.0
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+
+
+class Unreachable(TokenloomError):
+    """The server fails or refuses."""
 
 
 class Transient(OSError):
@@ -84,10 +88,10 @@ def retried(url: str, attempt: Callable[[], T]) -> T:
             cause = re.sub(r"\?\S+", "", str(error.__cause__ or error).splitlines()[0] if str(error) else "")
             cause = cause[:200] or type(error).__name__
             if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
-                raise TokenloomError(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from error
+                raise Unreachable(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from error
             tries += 1
             if tries > 1 and time.monotonic() + pause > deadline:
-                raise TokenloomError(
+                raise Unreachable(
                     f"{shown(url)}: still failing after {tries} tries ({cause}). Check the server and the network, "
                     "then run again or resume. TOKENLOOM_PATIENCE sets how many seconds to keep trying."
                 ) from error

@@ -1,10 +1,11 @@
 """The keys of each format, made from filled planes."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Ints, bounds
 from tokenloom.batch import fill
 from tokenloom.batch.tokens import Located, TokenReader
 
@@ -25,7 +26,7 @@ class Formatter:
             result = np.empty((4, 1, max(1, int(pieces[:, fill.COUNT].sum()))), np.int64)
         else:
             result = np.empty((self._planes, stop - start, width), np.int64)
-        self._reader.fill(result, located.pieces, edges, self._hf, self._flat)
+        self._reader.fill(result, located, edges, self._hf, self._flat)
         if not self._hf:
             arrays = {"input_ids": result[0], "targets": result[1], "position_ids": result[2]}
             if self._planes == 4:
@@ -46,11 +47,13 @@ class PairFormatter(Formatter):
     """Each side's keys under its own prefix, row for row and of equal width."""
 
     def arrays(self, located: Located, start: int, stop: int, width: int, items: float) -> dict[str, Any]:
-        # A document lies in one shard, so a row that is not empty has exactly two pieces.
         edges = located.edges[start : stop + 1]
+        pieces = located.pieces[edges[0] : edges[-1]]
+        # A row that is not empty has exactly two segments.
+        is_chosen = np.cumsum(pieces[:, fill.POSITION] == 0) % 2 == 1
         found: dict[str, Any] = {}
-        for side, name in enumerate(("chosen", "rejected")):
-            own = Located(located.pieces[edges[0] + side : edges[-1] : 2].copy(), (edges - edges[0]) // 2)
+        for name, taken in (("chosen", is_chosen), ("rejected", ~is_chosen)):
+            own = replace(located, pieces=pieces[taken], edges=bounds(taken)[edges - edges[0]])
             arrays = super().arrays(own, 0, stop - start, width, items)
             found |= {f"{name}_{key}": value for key, value in arrays.items() if key != "num_items_in_batch"}
         return found

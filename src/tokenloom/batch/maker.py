@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import weakref
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,8 @@ from tokenloom.batch.choices import ChoiceFormatter
 from tokenloom.batch.fill import COUNT, IGNORE, TARGETS
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
+from tokenloom.batch.remote import RemoteReader
+from tokenloom.batch.scout import Scout
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.errors import TokenloomError
@@ -41,7 +44,15 @@ class Maker:
 
     def __init__(self, members: Members, rank: int, world_size: int, format: str, tensors: Tensors) -> None:
         self.members, self._rank, self._world_size, self._tensors = members, rank, world_size, tensors
-        self._reader = TokenReader(members.all)
+        self._reader, self._scout = TokenReader(members.all), None
+        if members.kind != "choices" and any(member.remote for member in members.all):
+            self._reader = RemoteReader(members.all)
+            plan = weakref.WeakMethod(self._plan)  # so that a loader that is let go ends its scout
+
+            def plan_ahead(step: int, before: Chunk) -> Chunk | None:
+                return None if (method := plan()) is None else method(step, before)
+
+            self._scout = Scout(members.run, self._reader, plan_ahead, members.cache.download_bytes)
         formatter = PairFormatter if members.kind == "pairs" else Formatter
         self._formatter = formatter(self._reader, format, any(member.layout.isolated for member in members.all))
         self.choices = ChoiceFormatter(members) if members.kind == "choices" else None
@@ -56,7 +67,7 @@ class Maker:
             if 0 <= step - chunk.steps.first < len(chunk.widths):
                 break
         else:
-            chunk = self._plan(step)
+            chunk = self._reach(step)
         start = (step - chunk.steps.first) * chunk.per_step
         return self.part(chunk, step, start, start + chunk.per_step)
 
@@ -92,15 +103,25 @@ class Maker:
             middle = (low + high) // 2
             low, high = (low, middle) if step <= middle else (middle, high)
 
-    def _plan(self, step: int) -> Chunk:
-        run, ranks = self.members.run, self._world_size
+    def _reach(self, step: int) -> Chunk:
+        before = next((chunk for chunk in self._chunks if 0 <= step - chunk.steps.end < 16), None)
+        chunk = (self._scout and self._scout.planned(step)) or self._plan(step, before)
+        # Two are kept, so that a look at another step does not cost a running loop its plan.
+        self._chunks = [chunk, *self._chunks[:1]]
+        if self._scout:
+            self._scout.reached(chunk, onward=before is not None)
+        return chunk
+
+    def close(self) -> None:
+        if self._scout:
+            self._scout.close()
+
+    def _plan(self, step: int, before: Chunk | None) -> Chunk:
+        run, ranks, most = self.members.run, self._world_size, 0
+        if before is not None:
+            growth = 4 if self._scout is None else 2 if self._scout.may_grow(before) else 1
+            most = min(growth * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // run.seq_len * ranks)
         with self._lock:
-            before = next((chunk for chunk in self._chunks if 0 <= step - chunk.steps.end < 16), None)
-            most = (
-                0
-                if before is None
-                else min(4 * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // run.seq_len * ranks)
-            )
             steps = run.plan(step, most)
             size, rows = steps.batch_size, steps.rows
             per_step = -(-size // ranks)
@@ -109,10 +130,7 @@ class Maker:
                 places = np.where(inside < size, inside + size * np.arange(len(steps.widths))[:, None], -1)
                 rows = Rows.join([rows, Rows.empty(1)])[places.reshape(-1)]
             targets = steps.rows.targets.reshape(-1, size).sum(axis=1)
-            chunk = Chunk(steps, rows, per_step, self._reader.locate(rows), steps.widths.tolist(), targets.tolist())
-            # Two are kept, so that a look at another step does not cost a running loop its plan.
-            self._chunks = [chunk, *self._chunks[:1]]
-            return chunk
+            return Chunk(steps, rows, per_step, self._reader.locate(rows), steps.widths.tolist(), targets.tolist())
 
     @functools.cached_property
     def _token_bytes(self) -> Array:
@@ -128,6 +146,6 @@ class Maker:
         rows = chunk.steps.rows[start : start + size]
         located = self._reader.locate(rows)
         result = np.empty((3, 1, max(1, int(located.pieces[:, COUNT].sum()))), np.int64)
-        self._reader.fill(result, located.pieces, located.edges, labels=False, flat=True)
+        self._reader.fill(result, located, located.edges, labels=False, flat=True)
         targets = result[TARGETS, 0]
         return int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))

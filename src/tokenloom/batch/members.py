@@ -18,6 +18,7 @@ from tokenloom.preparing.sources import Sources
 from tokenloom.preparing.tokenizers import shared_vocabulary
 from tokenloom.recipe import Recipe
 from tokenloom.store.lookup import Lookup
+from tokenloom.store.remote import Url
 from tokenloom.store.store import Folder, Store
 from tokenloom.store.synthetic import TOKEN, Synthetic
 from tokenloom.tables.source import Tables
@@ -37,6 +38,10 @@ class Member:
     options: Options
     layout: Layout
     tables: Tables | None
+
+    @property
+    def remote(self) -> bool:
+        return self.store is not None and isinstance(self.store._folder.root, Url)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -79,6 +84,7 @@ class Members:
         self.facts = {member.name: member.facts for member in self.all}
         self.run = Run(recipe, {member.name: member.layout for member in self.all}, self.training, self._cached_totals)
         self._check_length()
+        self._check_room()
 
     def _member(self, name: str, folder: Folder | None) -> Member:
         source, recipe = self.recipe.sources[name], self.recipe
@@ -139,6 +145,15 @@ class Members:
             return self.cache.index(members[0].fingerprint, [order, facts, what], build)
 
         return cached
+
+    def _check_room(self) -> None:
+        size = sum(member.lookup.tokens * member.lookup.itemsize for member in self.all if member.remote)
+        if self.recipe.shuffle is True and size > self.cache.download_bytes:
+            message = (
+                f"The remote sources have {size / 1e6:,.0f} MB of tokens, more than download_bytes, so shuffling all "
+                "of them fetches the same blocks again and again. Set shuffle: blocks."
+            )
+            warnings.warn(message, TokenloomWarning, stacklevel=4)
 
     def _check_length(self) -> None:
         run = self.run

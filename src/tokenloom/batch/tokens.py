@@ -38,7 +38,7 @@ class TokenReader:
             lookup, shard = members[owner].lookup, shard - bases[owner]
             return lookup.mask_of(shard) if is_mask and isinstance(lookup, Lookup) else lookup.tokens_of(shard)
 
-        self._atlas = Atlas(2 * bases[-1], open_array)
+        self._open_array, self._atlas = open_array, Atlas(2 * bases[-1], open_array)
 
     def locate(self, rows: Rows) -> Located:
         """Reads no token."""
@@ -65,7 +65,7 @@ class TokenReader:
             position[1:] = np.where(spans.row[1:] == spans.row[:-1], left[:-1], 0)
         owners, tables = [], []
         while len(span):
-            shard, offset, room = lookup.place(start)
+            shard, offset, room = self._place(source, start)
             count, table = np.minimum(left, room), np.empty((len(span), 7), np.int64)
             table[:, fill.SHARD] = table[:, fill.NEXT_SHARD] = shard + self._bases[source]
             table[:, fill.OFFSET], table[:, fill.COUNT], table[:, fill.NEXT_OFFSET] = offset, count, offset + count
@@ -75,7 +75,7 @@ class TokenReader:
             ends = np.flatnonzero(room <= left)
             if not len(ends):
                 break
-            shard, offset, room = lookup.place((start[ends] + count[ends]) % lookup.tokens)
+            shard, offset, room = self._place(source, (start[ends] + count[ends]) % lookup.tokens)
             if room.min() <= 0 or count.min() <= 0:
                 raise Damaged(self._members[source].name, "its index leads outside its tokens")
             table[ends, fill.NEXT_SHARD], table[ends, fill.NEXT_OFFSET] = shard + self._bases[source], offset
@@ -92,8 +92,12 @@ class TokenReader:
             table[np.flatnonzero(np.diff(row, prepend=-1)), fill.FIRST] = layout.first_input
         return row, table
 
-    def fill(self, result: Ints, pieces: Ints, edges: Ints, labels: bool, flat: bool) -> None:
-        maps = self._atlas.maps
+    def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        return self._members[source].lookup.place(positions)
+
+    def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
+        """`edges` are those of the rows to fill."""
+        maps, pieces = self._atlas.maps, located.pieces
         fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
         if fault == 1:
             used = pieces[edges[0] : edges[-1]]
@@ -101,5 +105,8 @@ class TokenReader:
             masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
             maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
             fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
+        self._check(fault)
+
+    def _check(self, fault: int) -> None:
         if fault:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")

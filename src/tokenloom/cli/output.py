@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
@@ -25,9 +24,9 @@ def say_json(result: object) -> None:
 
 
 def _plain(value: Any) -> object:
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not hasattr(value, "read_bytes"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return os.fspath(value)
+    return str(value)  # a path or a URL
 
 
 def cells(text: str) -> int:

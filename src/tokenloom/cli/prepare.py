@@ -12,10 +12,12 @@ from tokenloom.cli.failures import FOUND
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say, say_json, say_table, size
 from tokenloom.errors import TokenloomError
+from tokenloom.urls import is_url
 
 if TYPE_CHECKING:
     from tokenloom.preparing.sources import Sources
     from tokenloom.recipe import Recipe
+    from tokenloom.store.remote import Place
     from tokenloom.store.store import Folder
 
 _ALWAYS_COUNTED = ("records", "filtered", "skipped", "dropped", "duplicates")
@@ -26,7 +28,7 @@ def prepare(
     recipe: "Recipe",
     check: Annotated[bool, typer.Option("--check", help="Do no work: say hit or miss. Exits 1 on a miss.")] = False,
     left_out: Annotated[bool, typer.Option("--left-out", help="List skipped, dropped and changed records.")] = False,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Also write a store that can be copied.")] = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="Also write a store, here or at a URL.")] = None,
     as_json: Json = False,
 ) -> int:
     """Tokenize what the cache lacks."""
@@ -53,7 +55,7 @@ def prepare(
         elif left_out:
             results[name]["left_out"] = [{"file": f, "line": line, "why": why} for f, line, why in _listed(folder)]
     if as_json:
-        say_json({"cache": sources.cache.root, "sources": results})
+        say_json({"cache": sources.cache.shared, "sources": results})
     return 0
 
 
@@ -63,16 +65,18 @@ def _listed(folder: "Folder") -> Iterator[tuple[str, int, str]]:
         yield file, line, f"changed: {why}"
 
 
-def _targets(sources: "Sources", out: Path | None) -> dict[str, Path]:
+def _targets(sources: "Sources", written: str | None) -> "dict[str, Place]":
     """Where each store goes. A place that is taken is refused before hours of work, not after."""
-    if out is None:
+    if written is None:
         return {}
     from tokenloom.store.copy import folder_name, refuse_foreign
+    from tokenloom.store.remote import is_file
 
-    names, out = sources.stored(), out.expanduser()
+    names = sources.stored()
+    out: Place = sources.cache.url(written) if is_url(written) else Path(os.path.expanduser(written))
     if not names:
         raise TokenloomError("Synthetic sources have no store, so --out has nothing to write. Leave it out.")
-    if len(names) > 1 and (out / "manifest.json").is_file():
+    if len(names) > 1 and is_file(out / "manifest.json"):
         raise TokenloomError(f"{out}: holds one store, and this recipe has {len(names)}. Choose another folder.")
     targets = {name: out / folder_name(name) if len(names) > 1 else out for name in names}
     for target in targets.values():
@@ -80,7 +84,7 @@ def _targets(sources: "Sources", out: Path | None) -> dict[str, Path]:
     return targets
 
 
-def _prepare(sources: "Sources", name: str, target: Path | None, quiet: bool) -> tuple["Folder", dict[str, Any]]:
+def _prepare(sources: "Sources", name: str, target: "Place | None", quiet: bool) -> tuple["Folder", dict[str, Any]]:
     began = time.perf_counter()
     opened = sources.open(name, quiet=quiet)
     seconds, folder, manifest = time.perf_counter() - began, opened.folder, opened.folder.manifest
@@ -103,7 +107,7 @@ def _prepare(sources: "Sources", name: str, target: Path | None, quiet: bool) ->
         "bytes_per_second": sum(split.bytes for split in manifest.splits.values()) / seconds if whole else None,
         "tokens_per_second": sum(shard.tokens for shard in manifest.shards) / seconds if whole else None,
         "splits": splits,
-        "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts,
+        "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts | (opened.tables.counts if opened.tables else {}),
         "notes": manifest.notes,
     }
     if target is not None:
@@ -130,24 +134,31 @@ def _print(name: str, result: dict[str, Any]) -> None:
     for note in result["notes"]:
         say(f"  note: {note}")
     if "out" in result:
-        say(f"  {'written to' if result['out_written'] else 'already in'} {os.fspath(result['out'])}")
+        say(f"  {'written to' if result['out_written'] else 'already in'} {result['out']}")
 
 
 def _check(sources: "Sources", as_json: bool) -> int:
     from tokenloom.preparing.changes import changes
     from tokenloom.store.manifest import read_manifest
+    from tokenloom.tables.source import NotEncoded
+    from tokenloom.store.publish import published
 
     results: dict[str, dict[str, Any]] = {}
     for name in sources.stored():
         job = sources.job(name)
-        if job is not None and not job.path.is_dir():
+        if job is not None and not published(job.path):
             results[name] = {"status": "miss", "changes": changes(job)}
         else:
-            read_manifest(job.path if job else sources.store_path(name))
+            kind = read_manifest(job.path if job else sources.store_path(name)).kind
             results[name] = {"status": "hit", "changes": []}
+            try:
+                if kind == "choices" and sources.recipe.encoder is not None:
+                    sources.open(name, build=False, quiet=True)
+            except NotEncoded:
+                results[name] = {"status": "miss", "changes": ["the encoder has not run on these texts"]}
     hit = all(result["status"] == "hit" for result in results.values())
     if as_json:
-        say_json({"hit": hit, "cache": sources.cache.root, "sources": results})
+        say_json({"hit": hit, "cache": sources.cache.shared, "sources": results})
     else:
         for name, result in results.items():
             say(f"{name}: {result['status']}")

@@ -17,7 +17,7 @@ from tokenloom.preparing.tasks import Task
 from tokenloom.store import npy, select
 from tokenloom.store.cache import Cache
 from tokenloom.store.manifest import Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
-from tokenloom.store.publish import publish, write_synced
+from tokenloom.store.publish import publish, published, write_synced
 from tokenloom.store.sealed import seal, unseal
 from tokenloom.store.shard import Shard
 from tokenloom.store.split import describe
@@ -33,7 +33,7 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
         line *= task.continues
         finished = task.finished_shards(job.cache)
         if not finished or not finished[-1].info.last:
-            raise TokenloomError(f"{job.cache.root}: shards were removed while they were prepared. Run again.")
+            raise TokenloomError(f"{job.cache.shared}: shards were removed while they were prepared. Run again.")
         for shard in finished:
             sizes = shard.rows("hashes"), shard.rows("tokens"), shard.info.trained, shard.rows("mask")
             entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line))
@@ -115,8 +115,8 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
 
 def _keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
     """Puts the tokenizer's files beside the shards, so that a store can be decoded wherever it goes."""
-    target = cache.root / "tokenizers" / definition.fingerprint
-    if not target.is_dir():
+    target = cache.shared / "tokenizers" / definition.fingerprint
+    if not published(target):
         tokenizer = load(definition)
         with cache.scratch(definition.fingerprint) as folder:
             (folder / "files").mkdir()

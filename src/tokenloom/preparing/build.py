@@ -20,7 +20,7 @@ from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.work import Result, Work
 from tokenloom.preparing.workers import Workers
-from tokenloom.store.publish import publish
+from tokenloom.store.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
@@ -113,7 +113,7 @@ class Builder:
                     publish(folder, cache.shard(task.shard_name(number)))
                 self.built += 1
                 # After a repair, the shards beyond the one that was withdrawn are still there.
-                if upcoming is None or (cache.shard(task.shard_name(number + 1)).is_dir() and task.is_done(cache)):
+                if upcoming is None or (published(cache.shard(task.shard_name(number + 1))) and task.is_done(cache)):
                     return
 
     def _start(self, writer: ShardWriter) -> None:

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tokenloom.encode.base import Encoder
@@ -16,6 +15,7 @@ from tokenloom.preparing.memo import Memo
 from tokenloom.read import Where
 from tokenloom.recipe import Recipe, Source
 from tokenloom.store.cache import Cache
+from tokenloom.store.remote import Place
 from tokenloom.store.sealed import FORMAT
 from tokenloom.tokenizer import Definition
 
@@ -61,7 +61,7 @@ class Job:
             raise TokenloomError(f'Source "{self.name}": {error}. Use text, numbers and lists in its keys.') from None
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Place:
         return self.cache.store(self.key)
 
     @property

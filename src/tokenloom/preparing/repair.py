@@ -2,7 +2,6 @@
 
 import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.preparing.job import Job
@@ -10,13 +9,14 @@ from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.sources import Sources
 from tokenloom.preparing.tasks import plan_tasks
 from tokenloom.store.manifest import Manifest, read_manifest
-from tokenloom.store.publish import withdraw
+from tokenloom.store.publish import published, withdraw
+from tokenloom.store.remote import Place, inside
 from tokenloom.store.verify import Fault, Verifier
 
 
 @dataclass(frozen=True)
 class Verdict:
-    store: Path
+    store: Place
     prepared: bool
     """If not, only what an unfinished run left was read."""
     files: int
@@ -27,22 +27,22 @@ class Verdict:
 def verify(sources: Sources, name: str) -> Verdict:
     job, cache = sources.job(name), sources.cache
     if job is None:
-        path = sources.recipe._base / Path(sources.recipe.sources[name].store or "").expanduser()
-        if not (path / "shards").is_dir():  # with shards, it is a store that has lost its manifest
+        path = sources.store_place(name)
+        if not inside(path / "shards"):  # with shards, it is a store that has lost its manifest
             path = sources.store_path(name)
     else:
         path = job.path
         sources.lease.add([job.key, job.definition.fingerprint])
-    prepared = path.is_dir()
+    prepared = job is None or published(path)
     with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
         verifier = Verifier(progress.advance)
         manifest: Manifest | None = None
         if job is None:
             manifest = verifier.standalone(path)
         else:
-            tokenizers = list(cache.root.glob(f"tokenizers/{job.definition.fingerprint}"))
+            tokenizers = list(filter(published, [cache.shared / "tokenizers" / job.definition.fingerprint]))
             if prepared:
-                manifest = verifier.store(path, cache.root, lambda: _shards(sources, job), tokenizers)
+                manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
             else:
                 verifier.parts(_shards(sources, job), tokenizers)
         if manifest is not None:
@@ -71,14 +71,16 @@ def repair(sources: Sources, name: str, faults: list[Fault]) -> int:
     return sources.open_job(job).built if job is not None and rebuild else 0
 
 
-def _shards(sources: Sources, job: Job) -> list[Path]:
+def _shards(sources: Sources, job: Job) -> list[Place]:
     """The job's shards that are in the cache, found without a manifest."""
     keys = {task.key for task in plan_tasks(job)}
     sources.lease.add(keys)
-    return sorted(path for path in job.cache.root.glob("shards/*") if path.name.partition("-")[0] in keys)
+    return [
+        path for path in inside(job.cache.shared / "shards") if path.name.partition("-")[0] in keys and published(path)
+    ]
 
 
-def _expected_bytes(path: Path) -> int:
+def _expected_bytes(path: Place) -> int:
     """Near enough for a progress bar: the tokens, and seven numbers for each document."""
     try:
         manifest = read_manifest(path)

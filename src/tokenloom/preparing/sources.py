@@ -7,9 +7,9 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.encode.fingerprint import in_use
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
@@ -17,9 +17,11 @@ from tokenloom.preparing.tokenizers import stored_tokenizer
 from tokenloom.recipe import Recipe, RecipeLike, Source, load_recipe
 from tokenloom.store.cache import Cache
 from tokenloom.store.lease import Lease
-from tokenloom.store.publish import write_note
+from tokenloom.store.publish import published, write_note
+from tokenloom.store.remote import Place, inside, is_file
 from tokenloom.store.store import Folder, Store
 from tokenloom.tokenizer import Definition, define
+from tokenloom.urls import is_url
 
 if TYPE_CHECKING:
     from tokenloom.tables.frozen import FrozenEncoder
@@ -41,10 +43,28 @@ class Opened:
     tables: "Tables | None" = None
 
 
+@dataclass(frozen=True)
+class _Prepared:
+    """Stands for records in memory in a recipe that is pickled: the store that was made of them."""
+
+    key: str
+    files: list[str]
+
+
+def without_records(recipe: Recipe, folders: dict[str, Folder]) -> Recipe:
+    """A recipe that opens the same stores from the same cache, and is small however many records it had."""
+    sources = dict(recipe.sources)
+    for name, folder in folders.items():
+        if sources[name].records is not None:
+            stand_in = _Prepared(folder.path.name, folder.manifest.files)
+            sources[name] = sources[name].model_copy(update={"records": stand_in})
+    return recipe.model_copy(update={"sources": sources})
+
+
 class Sources:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.cache = Cache.at(recipe.cache_dir, recipe._base)
+        self.cache = Cache.at(recipe.cache_dir, recipe._base, recipe.download_bytes)
         self.lease = Lease(self.cache)
 
     @functools.cached_property
@@ -53,9 +73,11 @@ class Sources:
 
     @functools.cached_property
     def _frozen(self) -> "FrozenEncoder | None":
+        from tokenloom.preparing.progress import Progress
         from tokenloom.tables.frozen import FrozenEncoder
 
-        return None if self.recipe.encoder is None else FrozenEncoder(self.recipe.encoder, self.recipe._base)
+        keys, progress = self.recipe.encoder, functools.partial(Progress, "encoder", in_bytes=False)
+        return None if keys is None else FrozenEncoder(keys, self.recipe._base, progress)
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""
@@ -71,10 +93,15 @@ class Sources:
             )
         return Job.of(name, self.recipe, self.definition, self.cache)
 
-    def store_path(self, name: str) -> Path:
-        path = self.recipe._base / os.path.expanduser(self.recipe.sources[name].store or "")
-        if not os.path.isfile(path / "manifest.json"):
-            inner = sorted(found.parent.name for found in path.glob("*/manifest.json"))
+    def store_place(self, name: str) -> Place:
+        written = self.recipe.sources[name].store or ""
+        return self.cache.url(written) if is_url(written) else self.recipe._base / os.path.expanduser(written)
+
+    def store_path(self, name: str) -> Place:
+        """Raises unless there is a store."""
+        path = self.store_place(name)
+        if not is_file(path / "manifest.json"):
+            inner = [found.name for found in inside(path)[:100] if is_file(found / "manifest.json")]
             remedy = (
                 f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
             )
@@ -82,8 +109,9 @@ class Sources:
         return path
 
     def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
-        job = self.job(name)
-        if job is None:
+        if isinstance(records := self.recipe.sources[name].records, _Prepared):
+            opened = Opened(Folder.cached(self.cache, records.key, records.files, self.lease), hit=True)
+        elif (job := self.job(name)) is None:
             path = self.store_path(name)
             opened = Opened(Folder.open(path, path, lease=self.lease), hit=True)
         else:
@@ -94,7 +122,7 @@ class Sources:
             from tokenloom.tables.source import Tables
 
             tokenizer = functools.partial(stored_tokenizer, opened.folder)
-            tables = Tables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen)
+            tables = Tables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen, build)
             opened, surprises = replace(opened, tables=tables), itertools.chain(surprises, tables.surprises())
         if not quiet:
             for surprise in surprises:
@@ -103,18 +131,19 @@ class Sources:
 
     def open_job(self, job: Job, build: bool = True) -> Opened:
         self.lease.add([job.key, job.definition.fingerprint])
-        hit, built = os.path.isdir(job.path), 0  # unlike Path.is_dir, never raises
+        hit, built = published(job.path), 0
         if not hit and not build:
             file = self.recipe._file
             command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
             why = "; ".join(changes.changes(job))
-            raise TokenloomError(f'Source "{job.name}" is not in {self.cache.root}: {why}. Run {command} first.')
+            raise TokenloomError(f'Source "{job.name}" is not in {self.cache.shared}: {why}. Run {command} first.')
         if not hit:
-            built = self._build(job)
+            with in_use(job.source.state_encoder, "state_encoder"):
+                built = self._build(job)
         changes.remember(job)
         write_note(self.cache.root / "used" / job.key, b"")
         names = [printable(item.name) for item in job.all_inputs]
-        return Opened(Folder.open(job.path, self.cache.root, names, self.lease), hit, built)
+        return Opened(Folder.open(job.path, self.cache.shared, names, self.lease), hit, built)
 
     def _build(self, job: Job) -> int:
         # Imported here, so that a warm start does not pay for them.
@@ -127,7 +156,7 @@ class Sources:
         with self.cache.writing():
             builder.run(tasks)
             with self.cache.lock(job.key):
-                if not job.path.is_dir():
+                if not published(job.path):
                     assemble(job, tasks, builder.engines)
         return builder.built
 

@@ -8,6 +8,7 @@ from tokenloom.hashing import digest, key
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
 from tokenloom.store.cache import Cache
+from tokenloom.store.publish import published
 from tokenloom.store.shard import Shard
 
 # Files under this size are grouped, where a split has more than a few of them.
@@ -32,7 +33,7 @@ class Task:
 
     def finished_shards(self, cache: Cache) -> list[Shard]:
         shards: list[Shard] = []
-        while not (shards and shards[-1].info.last) and (path := cache.shard(self.shard_name(len(shards)))).is_dir():
+        while not (shards and shards[-1].info.last) and published(path := cache.shard(self.shard_name(len(shards)))):
             shards.append(Shard.open(path))
         return shards
 
@@ -57,9 +58,15 @@ def plan_tasks(job: Job) -> list[Task]:
     return tasks
 
 
+def _is_tiny(item: Input, shard_bytes: int) -> bool:
+    if item.file is None or item.cut or (item.file.remote and item.file.remote.size is None):
+        return False
+    return item.file.size < min(_TINY, shard_bytes)
+
+
 def _grouped(items: list[Input], shard_bytes: int) -> Iterator[list[Input]]:
     """A group of tiny files ends after a file chosen by its hash, so that one more file changes only one group."""
-    tiny = [item.file is not None and item.cut is None and item.file.size < min(_TINY, shard_bytes) for item in items]
+    tiny = [_is_tiny(item, shard_bytes) for item in items]
     grouping = sum(tiny) > _FEW
     group: list[Input] = []
     for item, is_tiny in zip(items, tiny, strict=True):

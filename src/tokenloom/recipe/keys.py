@@ -192,6 +192,7 @@ class Recipe(_Keys):
     fixed_width: bool = False
     order_version: Literal[1] = 1
     cache_dir: Text | None = None
+    download_bytes: Annotated[Count, Field(ge=1 << 20)] | None = None
     shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.recipe.keys import Recipe
+from tokenloom.urls import is_url
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _LARGEST_FILE = 16 << 20
@@ -30,7 +31,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     for one, other in (("epochs", "steps"), ("steps", "epochs")):
         if overrides.get(one) is not None:
             keys.pop(other, None)
-    if isinstance(overrides.get("cache_dir"), str | os.PathLike):
+    if isinstance(overrides.get("cache_dir"), str | os.PathLike) and not is_url(overrides["cache_dir"]):
         overrides["cache_dir"] = Path(os.path.expanduser(overrides["cache_dir"])).absolute()
     try:
         result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,8 +15,12 @@ from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.store import npy
+from tokenloom.store.downloads import USUAL_LIMIT, Downloads
+from tokenloom.store.locks import locked
 from tokenloom.store.publish import publish, scratch, write_synced
+from tokenloom.store.remote import Place, Url
 from tokenloom.store.sealed import seal, unseal
+from tokenloom.urls import is_url
 
 Allocate = Callable[[int], Array]
 Build = Callable[[Allocate], dict[str, Array]]
@@ -24,45 +29,49 @@ Build = Callable[[Allocate], dict[str, Array]]
 @dataclass(frozen=True)
 class Cache:
     root: Path
+    """A local folder. It has everything, unless shards, stores and tokenizers are on object storage."""
+    remote: str | None = None
+    download_bytes: int = USUAL_LIMIT
 
     @classmethod
-    def at(cls, cache_dir: str | None, base: Path) -> "Cache":
-        if not (chosen := cache_dir or os.environ.get("TOKENLOOM_CACHE")):
-            system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
-            chosen = os.path.join(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache", "tokenloom")
+    def at(cls, cache_dir: str | None, base: Path, download_bytes: int | None = None) -> "Cache":
+        named = [(base, cache_dir), (Path.cwd(), os.environ.get("TOKENLOOM_CACHE"))]
+        system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
+        named.append((Path.cwd(), os.path.join(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache", "tokenloom")))
+        first = next(chosen for _, chosen in named if chosen)
+        base, chosen = next((base, chosen) for base, chosen in named if chosen and not is_url(chosen))
         try:
-            return cls((base if cache_dir else Path.cwd()) / Path(chosen).expanduser())
+            return cls(
+                base / Path(chosen).expanduser(), first if is_url(first) else None, download_bytes or USUAL_LIMIT
+            )
         except RuntimeError:  # a container's user may have no home
             raise TokenloomError(
                 f"{chosen}: there is no such home folder. Set cache_dir or TOKENLOOM_CACHE to a full path."
             ) from None
 
-    def store(self, key: str) -> Path:
-        return self.root / "stores" / key
+    @functools.cached_property
+    def _downloads(self) -> Downloads:
+        return Downloads(self.root, self.download_bytes)
 
-    def shard(self, name: str) -> Path:
-        return self.root / "shards" / name
+    def url(self, text: str) -> Url:
+        return Url(text.rstrip("/"), self._downloads)
+
+    @property
+    def shared(self) -> Place:
+        """Where shards, stores and tokenizers are."""
+        return self.root if self.remote is None else self.url(self.remote)
+
+    def store(self, key: str) -> Place:
+        return self.shared / "stores" / key
+
+    def shard(self, name: str) -> Place:
+        return self.shared / "shards" / name
 
     def scratch(self, label: str) -> contextlib.AbstractContextManager[Path]:
         return scratch(self.root / "tmp", label)
 
-    @contextlib.contextmanager
-    def lock(self, name: str, wait: bool = True) -> Iterator[bool]:
-        """Yields whether it is held. A killed holder lets go. Locks only spare work: publishing is safe without."""
-        import filelock
-
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        lock, held = filelock.FileLock(self.root / "locks" / name, thread_local=False), True
-        try:
-            lock.acquire(blocking=wait)
-        except filelock.Timeout:
-            held = False
-        except NotImplementedError:  # a file system without locks
-            pass
-        try:
-            yield held
-        finally:
-            lock.release()
+    def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+        return locked(self.root / "locks" / name, wait)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

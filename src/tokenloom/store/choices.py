@@ -5,6 +5,7 @@ choices         the string key of each choice, row after row
 soft, teacher_logits    one number for each choice, of the rows that have them
 score           one per document, NaN where there is none
 strings         JSON lines of [use, text]: every string that a key in the shard stands for
+remarks         JSON lines of [what, name, text]: what only the whole source can settle
 state_*         one row per document: the state's numbers
 length_state*   one per document: how many of its tokens are this text of the state, in the order of names
 """
@@ -23,6 +24,9 @@ QUESTION, CHOICE, LABEL = range(3)
 # The columns of `rows`. ANSWER is -100 where there is none. A row with 0 CHOICES has the source's distinct labels
 # for choices; its ANSWER is then 0 if it has one, and LABEL_KEY says which.
 QUESTION_KEY, ANSWER, LABEL_KEY, CHOICES, SOFT, TEACHER = range(6)
+# The remarks. A name under `fields` is FOUND in some record, or MISSING from one; a field of an unlabelled record is
+# UNUSED; control strings in the texts are to be PARSED.
+FOUND, MISSING, UNUSED, PARSED = "found", "missing", "unused", "parsed"
 RAGGED = {"choices": CHOICES, "soft": SOFT, "teacher_logits": TEACHER}
 
 
@@ -33,6 +37,11 @@ def string_key(text: str) -> int:
 def strings(shard: Shard) -> Iterator[tuple[int, str]]:
     if shard.rows("strings"):
         yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.array("strings").data)
+
+
+def remarks(shard: Shard) -> Iterator[tuple[str, str, str]]:
+    if shard.rows("remarks"):
+        yield from msgspec.json.Decoder(tuple[str, str, str]).decode_lines(shard.array("remarks").data)
 
 
 def text_parts(shard: Shard) -> list[str]:
@@ -48,6 +57,6 @@ class ChoiceShard:
 
     @classmethod
     def open(cls, shard: Shard) -> "ChoiceShard":
-        unused = ("strings", "hashes", "origins", "left_out", "changed")
+        unused = ("strings", "remarks", "hashes", "origins", "left_out", "changed")
         arrays = {name: shard.array(name) for name in shard.info.arrays if name not in unused}
         return cls(arrays, {name: bounds(arrays["rows"][:, column]) for name, column in RAGGED.items()})

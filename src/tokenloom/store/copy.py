@@ -8,9 +8,11 @@ from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.store.manifest import Manifest, read_manifest
+from tokenloom.store import npy
+from tokenloom.store.manifest import Manifest, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
-from tokenloom.store.publish import _sync, publish, scratch, write_synced
+from tokenloom.store.publish import _sync, publish, published, scratch, upload, write_synced
+from tokenloom.store.remote import Place, Url, inside, is_file
 from tokenloom.store.sealed import seal
 from tokenloom.store.store import Folder
 from tokenloom.store.verify import Verifier
@@ -28,22 +30,29 @@ def folder_name(source: str) -> str:
     return name if len(name.encode()) <= _LONGEST_NAME else f"{name[:40]}~{digest(source)}"
 
 
-def refuse_foreign(target: Path) -> None:
-    """Raises unless the place is free, an empty folder or a store."""
-    free = not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir()))
-    if not free and not (target / "manifest.json").is_file():
+def refuse_foreign(target: Place) -> None:
+    """Raises unless the place is free, an empty folder, a store, or what an unfinished upload of one left."""
+    if isinstance(target, Url):
+        free = all(re.fullmatch(r"shards|tokenizers|extents-\d+\.npy", found.name) for found in target.inside())
+    else:
+        free = not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir()))
+    if not free and not is_file(target / "manifest.json"):
         raise TokenloomError(f"{target}: exists and is not a store. Choose a new or empty folder.")
 
 
-def copy_store(folder: Folder, target: Path) -> bool:
+def copy_store(folder: Folder, target: Place) -> bool:
     """Returns False where the same store is there already. Never replaces anything."""
     refuse_foreign(target)
-    if (target / "manifest.json").exists():
+    if is_file(target / "manifest.json"):
         _require_same(folder.manifest, target)
         (verifier := Verifier()).standalone(target)
         for fault in verifier.faults:
             raise TokenloomError(f"{fault.folder / fault.file}: {fault.problem}. Remove {target} and run again.")
         return False
+    if isinstance(target, Url):
+        _upload(folder, target)
+        _require_same(folder.manifest, target)
+        return True
     place = target.resolve()
     if place == Path.cwd() or os.path.ismount(place):
         raise TokenloomError(f"{target}: a store is renamed into place, which cannot be done here. Name a subfolder.")
@@ -58,7 +67,7 @@ def copy_store(folder: Folder, target: Path) -> bool:
     return True
 
 
-def _require_same(manifest: Manifest, target: Path) -> None:
+def _require_same(manifest: Manifest, target: Place) -> None:
     try:
         found = read_manifest(target)
     except Damaged:
@@ -68,31 +77,69 @@ def _require_same(manifest: Manifest, target: Path) -> None:
         raise TokenloomError(f"{target}: holds another store. Remove it, or choose a new folder.")
 
 
+def _parts(folder: Folder) -> dict[str, Place]:
+    """The shards and the tokenizer, by their paths in the copy."""
+    places = {f"shards/{entry.name}": folder.shard_path(n) for n, entry in enumerate(folder.manifest.shards)}
+    return places | {f"tokenizers/{folder.tokenizer_path.name}": folder.tokenizer_path}
+
+
+def _own_files(copy: Path, folder: Folder) -> None:
+    for name, split in folder.manifest.splits.items():
+        if split.extents is not None:
+            file = extents_file(folder.manifest, name)
+            _copy_file(folder.path / file, copy / file)
+            if problem := npy.fault(copy / file, split.extents):
+                raise Damaged(folder.path / file, problem)
+    write_synced(copy / "manifest.json", seal(folder.manifest)[0])
+
+
 def _fill(copy: Path, folder: Folder) -> None:
-    shared = {folder.shard_path(number) for number in range(len(folder.manifest.shards))} | {folder.tokenizer_path}
-    own = [path for path in folder.path.iterdir() if path.name not in ("manifest.json", "shards", "tokenizers")]
-    for path in own:
-        _copy(path, copy / path.name)
-    for path in sorted(shared):
-        _copy(path, copy / path.relative_to(folder.root))
+    for name, place in _parts(folder).items():
+        _copy_part(place, copy / name)
     for name in ("shards", "tokenizers"):
         _sync(copy / name)
-    write_synced(copy / "manifest.json", seal(folder.manifest)[0])
-    (verifier := Verifier()).standalone(copy)
+    _own_files(copy, folder)
+
+
+def _upload(folder: Folder, target: Url) -> None:
+    """A part at a time and the manifest last, so a second run goes on where the first stopped."""
+    staging = target.downloads.folder.parent / "tmp"
+    for name, place in _parts(folder).items():
+        if not published(target / name):
+            with scratch(staging, "removed") as room:
+                _copy_part(place, room / name)
+                upload(room / name, target / name)
+    with scratch(staging, "removed") as room:
+        _own_files(room, folder)
+        upload(room, target)
+
+
+def _copy_part(place: Place, target: Path) -> None:
+    """Copies a shard or a tokenizer, and checks the copy."""
+    is_shard = target.parent.name == "shards"
+    target.mkdir(parents=True)
+    for found in inside(place):
+        if found.name == "files" and not is_shard:
+            (target / "files").mkdir()
+            for file in inside(found):
+                _copy_file(file, target / "files" / file.name)
+            _sync(target / "files")
+        else:
+            _copy_file(found, target / found.name)
+    _sync(target)
+    (verifier := Verifier()).parts([target] * is_shard, [target] * (not is_shard))
     for fault in verifier.faults:
-        original = folder.path if fault.folder == copy else folder.root / fault.folder.relative_to(copy)
-        raise Damaged(original / fault.file, fault.problem)
+        raise Damaged(place / fault.file, fault.problem)
 
 
-def _copy(path: Path, target: Path) -> None:
+def _copy_file(place: Place, target: Path) -> None:
     """What is missing is left for the check of the copy to name."""
-    if path.is_dir():
-        target.mkdir(parents=True)
-        for inner in path.iterdir():
-            _copy(inner, target / inner.name)
-        _sync(target)
-        return
     with contextlib.suppress(FileNotFoundError):
-        shutil.copyfile(path, target)
+        if isinstance(place, Url):
+            pieces = place.pieces(0, place.size())
+            with target.open("wb") as file:
+                file.writelines(pieces)
+        else:
+            shutil.copyfile(place, target)
         with target.open("rb+") as file:
             os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 A *position* counts tokens from the start of the split, as if its documents lay end to end.
 """
 
+import bisect
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +22,6 @@ from tokenloom.store.manifest import (
     TRAINED,
     SplitInfo,
 )
-from tokenloom.store.shard import Shard
 
 if TYPE_CHECKING:
     from tokenloom.store.store import Folder
@@ -37,7 +37,7 @@ class Lookup:
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
 
         def open_array(name: str, shard: int, dtype: str, *shape: int) -> Array:
-            return npy.open_array(folder.shard_path(shard) / f"{name}.npy", dtype, tuple(map(int, shape)))
+            return folder.array(shard, name, dtype, *map(int, shape))
 
         self._offsets = Atlas(len(sizes), lambda s: open_array("offsets", s, "int64", sizes[s, 0] + 1))
         self._masks = Atlas(len(sizes), lambda s: open_array("mask", s, "int64", sizes[s, 2], 3))
@@ -89,10 +89,21 @@ class Lookup:
         extents, shards = self._find(documents, 1, 0)
         return shards, documents + self._extents[extents, FIRST_DOCUMENT] - self._extents[extents, DOCUMENTS]
 
+    def document_at(self, shard: int, row: int) -> int | None:
+        """The inverse of `home`. None if the split does not take that document of the shard."""
+        table = self._extents
+        at = bisect.bisect(
+            range(len(table) - 1), (shard, row), key=lambda e: (table[e, SHARD], table[e, FIRST_DOCUMENT])
+        )
+        if not at or table[at - 1, SHARD] != shard:
+            return None
+        document = int(table[at - 1, DOCUMENTS] + row - table[at - 1, FIRST_DOCUMENT])
+        return document if document < table[at, DOCUMENTS] else None
+
     def column(self, name: str, documents: Ints) -> Array:
         """These documents' rows of a shard array that has one row per document."""
         shards, rows = self.home(documents)
-        found = [(at, Shard.open(self._folder.shard_path(shard)).array(name)[rows[at]]) for shard, at in groups(shards)]
+        found = [(at, self._folder.shard(shard).array(name)[rows[at]]) for shard, at in groups(shards)]
         result = np.empty((len(documents), *found[0][1].shape[1:]), found[0][1].dtype)
         for at, values in found:
             result[at] = values

@@ -1,11 +1,11 @@
 """The manifest: what a store holds. It names things only by patterns that cannot lead out of the store."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from tokenloom.store.npy import ArrayInfo, Damaged
+from tokenloom.store.remote import Place
 from tokenloom.store.sealed import unseal
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
@@ -35,7 +35,7 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 
 class ShardEntry(msgspec.Struct, frozen=True):
     name: ShardName
-    checksum: str
+    checksum: Digest
     documents: Size
     tokens: Size
     trained: Size
@@ -79,7 +79,7 @@ def extents_file(manifest: Manifest, split: str) -> str:
     return f"extents-{sorted(manifest.splits).index(split)}.npy"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Place) -> Manifest:
     path = folder / "manifest.json"
     manifest, _ = unseal(path, Manifest)
     for name, split in manifest.splits.items():
@@ -90,6 +90,7 @@ def read_manifest(folder: Path) -> Manifest:
             sound = whole == (split.documents, split.tokens)
         else:
             sound = len(split.extents.shape) == 2 and split.extents.shape[0] > 1 and split.extents.shape[1] == 7
+            sound &= split.extents.dtype == "int64"
         if not sound or not first < stop <= len(manifest.shards):
             raise Damaged(path, f'the split "{name}" does not match the shards')
     return manifest

@@ -5,7 +5,9 @@ import math
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -14,23 +16,28 @@ from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
+from tokenloom.store.remote import Place, Url
 
 HEADER = 128
+# Remote tokens are fetched and checked in blocks of this many bytes, counted from the end of the header.
+BLOCK = 512 << 10
 
 
 class Damaged(TokenloomError):
     """A stored file is not what its manifest says."""
 
-    def __init__(self, path: Path | str, fault: str = "") -> None:
+    def __init__(self, path: Place | str, fault: str = "") -> None:
         remedy = "Run `tokenloom verify RECIPE --repair`, or copy the store again."
         super().__init__(f"{path}: {fault}. {remedy}" if fault else path)
 
 
-class ArrayInfo(msgspec.Struct, frozen=True):
+class ArrayInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: str
     shape: tuple[int, ...]
-    checksum: str
+    checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     """XXH3-128 of the data after the header."""
+    blocks: tuple[str, ...] = ()
+    """For tokens, XXH3-64 of each block."""
 
 
 def header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
@@ -41,7 +48,9 @@ def header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
 class Writer:
     """Appends along the first axis. The first piece settles the type and the other axes."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, in_blocks: bool = False) -> None:
+        self._blocks: list[xxhash.xxh3_64] | None = [] if in_blocks else None
+        self._room = 0
         self._file = path.open("wb")
         self._file.write(bytes(HEADER))
         self._hash = xxhash.xxh3_128()
@@ -55,6 +64,13 @@ class Writer:
         self._hash.update(data)
         self._file.write(data)
         self.rows += len(piece)
+        while self._blocks is not None and len(data):
+            if not self._room:
+                self._blocks.append(xxhash.xxh3_64())
+                self._room = BLOCK
+            taken, data = data[: self._room], data[self._room :]
+            self._blocks[-1].update(taken)
+            self._room -= len(taken)
 
     def finish(self) -> ArrayInfo:
         assert self._like is not None
@@ -64,7 +80,8 @@ class Writer:
             file.write(header(self._like.dtype, shape))
             file.flush()
             os.fsync(file.fileno())
-        return ArrayInfo(self._like.dtype.name, shape, self._hash.hexdigest())
+        blocks = tuple(block.hexdigest() for block in self._blocks or ())
+        return ArrayInfo(self._like.dtype.name, shape, self._hash.hexdigest(), blocks)
 
     def abandon(self) -> None:
         # Closing the buffered file would try again to write what a full disk has just refused.
@@ -77,18 +94,66 @@ def write(path: Path, array: Array) -> ArrayInfo:
     return writer.finish()
 
 
-def fault(path: Path, info: ArrayInfo) -> str | None:
+def _pieces(path: Place) -> Iterator[bytes]:
+    """The header, then the data."""
+    if isinstance(path, Url):
+        size = path.size()
+        yield b"".join(path.pieces(0, min(size, HEADER)))
+        yield from path.pieces(HEADER, size)
+        return
+    with path.open("rb") as file:
+        yield file.read(HEADER)
+        yield from iter(lambda: file.read(4 << 20), b"")
+
+
+def fault(path: Place, info: ArrayInfo) -> str | None:
     """Reads the whole file, and says what is wrong with it."""
+    pieces, found = _pieces(path), xxhash.xxh3_128()
     try:
-        with path.open("rb") as file:
-            if file.read(HEADER) != header(info.dtype, info.shape):
-                return "its header has changed"
-            found = xxhash.xxh3_128()
-            while piece := file.read(4 << 20):
-                found.update(piece)
+        if next(pieces) != header(info.dtype, info.shape):
+            return "its header has changed"
+        for piece in pieces:
+            found.update(piece)
     except OSError as error:
         return f"it cannot be read ({error.strerror})"
     return None if found.hexdigest() == info.checksum else "its content does not match its checksum"
+
+
+def open_listed(path: Place, info: ArrayInfo) -> Array:
+    """A map of the array. A remote one is first fetched whole, and checked."""
+    if isinstance(path, Path):
+        return open_array(path, info.dtype, info.shape)
+    size = math.prod(info.shape) * np.dtype(info.dtype).itemsize
+    if not size:
+        return np.frombuffer(b"", info.dtype).reshape(info.shape)
+    wrong = 0
+    for _ in range(8):
+        try:
+            data = map_bytes(path.downloads.file(info.checksum, lambda: path.pieces(HEADER, HEADER + size)))
+        except FileNotFoundError:
+            raise Damaged(path, "it is missing") from None
+        if data is not None and len(data) == size and xxhash.xxh3_128_hexdigest(data.data) == info.checksum:
+            return data.view(info.dtype).reshape(info.shape)
+        path.downloads.discard(info.checksum)
+        if (wrong := wrong + (data is not None)) == 3:
+            raise Damaged(path, "its content does not match its checksum")
+    raise crowded_out(path)
+
+
+def crowded_out(url: Url) -> TokenloomError:
+    return TokenloomError(
+        f"{url}: is removed from {url.downloads.folder} as fast as it is fetched. Raise download_bytes."
+    )
+
+
+def map_bytes(path: Path) -> Array | None:
+    """None if the file is not there."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            size = os.fstat(file.fileno()).st_size
+            return _map(file.fileno(), size) if size else np.zeros(0, np.uint8)
+    except FileNotFoundError:
+        return None
 
 
 def open_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:

@@ -2,10 +2,17 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from tokenloom.store.remote import Place, Url
+
+# On object storage a folder is published once its seal is there, which is written last.
+_SEALS = {"shards": "shard.json", "tokenizers": "info.json"}
 
 
 def write_synced(path: Path, data: bytes) -> None:
@@ -35,8 +42,30 @@ def scratch(parent: Path, label: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def publish(folder: Path, target: Path) -> None:
+def _seal(target: Url) -> str:
+    area, name = target.text.rstrip("/").split("/")[-2:]
+    return _SEALS.get(area, "manifest.json") if re.fullmatch(r"[0-9a-f]{16,64}(-[0-9]+)?", name) else "manifest.json"
+
+
+def published(target: Place) -> bool:
+    return (target / _seal(target)).exists() if isinstance(target, Url) else os.path.isdir(target)
+
+
+def upload(folder: Path, target: Url) -> None:
+    """Two writers of one name send the same bytes under it, so neither needs to know of the other."""
+    seal = folder / _seal(target)
+    files = [path for path in folder.rglob("*") if path.is_file() and path != seal]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda path: (target / path.relative_to(folder).as_posix()).upload(path), files))
+    (target / seal.name).upload(seal)
+
+
+def publish(folder: Path, target: Place) -> None:
     """Renames a finished folder. Where another process was first, its folder stays: it has the same content."""
+    if isinstance(target, Url):
+        if not published(target):
+            upload(folder, target)
+        return
     _sync(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -47,8 +76,12 @@ def publish(folder: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def withdraw(target: Path, parent: Path) -> None:
-    """Removes a published folder, so that no reader finds half of it."""
+def withdraw(target: Place, parent: Path) -> None:
+    """Removes a published folder, so that no reader finds half of it. Remote files stay until they are sent again."""
+    if isinstance(target, Url):
+        with contextlib.suppress(FileNotFoundError):
+            (target / _seal(target)).remove()
+        return
     with scratch(parent, "removed") as trash, contextlib.suppress(FileNotFoundError):
         target.rename(trash / "folder")
 

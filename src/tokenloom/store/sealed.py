@@ -1,6 +1,5 @@
 """JSON files that carry their format's version and a checksum of themselves."""
 
-from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -8,6 +7,7 @@ import xxhash
 
 from tokenloom.errors import TokenloomError
 from tokenloom.store.npy import Damaged
+from tokenloom.store.remote import Place
 
 FORMAT = 1
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def seal(content: object) -> tuple[bytes, str]:
     return msgspec.json.encode(_Envelope(FORMAT, checksum, msgspec.Raw(raw))), checksum
 
 
-def unseal(path: Path, shape: type[T]) -> tuple[T, str]:
+def unseal(path: Place, shape: type[T]) -> tuple[T, str]:
     """The content and its checksum."""
     try:
         envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)

@@ -12,6 +12,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.store import npy
 from tokenloom.store.publish import write_synced
+from tokenloom.store.remote import Place
 from tokenloom.store.sealed import seal, unseal
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
@@ -56,20 +57,19 @@ class ShardInfo(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Shard:
-    folder: Path
+    folder: Place
     info: ShardInfo
     checksum: str
 
     @classmethod
-    def open(cls, folder: Path) -> "Shard":
+    def open(cls, folder: Place) -> "Shard":
         return cls(folder, *unseal(folder / "shard.json", ShardInfo))
 
     def rows(self, name: str) -> int:
         return self.info.arrays[name].shape[0] if name in self.info.arrays else 0
 
     def array(self, name: str) -> Array:
-        info = self.info.arrays[name]
-        return npy.open_array(self.folder / f"{name}.npy", info.dtype, info.shape)
+        return npy.open_listed(self.folder / f"{name}.npy", self.info.arrays[name])
 
     def left_out(self, name: str = "left_out") -> Iterator[tuple[int, int, str]]:
         """(file of the task, line, why) of each record that was skipped or dropped; under "changed", kept in part."""
@@ -92,7 +92,7 @@ class ShardWriter:
 
     def _append(self, name: str, piece: Array) -> None:
         if name not in self._writers:
-            self._writers[name] = npy.Writer(self._folder / f"{name}.npy")
+            self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=name == "tokens")
         self._writers[name].append(piece)
 
     def add(self, encoded: Encoded, file: int, lines: Ints) -> None:

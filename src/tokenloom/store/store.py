@@ -1,19 +1,25 @@
 """A store: the documents of one split of one source, in order."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
+from tokenloom.errors import TokenloomError
 from tokenloom.store import npy
+from tokenloom.store.blocks import Blocks
+from tokenloom.store.cache import Cache
+from tokenloom.store.lease import Lease
 from tokenloom.store.manifest import DOCUMENTS, SHARD, TOKENS, TRAINED, Manifest, extents_file, read_manifest
-from tokenloom.store.shard import Shard
+from tokenloom.store.remote import Place, Url
+from tokenloom.store.sealed import unseal
+from tokenloom.store.shard import Shard, ShardInfo
 
 if TYPE_CHECKING:
     from tokenloom.store.lookup import Lookup
@@ -23,28 +29,73 @@ if TYPE_CHECKING:
 class Folder:
     """An open manifest, and where its files are. `root` has the shards and the tokenizer; a cache shares them."""
 
-    path: Path
-    root: Path
+    path: Place
+    root: Place
     manifest: Manifest
     lease: object = None
     """Held only to keep the cache from removing these files."""
 
     @classmethod
-    def open(cls, path: Path, root: Path, files: list[str] | None = None, lease: object = None) -> "Folder":
+    def open(cls, path: Place, root: Place, files: list[str] | None = None, lease: object = None) -> "Folder":
         """`files` are today's names of the inputs, which may have moved since the store was made."""
         manifest = read_manifest(path)
         return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
 
-    def shard_path(self, number: int) -> Path:
+    @classmethod
+    def cached(cls, cache: Cache, key: str, files: list[str], lease: Lease) -> "Folder":
+        """Opens, and leases, the store that a pickle refers to."""
+        lease.add([key])
+        if not cache.store(key).is_dir():
+            raise TokenloomError(
+                f"{cache.store(key)}: this store was in the cache when it was pickled, and is not there now. Make the "
+                "loader or store from its recipe here."
+            )
+        folder = cls.open(cache.store(key), cache.root, files, lease)
+        lease.add(split.fingerprint for split in folder.manifest.splits.values())
+        return folder
+
+    def shard_path(self, number: int) -> Place:
         return self.root / "shards" / self.manifest.shards[number].name
 
+    def shard(self, number: int) -> Shard:
+        """A remote shard's description is fetched once by each machine."""
+        path, checksum = self.shard_path(number), self.manifest.shards[number].checksum
+        if isinstance(path, Url):
+            kept = f"{checksum}.json"
+            with contextlib.suppress(FileNotFoundError, npy.Damaged):
+                file = path.downloads.file(kept, lambda: [(path / "shard.json").read_bytes()])
+                if (shard := Shard(path, *unseal(file, ShardInfo))).checksum == checksum:
+                    return shard
+            path.downloads.discard(kept)
+        if (shard := Shard.open(path)).checksum != checksum:
+            raise npy.Damaged(path / "shard.json", "it is not the one that the manifest lists")
+        return shard
+
+    def array(self, number: int, name: str, dtype: str, *shape: int) -> Array:
+        """An array of a shard, which must have the type and shape that follow from the manifest."""
+        path = self.shard_path(number) / f"{name}.npy"
+        if isinstance(path, Url):
+            return npy.open_listed(path, self._listed(number, name, dtype, shape))
+        return npy.open_array(path, dtype, shape)
+
+    def blocks(self, number: int) -> Blocks:
+        path = self.shard_path(number) / "tokens.npy"
+        assert isinstance(path, Url)
+        return Blocks(path, self._listed(number, "tokens", self.manifest.dtype, (self.manifest.shards[number].tokens,)))
+
+    def _listed(self, number: int, name: str, dtype: str, shape: tuple[int, ...]) -> npy.ArrayInfo:
+        info = self.shard(number).info.arrays.get(name)
+        if info is None or (info.dtype, info.shape) != (dtype, shape):
+            raise npy.Damaged(self.shard_path(number), f"its {name} are not what the manifest says")
+        return info
+
     @property
-    def tokenizer_path(self) -> Path:
+    def tokenizer_path(self) -> Place:
         return self.root / "tokenizers" / self.manifest.tokenizer.fingerprint
 
     def token_bytes(self) -> Array:
         """For each id, the bytes of text that it stands for."""
-        return npy.open_array(self.tokenizer_path / "token_bytes.npy", np.int32, (self.manifest.tokenizer.vocab_size,))
+        return npy.open_listed(self.tokenizer_path / "token_bytes.npy", self.manifest.tokenizer.token_bytes)
 
     def stores(self) -> dict[str, "Store"]:
         return {split: Store(self, split) for split in sorted(self.manifest.splits, key=lambda s: (s != "train", s))}
@@ -52,7 +103,7 @@ class Folder:
     def left_out(self, name: str = "left_out") -> Iterator[tuple[str, int, str]]:
         """(file, line, why) of each record that was bad or gave no document; under "changed", was kept in part."""
         for number, entry in enumerate(self.manifest.shards):
-            for file, line, why in Shard.open(self.shard_path(number)).left_out(name):
+            for file, line, why in self.shard(number).left_out(name):
                 yield self.manifest.files[entry.file + file], entry.line + line, why
 
 
@@ -124,7 +175,7 @@ class Store:
         found = np.empty((len(documents), 2), np.int64)
         for number, at in groups(shards):
             entry, path = manifest.shards[number], self._folder.shard_path(number) / "origins.npy"
-            origins = npy.open_array(path, np.int64, (entry.documents, 3))
+            origins = self._folder.array(number, "origins", "int64", entry.documents, 3)
             found[at] = origins[rows[at], :2] + np.array([entry.file, entry.line])
             if not 0 <= found[at, 0].min() <= found[at, 0].max() < len(manifest.files):
                 raise npy.Damaged(path, "it names a file that the manifest lacks")
@@ -137,7 +188,7 @@ class Store:
         folder, info = self._folder, self._info
         if info.extents is not None:
             path = folder.path / extents_file(folder.manifest, self._split)
-            return Lookup(folder, npy.open_array(path, np.int64, info.extents.shape), info)
+            return Lookup(folder, npy.open_listed(path, info.extents), info)
         numbers = [number for number in range(*info.shards) if folder.manifest.shards[number].documents]
         entries = [folder.manifest.shards[number] for number in numbers]
         extents = np.zeros((len(numbers) + 1, 7), np.int64)
@@ -149,5 +200,8 @@ class Store:
         return Lookup(folder, extents, info)
 
 
-def _reopen(path: Path, root: Path, files: list[str], split: str) -> Store:
+def _reopen(path: Place, root: Place, files: list[str], split: str) -> Store:
+    cache = Cache(root)
+    if path == cache.store(path.name):
+        return Store(Folder.cached(cache, path.name, files, Lease(cache)), split)
     return Store(Folder.open(path, root, files), split)

@@ -3,7 +3,6 @@ hides nothing else."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, TypeVar
 
 import xxhash
@@ -12,8 +11,10 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store import npy
 from tokenloom.store.cache import Cache
 from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
+from tokenloom.store.remote import Place, Url, inside
 from tokenloom.store.sealed import unseal
 from tokenloom.store.shard import Shard
+from tokenloom.urls import Unreachable
 
 Part = Literal["manifest", "extents", "shard", "tokenizer", "index"]
 T = TypeVar("T")
@@ -22,7 +23,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Fault:
     part: Part
-    folder: Path
+    folder: Place
     """The published folder that has it: a store, a shard, a tokenizer or an index."""
     file: str
     problem: str
@@ -37,7 +38,7 @@ class Verifier:
     bytes: int = 0
 
     def store(
-        self, path: Path, root: Path, shards: Callable[[], Iterable[Path]], tokenizers: Iterable[Path]
+        self, path: Place, root: Place, shards: Callable[[], Iterable[Place]], tokenizers: Iterable[Place]
     ) -> Manifest | None:
         """`shards` and `tokenizers` are the folders to read where the manifest cannot name them."""
         manifest = self._read("manifest", path, "manifest.json", lambda: read_manifest(path))
@@ -52,11 +53,11 @@ class Verifier:
         self._tokenizer(root / "tokenizers" / manifest.tokenizer.fingerprint, manifest.tokenizer)
         return manifest
 
-    def standalone(self, path: Path) -> Manifest | None:
+    def standalone(self, path: Place) -> Manifest | None:
         """A store that has its shards and its tokenizer inside it."""
-        return self.store(path, path, lambda: sorted(path.glob("shards/*")), sorted(path.glob("tokenizers/*")))
+        return self.store(path, path, lambda: inside(path / "shards"), inside(path / "tokenizers"))
 
-    def parts(self, shards: Iterable[Path], tokenizers: Iterable[Path]) -> None:
+    def parts(self, shards: Iterable[Place], tokenizers: Iterable[Place]) -> None:
         """Checks each against its own checksums alone."""
         for folder in shards:
             self._shard(folder, None)
@@ -68,13 +69,13 @@ class Verifier:
             for folder in sorted(cache.root.glob(f"indexes/{fingerprint}-*")):
                 self._index(folder)
 
-    def _index(self, folder: Path) -> None:
+    def _index(self, folder: Place) -> None:
         path = folder / "index.json"
         listed = self._read("index", folder, path.name, lambda: unseal(path, dict[str, npy.ArrayInfo])[0])
         for name, info in (listed or {}).items():
             self._array("index", folder, f"{name}.npy", info)
 
-    def _shard(self, folder: Path, checksum: str | None) -> None:
+    def _shard(self, folder: Place, checksum: str | None) -> None:
         if (shard := self._read("shard", folder, "shard.json", lambda: Shard.open(folder))) is None:
             return
         if checksum not in (None, shard.checksum):
@@ -82,7 +83,7 @@ class Verifier:
         for name, info in shard.info.arrays.items():
             self._array("shard", folder, f"{name}.npy", info)
 
-    def _tokenizer(self, folder: Path, listed: TokenizerInfo | None) -> None:
+    def _tokenizer(self, folder: Place, listed: TokenizerInfo | None) -> None:
         own = self._read("tokenizer", folder, "info.json", lambda: unseal(folder / "info.json", TokenizerInfo)[0])
         if (info := listed or own) is None:
             return
@@ -94,14 +95,14 @@ class Verifier:
                     Fault("tokenizer", folder, f"files/{name}", "its content does not match its checksum")
                 )
 
-    def _array(self, part: Part, folder: Path, file: str, info: npy.ArrayInfo) -> None:
+    def _array(self, part: Part, folder: Place, file: str, info: npy.ArrayInfo) -> None:
         if problem := self._read(part, folder, file, lambda: npy.fault(folder / file, info)):
             self.faults.append(Fault(part, folder, file, problem))
 
-    def _read(self, part: Part, folder: Path, file: str, read: Callable[[], T]) -> T | None:
+    def _read(self, part: Part, folder: Place, file: str, read: Callable[[], T]) -> T | None:
         path = folder / file
         try:
-            size = path.stat().st_size
+            size = path.size() if isinstance(path, Url) else path.stat().st_size
             self.files, self.bytes = self.files + 1, self.bytes + size
             self.advance(size)
             return read()
@@ -109,6 +110,8 @@ class Verifier:
             problem = "it is missing"
         except OSError as error:
             problem = f"it cannot be read ({error.strerror})"
+        except Unreachable:  # says nothing of the file
+            raise
         except TokenloomError as error:  # the cause alone: one remedy follows the whole list
             problem = str(error).removeprefix(f"{path}: ").split(". ")[0]
         self.faults.append(Fault(part, folder, file, problem))

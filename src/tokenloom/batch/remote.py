@@ -1,0 +1,153 @@
+"""Reads rows where some sources are remote. Each plan gets a table of its own, of the blocks that it needs."""
+
+import bisect
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, groups
+from tokenloom.batch import fill
+from tokenloom.batch.members import Member
+from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.errors import TokenloomError
+from tokenloom.order.stream import Rows
+from tokenloom.store.atlas import Maps
+from tokenloom.store.blocks import GROUP, Blocks
+from tokenloom.store.npy import BLOCK
+
+# A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
+_BITS = 28
+_THREADS = 8
+
+
+@dataclass(frozen=True)
+class InUnits(Located):
+    """Its pieces name places in `units` instead of shards. The maps last as long as it does."""
+
+    units: Ints
+    shards: Ints
+    maps: Maps
+    remote: Ints
+    """The remote units, in the order in which they are first needed."""
+
+
+class RemoteReader(TokenReader):
+    def __init__(self, members: list[Member]) -> None:
+        super().__init__(members)
+        self._per_block = np.full(self._bases[-1], 1 << 62)
+        for member, base, end in zip(members, self._bases, self._bases[1:], strict=False):
+            if member.remote:
+                self._per_block[base:end] = BLOCK // member.lookup.itemsize
+        self._open: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, members, self._bases))
+        self._queue = Queue(_THREADS)
+
+    def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        shard, offset, room = super()._place(source, positions)
+        size = self._per_block[self._bases[source]]
+        return shard, offset, np.minimum(room, size - offset % size)
+
+    def locate(self, rows: Rows) -> InUnits:
+        located = super().locate(rows)
+        pieces, columns = located.pieces, [fill.SHARD, fill.NEXT_SHARD]
+        shards, offsets = pieces[:, columns], pieces[:, [fill.OFFSET, fill.NEXT_OFFSET]]
+        named = shards << _BITS | offsets // self._per_block[shards]
+        units, firsts, places = np.unique(named, return_index=True, return_inverse=True)
+        pieces[:, columns] = places.reshape(-1, 2)
+        remote = units[np.argsort(firsts)]
+        remote = remote[self._per_block[remote >> _BITS] <= BLOCK]
+        maps = Maps(np.zeros(2 * len(units), np.int64))
+        return InUnits(pieces, located.edges, units, self._shards[units >> _BITS], maps, remote)
+
+    def request(self, units: Ints, urgent: bool = False) -> None:
+        """Fetches these in the background, neighbours together. Whoever needs one later meets any error itself."""
+        jobs = sorted(
+            ((np.arange(len(units))[at][0], units[at]) for _, at in groups(units // GROUP)), key=lambda j: j[0]
+        )
+        self._queue.add([functools.partial(_fetch, self._blocks, np.sort(group)) for _, group in jobs], urgent)
+
+    def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
+        assert isinstance(located, InUnits)
+        arguments = result, located.pieces, edges, located.shards, located.maps.addresses, labels, flat
+        fault = fill.fill(*arguments)
+        if fault == 1:
+            maps, used = located.maps, np.unique(located.pieces[edges[0] : edges[-1], [fill.SHARD, fill.NEXT_SHARD]])
+            # From the end, to meet the background threads, which start at the beginning.
+            for at in used[maps.addresses[2 * used] == 0].tolist()[::-1]:
+                shard, block = divmod(int(located.units[at]), 1 << _BITS)
+                if located.shards[at, fill.RUNS] >= 0:
+                    mask = maps.arrays.setdefault(2 * at + 1, self._open_array(2 * shard + 1))
+                    maps.addresses[2 * at + 1] = mask.ctypes.data
+                tokens = maps.arrays.setdefault(2 * at, self._unit(shard, block))
+                # Where the shard would start, so that offsets stay those of the shard and its mask.
+                maps.addresses[2 * at] = tokens.ctypes.data - block * BLOCK
+            fault = fill.fill(*arguments)
+        self._check(fault)
+
+    def _unit(self, shard: int, block: int) -> Array:
+        if self._per_block[shard] > BLOCK:
+            return self._open_array(2 * shard)
+        if (found := self._open.get(shard << _BITS | block)) is None:
+            found = self._open[shard << _BITS | block] = self._blocks(shard).open(block)
+        return found
+
+    def close(self) -> None:
+        self._queue.clear()
+
+
+def _blocks_of(members: list[Member], bases: list[int], shard: int) -> Blocks:
+    owner = bisect.bisect_right(bases, shard) - 1
+    store = members[owner].store
+    assert store is not None
+    return store._folder.blocks(shard - bases[owner])
+
+
+def _fetch(blocks_of: Callable[[int], Blocks], units: Ints) -> None:
+    blocks_of(int(units[0]) >> _BITS).fetch((units & ((1 << _BITS) - 1)).tolist())
+
+
+class Queue:
+    """Runs jobs whose failure does not matter. Its threads end when there are none, and never hold up an exit."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._start()
+
+    def _start(self) -> None:
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._lock, self._running, self._process = threading.Lock(), 0, os.getpid()
+
+    def add(self, jobs: list[Callable[[], None]], urgent: bool = False) -> None:
+        if self._process != os.getpid():  # a fork has none of the threads
+            self._start()
+        with self._lock:
+            self._jobs.extendleft(reversed(jobs)) if urgent else self._jobs.extend(jobs)
+            for _ in range(min(len(self._jobs), self._threads - self._running)):
+                self._running += 1
+                threading.Thread(target=self._work, name="tokenloom-ahead", daemon=True).start()
+
+    def clear(self) -> None:
+        self._jobs.clear()
+
+    def _work(self) -> None:
+        try:
+            while True:
+                with self._lock:
+                    if not self._jobs:
+                        self._running -= 1
+                        return
+                    job = self._jobs.popleft()
+                try:
+                    job()
+                except TokenloomError:
+                    self.clear()
+        except BaseException:
+            with self._lock:
+                self._running -= 1
+            raise
