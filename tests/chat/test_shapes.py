@@ -57,6 +57,7 @@ def test_alpaca_brings_its_input_system_and_history(rendered):
     [
         ({"a": {"b": "H"}, "c": "Yo", "output": "No"}, {"prompt": "{a.b}i", "completion": "c"}),
         ({"log": chat("u:Hi", "a:Yo"), "messages": chat("u:A", "a:B")}, {"messages": "log"}),
+        ({"messages": chat("u:Hi", "a:Yo"), "tools": [{"name": "f"}]}, {"tools": "absent"}),
         ({"log": chat("u:Hi"), "reply": "Yo"}, {"messages": "log", "completion": "reply"}),
         ({"problem": "Hi", "solution": "No", "answer": "Yo"}, {"completion": "answer"}),
     ],
