@@ -58,7 +58,7 @@ def running(folder, bucket="bucket"):
                 socket.create_connection(("127.0.0.1", port), 1).close()
                 if not client.exists(bucket):
                     client.mkdir(bucket)
-                client.pipe_file(f"{bucket}/ready", b"ready" * 1000)
+                client.pipe_file(f"{bucket}/ready", os.urandom(1 << 20))  # too large to be kept without a volume
                 break
             except OSError:
                 if server.poll() is not None or time.monotonic() > deadline:

@@ -17,9 +17,9 @@ from tokenloom.batch.members import Member
 from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import Rows
+from tokenloom.store import npy
 from tokenloom.store.atlas import Maps
 from tokenloom.store.blocks import GROUP, Blocks
-from tokenloom.store.npy import BLOCK
 
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
 _BITS = 28
@@ -43,10 +43,11 @@ class RemoteReader(TokenReader):
         self._per_block = np.full(self._bases[-1], 1 << 62)
         for member, base, end in zip(members, self._bases, self._bases[1:], strict=False):
             if member.remote:
-                self._per_block[base:end] = BLOCK // member.lookup.itemsize
+                self._per_block[base:end] = npy.BLOCK // member.lookup.itemsize
         self._open: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, members, self._bases))
         self._queue = Queue(_THREADS)
+        weakref.finalize(self, self._queue.clear)
 
     def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
         shard, offset, room = super()._place(source, positions)
@@ -61,7 +62,7 @@ class RemoteReader(TokenReader):
         units, firsts, places = np.unique(named, return_index=True, return_inverse=True)
         pieces[:, columns] = places.reshape(-1, 2)
         remote = units[np.argsort(firsts)]
-        remote = remote[self._per_block[remote >> _BITS] <= BLOCK]
+        remote = remote[self._per_block[remote >> _BITS] <= npy.BLOCK]
         maps = Maps(np.zeros(2 * len(units), np.int64))
         return InUnits(pieces, located.edges, units, self._shards[units >> _BITS], maps, remote)
 
@@ -86,12 +87,12 @@ class RemoteReader(TokenReader):
                     maps.addresses[2 * at + 1] = mask.ctypes.data
                 tokens = maps.arrays.setdefault(2 * at, self._unit(shard, block))
                 # Where the shard would start, so that offsets stay those of the shard and its mask.
-                maps.addresses[2 * at] = tokens.ctypes.data - block * BLOCK
+                maps.addresses[2 * at] = tokens.ctypes.data - block * npy.BLOCK
             fault = fill.fill(*arguments)
         self._check(fault)
 
     def _unit(self, shard: int, block: int) -> Array:
-        if self._per_block[shard] > BLOCK:
+        if self._per_block[shard] > npy.BLOCK:
             return self._open_array(2 * shard)
         if (found := self._open.get(shard << _BITS | block)) is None:
             found = self._open[shard << _BITS | block] = self._blocks(shard).open(block)
@@ -139,10 +140,11 @@ class Queue:
         try:
             while True:
                 with self._lock:
-                    if not self._jobs:
+                    try:
+                        job = self._jobs.popleft()
+                    except IndexError:
                         self._running -= 1
                         return
-                    job = self._jobs.popleft()
                 try:
                     job()
                 except TokenloomError:

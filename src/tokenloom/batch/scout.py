@@ -9,7 +9,7 @@ from tokenloom.arrays import Ints
 from tokenloom.batch.remote import InUnits, Queue, RemoteReader
 from tokenloom.order.run import Run
 from tokenloom.order.stream import BLOCK_TOKENS, BLOCKS_AT_ONCE
-from tokenloom.store.npy import BLOCK
+from tokenloom.store import npy
 
 if TYPE_CHECKING:
     from tokenloom.batch.maker import Chunk
@@ -29,7 +29,7 @@ class Scout:
     def __init__(
         self, run: Run, reader: RemoteReader, plan: Callable[[int, "Chunk"], "Chunk | None"], room: int
     ) -> None:
-        self._run, self._reader, self._plan, self._most = run, reader, plan, room // 2 // BLOCK
+        self._run, self._reader, self._plan, self._most = run, reader, plan, room // 2 // npy.BLOCK
         self._chunks: list[Chunk] = []
         """The one that is being served, then those after it."""
         self._queue = Queue(1)
