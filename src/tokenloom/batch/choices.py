@@ -94,7 +94,8 @@ class ChoiceFormatter:
             questions[part.places] = part.rows.question
             choices[part.places, : part.rows.choices.shape[1]] = part.rows.choices
             for name, values in part.rows.arrays.items():
-                batch[name][part.places, *map(slice, values.shape[1:])] = values
+                place: tuple[Any, ...] = (part.places, *map(slice, values.shape[1:]))
+                batch[name][place] = values
 
         present = self._kept(rows, choices > 0, batch)
         choices *= present

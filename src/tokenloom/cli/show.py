@@ -10,6 +10,7 @@ import typer
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say_json
 from tokenloom.cli.passages import Style
+from tokenloom.cli.show_choices import LEGEND, choice_lines
 from tokenloom.cli.templates import show_templates
 from tokenloom.errors import TokenloomError
 
@@ -61,10 +62,12 @@ def _lines(shown: "ShownStep", style: Style) -> Iterator[str]:
     yield from style.heading(f"Step {shown.step:,} of {shown.split}, epoch {shown.epoch}: {rows}, {targets}", "")
     if shown.skipped:
         yield from style.heading("skip_steps leaves this step out.", "")
-    yield style.legend()
+    yield LEGEND if any(row.choices for row in shown.rows) else style.legend()
     for row in shown.rows:
         yield ""
         yield from style.heading(_title(row, shown.world_size), "")
+        if row.choices:
+            yield from choice_lines(row.choices, style)
         for segment in row.segments:
             side = f"{segment.side}: " if segment.side else ""
             place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
@@ -79,5 +82,7 @@ def _title(row: "ShownRow", world_size: int) -> str:
         name += f" (global {row.global_row})"
     if row.source is None:
         return f"{name}: empty"
+    if row.choices:
+        return f"{name}: {row.source}, {count(len(row.choices.choices), 'choice')}"
     padding = f", {row.padding:,} padding" if row.padding else ""
     return f"{name}: {row.source}, {count(row.inputs, 'input')}, {count(row.targets, 'target')}{padding}"

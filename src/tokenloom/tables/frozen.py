@@ -3,23 +3,28 @@
 import contextlib
 import functools
 import importlib.util
-import sys
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.encode.fingerprint import fingerprint
-from tokenloom.errors import TokenloomError
+from tokenloom.encode.evaluating import evaluating
+from tokenloom.encode.fingerprint import fingerprint, in_use, torch_modules
+from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.recipe.keys import Frozen
+from tokenloom.store.cache import Allocate
 from tokenloom.tables.ids import padded
+
+_KEY = "encoder.model"
 
 
 class FrozenEncoder:
-    def __init__(self, keys: Frozen, base: Path) -> None:
-        self.keys, self._base = keys, base
+    def __init__(self, keys: Frozen, base: Path, progress: Callable[[int], Any]) -> None:
+        """`progress` is given the number of texts, and returns something with `advance` and `close`."""
+        self.keys, self._base, self._progress = keys, base, progress
 
     @functools.cached_property
     def _model(self) -> Any:
@@ -27,27 +32,28 @@ class FrozenEncoder:
         if callable(model):
             return model
         if not isinstance(model, str):
-            raise TokenloomError(f"encoder.model is a Hugging Face name, a model or a function (got {model!r:.80}).")
+            raise TokenloomError(f"{_KEY} is a Hugging Face name, a model or a function (got {model!r:.80}).")
         try:
             from transformers import AutoModel
 
             folder = self._base / Path(model).expanduser()
-            loaded = AutoModel.from_pretrained(folder if folder.is_dir() else model)
+            return AutoModel.from_pretrained(folder if folder.is_dir() else model)
         except ImportError:
             raise TokenloomError(f'encoder: "{model}" needs transformers and torch. Install them.') from None
         except (OSError, ValueError) as error:
             raise TokenloomError(f'encoder: "{model}" cannot be loaded: {str(error).splitlines()[0]}') from None
-        if loaded.config.is_encoder_decoder:
-            loaded = loaded.get_encoder()
-        return loaded.to(self.keys.device or "cpu")
+
+    def release(self) -> None:
+        """Frees a model that was loaded by name. Batches need only its tables."""
+        vars(self).pop("_model", None)
 
     @functools.cached_property
     def key(self) -> list[object]:
         """All that decides a table, besides the texts and their ids."""
         keys = self.keys
-        return [fingerprint(self._model, "encoder.model"), keys.pooling, keys.pooled_only, keys.takes]
+        return [fingerprint(self._model, _KEY), keys.pooling, keys.pooled_only, keys.takes]
 
-    def build(self, ids: Array, edges: Ints, texts: list[str], allocate: Callable[[int], Array]) -> dict[str, Array]:
+    def build(self, ids: Array, edges: Ints, texts: list[str], vocab_size: int, allocate: Allocate) -> dict[str, Array]:
         """`states` has a row for each of `ids`, and `pooled` one for each entry."""
 
         def zeros(rows: int, width: int, dtype: type[np.floating[Any]]) -> Array:
@@ -58,67 +64,86 @@ class FrozenEncoder:
         lengths, tables = np.diff(edges), dict[str, Array]()
         order = np.argsort(-lengths, kind="stable")  # so that each call has little padding
         order = order[order > 0] if self.keys.takes == "text" else order[lengths[order] > 0]
-        with self._evaluating():
+        if not len(order):
+            raise TokenloomError("encoder: all of these texts are empty. Set encoder.of to leave them out.")
+        modules = torch_modules(self._model)
+        call = self._caller(modules, int(ids.max(initial=0)), int(lengths.max()), vocab_size)
+        with in_use(self._model, _KEY), evaluating(modules), contextlib.closing(self._progress(len(order))) as progress:
             for start in range(0, len(order), self.keys.batch_size):
                 entries = order[start : start + self.keys.batch_size]
                 inputs, mask = padded(ids, edges[entries], lengths[entries], int(lengths[entries].max()))
-                output = self._call(inputs, mask, [texts[entry - 1] for entry in entries.tolist()])
+                output = self._checked(call(inputs, mask, [texts[entry - 1] for entry in entries.tolist()]), mask)
                 if not tables:
                     tables["pooled"] = zeros(len(lengths), output.shape[-1], np.float32)
-                    if not self.keys.pooled_only:
+                    if output.ndim == 3 and not self.keys.pooled_only:
                         tables["states"] = zeros(len(ids), output.shape[-1], np.float16)
-                if output.ndim == 3:
-                    output = np.where(mask[..., None], output, 0)
-                if not (np.abs(output) <= np.finfo(np.float32 if self.keys.pooled_only else np.float16).max).all():
-                    raise TokenloomError("encoder: its output has NaN, or overflows fp16. Try pooled_only: true.")
-                if not self.keys.pooled_only:
+                if output.shape[-1] != tables["pooled"].shape[1]:
+                    widths = f"{tables['pooled'].shape[1]} and {output.shape[-1]}"
+                    raise TokenloomError(f"encoder: its outputs are {widths} wide. Make them equal.")
+                if "states" in tables:
                     tables["states"][(edges[entries, None] + np.arange(mask.shape[1]))[mask]] = output[mask]
                 if output.ndim == 3:
                     output = output[:, 0] if self.keys.pooling == "cls" else output.sum(1) / lengths[entries, None]
                 tables["pooled"][entries] = output
-        if not tables:
-            raise TokenloomError("encoder: all of these texts are empty. Set encoder.of to leave them out.")
+                progress.advance(len(entries))
         return tables
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Eval mode and no gradients, and afterwards each module's own mode again."""
-        owner = getattr(self._model, "__self__", self._model)
-        torch = sys.modules.get("torch")
-        modules = list(owner.modules()) if torch and isinstance(owner, torch.nn.Module) else []
-        modes = [module.training for module in modules]
-        try:
-            for module in modules:
-                module.training = False
-            with torch.no_grad() if torch else contextlib.nullcontext():
-                yield
-        finally:
-            for module, mode in zip(modules, modes, strict=True):
-                module.training = mode
-
-    def _call(self, ids: Array, mask: Array, texts: list[str]) -> Array:
-        model = self._model
-        arguments: list[Any] = [ids.astype(np.int64), mask.astype(np.int64)]
+    def _caller(
+        self, modules: list[Any], largest: int, longest: int, vocab_size: int
+    ) -> Callable[[Array, Array, list[str]], Any]:
+        model, device = self._model, self.keys.device
+        hugging = hasattr(type(model), "base_model") and hasattr(model, "config")
         if self.keys.takes == "text":
-            output = model(texts)
-        else:
-            if importlib.util.find_spec("torch"):
-                import torch
+            if hugging:
+                raise TokenloomError("encoder: a transformers model takes ids. Remove takes: text.")
+            return lambda ids, mask, texts: model(texts)
+        if not importlib.util.find_spec("torch"):
+            return lambda ids, mask, texts: model(ids.astype(np.int64), mask.astype(np.int64))
+        import torch
 
-                weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-                device = self.keys.device if weight is None else weight.device
-                arguments = [torch.from_numpy(argument).to(device) for argument in arguments]
-            hugging = hasattr(model, "config") and hasattr(model, "base_model")
-            output = (
-                model.base_model(input_ids=arguments[0], attention_mask=arguments[1]) if hugging else model(*arguments)
-            )
+        if device and isinstance(self.keys.model, str):
+            try:
+                model.to(device)
+            except (RuntimeError, AssertionError) as error:
+                raise TokenloomError(f'encoder.device "{device}" cannot be used: {error!s:.200}') from None
+        device = next((weight.device for module in modules for weight in module.parameters()), device)
+        if hugging:
+            _check_fit(model.config, largest, longest, vocab_size)
+            model = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
+
+        def call(ids: Array, mask: Array, texts: list[str]) -> Any:
+            inputs, attended = (torch.from_numpy(array.astype(np.int64)).to(device) for array in (ids, mask))
+            return model(input_ids=inputs, attention_mask=attended) if hugging else model(inputs, attended)
+
+        return call
+
+    def _checked(self, output: Any, mask: Array) -> Array:
+        """One vector for each text, or for each token with zeros under the padding."""
         if isinstance(output, Mapping | tuple):
             output = output.get("last_hidden_state") if isinstance(output, Mapping) else output[0]
-        output = np.asarray(output.detach().float().cpu() if hasattr(output, "detach") else output, np.float32)
-        pooled = output.ndim == 2 and len(output) == len(ids)
-        if pooled and not self.keys.pooled_only:
-            raise TokenloomError("encoder: it returns one vector for each text, and no states. Set pooled_only: true.")
-        if not pooled and (output.ndim != 3 or output.shape[:2] != ids.shape or self.keys.takes == "text"):
-            expected = f"({len(ids)}, width)" + f" or ({len(ids)}, {ids.shape[1]}, width)" * (self.keys.takes == "ids")
-            raise TokenloomError(f"encoder: its output has the shape {output.shape}, and should have {expected}.")
-        return output
+        try:
+            found = np.asarray(output.detach().float().cpu() if hasattr(output, "detach") else output, np.float32)
+        except (TypeError, ValueError):
+            raise TokenloomError("encoder: its output is no array of numbers. Return one.") from None
+        by_token = self.keys.takes == "ids"
+        if found.shape[:-1] != mask.shape[:1] and not (by_token and found.shape[:-1] == mask.shape):
+            expected = f"({len(mask)}, width)" + f" or ({len(mask)}, {mask.shape[1]}, width)" * by_token
+            raise TokenloomError(f"encoder: its output has the shape {found.shape}, and should have {expected}.")
+        if found.ndim == 3:
+            found = np.where(mask[..., None], found, 0)
+        if not np.isfinite(found).all():
+            raise TokenloomError("encoder: its output has NaN or infinity. Mend the model, or run it in float32.")
+        if found.ndim == 3 and not self.keys.pooled_only and np.abs(found).max() > np.finfo(np.float16).max:
+            raise TokenloomError("encoder: its token states overflow fp16. Scale them, or set pooled_only: true.")
+        return found
+
+
+def _check_fit(config: Any, largest: int, longest: int, vocab_size: int) -> None:
+    size, positions = getattr(config, "vocab_size", None), getattr(config, "max_position_embeddings", None)
+    if size and (largest >= size or vocab_size < size // 2):
+        message = f"encoder: the model knows {size:,} ids, and the tokenizer {vocab_size:,}. Use the model's tokenizer."
+        if largest >= size:
+            raise TokenloomError(message)
+        warnings.warn(message, TokenloomWarning, stacklevel=2)
+    if positions and 0 < positions < longest:
+        raise TokenloomError(f"encoder: the model takes {positions} tokens, and a text has {longest}. Set max_length.")

@@ -51,7 +51,7 @@ def tokenize(texts: list[str], tokenizer: Tokenizer, wrap: Wrap, room: int, pars
 
 
 def padded(values: Array, starts: Ints, lengths: Ints, width: int) -> tuple[Array, Array]:
-    """values[start:start + length] for each, padded with zeros along a new axis, and the mask of what is not padding."""
+    """values[start:start + length] for each, padded with zeros along a new axis, and the mask of the values."""
     mask = np.arange(width) < lengths[..., None]
     result = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
     result[mask] = values[(starts[..., None] + np.arange(width))[mask]]

@@ -1,7 +1,8 @@
 """The tables of one source of choices, under the recipe's wording, length limits and encoder."""
 
 import functools
-from collections.abc import Callable, Iterator
+import shlex
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,13 @@ from tokenloom.hashing import digest
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import MaxLength
 from tokenloom.store import choices
-from tokenloom.store.cache import Build, Cache
+from tokenloom.store.cache import Allocate, Cache
 from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
 from tokenloom.tables import strings
 from tokenloom.tables.frozen import FrozenEncoder
 from tokenloom.tables.ids import Wrap, tokenize
+from tokenloom.tables.shelf import Shelf
 from tokenloom.tokenizer import Tokenizer
 
 _USUAL_LIMIT = 512
@@ -45,6 +47,10 @@ class Table:
         return int(np.diff(self.edges).max())
 
 
+class NotEncoded(TokenloomError):
+    """The cache lacks an encoder's table, and the encoder may not run."""
+
+
 class Tables:
     def __init__(
         self,
@@ -54,25 +60,24 @@ class Tables:
         cache: Cache,
         tokenizer: Callable[[], Tokenizer],
         encoder: FrozenEncoder | None,
+        build: bool,
     ) -> None:
         self.name, self._source, self.folder = name, recipe.sources[name], folder
-        self._cache, self._tokenizer, self._encoder = cache, tokenizer, encoder
+        self._shelf, self._tokenizer, self._encoder = Shelf(cache, folder.manifest), tokenizer, encoder
+        self._build, self._recipe_file = build, recipe._file
         self.given_limits = given = self._source.max_length or MaxLength()
         self.limits = {part: getattr(given, part) or recipe.seq_len or _USUAL_LIMIT for part in MaxLength.model_fields}
-        self._strings = self._cached("strings", lambda _: strings.collect(folder))
+        self._strings = self._shelf.own("texts", lambda _: strings.collect(name, folder))
         self.most_choices = int(self._strings["most"][0])
-        self.wrap = Wrap(**self._cached("wrap", self._find_wrap))
+        self.wrap = Wrap(**self._shelf.own("wrap", self._find_wrap))
         self._worded = self._reword()
         self.questions, self.choices = self._table("question"), self._table("choice")
         self.labels = self.choices.entries(self._strings["labels"])
         """The entries of the distinct labels, in their order."""
         self.state_room = self.wrap.room(self.limits["state"], "state")
-        self._state = self._cached(["state", self.state_room], self._measure_state)["lengths"]
-
-    def _cached(self, what: object, build: Build) -> dict[str, Array]:
-        manifest = self.folder.manifest
-        content = [manifest.tokenizer.fingerprint, [shard.checksum for shard in manifest.shards]]
-        return self._cache.index(manifest.splits[min(manifest.splits)].fingerprint, [content, what], build)
+        self._state = self._shelf.own(["state", self.state_room], self._measure_state)["lengths"]
+        if encoder is not None:
+            encoder.release()
 
     def _find_wrap(self, allocate: object) -> dict[str, Array]:
         before, after = self._tokenizer().wrap
@@ -85,8 +90,13 @@ class Tables:
             return None
         stored = strings.texts(self._strings, "choice")
         if not callable(wording):
-            if not isinstance(wording, dict):
-                raise TokenloomError(f'Source "{self.name}": labels is a map of label to wording, or a function.')
+            if isinstance(wording, list | tuple):  # names for the labels 0, 1, 2 and so on
+                wording = {number: text for number, text in enumerate(wording) if str(number) in stored} or None
+            if not isinstance(wording, Mapping):
+                raise TokenloomError(
+                    f'Source "{self.name}": labels is a map of label to wording, a function, or a list of names for '
+                    "the labels 0, 1, 2 and so on. To fix the choices of every row, set choices."
+                )
             wording = {str(key).lower() if isinstance(key, bool) else str(key): text for key, text in wording.items()}
             for label in sorted(wording.keys() - set(stored)):
                 raise TokenloomError(
@@ -102,20 +112,39 @@ class Tables:
         """Of the questions or choices as the model gets them, in the order of their keys."""
         return self._worded if name == "choice" and self._worded is not None else strings.texts(self._strings, name)
 
+    def label_names(self) -> list[str]:
+        """The distinct labels as the data spells them, in their order."""
+        stored = strings.texts(self._strings, "choice")
+        return [stored[entry - 1] for entry in self.labels.tolist()]
+
     def _table(self, name: str) -> Table:
         room = self.wrap.room(self.limits[name], name)
         what = [name, room, digest(self._worded) if name == "choice" else None]
 
         def make_ids(allocate: object) -> dict[str, Array]:
-            made = tokenize(self.texts(name), self._tokenizer(), self.wrap, room, False)
+            made = tokenize(self.texts(name), self._tokenizer(), self.wrap, room, bool(self._strings["parse"][0]))
             checksum = xxhash.xxh3_64_digest(made["ids"].tobytes() + made["edges"].tobytes())
             return made | {"checksum": np.frombuffer(checksum, np.uint8)}
 
-        found, encoder = self._cached(what, make_ids), self._encoder
+        found, encoder = self._shelf.own(what, make_ids), self._encoder
         if encoder is not None and f"{name}s" in encoder.keys.of:
-            ids, edges = found["ids"], found["edges"]
-            found |= self._cached([what, encoder.key], lambda new: encoder.build(ids, edges, self.texts(name), new))
+            found |= self._encoded(name, found, encoder)
         return Table(self._strings[f"{name}_keys"], **found)
+
+    def _encoded(self, name: str, table: dict[str, Array], encoder: FrozenEncoder) -> dict[str, Array]:
+        def encode(allocate: Allocate) -> dict[str, Array]:
+            if not self._build:
+                file = self._recipe_file
+                command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "tl.prepare"
+                raise NotEncoded(
+                    f'Source "{self.name}": the encoder\'s table of its {name}s is not in {self._shelf.cache.root}. '
+                    f"Run {command} first."
+                )
+            vocab_size = self.folder.manifest.tokenizer.vocab_size
+            return encoder.build(table["ids"], table["edges"], self.texts(name), vocab_size, allocate)
+
+        texts = digest(self.texts(name)) if encoder.keys.takes == "text" else None
+        return self._shelf.shared([table["checksum"].tobytes().hex(), texts, encoder.key], encode)
 
     def _measure_state(self, allocate: object) -> dict[str, Array]:
         """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
@@ -138,12 +167,24 @@ class Tables:
         cuts = {"state": self._state[1:], "question": self.questions.cut, "choice": self.choices.cut}
         return {name: (int(cut[0]), int(cut[1])) for name, cut in cuts.items()}
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the store's counts cannot know. A count of zero is absent."""
+        cut = self.truncated()
+        found = {f"{name}s_truncated": texts for name, (texts, _) in cut.items()}
+        found["tokens_truncated"] = sum(tokens for _, tokens in cut.values())
+        return {name: count for name, count in found.items() if count}
+
     def surprises(self) -> Iterator[str]:
+        manifest, unused = self.folder.manifest, self._strings["unused"].tobytes().decode()
+        rows = sum(shard.documents for shard in manifest.shards)
+        if unused and manifest.counts.get("unlabelled") == rows:
+            yield f"no record has an answer, and these fields are not used: {unused}. Set fields: {{answer: NAME}}."
         for name, (texts, tokens) in self.truncated().items():
             if texts:
                 yield (
-                    f"{texts:,} {'distinct ' * (name != 'state')}{name}s are longer than {self.limits[name]} tokens and "
-                    f"lose {tokens:,} in all. To keep them whole, raise max_length: {{{name}: N}}."
+                    f"{texts:,} {'distinct ' * (name != 'state')}{name}s are longer than {self.limits[name]} tokens "
+                    f"and lose {tokens:,} in all. To keep them whole, raise max_length: {{{name}: N}}."
                 )
 
     @property

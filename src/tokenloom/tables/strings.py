@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,14 +14,15 @@ from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
 
 
-def collect(folder: Folder) -> dict[str, Array]:
-    """For questions and for choices: their keys, rising, and their texts. Also the labels' keys, and the most choices."""
+def collect(source: str, folder: Folder) -> dict[str, Array]:
+    """For questions and choices, their keys (rising) and texts. Also the labels' keys and the most choices."""
     found: list[dict[int, str]] = [{}, {}, {}]
     shards = [Shard.open(folder.shard_path(n)) for n, entry in enumerate(folder.manifest.shards) if entry.documents]
     for shard in shards:
         for use, text in choices.strings(shard):
             if found[use].setdefault(choices.string_key(text), text) != text:
                 raise TokenloomError(f"{text!r:.80} has the same 63-bit hash as another text. Change it slightly.")
+    remarked = _remarks(source, shards)
     labels = _sorted(found[choices.LABEL].values())
     most = max(len(labels), *(_check(folder, shard, len(labels)) for shard in shards))
     result = {"labels": np.array([choices.string_key(label) for label in labels], np.int64), "most": np.array([most])}
@@ -32,12 +34,24 @@ def collect(folder: Folder) -> dict[str, Array]:
         texts = [table[key].encode() for key in keys]
         result[f"{name}_keys"], result[f"{name}_edges"] = np.array(keys, np.int64), bounds(list(map(len, texts)))
         result[f"{name}_text"] = np.frombuffer(b"".join(texts), np.uint8)
-    return result
+    return result | remarked
 
 
 def texts(collected: dict[str, Array], name: str) -> list[str]:
     data = collected[f"{name}_text"].tobytes()
     return [data[start:stop].decode() for start, stop in itertools.pairwise(collected[f"{name}_edges"].tolist())]
+
+
+def _remarks(source: str, shards: list[Shard]) -> dict[str, Array]:
+    """Any record may lack its answer, so a misspelt name shows only in that no record has it."""
+    said: dict[str, dict[str, str]] = defaultdict(dict)
+    for what, name, text in itertools.chain.from_iterable(map(choices.remarks, shards)):
+        said[what].setdefault(name, text)
+    for name, why in said[choices.MISSING].items():
+        if name not in said[choices.FOUND]:
+            raise TokenloomError(f'Source "{source}": every record has {why}')
+    unused = ", ".join(list(said[choices.UNUSED])[:12]).encode()
+    return {"parse": np.array([len(said[choices.PARSED])]), "unused": np.frombuffer(unused, np.uint8)}
 
 
 def _sorted(labels: Iterable[str]) -> list[str]:

@@ -3,7 +3,9 @@
 Questions and choices are not tokenized here. Rows name them by a hash, and each block lists the texts that it met.
 """
 
+import difflib
 import functools
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -19,9 +21,11 @@ from tokenloom.encode.base import SURROGATE, hash_tokens, id_type
 from tokenloom.encode.choices import state as states
 from tokenloom.encode.choices import values
 from tokenloom.encode.choices.roles import Roles, find_roles
-from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.encode.evaluating import evaluating
+from tokenloom.encode.fingerprint import torch_modules
+from tokenloom.errors import BadRecord, TokenloomError, printable
 from tokenloom.recipe import Source
-from tokenloom.store.choices import CHOICE, LABEL, QUESTION, string_key
+from tokenloom.store.choices import CHOICE, FOUND, LABEL, MISSING, PARSED, QUESTION, UNUSED, string_key
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -41,6 +45,11 @@ class _Row:
     teacher: Array | None
     score: float
 
+    @property
+    def is_unlabelled(self) -> bool:
+        nothing = self.label is None and self.soft is None and self.teacher is None
+        return nothing and self.answer < 0 and math.isnan(self.score)
+
 
 class ChoicesEncoder:
     kind, masked = "choices", False
@@ -54,12 +63,11 @@ class ChoicesEncoder:
         self.python_bound, self.portable = True, source.state_encoder is None
         if source.question is not None and "question" in (source.fields or {}):
             raise TokenloomError("question and fields.question both give the question. Keep one.")
-        found = []
-        for state in self._states(first):
-            if not isinstance(state, BadRecord):
-                found.append(state)
+        self._modules = torch_modules(source.state_encoder)
+        found = [state for state in self._states(first) if not isinstance(state, BadRecord)]
         self._schema = states.learn(found, source.state_dtype)
-        self.detected: object = self._schema
+        self._listed = any(self._roles_of(record).has_choices for record in first)
+        self.detected: object = [self._schema, self._listed]
         self.notes = []
         for roles in map(self._roles_of, first[:1]):
             self.notes.append(f"Takes {roles}." + " The choices are the distinct labels." * self._by_labels(roles))
@@ -78,13 +86,21 @@ class ChoicesEncoder:
         source = self._source
         if source.state_encoder is not None:
             for start in range(0, len(records), _ROWS_PER_CALL):
-                yield from _encoded_states(source.state_encoder, records[start : start + _ROWS_PER_CALL])
+                some = records[start : start + _ROWS_PER_CALL]
+                with _ONE_AT_A_TIME, evaluating(self._modules):
+                    result = source.state_encoder(some)
+                yield from states.rows_of(result, len(some))
             return
         for record in records:
             try:
                 roles = self._roles_of(record)
-                named = "state" in (source.fields or {})
-                state = roles.fields["state"].get(record) if named else roles.get("state", record)
+                if roles.state_columns:
+                    cells = {field.spec: field.get(record) for field in roles.state_columns}
+                    state = states.of_columns(cells, source.state_dtype)
+                elif "state" in (source.fields or {}):
+                    state = roles.fields["state"].get(record)
+                else:
+                    state = roles.get("state", record)
                 yield states.parts(state, source.state_dtype)
             except BadRecord as error:
                 yield error
@@ -98,7 +114,7 @@ class ChoicesEncoder:
             question = values.text_of(roles.fields["question"].get(record), "the question")
         if question is None and not self._schema:
             raise BadRecord(
-                f"the record has no question and no state (found: {', '.join(map(str, record)):.200}). "
+                f"the record has no question and no state (found: {_names(record)}). "
                 "Set fields: {question: NAME}, or columns for a file without a header."
             )
         choices = self._fixed
@@ -109,16 +125,24 @@ class ChoicesEncoder:
             choices = values.read_choices(cells)
         elif choices is None and roles.has_choices:
             choices = values.read_choices(roles.fields["choices"].get(record))
+        elif choices is None and self._listed:
+            raise BadRecord(f"the record has no choices, unlike the first (found: {_names(record)}). Give it some.")
 
         given, label, answer = roles.get("answer", record), None, values.NO_ANSWER
         if isinstance(given, list | dict | np.ndarray):
             raise BadRecord("the answer is a list or an object. Give one choice, or name it with fields: {soft: NAME}.")
         if choices is not None:
             answer = values.read_answer(given, choices, source.answer_as)
-        elif not values.is_missing(given) and given != values.NO_ANSWER:
-            label = values.text_of(given, "the label")
+        else:
+            label = values.read_label(given)
         soft = values.read_numbers(roles.get("soft", record), "soft", choices)
-        if soft is None and choices is not None and choices.scores is not None:
+        scored, logits = roles.fields.get("choices"), roles.fields.get("teacher_logits")
+        if (
+            soft is None
+            and choices
+            and choices.scores is not None
+            and not (scored and logits and scored.spec == logits.spec)
+        ):
             soft = values.read_numbers(choices.scores, "the choices' scores", choices)
             if answer == values.NO_ANSWER and soft is not None and soft.max() > 0 and (soft == soft.max()).sum() == 1:
                 answer = int(soft.argmax())
@@ -136,12 +160,26 @@ class ChoicesEncoder:
             values.read_score(roles.get("score", record)),
         )
 
+    def _check_names(self, record: dict[str, Any], remarks: dict[tuple[str, str], str]) -> None:
+        """A record may lack a named field, but not because it spells the name in another way."""
+        roles, named = self._roles_of(record), self._source.fields or {}
+        for field in (*(roles.fields[role] for role in named if role in roles.fields), *roles.columns):
+            try:
+                field.get(record)
+                remarks[FOUND, field.spec] = ""
+            except BadRecord as error:
+                if difflib.get_close_matches(field.spec, roles.unused, 1, 0.8):
+                    raise
+                remarks.setdefault((MISSING, field.spec), str(error))
+
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
         rows: list[_Row] = []
         kept, problems, hashes = [], [], []
+        remarks = {(PARSED, ""): ""} if self._source.special_tokens == "parse" else {}
         for number, (record, state) in enumerate(zip(records, self._states(records), strict=True)):
             try:
                 row = self._row(record, state)
+                self._check_names(record, remarks)
                 hashes.append(_hashes(row))
             except BadRecord as error:
                 problems.append((number, str(error)))
@@ -150,6 +188,8 @@ class ChoicesEncoder:
             else:
                 rows.append(row)
                 kept.append(number)
+                if row.is_unlabelled and self._source.state_encoder is None:
+                    remarks |= {(UNUSED, printable(name[:60])): "" for name in self._roles_of(record).unused}
 
         texts = [name for name, (dtype, _) in self._schema.items() if dtype == states.TEXT]
         tokenizer, parse = load(self._definition), self._source.special_tokens == "parse"
@@ -163,9 +203,11 @@ class ChoicesEncoder:
         for name, (dtype, shape) in self._schema.items():
             if dtype != states.TEXT:
                 extras[name] = np.array([row.state[name] for row in rows], dtype).reshape(len(rows), *shape)
+        lines = msgspec.json.Encoder().encode_lines([(*key, printable(text)) for key, text in remarks.items()])
+        extras["remarks"] = np.frombuffer(lines, np.uint8)
         table = np.array(hashes, np.uint64).reshape(-1, 3)
         counts = Counter(
-            unlabelled=sum(row.answer < 0 and row.label is None for row in rows),
+            unlabelled=sum(row.is_unlabelled for row in rows),
             with_soft=sum(row.soft is not None for row in rows),
             with_teacher_logits=sum(row.teacher is not None for row in rows),
             with_score=int((~np.isnan(extras["score"])).sum()),
@@ -182,17 +224,8 @@ class ChoicesEncoder:
         )
 
 
-def _encoded_states(function: Any, records: list[Any]) -> list[dict[str, Any]]:
-    with _ONE_AT_A_TIME:
-        result = function(records)
-    columns = states.parts(result, None)
-    for name, column in columns.items():
-        if isinstance(column, str) or not hasattr(column, "__len__") or len(column) != len(records):
-            raise TokenloomError(
-                f"state_encoder: was given {len(records)} records, and its {name} does not have that many rows. "
-                "It takes a list of records, and returns an array or a dict of arrays with one row for each."
-            )
-    return [{name: column[number] for name, column in columns.items()} for number in range(len(records))]
+def _names(record: dict[str, Any]) -> str:
+    return printable(", ".join(map(str, record))[:200])
 
 
 def _hashes(row: _Row) -> tuple[int, int, int]:

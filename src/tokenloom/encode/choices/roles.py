@@ -9,9 +9,9 @@ from tokenloom.read import Field
 
 USUAL = {
     "state": ("state", "context", "passage", "features"),
-    "question": ("question", "query", "prompt"),
+    "question": ("question", "query", "prompt", "input"),
     "choices": ("choices", "options", "candidates", "endings", "mc1_targets", "mc2_targets", "target_scores"),
-    "answer": ("answer", "answerkey", "answer_key", "answer_index", "label", "target", "category", "intent", "class"),
+    "answer": ("answer", "answerkey", "answer_key", "answer_index", "label", "target", "intent", "class"),
     "soft": ("soft", "soft_labels", "probs", "probabilities"),
     "teacher_logits": ("teacher_logits", "logits"),
     "score": ("score",),
@@ -28,8 +28,10 @@ class Roles:
     fields: dict[str, Field]
     columns: tuple[Field, ...]
     """Where each choice has a field of its own."""
+    state_columns: tuple[Field, ...]
     passed_over: dict[str, str]
     """For a role, another field that could have played it."""
+    unused: tuple[str, ...]
 
     def get(self, role: str, record: dict[str, Any]) -> Any:
         """None where it is not there."""
@@ -42,32 +44,43 @@ class Roles:
 
     def __str__(self) -> str:
         specs = {role: field.spec for role, field in self.fields.items()}
-        specs |= {"choices": ",".join(field.spec for field in self.columns)} if self.columns else {}
+        for role, columns in (("choices", self.columns), ("state", self.state_columns)):
+            specs |= {role: ",".join(field.spec for field in columns)} if columns else {}
         return ", ".join(f'{role} from "{specs[role]}"' for role in ROLES if role in specs)
 
 
 def find_roles(names: Iterable[Any], given: dict[str, str], fixed_question: bool) -> Roles:
     fields = {role: Field(spec, role) for role, spec in given.items()}
-    columns: tuple[Field, ...] = ()
     names = list(map(str, names))
-    if "," in given.get("choices", "") and given["choices"] not in names:
-        columns = tuple(Field(spec.strip(), "choices") for spec in fields.pop("choices").spec.split(","))
-    used = {root.strip().lower() for field in (*fields.values(), *columns) for root in field.roots}
+
+    def listed(role: str) -> tuple[Field, ...]:
+        spec = given.get(role, "")
+        if "," not in spec or "{" in spec or spec in names:
+            return ()
+        return tuple(Field(part.strip(), role) for part in fields.pop(role).spec.split(","))
+
+    columns, state_columns = listed("choices"), listed("state")
+    used = {root.strip().lower() for field in (*fields.values(), *columns, *state_columns) for root in field.roots}
     free = {name.strip().lower(): name for name in names if name.strip().lower() not in used}
     usual = dict(USUAL)
     # A classification file's text is the question, unless that is fixed.
     if fixed_question:
         usual["state"] += usual.pop("question") + _TEXT
     else:
-        usual["question"] += _TEXT
-    passed_over = {}
+        usual["state" if "question" in given or free.keys() & usual["question"] else "question"] += _TEXT
+    if not columns and "choices" not in given and not free.keys() & usual["choices"]:
+        columns = tuple(Field(name, "choices") for name in _columns(free))
+    # Where a record lists its own choices, its category is its subject.
+    if not columns and "choices" not in given and not free.keys() & usual["choices"]:
+        usual["answer"] += ("category",)
+    passed_over: dict[str, str] = {}
     for role, candidates in usual.items():
         if role not in given and (found := [free[name] for name in candidates if name in free]):
             fields[role] = Field(found[0], role)
             passed_over |= {role: found[1]} if found[1:] else {}
-    if not columns and "choices" not in fields:
-        columns = tuple(Field(name, "choices") for name in _columns(free))
-    return Roles(fields, columns, passed_over)
+    taken = {field.spec for field in (*fields.values(), *columns)}
+    unused = tuple(name for name in free.values() if name not in taken)
+    return Roles(fields, columns, state_columns, passed_over, unused)
 
 
 def _columns(names: dict[str, str]) -> list[str]:

@@ -32,9 +32,40 @@ def parts(state: Any, dtype: str | None) -> dict[str, Any]:
     return found
 
 
+def of_columns(cells: dict[str, Any], dtype: str | None) -> Any:
+    """With a `dtype` they are one vector, and else each is a part."""
+    if not dtype:
+        return {re.sub(r"\W", "_", name, flags=re.ASCII): value for name, value in cells.items()}
+    numbers = []
+    for name, value in cells.items():
+        try:
+            numbers.append((int if dtype.startswith("int") else float)(value) if isinstance(value, str) else value)
+        except ValueError:
+            raise BadRecord(f'the "{name}" field is {value[:40]!r}, which is no {dtype}. Mend it.') from None
+    return numbers
+
+
+def rows_of(result: Any, count: int) -> list[dict[str, Any]]:
+    """The parts of each record, from what a `state_encoder` returned for `count` of them."""
+    if isinstance(result, list) and len(result) == count and all(isinstance(row, Mapping) for row in result):
+        return [parts(row, None) for row in result]
+    columns = parts(result, None) or {"result": None}
+    for name, column in columns.items():
+        sized = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
+        if not sized or len(column) != count:
+            raise TokenloomError(
+                f"state_encoder: was given {count} records, and its {name} does not have that many rows. "
+                "It takes a list of records, and returns an array or a dict of arrays with one row for each."
+            )
+    rows = ({name: column[number] for name, column in columns.items()} for number in range(count))
+    return [parts(row["state_values"], None) if result is columns.get("state_values") else row for row in rows]
+
+
 def _array(value: Any, name: str) -> Array:
     try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if hasattr(value, "detach"):
+            value = (value.float() if str(value.dtype).endswith("bfloat16") else value).detach().cpu()
+        array = np.asarray(value)
     except (TypeError, ValueError):
         array = np.array(None)
     if array.dtype.kind not in "biuf":
@@ -65,7 +96,9 @@ def learn(states: list[dict[str, Any]], dtype: str | None) -> Schema:
 
 def checked(state: dict[str, Any], schema: Schema) -> dict[str, str | Array]:
     """A text that is missing is empty. Numbers may not be missing: nothing could mark them so."""
-    for name in state.keys() - schema.keys():
+    for name in sorted(state.keys() - schema.keys()):
+        if not isinstance(state[name], str):
+            _array(state[name], name)
         raise BadRecord(f"the record has {name}, which the first records lack. Give every record the same state.")
     result: dict[str, str | Array] = {}
     for name, (dtype, shape) in schema.items():

@@ -1,5 +1,7 @@
 """Reads the choices, the answer and the numbers of one record, and says what is wrong with them."""
 
+import ast
+import contextlib
 import json
 import math
 import re
@@ -26,19 +28,35 @@ class Choices:
 
 
 def is_missing(value: Any) -> bool:
-    return (
-        value is None or (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
-    )
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float | np.floating) and math.isnan(value))
+
+
+def read_label(value: Any) -> str | None:
+    """Of a classification file. One column gives the same labels as numbers and as a spreadsheet's text."""
+    if is_missing(value):
+        return None
+    label = _whole(text_of(value, "the label").strip())
+    return None if label == str(NO_ANSWER) else label
+
+
+def _whole(word: str) -> str:
+    """pandas writes 2.0 for 2 in a column that has gaps."""
+    return found[1] if (found := re.fullmatch(r"(-?[0-9]+)\.0", word)) else word
 
 
 def unpacked(value: Any, what: str) -> Any:
-    """Arrays as lists, and the JSON that a CSV cell holds as its value."""
+    """Arrays as lists, and the list or map that a CSV cell spells as its value."""
     if isinstance(value, str):
-        try:
+        with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
-        except (ValueError, RecursionError):
-            raise BadRecord(f"{what} is the text {value[:40]!r}. Write it as JSON, such as [0.2, 0.8].") from None
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        # pandas writes a list as Python spells it. numpy leaves out the commas, and Python would join those texts.
+        if not re.search(r"""['"]\s+['"]""", value):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(value.strip())
+        raise BadRecord(f"{what} is the text {value[:40]!r}. Write it as a JSON list.")
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def text_of(value: Any, what: str) -> str:
@@ -66,7 +84,9 @@ def read_choices(value: Any) -> Choices:
     if not isinstance(value, list | tuple) or not value:
         raise BadRecord("the record has no choices. Give a list of them, or a map of choice to score.")
     if all(isinstance(item, dict) and "text" in item for item in value):
-        value, letters = [item["text"] for item in value], [str(item.get("label")) for item in value]
+        letters = [str(item["label"]) for item in value] if all("label" in item for item in value) else None
+        letters = letters if letters and len(set(letters)) == len(letters) else None
+        value = [item["text"] for item in value]
     texts = [item if type(item) is str else text_of(item, f"choice {n}") for n, item in enumerate(value, 1)]
     if letters and len(letters) != len(texts):
         raise BadRecord(f"the record has {len(texts)} choices and {len(letters)} letters for them. Mend it.")
@@ -75,19 +95,26 @@ def read_choices(value: Any) -> Choices:
 
 def read_answer(value: Any, choices: Choices, way: str | None) -> int:
     """Every way to read it that fits must give the same choice, unless `way` says which one is meant."""
-    if is_missing(value) or (way != "text" and value in (NO_ANSWER, str(NO_ANSWER)) and "-100" not in choices.texts):
+    if is_missing(value):
         return NO_ANSWER
     text, count = text_of(value, "the answer"), len(choices.texts)
-    word, readings = text.strip(), dict[str, list[int]]()
-    if re.fullmatch(r"-?\d{1,9}", word):
+    word, readings = _whole(text.strip()), dict[str, list[int]]()
+    if word == str(NO_ANSWER) and way != "text" and word not in choices.texts:
+        return NO_ANSWER
+    if re.fullmatch(r"-?[0-9]{1,9}", word):
         readings["number" if way == "number" else "index"] = [int(word) - (way == "number")]
-    if choices.letters and isinstance(value, str) and word in choices.letters:
-        readings = {"letter": [choices.letters.index(word)]} | (readings if way else {})
-    elif letter := _LETTER.fullmatch(word):
+    own = choices.letters or []
+    if word in own:
+        readings = {"letter": [own.index(word)]} | (readings if way or not isinstance(value, str) else {})
+    elif (letter := _LETTER.fullmatch(word)) and any(map(str.isalpha, own)):
+        readings["letter"] = [at for at, name in enumerate(own) if name.lower() == letter[1].lower()]
+    elif letter:
         readings["letter"] = [ord(letter[1].lower()) - ord("a")]
-    if isinstance(value, str | bool) or choices.numeric or way == "text":
+    if isinstance(value, bool | np.bool_):
+        readings["text"] = [at for at, choice in enumerate(choices.texts) if choice.strip().lower() == word]
+    elif isinstance(value, str) or choices.numeric or way == "text":
         same = [at for at, choice in enumerate(choices.texts) if choice == text]
-        readings["text"] = same or [at for at, choice in enumerate(choices.texts) if choice.strip() == word]
+        readings["text"] = same or [at for at, one in enumerate(choices.texts) if one.strip() in (word, text.strip())]
     fitting = {name: at for name, at in readings.items() if way in (None, name) and at and 0 <= at[0] < count}
     places = {place for at in fitting.values() for place in at}
     if len(places) == 1:
@@ -107,7 +134,11 @@ def read_numbers(value: Any, what: str, choices: Choices | None) -> Array | None
     if is_missing(value):
         return None
     value = unpacked(value, what)
-    if isinstance(value, dict) and choices is not None:
+    if value is None:
+        return None
+    if isinstance(value, dict):
+        if choices is None:
+            raise BadRecord(f"{what} is a map, and the record lists no choices. List them with the source key choices.")
         names = choices.letters if choices.letters and value.keys() <= set(choices.letters) else choices.texts
         if value.keys() - set(names) or (what != "soft" and len(value) < len(set(names))):
             raise BadRecord(f"the keys of {what} are not the choices. Give one number for each choice.")
