@@ -2,6 +2,7 @@ import json
 import random
 
 import pytest
+from counting import corpora  # noqa: F401
 
 
 def _record(kind, rng, name):

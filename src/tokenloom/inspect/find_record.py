@@ -32,9 +32,6 @@ class Records:
         self.source, self.folder, self._manifest = source, folder, folder.manifest
         self._stores: dict[str, Store] = folder.stores()
 
-    def _shard(self, number: int) -> Shard:
-        return Shard.open(self.folder.shard_path(number))
-
     def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
         """The files that have this name or path, and those whose names end with it."""
         name, path = printable(name), printable(os.path.abspath(os.path.expanduser(name)))
@@ -45,7 +42,7 @@ class Records:
     def _shards_of(self, file: int) -> Iterator[tuple[int, Shard]]:
         entries = self._manifest.shards
         first = max(entry.file for entry in entries if entry.file <= file)
-        return ((number, self._shard(number)) for number, entry in enumerate(entries) if entry.file == first)
+        return ((number, self.folder.shard(number)) for number, entry in enumerate(entries) if entry.file == first)
 
     def documents(self, file: int, line: int) -> Iterator[tuple[int, int]]:
         """(shard, number there) of the documents of the records that start on this line."""
@@ -65,7 +62,7 @@ class Records:
             yield from (why for f, at, why in shard.left_out(name) if (entry.file + f, entry.line + at) == (file, line))
 
     def origin(self, shard: int, row: int) -> tuple[int, int]:
-        entry, (file, line, _) = self._manifest.shards[shard], self._shard(shard).array("origins")[row].tolist()
+        entry, (file, line, _) = self._manifest.shards[shard], self.folder.shard(shard).array("origins")[row].tolist()
         return entry.file + file, entry.line + line
 
     def split_of(self, shard: int, row: int) -> tuple[str, int] | LeftOut:
@@ -73,11 +70,11 @@ class Records:
         for split, store in self._stores.items():
             if (document := store._lookup.document_at(shard, row)) is not None:
                 return split, document
-        counts, hashes = self._manifest.counts, self._shard(shard).array("hashes")[row]
+        counts, hashes = self._manifest.counts, self.folder.shard(shard).array("hashes")[row]
         drawing = {name: info for name, info in self._manifest.splits.items() if shard in range(*info.shards)}
         if counts.get("duplicates"):
             for number in range(next(iter(drawing.values())).shards[0], shard + 1):
-                others = self._shard(number).array("hashes")[: row if number == shard else None]
+                others = self.folder.shard(number).array("hashes")[: row if number == shard else None]
                 copies = np.flatnonzero((others[:, GROUP] == hashes[GROUP]) & (others[:, CONTENT] == hashes[CONTENT]))
                 if len(copies):
                     file, line = self.origin(number, int(copies[0]))

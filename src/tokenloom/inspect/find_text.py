@@ -50,8 +50,9 @@ class Searcher:
             self._table = self._skeletons()
         for number, entry in enumerate(entries):
             if entry.documents:
-                shard = Shard.open(folder.shard_path(number))
-                found = self._in_tokens(number, shard, text)
+                shard = folder.shard(number)
+                tokens = folder.array(number, "tokens", folder.manifest.dtype, entry.tokens)
+                found = self._in_tokens(number, tokens, shard.array("offsets"), text)
                 yield from _in_choices(number, shard, text, found) if folder.manifest.kind == "choices" else found
 
     def _skeletons(self) -> tuple[Array, Ints]:
@@ -61,8 +62,7 @@ class Searcher:
         parts = [_skeleton(self._decode([*lead, token]))[known:] for token in range(self._tokenizer.vocab_size)]
         return np.frombuffer(b"".join(parts), np.uint8), bounds(list(map(len, parts)))
 
-    def _in_tokens(self, number: int, shard: Shard, text: str) -> Iterator[Occurrence]:
-        tokens, offsets = shard.array("tokens"), shard.array("offsets")
+    def _in_tokens(self, number: int, tokens: Array, offsets: Ints, text: str) -> Iterator[Occurrence]:
         skeleton, reach = _skeleton(text), len(text.encode()) + 2 * _REACH
         for start in range(0, len(tokens), WINDOW):
             stop = min(start + WINDOW, len(tokens))

@@ -143,7 +143,9 @@ def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> Source
     splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
     if folder is not None:
         splits = {
-            split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
+            split: SplitSize(
+                documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token or None
+            )
             for split, store in folder.stores().items()
         }
     number = members.run.names.index(name) if "train" in splits else None

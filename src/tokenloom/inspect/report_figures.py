@@ -1,0 +1,180 @@
+"""What a report shows, as plain data: the plan, and besides it lengths, losses and a few rows.
+
+All text here is the user's own and is not escaped. Whoever prints it does that.
+"""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Ints
+from tokenloom.batch.members import Member, Members
+from tokenloom.errors import TokenloomWarning
+from tokenloom.inspect.find_rows import Tracer
+from tokenloom.inspect.plan import make_plan
+from tokenloom.inspect.plan_figures import Plan
+from tokenloom.inspect.plan_tally import Progress
+from tokenloom.inspect.show import ShownRow, show_step
+from tokenloom.loader import Loader
+from tokenloom.recipe import RecipeLike, load_recipe
+from tokenloom.store.choices import text_parts
+
+PERIODS, CHUNK = 60, 1 << 16
+_BINS_PER_DOUBLING = 3
+_LEFT_OUT_RECORDS = {"filtered": "Filtered by where", "skipped": "Bad records", "dropped": "Gave no document"}
+_UNCHOSEN = {"duplicates": "dedupe", "not_sampled": "sample", "over_max_validation": "max_validation"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """Of a source's training data, in tokens. Bin k counts the lengths over edges[k], up to edges[k + 1]."""
+
+    of: str
+    """What was measured."""
+    limit: int
+    limit_key: str
+    """The recipe's key for the limit."""
+    fits: int
+    """The most tokens that fit the limit, which is one of the edges unless all are far from it."""
+    edges: list[int]
+    counts: list[int]
+    mean: float
+    longest: int
+    too_long: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    source: str
+    cause: str
+    amount: int
+    total: int
+    unit: str
+    """What both are counted in."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    step: int
+    row: ShownRow
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    title: str
+    tokenizer: str | None
+    plan: Plan
+    lengths: dict[str, Lengths]
+    losses: list[Loss]
+    samples: list[Sample]
+
+
+def make_report(
+    recipe: RecipeLike, *, step: int | None = None, prepare: bool = True, progress: Progress = int, **overrides: Any
+) -> Report:
+    """The samples are the rows of `step`, or else an early row of each source."""
+    recipe = load_recipe(recipe, **overrides)
+    plan = make_plan(recipe, prepare=prepare, periods=PERIODS, progress=progress)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", TokenloomWarning)  # the plan lists them
+        loader = Loader(recipe, rank=0, world_size=1, tensors="numpy", prepare=prepare)
+    with loader:
+        members = loader._maker.members
+        if step is None:
+            tracer = Tracer(members.run, 0, plan.steps)
+            seats = filter(None, map(tracer.first_row, range(len(members.all))))
+            steps = [show_step(loader, at, [row]) for at, row in seats]
+        else:
+            steps = [show_step(loader, step)]
+        return Report(
+            title=recipe._file.name if recipe._file else ", ".join(recipe.sources),
+            tokenizer=members.vocabulary.name if members.vocabulary else None,
+            plan=plan,
+            lengths={member.name: _lengths(member, plan) for member in members.all if member.store is not None},
+            losses=[loss for name in plan.sources for loss in _losses(members, plan, name) if loss.amount],
+            samples=[Sample(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
+        )
+
+
+def _lengths(member: Member, plan: Plan) -> Lengths:
+    lookup, tables = member.lookup, member.tables
+    of, key, limit, fits = "documents", "seq_len", plan.seq_len, plan.seq_len + 1
+    parts: list[str] = []
+    if plan.kind == "pairs":
+        of = "pairs, by their longer side"
+    elif tables is not None:
+        folder = tables.folder
+        parts = text_parts(folder.shard(next(n for n, entry in enumerate(folder.manifest.shards) if entry.documents)))
+        of = "states, by their longest text" if parts else "distinct questions, as cut"
+        key, limit = "max_length", tables.limits["state" if parts else "question"]
+        fits = tables.state_room if parts else limit
+
+    def chunks() -> Iterator[Ints]:
+        if tables is not None and not parts:
+            yield np.diff(tables.questions.edges)[1:]
+            return
+        for first in range(0, lookup.count, CHUNK):
+            documents = np.arange(first, min(first + CHUNK, lookup.count))
+            lengths = lookup.spans(documents)[1]
+            if parts:
+                lengths = np.max([lookup.column(f"length_{part}", documents) for part in parts], axis=0)
+            elif plan.kind == "pairs":
+                chosen = lookup.column("divide", documents)
+                lengths = np.maximum(chosen, lengths - chosen)
+            yield lengths
+
+    steps = np.arange(-27 * _BINS_PER_DOUBLING, 62 * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
+    edges = np.unique(np.minimum(fits * 2.0**steps, 2.0**62).astype(np.int64))
+    counts, total, longest = np.zeros(len(edges) - 1, np.int64), 0, 0
+    for lengths in chunks():
+        counts += np.bincount(np.searchsorted(edges, np.maximum(lengths, 1)) - 1, minlength=len(counts))
+        total, longest = total + int(lengths.sum()), max(longest, int(lengths.max()))
+    first, last = np.flatnonzero(counts)[[0, -1]]
+    return Lengths(
+        of=of,
+        limit=limit,
+        limit_key=key,
+        fits=fits,
+        edges=edges[first : last + 2].tolist(),
+        counts=counts[first : last + 1].tolist(),
+        mean=total / int(counts.sum()),
+        longest=longest,
+        too_long=int(tables.questions.cut[0] if tables and not parts else counts[edges[1:] > fits].sum()),
+    )
+
+
+def _losses(members: Members, plan: Plan, name: str) -> Iterator[Loss]:
+    """In the order in which they happen."""
+    source, folder = plan.sources[name], members.folders.get(name)
+    for what, cause in _LEFT_OUT_RECORDS.items():
+        yield Loss(name, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
+    if folder is not None:
+        stored = sum(shard.tokens for shard in folder.manifest.shards)
+        keys = ", ".join(key for what, key in _UNCHOSEN.items() if source.preparing.get(what))
+        unchosen = stored - sum(split.tokens for split in source.splits.values())
+        yield Loss(name, f"Removed by {keys}", unchosen, stored, "tokens")
+        held_out = sum(split.tokens for split_name, split in source.splits.items() if split_name != "train")
+        yield Loss(name, "Held out", held_out, stored, "tokens")
+    if (part := plan.run.sources.get(name)) is None:
+        return
+    cut, served = source.cut_per_pass, part.served
+    how = "dropped" if cut.get("documents_dropped") else "truncated"
+    yield Loss(name, f"Too long, {how}", cut.get("tokens_lost", 0), source.splits["train"].tokens, "tokens a pass")
+    if tables := members.all[members.run.names.index(name)].tables:
+        texts = sum(split.documents for split in source.splits.values())
+        totals = {"state": texts, "question": len(tables.questions.keys), "choice": len(tables.choices.keys)}
+        for what, (count, _) in tables.truncated().items():
+            yield Loss(name, "Cut by max_length", count, max(count, totals[what]), f"{what}s")
+    idle = cut.get("rows_without_targets", 0)
+    yield Loss(name, "Without a target", idle, source.rows_per_pass + idle, "rows a pass")
+    idle = cut.get("pieces_without_targets", 0)
+    yield Loss(name, "Without a target", idle, max(idle, source.splits["train"].documents), "documents, or parts")
+    yield Loss(name, "Cropped", served.cropped_tokens, served.inputs + served.cropped_tokens, "inputs")
+    drawn = served.targets + source.drop_last.targets + source.skip_steps.targets
+    yield Loss(name, "drop_last", source.drop_last.targets, drawn, "targets")
+    yield Loss(name, "skip_steps", source.skip_steps.targets, drawn, "targets")
+    yield Loss(name, "Masked: read, but no loss", served.inputs - served.targets, served.positions, "positions")
+    yield Loss(name, "Padding", served.padding, served.positions, "positions")

@@ -1,0 +1,190 @@
+"""A report as one HTML page. It has no script, and its policy lets the browser load nothing and run nothing."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from importlib import resources
+
+from tokenloom.inspect import report_charts as charts
+from tokenloom.inspect.markup import Content, Markup, tag
+from tokenloom.inspect.plan import MANY_PASSES
+from tokenloom.inspect.plan_figures import Plan
+from tokenloom.inspect.report_charts import percent, short
+from tokenloom.inspect.report_figures import Report, Sample
+from tokenloom.inspect.show import ShownSegment
+from tokenloom.inspect.show_choices import ShownChoices
+
+_COLOURS = 9
+# A passage of over _LONG characters keeps only its head and its tail. Segments after the first few are folded away.
+_HEAD, _TAIL, _LONG, _OPEN_SEGMENTS = 400, 200, 700, 4
+
+
+def render(report: Report) -> str:
+    plan, style = report.plan, resources.files(__package__).joinpath("report.css").read_text("utf-8")
+    checksum = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'sha256-{checksum}'; base-uri 'none'; form-action 'none'"
+    ranked = sorted(plan.run.sources, key=lambda name: -plan.run.sources[name].share_reached)
+    colours = {name: f"c{min(number, _COLOURS)}" for number, name in enumerate(ranked)}
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", "", f"{report.title}: tokenloom report"),
+        tag("style", "", Markup(style)),
+    ]
+    body = [
+        _summary(report),
+        tag("div", "beside", _mix(plan, colours), _passes(plan, colours)),
+        _lengths(report, colours),
+        _losses(report, colours),
+        _samples(report, colours),
+    ]
+    return f"<!doctype html>\n{tag('html', '', tag('head', '', head), tag('body', '', body), lang='en')}\n"
+
+
+def _section(title: str, lead: str, *content: Content) -> Markup:
+    return tag("section", "", tag("h2", "", title), tag("p", "lead", lead), content)
+
+
+def _source(name: str, colours: dict[str, str]) -> Markup:
+    return tag("span", "source", tag("i", colours.get(name, f"c{_COLOURS}")), tag("bdi", "", name))
+
+
+def _table(columns: dict[str, str], rows: list[list[Content]]) -> Markup:
+    """`columns` gives each heading the class of its cells."""
+    head = tag("tr", "", (tag("th", classes, title) for title, classes in columns.items()))
+    lines = (tag("tr", "", (tag("td", *cell) for cell in zip(columns.values(), row, strict=True))) for row in rows)
+    return tag("div", "scroll", tag("table", "", tag("thead", "", head), tag("tbody", "", lines)))
+
+
+def _summary(report: Report) -> Markup:
+    plan, served = report.plan, report.plan.run.served
+    sizes = " or ".join(f"{size:,}" for size in dict.fromkeys(phase.batch_size for phase in plan.phases))
+    shape = {"choices": "rows of choices", "pairs": f"pairs of up to {plan.seq_len:,} tokens a side"}
+    lead = f"Batches of {sizes} {shape.get(plan.kind, f'rows of {plan.seq_len:,} tokens')}"
+    figures = {
+        "steps" + f" ({plan.skipped_steps:,} skipped)" * bool(plan.skipped_steps): f"{plan.steps:,}",
+        "rows": short(served.rows - plan.run.empty_rows),
+    }
+    if plan.kind != "choices":
+        figures["targets"] = short(served.targets)
+        figures["of positions carry loss"] = percent(served.targets / max(1, served.positions))
+        figures["of positions are padding"] = percent(served.padding / max(1, served.positions))
+    return tag(
+        "header",
+        "",
+        tag("h1", "", report.title),
+        tag("p", "lead", lead, report.tokenizer and f", tokenizer {report.tokenizer}", "."),
+        tag("div", "figures", (tag("div", "", tag("b", "", value), label) for label, value in figures.items())),
+        tag("ul", "warnings", (tag("li", "", text) for text in plan.warnings)) if plan.warnings else None,
+    )
+
+
+def _mix(plan: Plan, colours: dict[str, str]) -> Markup:
+    lead = f"Each source's share of the {plan.share_of}, counted in {len(plan.timeline):,} periods."
+    legend = tag("p", "legend", (_source(name, colours) for name in colours))
+    return _section("The mix over the run", lead, charts.mix(plan, colours), legend)
+
+
+def _passes(plan: Plan, colours: dict[str, str]) -> Markup:
+    unit = "documents" if plan.kind == "choices" else "tokens"
+    most, rows = max(1.0, *(part.passes for part in plan.run.sources.values())) * 1.02, []
+    for name, colour in colours.items():
+        part = plan.run.sources[name]
+        passes = tag("span", "many" * (part.passes > MANY_PASSES), f"{part.passes:,.2f}")
+        row: list[Content] = [_source(name, colours), short(getattr(plan.sources[name].splits["train"], unit))]
+        rows.append([*row, percent(part.share_reached), passes, charts.bar(part.passes / most, colour, 1 / most)])
+    columns = {"source": "", unit: "number", "share": "number", "passes": "number", "": "wide"}
+    return _section("Passes per source", "Over the whole run. The line is one pass.", _table(columns, rows))
+
+
+def _lengths(report: Report, colours: dict[str, str]) -> Markup | None:
+    if not report.lengths:
+        return None
+    low = min(min(lengths.edges[0], lengths.fits // 2) for lengths in report.lengths.values())
+    high = max(max(lengths.edges[-1], lengths.fits * 2) for lengths in report.lengths.values())
+    figures = []
+    for name in filter(report.lengths.__contains__, colours):
+        lengths = report.lengths[name]
+        count = sum(lengths.counts)
+        facts = f"{count:,} {lengths.of}: mean {lengths.mean:,.0f}, longest {lengths.longest:,}"
+        over = f"{lengths.too_long:,} ({percent(lengths.too_long / count)})" if lengths.too_long else "None"
+        title = tag("h3", "", _source(name, colours), tag("small", "", report.plan.sources[name].layout))
+        chart = charts.histogram(lengths, colours[name], low, high)
+        figures.append(
+            tag(
+                "figure",
+                "",
+                title,
+                chart,
+                tag("figcaption", "", facts, tag("div", "", f"{over} over {lengths.limit_key}")),
+            )
+        )
+    lead = "In tokens, on a logarithmic axis. What lies right of the line does not fit in one row."
+    return _section("Lengths", lead, tag("div", "multiples", figures))
+
+
+def _losses(report: Report, colours: dict[str, str]) -> Markup:
+    rows: list[list[Content]] = []
+    order, before = {name: number for number, name in enumerate(colours)}, None
+    for loss in sorted(report.losses, key=lambda loss: order.get(loss.source, len(order))):
+        part, colour = loss.amount / loss.total, colours.get(loss.source, f"c{_COLOURS}")
+        source, before = _source(loss.source, colours) if loss.source != before else None, loss.source
+        total = f"{loss.total:,} {loss.unit}"
+        rows.append([source, loss.cause, f"{loss.amount:,}", total, percent(part), charts.bar(part, colour)])
+    if empty := report.plan.run.empty_rows:
+        every = report.plan.run.served.rows
+        cells = "Empty rows that end an epoch", f"{empty:,}", f"{every:,} rows", percent(empty / every)
+        rows.append(["(all)", *cells, charts.bar(empty / every, f"c{_COLOURS}")])
+    columns = {"source": "", "cause": "", "amount": "number", "of": "dim", "part": "number", "": "wide"}
+    lead = "From the raw files to the batches: what is left out, and which positions carry no loss."
+    return _section("Where tokens were lost", lead, _table(columns, rows) if rows else tag("p", "", "Nowhere."))
+
+
+def _samples(report: Report, colours: dict[str, str]) -> Markup:
+    trained = "the answer" if report.plan.kind == "choices" else "trained"
+    legend = tag("p", "legend", tag("span", "text", tag("mark", "", trained)), tag("span", "text", "not " + trained))
+    rows = [_sample(sample, colours) for sample in report.samples]
+    return _section(
+        "Sample rows", "As the model gets them, each with the file and line that it came from.", legend, rows
+    )
+
+
+def _sample(sample: Sample, colours: dict[str, str]) -> Markup:
+    row, facts = sample.row, f"step {sample.step:,}, row {sample.row.row:,}"
+    if row.choices:
+        content: Content = _choices(row.choices)
+    else:
+        facts += f": {row.inputs:,} inputs, {row.targets:,} targets, {row.padding:,} padding"
+        segments = list(map(_segment, row.segments))
+        folded = segments[_OPEN_SEGMENTS:]
+        more = (
+            tag("details", "", tag("summary", "", f"{len(folded):,} more"), tag("div", "segments", folded))
+            if folded
+            else None
+        )
+        content = [charts.mask(row), tag("div", "segments", segments[:_OPEN_SEGMENTS]), more]
+    return tag("article", "", tag("h3", "", _source(row.source or "", colours), tag("small", "", facts)), content)
+
+
+def _choices(row: ShownChoices) -> Markup:
+    given = row.state | ({"question": row.question} if row.question else {})
+    lines: list[Content] = [(f"{name}: ", _shortened(str(value)), "\n") for name, value in given.items()]
+    for number, choice in enumerate(row.choices):
+        name = "mark" if choice.answer else "del" if choice.dropped else "span"
+        lines.append([f"{number:>3}  ", tag(name, "", _shortened(choice.text)), "\n"])
+    return tag("div", "segment", tag("p", "place", f"{row.file}:{row.line}"), tag("div", "text", lines))
+
+
+def _segment(segment: ShownSegment) -> Markup:
+    place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
+    where = tag("p", "place", segment.side and f"{segment.side}: ", tag("bdi", "", place))
+    passages = (tag("mark" if one.trained else "span", "", _shortened(one.text)) for one in segment.passages)
+    return tag("div", "segment", where, tag("div", "text", passages))
+
+
+def _shortened(text: str) -> Iterator[str]:
+    if len(text) > _LONG:
+        yield text[:_HEAD]
+        yield tag("em", "", f"{len(text) - _HEAD - _TAIL:,} more characters")
+    yield text[-_TAIL:] if len(text) > _LONG else text
