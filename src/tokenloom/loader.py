@@ -220,9 +220,9 @@ class Loader:
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """Has `encode(text)` and `decode(ids)`. None where the recipe has only synthetic sources and names none."""
+        """Has `encode(text)` and `decode(ids)`. None where neither the recipe nor a store names one."""
         vocabulary = self._maker.members.vocabulary
-        return None if vocabulary is None else vocabulary.load()
+        return vocabulary.load() if vocabulary and vocabulary.has_tokenizer else None
 
     @property
     def vocab_size(self) -> int | None:

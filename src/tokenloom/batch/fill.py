@@ -34,6 +34,8 @@ def _copy(tokens: Any, offset: int, count: int, position: int, inputs: Any, targ
 def _token(address: int, itemsize: int, offset: int) -> Any:
     if itemsize == 2:
         return np.int64(uint16s(address)[offset])
+    if itemsize == 8:
+        return int64s(address)[offset]
     return np.int64(uint8s(address)[offset]) if itemsize == 1 else np.int64(uint32s(address)[offset])
 
 
@@ -80,6 +82,8 @@ def fill(result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints,
                 _copy(uint16s(address), offset, count, position, inputs, targets, positions)
             elif itemsize == 1:
                 _copy(uint8s(address), offset, count, position, inputs, targets, positions)
+            elif itemsize == 8:  # only in other tools' files
+                _copy(int64s(address), offset, count, position, inputs, targets, positions)
             else:
                 _copy(uint32s(address), offset, count, position, inputs, targets, positions)
             targets[count - 1] = _token(addresses[2 * following], shards[following, ITEMSIZE], pieces[at, NEXT_OFFSET])

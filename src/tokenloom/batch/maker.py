@@ -134,7 +134,7 @@ class Maker:
 
     @functools.cached_property
     def _token_bytes(self) -> Array:
-        if self.members.vocabulary is None:
+        if self.members.vocabulary is None or not self.members.vocabulary.has_tokenizer:
             raise TokenloomError("num_bytes needs a tokenizer, and this recipe has none. Set tokenizer.")
         return self.members.vocabulary.token_bytes()
 

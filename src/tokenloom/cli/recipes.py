@@ -77,6 +77,8 @@ def _sources(paths: list[str]) -> dict[str, Any]:
             sources[str(store) if name in sources else name] = {"store": str(store)}
     if files and sources:
         raise TokenloomError(f"{files[0]} is not a store, and other paths are. To mix the two, write a recipe.")
+    if files and all(text.endswith((".bin", ".idx", ".ds", ".npy")) or os.path.isfile(f"{text}.idx") for text in files):
+        return {DATA_SOURCE: {"tokens": {"files": files}}}
     return sources or {DATA_SOURCE: {"files": files}}
 
 

@@ -55,7 +55,9 @@ def _verify(sources: "Sources", name: str, mend: bool) -> dict[str, Any]:
     repaired = [fault for fault in dict.fromkeys(seen) if fault not in verdict.faults]
 
     status, remedy = "repaired" if repaired else "sound", None
-    if not all(repair.can_repair(sources, name, fault) for fault in verdict.faults):
+    if any(fault.part == "tokens" for fault in verdict.faults):
+        status, remedy = "damaged", "Token files are read in place, and cannot be rebuilt. Copy them again."
+    elif not all(repair.can_repair(sources, name, fault) for fault in verdict.faults):
         status, remedy = "damaged", _NO_RAW_FILES
     elif verdict.faults:
         status, remedy = "damaged", "Rebuilding did not help. Check the disk." if mend else "Run again with --repair."

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,23 @@ from tokenloom.tokenizer import Definition, load
 
 
 def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
+    def facts() -> dict[str, Any]:
+        tokenizer, encoder = load(job.definition), job.encoder
+        return {
+            "kind": encoder.kind,
+            "dtype": id_type(tokenizer.vocab_size).name,
+            "masked": encoder.masked,
+            "bos_id": encoder.bos_id,
+            "tokenizer": keep_tokenizer(job.definition, job.cache),
+            "engine": ", ".join(sorted(engines)) or tokenizer.engine,
+            "notes": [*encoder.notes, *filter(None, [tokenizer.engine_note])],
+        }
+
+    write_store(job, tasks, facts)
+
+
+def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]) -> None:
+    """`facts` gives the keys of the manifest that say what the tokens are."""
     entries: list[ShardEntry] = []
     shards: dict[str, list[Shard]] = {split: [] for split in job.inputs}
     counts: Counter[str] = Counter()
@@ -35,13 +53,13 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
         if not finished or not finished[-1].info.last:
             raise TokenloomError(f"{job.cache.shared}: shards were removed while they were prepared. Run again.")
         for shard in finished:
-            sizes = shard.rows("hashes"), shard.rows("tokens"), shard.info.trained, shard.rows("mask")
+            tokens = shard.rows("tokens") if job.source.tokens is None else shard.info.trained
+            sizes = shard.rows("hashes"), tokens, shard.info.trained, shard.rows("mask")
             entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line))
             counts.update(shard.info.counts)
         shards[task.split] += finished
         line += finished[-1].info.lines
 
-    tokenizer, encoder = load(job.definition), job.encoder
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
         splits: dict[str, SplitInfo] = {}
         tables: dict[str, Path] = {}
@@ -54,16 +72,9 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
                 if not splits[name].documents:
                     raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
             first += len(members)
-        dtype: Any = id_type(tokenizer.vocab_size).name
         manifest = Manifest(
             source=printable(job.name),
-            kind=encoder.kind,
-            dtype=dtype,
-            masked=encoder.masked,
-            bos_id=encoder.bos_id,
-            tokenizer=_keep_tokenizer(job.definition, job.cache),
-            engine=", ".join(sorted(engines)) or tokenizer.engine,
-            notes=[*encoder.notes, *filter(None, [tokenizer.engine_note])],
+            **facts(),
             files=[printable(item.name) for item in job.all_inputs],
             shards=entries,
             splits=splits,
@@ -102,6 +113,8 @@ def _select(job: Job, split: str, shards: list[Shard], room: Path, counts: Count
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
     start = f'Source "{job.name}" has no documents in its {split} split'
     if documents := sum(shard.rows("hashes") for shard in shards):
+        if job.source.tokens is not None and documents <= len(job.inputs["train"]):
+            return f"{start}: each file is one document. Set tokens: {{separator: ID}}, or give validation files."
         change = "Raise" if split == "validation" else "Lower"
         return f"{start}: holdout: {job.source.holdout} of {documents:,} leaves none there. {change} it, or add data."
     notes = ((entry, note) for shard, entry in zip(shards, entries, strict=False) for note in shard.left_out())
@@ -113,7 +126,7 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
     return f"{start}: {job.inputs[split][0].name} has no records. Check the files."
 
 
-def _keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
+def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
     """Puts the tokenizer's files beside the shards, so that a store can be decoded wherever it goes."""
     target = cache.shared / "tokenizers" / definition.fingerprint
     if not published(target):

@@ -8,6 +8,8 @@ from tokenloom.preparing.job import Job
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.sources import Sources
 from tokenloom.preparing.tasks import plan_tasks
+from tokenloom.preparing.token_job import TokenJob
+from tokenloom.preparing.token_store import verify_token_files
 from tokenloom.store.manifest import Manifest, read_manifest
 from tokenloom.store.publish import published, withdraw
 from tokenloom.store.remote import Place, inside
@@ -31,7 +33,7 @@ def verify(sources: Sources, name: str) -> Verdict:
         if not inside(path / "shards"):  # with shards, it is a store that has lost its manifest
             path = sources.store_path(name)
     else:
-        path = job.path
+        path, cache = job.path, job.cache
         sources.lease.add([job.key, job.definition.fingerprint])
     prepared = job is None or published(path)
     with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
@@ -45,6 +47,8 @@ def verify(sources: Sources, name: str) -> Verdict:
                 manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
             else:
                 verifier.parts(_shards(sources, job), tokenizers)
+        if isinstance(job, TokenJob):
+            verify_token_files(job, verifier)
         if manifest is not None:
             sources.lease.add(split.fingerprint for split in manifest.splits.values())
             verifier.indexes(cache, manifest)
@@ -53,7 +57,7 @@ def verify(sources: Sources, name: str) -> Verdict:
 
 def can_repair(sources: Sources, name: str, fault: Fault) -> bool:
     """Of a `store:` source only the indexes can be made again: all else needs its raw files."""
-    return fault.part == "index" or sources.recipe.sources[name].store is None
+    return fault.part == "index" or (fault.part != "tokens" and sources.recipe.sources[name].store is None)
 
 
 def repair(sources: Sources, name: str, faults: list[Fault]) -> int:

@@ -1,6 +1,6 @@
 """Checks that the sources of a recipe agree on what each id means."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import xxhash
 
@@ -9,6 +9,9 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store.npy import Damaged
 from tokenloom.store.store import Folder
 from tokenloom.tokenizer import Definition, Tokenizer, load
+
+# Stands in where a store was made of token files by a recipe that names no tokenizer. It cannot be loaded.
+NO_TOKENIZER = Definition.of("none", "none", {})
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Vocabulary:
         tokenizer = load(definition)
         facts = definition.name, *tokenizer.lineage(), tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id
         return cls("the recipe", definition, *facts)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.lineage != NO_TOKENIZER.fingerprint
 
     def load(self) -> Tokenizer:
         return load(self.origin) if isinstance(self.origin, Definition) else stored_tokenizer(self.origin)
@@ -63,6 +70,8 @@ def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder])
     found = [Vocabulary.of_store(name, folder) for name, folder in ordered]
     if definition and not (ordered and ordered[0][1].manifest.tokenizer.fingerprint == own):
         found.insert(0, Vocabulary.of_recipe(definition))
+    bare = sorted((one for one in found if not one.has_tokenizer), key=lambda one: -one.size)
+    found = [one for one in found if one.has_tokenizer]
     widest = max(found, key=lambda vocabulary: len(vocabulary.added), default=None)
     for other in found:
         if widest and (other.lineage != widest.lineage or not other.added.items() <= widest.added.items()):
@@ -70,4 +79,14 @@ def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder])
                 f"The tokenizer of {other.owner} ({other.name}) differs from that of {widest.owner} ({widest.name}), "
                 "so the same id would mean two things. Prepare all sources with one tokenizer."
             )
+    if bare and widest is None:
+        bos, eos = ({getattr(one, name) for one in bare} - {None} for name in ("bos_id", "eos_id"))
+        return replace(
+            bare[0], bos_id=bos.pop() if len(bos) == 1 else None, eos_id=eos.pop() if len(eos) == 1 else None
+        )
+    if bare and widest and bare[0].size > widest.size:
+        raise TokenloomError(
+            f"The tokens of {bare[0].owner} have ids up to {bare[0].size - 1:,}, and those of the tokenizer of "
+            f"{widest.owner} ({widest.name}) end at {widest.size - 1:,}. Use the tokenizer that wrote them."
+        )
     return widest

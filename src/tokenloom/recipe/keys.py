@@ -35,11 +35,12 @@ Whole = Annotated[int, BeforeValidator(_no_flag), Field(ge=0, lt=1 << 62)]
 Count = Annotated[int, BeforeValidator(_no_flag), Field(ge=1, lt=1 << 62)]
 Share = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, le=1)]
 
-ORIGINS = ("files", "records", "store", "synthetic")
+ORIGINS = ("files", "records", "tokens", "store", "synthetic")
 # The keys that act when batches are made. All others shape the store.
 CHOICE_BATCH_KEYS = ("labels", "max_length", "choice_dropout")
 BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share", *CHOICE_BATCH_KEYS})
 _FILE_KEYS = ("format", "document", "encoding", "delimiter", "columns")
+_TOKEN_FILE_KEYS = ("bos", "dedupe", "holdout", "sample", "max_validation")
 
 
 class _Keys(BaseModel):
@@ -58,6 +59,8 @@ class _Keys(BaseModel):
                     raise ValueError(f'"{name}" is a key of a source. Move it under sources: {{NAME: ...}}')
                 if cls is Source and name in Recipe.model_fields:
                     raise ValueError(f'"{name}" is a key of the whole recipe. Move it to the top')
+                if cls is Source and name in Tokens.model_fields:
+                    raise ValueError(f'"{name}" is a key of token files. Move it under tokens: {{files: ...}}')
                 raise ValueError(f'unknown key "{name}". {nearest(str(name), cls.model_fields)}')
         return given
 
@@ -106,9 +109,31 @@ class Frozen(_Keys):
         return given | {"of": [given["of"]]} if isinstance(given, dict) and isinstance(given.get("of"), str) else given
 
 
+class Tokens(_Keys):
+    files: Text | list[Text] | dict[str, Text | list[Text]]
+    format: Literal["megatron", "llmc", "datatrove", "npy", "bin", "nanogpt", "olmo"] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
+    separator: Annotated[int | str, BeforeValidator(_no_flag)] | None = None
+    separator_at: Literal["start", "end"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, Tokens) or (isinstance(given, dict) and given.keys() & cls.model_fields.keys()):
+            return given
+        return {"files": given}
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.separator_at is not None and self.separator is None:
+            raise ValueError("separator_at needs a separator. Set one, or remove it")
+        return self
+
+
 class Source(_Keys):
     files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
     records: Any = None
+    tokens: Tokens | None = None
     store: Text | None = None
     synthetic: Count | None = None
 
@@ -167,6 +192,8 @@ class Source(_Keys):
             raise ValueError(f'"{idle[0]}" was settled when the store was made. Set it in the recipe that makes it')
         if self.records is not None and (idle := [name for name in _FILE_KEYS if name in given]):
             raise ValueError(f'"{idle[0]}" says how files are read, and has no effect on records. Remove it')
+        if self.tokens is not None and (unused := [name for name in idle if name not in _TOKEN_FILE_KEYS]):
+            raise ValueError(f'"{unused[0]}" has no effect on token files, which are read as they are. Remove it')
         if idle and self.synthetic is not None:
             raise ValueError(f'"{idle[0]}" has no effect on synthetic tokens. Remove it')
         return self

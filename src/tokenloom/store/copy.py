@@ -1,21 +1,24 @@
 """Writes a store as one folder that needs nothing outside it."""
 
 import contextlib
+import functools
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.store import npy
-from tokenloom.store.manifest import Manifest, extents_file, read_manifest
+from tokenloom.store.manifest import extents_file, read_manifest
 from tokenloom.store.npy import Damaged
 from tokenloom.store.publish import _sync, publish, published, scratch, upload, write_synced
 from tokenloom.store.remote import Place, Url, inside, is_file
 from tokenloom.store.sealed import seal
 from tokenloom.store.store import Folder
 from tokenloom.store.verify import Verifier
+from tokenloom.store.whole import whole_manifest, whole_name, write_whole
 
 _LONGEST_NAME = 200
 
@@ -44,14 +47,14 @@ def copy_store(folder: Folder, target: Place) -> bool:
     """Returns False where the same store is there already. Never replaces anything."""
     refuse_foreign(target)
     if is_file(target / "manifest.json"):
-        _require_same(folder.manifest, target)
+        _require_same(folder, target)
         (verifier := Verifier()).standalone(target)
         for fault in verifier.faults:
             raise TokenloomError(f"{fault.folder / fault.file}: {fault.problem}. Remove {target} and run again.")
         return False
     if isinstance(target, Url):
         _upload(folder, target)
-        _require_same(folder.manifest, target)
+        _require_same(folder, target)
         return True
     place = target.resolve()
     if place == Path.cwd() or os.path.ismount(place):
@@ -63,54 +66,65 @@ def copy_store(folder: Folder, target: Place) -> bool:
     except OSError as error:
         cause = error.strerror or error
         raise TokenloomError(f"{target}: cannot write the store ({cause}). Check the space and the rights.") from None
-    _require_same(folder.manifest, target)  # another process may have been first
+    _require_same(folder, target)  # another process may have been first
     return True
 
 
-def _require_same(manifest: Manifest, target: Place) -> None:
+def _require_same(folder: Folder, target: Place) -> None:
     try:
         found = read_manifest(target)
     except Damaged:
         raise TokenloomError(f"{target}: has a manifest.json that is no sound store's. Choose a new folder.") from None
+    manifest = folder.manifest
+    if folder.outside and [whole_name(folder, n) for n in range(len(manifest.shards))] == [
+        s.name for s in found.shards
+    ]:
+        manifest = whole_manifest(folder, target)
     facts = [(one.shards, one.splits, one.tokenizer.fingerprint) for one in (manifest, found)]
     if facts[0] != facts[1]:
         raise TokenloomError(f"{target}: holds another store. Remove it, or choose a new folder.")
 
 
-def _parts(folder: Folder) -> dict[str, Place]:
-    """The shards and the tokenizer, by their paths in the copy."""
-    places = {f"shards/{entry.name}": folder.shard_path(n) for n, entry in enumerate(folder.manifest.shards)}
-    return places | {f"tokenizers/{folder.tokenizer_path.name}": folder.tokenizer_path}
+def _parts(folder: Folder) -> dict[str, Callable[[Path], None]]:
+    """What writes each shard and the tokenizer, by their paths in the copy."""
+    parts: dict[str, Callable[[Path], None]] = {}
+    for number, entry in enumerate(folder.manifest.shards):
+        if folder.outside:
+            parts[f"shards/{whole_name(folder, number)}"] = functools.partial(write_whole, folder, number)
+        else:
+            parts[f"shards/{entry.name}"] = functools.partial(_copy_part, folder.shard_path(number))
+    return parts | {f"tokenizers/{folder.tokenizer_path.name}": functools.partial(_copy_part, folder.tokenizer_path)}
 
 
-def _own_files(copy: Path, folder: Folder) -> None:
+def _own_files(copy: Path, folder: Folder, root: Place) -> None:
+    """`root` has the copy's shards."""
     for name, split in folder.manifest.splits.items():
         if split.extents is not None:
             file = extents_file(folder.manifest, name)
             _copy_file(folder.path / file, copy / file)
             if problem := npy.fault(copy / file, split.extents):
                 raise Damaged(folder.path / file, problem)
-    write_synced(copy / "manifest.json", seal(folder.manifest)[0])
+    write_synced(copy / "manifest.json", seal(whole_manifest(folder, root) if folder.outside else folder.manifest)[0])
 
 
 def _fill(copy: Path, folder: Folder) -> None:
-    for name, place in _parts(folder).items():
-        _copy_part(place, copy / name)
+    for name, write in _parts(folder).items():
+        write(copy / name)
     for name in ("shards", "tokenizers"):
         _sync(copy / name)
-    _own_files(copy, folder)
+    _own_files(copy, folder, copy)
 
 
 def _upload(folder: Folder, target: Url) -> None:
     """A part at a time and the manifest last, so a second run goes on where the first stopped."""
     staging = target.downloads.folder.parent / "tmp"
-    for name, place in _parts(folder).items():
+    for name, write in _parts(folder).items():
         if not published(target / name):
             with scratch(staging, "removed") as room:
-                _copy_part(place, room / name)
+                write(room / name)
                 upload(room / name, target / name)
     with scratch(staging, "removed") as room:
-        _own_files(room, folder)
+        _own_files(room, folder, target)
         upload(room, target)
 
 

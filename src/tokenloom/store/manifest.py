@@ -60,7 +60,7 @@ class SplitInfo(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct, frozen=True):
     source: str
     kind: str
-    dtype: Literal["uint8", "uint16", "uint32"]
+    dtype: Literal["uint8", "uint16", "uint32", "uint64"]
     masked: bool
     bos_id: int | None
     """The token that starts every document, if there is one."""

@@ -173,6 +173,11 @@ def open_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
         raise TokenloomError(f"{path}: cannot be read ({error.strerror}). Check the disk and its rights.") from None
 
 
+def map_range(descriptor: int, start: int, size: int) -> Array:
+    before = start % mmap.ALLOCATIONGRANULARITY
+    return _map(descriptor, before + size, start - before)[before:]
+
+
 if os.name == "posix":
     # Before Python 3.13 an mmap object keeps a descriptor open, and thousands of shards would run out of them.
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -186,13 +191,13 @@ if os.name == "posix":
             # Not at exit: a thread may still be reading.
             weakref.finalize(self, _libc.munmap, address, size).atexit = False
 
-    def _map(descriptor: int, size: int) -> Array:
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    def _map(descriptor: int, size: int, start: int = 0) -> Array:
+        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return np.asarray(_Mapping(address, size))
 
 else:
 
-    def _map(descriptor: int, size: int) -> Array:
-        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+    def _map(descriptor: int, size: int, start: int = 0) -> Array:
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=start), np.uint8)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -17,6 +17,8 @@ from tokenloom.store.blocks import Blocks
 from tokenloom.store.cache import Cache
 from tokenloom.store.lease import Lease
 from tokenloom.store.manifest import DOCUMENTS, SHARD, TOKENS, TRAINED, Manifest, extents_file, read_manifest
+from tokenloom.store.outside import Outside
+from tokenloom.store.publish import published
 from tokenloom.store.remote import Place, Url
 from tokenloom.store.sealed import unseal
 from tokenloom.store.shard import Shard, ShardInfo
@@ -34,6 +36,8 @@ class Folder:
     manifest: Manifest
     lease: object = None
     """Held only to keep the cache from removing these files."""
+    outside: list[Outside] | None = None
+    """For each shard, where its tokens are, if they lie in another tool's files."""
 
     @classmethod
     def open(cls, path: Place, root: Place, files: list[str] | None = None, lease: object = None) -> "Folder":
@@ -45,12 +49,12 @@ class Folder:
     def cached(cls, cache: Cache, key: str, files: list[str], lease: Lease) -> "Folder":
         """Opens, and leases, the store that a pickle refers to."""
         lease.add([key])
-        if not cache.store(key).is_dir():
+        if not published(cache.store(key)):
             raise TokenloomError(
                 f"{cache.store(key)}: this store was in the cache when it was pickled, and is not there now. Make the "
                 "loader or store from its recipe here."
             )
-        folder = cls.open(cache.store(key), cache.root, files, lease)
+        folder = cls.open(cache.store(key), cache.shared, files, lease)
         lease.add(split.fingerprint for split in folder.manifest.splits.values())
         return folder
 
@@ -73,6 +77,8 @@ class Folder:
 
     def array(self, number: int, name: str, dtype: str, *shape: int) -> Array:
         """An array of a shard, which must have the type and shape that follow from the manifest."""
+        if name == "tokens" and self.outside is not None:
+            return self.outside[number].open(dtype, *shape)
         path = self.shard_path(number) / f"{name}.npy"
         if isinstance(path, Url):
             return npy.open_listed(path, self._listed(number, name, dtype, shape))
@@ -134,7 +140,7 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder = self._folder
-        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split)
+        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split, folder.outside)
 
     @property
     def num_tokens(self) -> int:
@@ -142,7 +148,7 @@ class Store:
 
     @property
     def bytes_per_token(self) -> float:
-        """UTF-8 bytes of the text for each token, BOS and EOS included."""
+        """UTF-8 bytes of the text for each token, BOS and EOS included. 0 for other tools' token files."""
         return self._info.bytes / self._info.tokens
 
     @property
@@ -200,8 +206,7 @@ class Store:
         return Lookup(folder, extents, info)
 
 
-def _reopen(path: Place, root: Place, files: list[str], split: str) -> Store:
-    cache = Cache(root)
-    if path == cache.store(path.name):
-        return Store(Folder.cached(cache, path.name, files, Lease(cache)), split)
+def _reopen(path: Place, root: Place, files: list[str], split: str, outside: list[Outside] | None = None) -> Store:
+    if not isinstance(root, Url) and path == (cache := Cache(root)).store(path.name):
+        return Store(replace(Folder.cached(cache, path.name, files, Lease(cache)), outside=outside), split)
     return Store(Folder.open(path, root, files), split)

@@ -16,7 +16,7 @@ from tokenloom.store.sealed import unseal
 from tokenloom.store.shard import Shard
 from tokenloom.urls import Unreachable
 
-Part = Literal["manifest", "extents", "shard", "tokenizer", "index"]
+Part = Literal["manifest", "extents", "shard", "tokenizer", "index", "tokens"]
 T = TypeVar("T")
 
 

@@ -1,0 +1,54 @@
+"""`tokenloom export`: writes the tokens of each source and split in another tool's format."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tokenloom.cli.failures import tell
+from tokenloom.cli.options import Json, takes_recipe
+from tokenloom.cli.output import count, say, say_json, say_table
+from tokenloom.errors import TokenloomError
+
+if TYPE_CHECKING:
+    from tokenloom.recipe import Recipe
+
+
+@takes_recipe
+def export(
+    recipe: "Recipe",
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="megatron, llmc or bin.")],
+    out: Annotated[str, typer.Option("--out", "-o", metavar="DIR", help="A new or empty folder.")],
+    dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Default: uint16, or else 32 bits.")] = None,
+    file_tokens: Annotated[int | None, typer.Option(metavar="N", help="The most tokens in one llmc file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write the tokens for Megatron, llm.c or nanoGPT."""
+    from tokenloom.foreign.export import Export, refuse_kind
+    from tokenloom.preparing.sources import Sources
+    from tokenloom.preparing.tokenizers import shared_vocabulary
+
+    if "://" in out:
+        raise TokenloomError(f"{out}: export writes to a local folder. Name one, and upload it afterwards.")
+    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens), Sources(recipe)
+    if not sources.stored():
+        raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
+    for name, source in recipe.ordered():
+        refuse_kind(name, source.kind)
+        if source.synthetic is not None:
+            tell(f'warning: Source "{name}" is synthetic, and is left out.')
+    folders = {name: sources.open(name).folder for name in sources.stored()}
+    shared_vocabulary(sources.definition, folders)
+    results = job.run(folders)
+    if as_json:
+        say_json({"format": to, "out": job.out, "sources": results})
+        return
+    for name, result in results.items():
+        say(f"{name}: {to}, {result.dtype}")
+        rows = [["split", "documents", "tokens", "files"]]
+        for split, found in result.splits.items():
+            files = ", ".join(map(str, found.files))
+            if len(found.files) > 2:
+                files = f"{found.files[0]} and {count(len(found.files) - 1, 'more file')}"
+            rows.append([split, f"{found.documents:,}", f"{found.tokens:,}", files])
+        say_table(rows, "<>><", "  ")

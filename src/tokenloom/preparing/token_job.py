@@ -1,0 +1,136 @@
+"""A source of other tools' token files: its inputs, and the key that they give its store."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from tokenloom.encode.base import frame_token
+from tokenloom.encode.kinds import SELECTION_KEYS
+from tokenloom.errors import TokenloomError
+from tokenloom.foreign.file import TokenFile
+from tokenloom.foreign.find import find_token_files
+from tokenloom.foreign.formats import read_token_file
+from tokenloom.foreign.scan import Separator
+from tokenloom.hashing import digest
+from tokenloom.preparing.inputs import Input, Reader, _hash_file
+from tokenloom.preparing.job import Job, _check_splits
+from tokenloom.preparing.memo import Memo, Signature, check_unchanged, signature
+from tokenloom.preparing.tokenizers import NO_TOKENIZER
+from tokenloom.read import InputFile
+from tokenloom.recipe import Recipe
+from tokenloom.recipe.keys import Tokens
+from tokenloom.store.cache import Cache
+from tokenloom.store.manifest import Manifest
+from tokenloom.store.outside import Outside
+from tokenloom.store.sealed import FORMAT
+from tokenloom.tokenizer import Definition, load
+
+# Raise it when the same files would give other shards.
+_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Pinned:
+    """A token file as it was when it was hashed."""
+
+    tokens: TokenFile
+    parts: list[tuple[InputFile, Signature, str]]
+    """The file of ids and its index, if it has one, each with its signature and hash."""
+
+    def check_unchanged(self) -> None:
+        for file, before, _ in self.parts:
+            check_unchanged(file, before)
+
+
+@dataclass(frozen=True, eq=False)
+class TokenJob(Job):
+    """Has no encoder. Its shards do not depend on the tokenizer, and stay on this machine as its files do."""
+
+    pinned: list[Pinned]
+    """One for each of `all_inputs`."""
+    separator: Separator | None
+
+    @classmethod
+    def of(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache) -> "TokenJob":
+        source, cache, definition = recipe.sources[name], replace(cache, remote=None), definition or NO_TOKENIZER
+        keys = source.tokens
+        assert keys is not None
+        found, memo = find_token_files(keys.files, recipe._base), Memo(cache)
+        files = [read_token_file(file, keys.format, keys.dtype) for files in found.values() for file in files]
+        _require_alike(files)
+        separator = _separator(name, keys, files, definition)
+        selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
+        selection |= {"tokenizer": definition.fingerprint} | ({"seed": recipe.seed} if source.sample else {})
+        if source.bos is not None:
+            selection["bos"] = _token(name, "bos", source.bos, definition)
+        _check_splits(name, source, {split: [Input(part[0].name)] for split, part in found.items()})
+
+        with ThreadPoolExecutor(8) as pool:
+            pinned = list(pool.map(lambda tokens: _pin(tokens, memo), files))
+        memo.save()
+        remaining = iter(pinned)
+        inputs = {split: [_input(next(remaining)) for _ in part] for split, part in found.items()}
+        encoding = {"tokens": _VERSION, "store": FORMAT, "shard_bytes": recipe.shard_bytes}
+        if separator is not None:
+            encoding |= {"separator": separator.id, "separator_starts": separator.starts}
+        reader = Reader.of(source, recipe.shard_bytes)
+        return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection, pinned, separator)
+
+    def outside(self, manifest: Manifest) -> list[Outside]:
+        """Where each shard's tokens are. A file's shards follow each other in it."""
+        places, done = [], [0] * len(self.pinned)
+        for entry in manifest.shards:
+            tokens, (data, (_, size, mtime, _), _) = self.pinned[entry.file].tokens, self.pinned[entry.file].parts[0]
+            offset = tokens.offset + done[entry.file] * tokens.itemsize
+            places.append(Outside(data.path, data.name, offset, (size, mtime)))
+            done[entry.file] += entry.tokens
+        return places
+
+
+def _pin(tokens: TokenFile, memo: Memo) -> Pinned:
+    def part(file: InputFile) -> tuple[InputFile, Signature, str]:
+        return file, (now := signature(file)), memo.recall(file, now, "content", lambda: _hash_file(file))
+
+    return Pinned(tokens, [part(file) for file in (tokens.data, tokens.index) if file is not None])
+
+
+def _input(pinned: Pinned) -> Input:
+    tokens, hashes = pinned.tokens, [content for _, _, content in pinned.parts]
+    content = f"{tokens.format}:{digest(tokens.dtype, hashes)}"
+    return Input(tokens.data.name, tokens.data, signature=pinned.parts[0][1], content=content)
+
+
+def _require_alike(files: list[TokenFile]) -> None:
+    def shown(file: TokenFile) -> str:
+        return f"{file.format}, {file.dtype}" + ", no index" * (file.format == "datatrove" and file.index is None)
+
+    for file in files:
+        if shown(file) != shown(files[0]):
+            raise TokenloomError(
+                f"{file.data.name} ({shown(file)}) differs from {files[0].data.name} ({shown(files[0])}). "
+                "If both are meant, give each kind a source of its own."
+            )
+
+
+def _separator(name: str, keys: Tokens, files: list[TokenFile], definition: Definition) -> Separator | None:
+    if keys.separator is None:
+        return None
+    if (first := files[0]).index is not None:
+        raise TokenloomError(f"{first.index.name}: gives the documents of {first.data.name} already. Remove separator.")
+    found = _token(name, "separator", keys.separator, definition)
+    assert found is not None
+    if keys.separator_at is not None:
+        return Separator(found, keys.separator_at == "start")
+    return Separator(found, first.format == "llmc" or first.read(0, min(1, first.count)).tolist() == [found])
+
+
+def _token(name: str, key: str, choice: bool | int | str, definition: Definition) -> int | None:
+    try:
+        if definition is not NO_TOKENIZER:
+            return frame_token(key, choice, load(definition))
+        if choice is False:
+            return None
+        if choice is True or isinstance(choice, str) or not 0 <= choice < 1 << 32:
+            raise TokenloomError(f"{key}: without a tokenizer, give an id from 0 to 2^32 - 1 (got {choice}).")
+        return choice
+    except TokenloomError as error:
+        raise TokenloomError(f'Source "{name}": {error}') from None
