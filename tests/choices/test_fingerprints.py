@@ -34,6 +34,7 @@ CHANGES = {
     "counter that is read": f"k = N\ndef encode(rows):\n  global k\n  k += 0\n  return {FILL.format('k')}",
 }
 COUNTERS = {
+    "mock": "import unittest.mock\nencode = unittest.mock.Mock(wraps=lambda rows: np.ones(len(rows)))",
     "global": "n = 0\ndef encode(rows):\n  global n\n  n += 1\n  return np.ones(len(rows))",
     "list": "seen = []\ndef encode(rows):\n  seen.extend(rows)\n  return np.ones(len(rows))",
     "dict": "n = {'calls': 0}\ndef encode(rows):\n  n['calls'] += 1\n  return np.ones(len(rows))",

@@ -34,6 +34,7 @@ def test_usual_shapes_are_read_without_fields(record):
     [
         "question,A,B,C,answer\nWhich?,red,green,blue,B\n",
         "Which?,red,green,blue,B\n",
+        "Which?,red,green,blue,B,\n",
         "question;A;B;C;D;answer\r\nWhich?;red;green;blue;;1.0\r\n",
         'question,choices,answer\nWhich?,"[""red"", ""green"", ""blue""]",1\n',
         "question,choices,answer\nWhich?,\"['red', 'green', 'blue']\",green\n",
@@ -170,6 +171,11 @@ def test_labels_are_sorted_and_the_same_in_every_split():
     assert load(splits).labels == {"quiz": labels}
     assert rows(load(splits)) == [("one", labels, 2), ("two", labels, 0), ("three", labels, -100)]
     assert rows(tl.Loader(recipe(splits), split="test", tensors="numpy")) == [("four", labels, 1), ("five", labels, 0)]
+
+
+def test_a_label_without_its_text_is_left_out_and_counted():
+    with pytest.warns(tl.TokenloomWarning, match="1 of 2 records were left out.*empty"):
+        assert rows(load([{"text": "one", "label": "a"}, {"text": " ", "label": "b"}])) == [("one", ["a"], 0)]
 
 
 def test_whole_numbers_as_labels_sort_by_value_however_they_are_written():

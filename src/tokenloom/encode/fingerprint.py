@@ -148,6 +148,8 @@ class _Hasher:
                 self.hash.update(thing.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         elif torch and isinstance(thing, torch.nn.Module):
             self._add_module(thing, vars(torch.nn.Module()))
+        elif type(thing).__module__ == "unittest.mock" and (spied := _spied(thing)) is not None:
+            self._add(spied)
         elif isinstance(thing, functools.partial):
             self._add((thing.func, thing.args, thing.keywords))
         elif isinstance(thing, types.MethodType | types.BuiltinMethodType):
@@ -233,6 +235,11 @@ class _Hasher:
         self._add((code, function.__defaults__, function.__kwdefaults__))
         self._add_named(referred, tuple(dict.fromkeys(name for inner in _nested(code) for name in inner.co_names)))
         self._add_named(vars(function))
+
+
+def _spied(mock: Any) -> Any:
+    """What a `unittest.mock` object hands its calls on to, if anything."""
+    return getattr(mock, "side_effect", None) or getattr(mock, "_mock_wraps", None)
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:

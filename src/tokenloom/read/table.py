@@ -168,7 +168,7 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
 
 def _quiz_letters(rows: list[Row]) -> list[str]:
     """The names of the choices, if the first row is already a question with its answer. No header ends like that."""
-    cells = [cell.strip() for cell in rows[0][1]] if rows else []
+    cells = [cell.strip() for cell in rows[0][1][: _width(rows[0][1])]] if rows else []
     letters = list(string.ascii_uppercase[: max(0, len(cells) - 2)])
     return letters if len(letters) > 1 and cells[-1] in letters and _fit(len(cells), rows) > 0.5 else []
 

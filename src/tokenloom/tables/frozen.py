@@ -38,8 +38,8 @@ class FrozenEncoder:
 
             folder = self._base / Path(model).expanduser()
             return AutoModel.from_pretrained(folder if folder.is_dir() else model)
-        except ImportError:
-            raise TokenloomError(f'encoder: "{model}" needs transformers and torch. Install them.') from None
+        except ImportError as error:
+            raise TokenloomError(f'encoder: "{model}" needs transformers and torch. Install them. {error}') from error
         except (OSError, ValueError) as error:
             raise TokenloomError(f'encoder: "{model}" cannot be loaded: {str(error).splitlines()[0]}') from None
 

@@ -174,12 +174,15 @@ class ChoicesEncoder:
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
         rows: list[_Row] = []
-        kept, problems, hashes = [], [], []
+        kept, problems, dropped, hashes = [], [], [], []
         remarks = {(PARSED, ""): ""} if self._source.special_tokens == "parse" else {}
         for number, (record, state) in enumerate(zip(records, self._states(records), strict=True)):
             try:
                 row = self._row(record, state)
                 self._check_names(record, remarks)
+                if not (row.question.strip() or row.state or self._listed):
+                    dropped.append((number, "the text is empty"))
+                    continue
                 hashes.append(_hashes(row))
             except BadRecord as error:
                 problems.append((number, str(error)))
@@ -220,6 +223,7 @@ class ChoicesEncoder:
             table[:, 2].astype(np.int64),
             extras=extras,
             problems=problems,
+            dropped=dropped,
             counts=dict(counts),
         )
 
