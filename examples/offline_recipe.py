@@ -1,0 +1,34 @@
+"""The data of the trainer examples, from text that Python ships: pydoc's topics, mixed with chats about built-ins."""
+
+import builtins
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+SEQ_LEN = 128
+
+
+def recipe(folder: Path, steps: int) -> dict[str, Any]:
+    paragraphs = [paragraph for text in topics.values() for paragraph in text.split("\n\n") if paragraph.strip()]
+    answers = {name: (getattr(builtins, name).__doc__ or "").split("\n")[0] for name in dir(builtins)}
+    chats = [
+        {"messages": [{"role": "user", "content": f"{name}?"}, {"role": "assistant", "content": answer}]}
+        for name, answer in answers.items()
+        if 0 < len(answer) < 50 and not name.startswith("_")
+    ]
+    return {
+        "tokenizer": "bytes",
+        "seq_len": SEQ_LEN,
+        "batch_size": 8,
+        "steps": steps,
+        "cache_dir": folder / "cache",
+        "sources": {
+            "pydoc": {
+                "records": [{"text": text} for text in paragraphs],
+                "bos": True,
+                "isolate": True,
+                "holdout": 0.01,
+            },
+            "chat": {"records": chats, "share": 0.1},
+        },
+    }

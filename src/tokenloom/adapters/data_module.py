@@ -1,0 +1,120 @@
+"""A recipe as a Lightning data module. Loaders are made once Lightning has started its ranks."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule
+
+from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+from tokenloom.recipe import RecipeLike
+
+_COUNTERS = ("ready", "started", "processed", "completed")
+
+
+class DataModule(LightningDataModule):  # type: ignore[misc]
+    """Takes the arguments of a Loader, but for the split, the rank and the device, which are Lightning's to give.
+
+    One step of the loader is one optimizer step, and its whole run is one epoch of the trainer. Rows of tokens have
+    `num_items_in_batch` in every format: divide the summed loss by it.
+    """
+
+    def __init__(self, recipe: RecipeLike, **arguments: Any) -> None:
+        super().__init__()
+        for name in ("split", "rank", "world_size", "device"):
+            if name in arguments:
+                raise TokenloomError(f"A DataModule takes its {name} from Lightning. Remove the argument.")
+        self._recipe, self._arguments = recipe, arguments
+        self._saved: dict[str, Any] | None = None
+        self._feed: TrainingFeed | None = None
+
+    def _loader(self, split: str) -> Loader:
+        # These are the data-parallel rank and size, under tensor parallelism too.
+        place = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+        return Loader(
+            self._recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **self._arguments
+        )
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self._saved = self._feed = None
+            if not any(isinstance(callback, _Resume) for callback in self.trainer.callbacks):
+                self.trainer.callbacks.append(_Resume())
+
+    def _training(self) -> TrainingFeed:
+        if self._feed is None:
+            trainer, loader = self.trainer, self._loader("train")
+            if self._saved is not None:
+                loader.load_state_dict(self._saved["loader"])
+            done = 0 if self._saved is None else self._saved["steps"]
+            feed = TrainingFeed(loader, trainer.accumulate_grad_batches, "accumulate_grad_batches", done, averaged=True)
+            if trainer.max_epochs != 1:
+                if (
+                    trainer.max_steps < 0
+                    or trainer.limit_train_batches != 1
+                    or type(trainer.limit_train_batches) is int
+                ):
+                    raise TokenloomError(
+                        "The recipe decides how long the run is, and Lightning would serve it again in each epoch. "
+                        "Set max_epochs=1, and epochs or steps in the recipe."
+                    )
+                feed.stop_at(trainer.max_steps)
+            self._feed = feed
+        return self._feed
+
+    def train_dataloader(self) -> TrainingFeed:
+        return self._training()
+
+    def val_dataloader(self) -> Any:
+        if self.trainer.state.fn == "fit" and "validation" not in self._training().loader.splits:
+            return []
+        return self._evaluation("validation")
+
+    def test_dataloader(self) -> EvaluationFeed:
+        return self._evaluation("test")
+
+    def _evaluation(self, split: str) -> EvaluationFeed:
+        loader = self._loader(split)
+        return EvaluationFeed(loader, -(-rows_per_rank(loader)[0] // self.trainer.accumulate_grad_batches))
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._feed is None:
+            return self._saved or {}
+        steps = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed // self._feed.parts
+        return {"steps": steps, "loader": self._feed.state(steps)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._saved, self._feed = state_dict, None
+
+
+class _Resume(Callback):  # type: ignore[misc]
+    """Keeps Lightning's count of batches on the edge of a step of the loader."""
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        data = trainer.datamodule
+        if trainer.state.fn != "fit" or not isinstance(data, DataModule):
+            return
+        if data._saved is None:
+            raise TokenloomError(
+                f"This checkpoint was made without a {type(data).__name__}, so it has no place in the data. To start "
+                "a new run from its weights, use load_from_checkpoint in place of ckpt_path."
+            )
+        feed, steps, loop = data._training(), data._saved["steps"], checkpoint["loops"]["fit_loop"]
+        batches, edge = loop["epoch_loop.batch_progress"], steps * feed.parts
+        # A checkpoint has no gradients, so a step that was under way starts again. The count also changes with
+        # accumulate_grad_batches.
+        if any(batches[scope][name] != edge for scope in ("total", "current") for name in ("ready", "processed")):
+            batches["total"], batches["current"] = (dict.fromkeys(_COUNTERS, edge) for _ in range(2))
+        if steps != feed.steps:
+            # The epoch is not over, even if max_steps or the end of a shorter recipe has ended it.
+            batches["is_last_batch"] = False
+            for scope in ("total", "current"):
+                loop["epoch_progress"][scope] = dict(zip(_COUNTERS, (1, 1, 0, 0), strict=True))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        feed = getattr(trainer.datamodule, "_feed", None)
+        if isinstance(feed, TrainingFeed) and trainer.accumulate_grad_batches != feed.parts:
+            raise TokenloomError(
+                "accumulate_grad_batches has changed during the run, so an optimizer step is no longer a step of the "
+                "recipe. To grow the batch, give the recipe phases with a batch_size."
+            )

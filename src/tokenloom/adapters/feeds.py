@@ -1,0 +1,105 @@
+"""A loader as trainers want it: a fixed number of micro-batches for each step, with a length.
+
+Neither feed is a DataLoader, so no framework divides it among the ranks again.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tokenloom.adapters.served import Served
+from tokenloom.batch.batch import Batch
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+
+
+def rows_per_rank(loader: Loader) -> list[int]:
+    """In each phase."""
+    return [-(-stage.batch_size // loader.world_size) for stage in loader._maker.members.run.stages]
+
+
+def holds_tokens(loader: Loader) -> bool:
+    return loader._maker.members.kind == "tokens"
+
+
+def _micro_batches(batch: Batch, parts: int) -> list[Batch]:
+    return [batch] if parts == 1 else batch.split(parts)
+
+
+class TrainingFeed:
+    """The rest of a run as one epoch of a trainer, which has taken `done` optimizer steps before it.
+
+    The place in the run follows from the trainer's count of steps, never from what it has fetched. With `averaged`,
+    for a trainer that takes the mean of the micro-batches' losses, `num_items_in_batch` makes up for that.
+    """
+
+    def __init__(self, loader: Loader, parts: int, setting: str, done: int, averaged: bool = False) -> None:
+        if not loader._training:
+            raise TokenloomError(f'Training needs split="train" (got a loader of "{loader._split}").')
+        if parts > (rows := min(rows_per_rank(loader))):
+            raise TokenloomError(
+                f"{setting} is {parts}, and a step has only {rows} rows on each of {loader.world_size} ranks. The "
+                f"recipe's batch_size counts all the rows of an optimizer step: raise it, or lower {setting}."
+            )
+        self.loader, self.parts, self._done, self._averaged = loader, parts, done, averaged
+        self._served = Served.of(loader)
+        self.steps = None if self._served.count is None else done + self._served.count
+        """The trainer's count at the end of the run, if it has one."""
+
+    def stop_at(self, max_steps: int) -> None:
+        if self.steps is None:
+            self.steps = max_steps
+        elif max_steps > self.steps:
+            raise TokenloomError(
+                f"max_steps is {max_steps:,}, and the recipe gives {self.steps:,} steps, so the trainer would serve "
+                "them again. Raise steps or epochs in the recipe, or lower max_steps."
+            )
+
+    def __len__(self) -> int:
+        if self.steps is None:
+            raise TypeError("A run with steps: forever has no length.")
+        return self.steps * self.parts
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.loader.seek(self._served.first)
+        for batch in self.loader:
+            for micro in _micro_batches(batch, self.parts):
+                if self._averaged and holds_tokens(self.loader):
+                    micro["num_items_in_batch"] = max(1, batch.num_targets) / self.loader.world_size / self.parts
+                yield micro
+
+    def state(self, steps: int) -> dict[str, Any]:
+        """The loader's state when the trainer has taken this many steps."""
+        return self.loader._state_at(self._served.after(steps - self._done))
+
+    def ends_epoch(self, steps: int) -> bool:
+        """Whether the recipe starts another epoch when the trainer has taken this many steps."""
+        if self.steps is not None and steps >= self.steps:
+            return False
+        last, following = (self.loader._maker.epoch(self._served.step(steps - self._done + at)) for at in (-1, 0))
+        return last != following
+
+
+class EvaluationFeed:
+    """A whole split in micro-batches of at most `rows` rows.
+
+    Trainers report the plain mean of the losses of all batches and ranks. So every micro-batch has the same
+    `num_items_in_batch`, the mean of their targets, which makes that figure the loss per target of the split.
+    """
+
+    def __init__(self, loader: Loader, rows: int) -> None:
+        if loader._training:
+            raise TokenloomError('Evaluation needs a loader with a split other than "train". Pass split="validation".')
+        self.loader, self.parts = loader, -(-rows_per_rank(loader)[0] // rows)
+
+    def __len__(self) -> int:
+        return len(self.loader) * self.parts
+
+    def __iter__(self) -> Iterator[Batch]:
+        loader = self.loader
+        loader.seek(0)
+        items = sum(batch.num_targets for batch in loader) / len(self) / loader.world_size
+        for batch in loader:
+            for micro in _micro_batches(batch, self.parts):
+                if holds_tokens(loader):
+                    micro["num_items_in_batch"] = items
+                yield micro

@@ -1,0 +1,135 @@
+"""Tells whether a model keeps the documents of a packed row apart, by trying it on one."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tokenloom.adapters.feeds import holds_tokens
+from tokenloom.arrays import Array
+from tokenloom.batch.batch import Batch
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+
+_STEPS_SEARCHED = 64
+# Moving a document changes the order of sums, which costs a deep model in bfloat16 a few hundredths.
+_ROUNDING = 0.1
+
+
+def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: float = 1e-3) -> None:
+    """Raises unless the outputs for a packed document depend neither on the one before it nor on its place in the row.
+
+    `model` is called four times as `model(**batch.inputs)` on up to two of the loader's rows, and returns an array of
+    shape (rows, width, ...) or an object with `logits`. A torch module runs in eval mode and is left as it was.
+    `tolerance` is the change that counts as none, relative to the size of a position's outputs.
+    """
+    batch, row, middle, end = _packed(loader)
+    inputs = {name: _numpy(value) if hasattr(value, "shape") else value for name, value in batch.inputs.items()}
+    changed = inputs | {"input_ids": inputs["input_ids"].copy()}
+    ids = changed["input_ids"][row, :middle]
+    # One id throughout, since attention that averages over many would hide a change that averages out.
+    ids[:] = next((other for other in inputs["input_ids"][row] if other != ids[0]), ids[0] == 0)
+    with _evaluating(model):
+        plain, again, beside, moved = (
+            _run(model, given, batch["input_ids"])[row, :end]
+            for given in (inputs, inputs, changed, _swapped(inputs, row, middle, end))
+        )
+
+    if not _change(plain, again).max() <= tolerance:
+        raise TokenloomError("The model's outputs are not finite, or differ between calls. Turn off its dropout.")
+    if not _change(plain[:middle], beside[:middle]).max() > tolerance:
+        raise TokenloomError("The model's outputs do not follow its input_ids, so nothing can be told from them.")
+    if not (leak := _change(plain[middle:], beside[middle:]).max()) <= tolerance:
+        remedy = "Let a position attend only to those with the same segment_ids"
+        if "segment_ids" not in inputs:
+            remedy = "Pass it no attention_mask and no cache, or try another attn_implementation"
+        raise TokenloomError(
+            f"The model does not keep packed documents apart: changing one changed the outputs for the next by "
+            f"{leak:.2g} of their size. {remedy}. With layout: windows, each document has a row of its own."
+        )
+    if not (shift := _change(plain[middle:], moved[: end - middle]).mean()) <= max(_ROUNDING, tolerance):
+        raise TokenloomError(
+            f"The model's outputs for a packed document depend on its place in the row, by {shift:.2g} of their size. "
+            "Make it use position_ids. With layout: windows, each document has a row of its own."
+        )
+
+
+def _packed(loader: Loader) -> tuple[Batch, int, int, int]:
+    """A small batch, a row of it that starts with two documents, and where each of them ends."""
+    for step in range(min(_STEPS_SEARCHED, loader._steps) if holds_tokens(loader) else 0):
+        whole = loader[step]
+        # Two rows, because FlashAttention finds the documents by their positions only where there is just one.
+        for batch in whole.split(-(-len(whole.lengths) // 2)):
+            lengths = [batch.lengths.sum()] if "cu_seq_lens_q" in batch else batch.lengths
+            for row, length in enumerate(lengths):
+                edges = [*np.flatnonzero(_numpy(batch["position_ids"])[row, :length] == 0), length]
+                if len(edges) > 2:
+                    return batch, row, int(edges[1]), int(edges[2])
+    raise TokenloomError(
+        f"No row of the loader's first {_STEPS_SEARCHED} steps holds two isolated documents, so there is nothing to "
+        "check. Documents are kept apart with layout: pack or isolate: true."
+    )
+
+
+def _swapped(inputs: dict[str, Any], row: int, middle: int, end: int) -> dict[str, Any]:
+    """With the row's first two documents in each other's place."""
+    found = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+    for name in ("input_ids", "position_ids"):
+        found[name][row, :end] = np.roll(inputs[name][row, :end], -middle)
+    if "segment_ids" in found:
+        found["segment_ids"][row, :end] = np.repeat([1, 2], [end - middle, middle])
+    for name in {"cu_seq_lens_q", "cu_seq_lens_k"} & found.keys():
+        found[name][1] = end - middle
+    return found
+
+
+def _run(model: Any, inputs: dict[str, Any], like: Any) -> Any:
+    if not isinstance(like, np.ndarray):
+        import torch
+
+        device = next(model.parameters(), like).device if isinstance(model, torch.nn.Module) else like.device
+        inputs = {
+            name: torch.tensor(value, device=device) if isinstance(value, np.ndarray) else value
+            for name, value in inputs.items()
+        }
+    output = model(**inputs)
+    output = getattr(output, "logits", output)
+    if tuple(getattr(output, "shape", ())[:2]) != tuple(like.shape):
+        raise TokenloomError(
+            f"The model should return an array that starts with the shape {tuple(like.shape)}, or an object with such "
+            f"logits (got {getattr(output, 'shape', type(output).__name__)}). Wrap it in a function that does."
+        )
+    return output
+
+
+def _numpy(values: Any) -> Array:
+    if hasattr(values, "detach"):
+        values = (values.float() if values.is_floating_point() else values).detach().cpu()
+    return np.asarray(values)
+
+
+def _change(one: Any, other: Any) -> Array:
+    """For each position, the distance between its two outputs over their spread."""
+    one, other = (_numpy(values).astype(np.float32, copy=False).reshape(len(values), -1) for values in (one, other))
+    # Logits may share a large offset, which says nothing.
+    size = one.std(axis=1) if one.shape[1] > 1 else np.abs(one[:, 0])
+    return np.sqrt(np.square(one - other).mean(axis=1)) / np.maximum(size, 1e-30)
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    torch = sys.modules.get("torch")
+    if torch is None:
+        yield
+        return
+    modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
+    try:
+        if modes:
+            model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

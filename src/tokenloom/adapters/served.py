@@ -1,0 +1,31 @@
+"""Numbers the steps that a loader has yet to serve, as trainers and samplers count: from 0, without gaps."""
+
+import bisect
+from dataclasses import dataclass
+
+from tokenloom.loader import Loader
+from tokenloom.order.run import FOREVER
+
+
+@dataclass(frozen=True)
+class Served:
+    first: int
+    skipped: tuple[int, ...]
+    count: int | None
+    """None for a run without an end."""
+
+    @classmethod
+    def of(cls, loader: Loader) -> "Served":
+        """A training run from where it stands, any other split from its start."""
+        first = loader.step if loader._training else 0
+        skipped = tuple(sorted(step for step in loader._skipped if first <= step < loader._steps))
+        return cls(first, skipped, None if loader._steps == FOREVER else loader._steps - first - len(skipped))
+
+    def step(self, number: int) -> int:
+        # Skipped step i has skipped[i] - first - i served steps before it.
+        gaps = bisect.bisect_right(range(len(self.skipped)), number, key=lambda i: self.skipped[i] - self.first - i)
+        return self.first + number + gaps
+
+    def after(self, count: int) -> int:
+        """Where the loader stands once it has served this many."""
+        return self.step(count - 1) + 1 if count else self.first

@@ -1,0 +1,198 @@
+"""Makes transformers' Trainer, or a subclass such as TRL's SFTTrainer, take loaders as its datasets."""
+
+import functools
+import inspect
+import json
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from tokenloom.adapters import trainer_checks as checks
+from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
+from tokenloom.batch.batch import Batch
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+
+T = TypeVar("T", bound=type)
+# In trainer_state.json, so that the place in the data is written together with the count of steps.
+_KEY = "tokenloom"
+
+
+def with_loader(trainer_class: T) -> T:
+    """A subclass whose `train_dataset` is a Loader, and whose `eval_dataset` may be one or a dict of them.
+
+    One step of the loader is one optimizer step, and its whole run is one epoch of the trainer.
+    """
+    if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
+        raise TokenloomError(f"with_loader takes transformers.Trainer or a subclass of it (got {trainer_class!r:.80}).")
+    base: Any = trainer_class
+    return trainer_class if issubclass(base, _WithLoader) else cast(T, _subclass(base))
+
+
+@functools.cache
+def _subclass(base: type) -> type:
+    return type(base.__name__, (_WithLoader, base), {"_base": base})
+
+
+class _Progress(TrainerCallback):  # type: ignore[misc]
+    feed: TrainingFeed | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self.feed is not None:
+            state.stateful_callbacks[_KEY] = self.feed.state(state.global_step)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self.feed is None:
+            return
+        state.stateful_callbacks[_KEY] = self.feed.state(state.global_step)
+        strategies = {"log": args.logging_strategy, "evaluate": args.eval_strategy, "save": args.save_strategy}
+        if "epoch" in strategies.values() and self.feed.ends_epoch(state.global_step):
+            for action, strategy in strategies.items():
+                if strategy == "epoch":
+                    setattr(control, f"should_{action}", True)
+
+
+class _WithLoader(Trainer):  # type: ignore[misc]
+    """Comes before the user's class in the order of methods, and leaves other datasets to it."""
+
+    _base: Any
+
+    def __init__(self, *positional: Any, **named: Any) -> None:
+        parameters = list(inspect.signature(self._base.__init__).parameters.values())[1:]
+        names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        given = dict(zip(names, positional, strict=False)) | named
+        loader = given.get("train_dataset")
+        if isinstance(loader, Loader):
+            checks.nothing_shapes_data(given)
+            if hasattr(self._base, "_prepare_dataset"):  # TRL takes only a datasets.Dataset, and looks at one row
+                import datasets
+
+                self._stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+                positional = tuple(self._stand_in if value is loader else value for value in positional)
+                named = {name: self._stand_in if value is loader else value for name, value in named.items()}
+        super().__init__(*positional, **named)
+        if isinstance(loader, Loader):
+            self.train_dataset = loader
+        self._progress = _Progress()
+        self.add_callback(self._progress)
+
+    def _prepare_dataset(self, dataset: Any, *positional: Any, **named: Any) -> Any:
+        if isinstance(dataset, Loader) or dataset is getattr(self, "_stand_in", None):
+            return dataset
+        return super()._prepare_dataset(dataset, *positional, **named)
+
+    def _reject_skip_prepare_without_labels(self, datasets: dict[str, Any], data_collator: Any) -> None:
+        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
+        super()._reject_skip_prepare_without_labels(others, data_collator)
+
+    def train(self, resume_from_checkpoint: Any = None, *positional: Any, **named: Any) -> Any:
+        loader, self._progress.feed = self.train_dataset, None
+        if not isinstance(loader, Loader):
+            return super().train(resume_from_checkpoint, *positional, **named)
+        checks.fits_training(self, loader)
+        # A search over hyperparameters, or a second call, trains from the same place as the first.
+        start, sought, done = loader.step, loader._resumed, 0
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        try:
+            if checkpoint:
+                done = _restore(loader, Path(checkpoint), self.args.ignore_data_skip)
+            self._progress.feed = self._feed(loader, done)
+            return super().train(resume_from_checkpoint, *positional, **named)
+        finally:
+            self._progress.feed = None
+            loader.seek(start)
+            loader._resumed = sought
+
+    def _feed(self, loader: Loader, done: int) -> TrainingFeed:
+        args = self.args
+        feed = TrainingFeed(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps", done)
+        if args.max_steps > 0:
+            feed.stop_at(args.max_steps)
+        elif args.num_train_epochs != 1:
+            raise TokenloomError(
+                f"num_train_epochs is {args.num_train_epochs:g}, but the recipe decides how long the run is. Set "
+                "num_train_epochs=1, and epochs or steps in the recipe."
+            )
+        return feed
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, Loader):
+            return super().get_train_dataloader()
+        return self._feed(self.train_dataset, 0) if self._progress.feed is None else self._progress.feed
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(dataloader, TrainingFeed):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _load_callback_state(self) -> None:
+        self.state.stateful_callbacks.pop(_KEY, None)  # or it is reported as a callback that has gone missing
+        super()._load_callback_state()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        return self._evaluation(chosen) if isinstance(chosen, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, Loader):
+            return self._evaluation(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def _evaluation(self, loader: Loader) -> EvaluationFeed:
+        checks.fits_evaluation(self, loader)
+        return EvaluationFeed(loader, self.args.per_device_eval_batch_size)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if isinstance(inputs, Batch):
+            inputs = dict(inputs)
+            items = inputs.pop("num_items_in_batch")
+            # The trainer divides by the count over all ranks, and then multiplies by their number.
+            num_items_in_batch = torch.tensor(items * checks.data_parallel_size(self), device=self.args.device)
+        return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
+
+    def num_examples(self, dataloader: Any) -> int:
+        if not isinstance(dataloader, TrainingFeed | EvaluationFeed):
+            return super().num_examples(dataloader)
+        loader = dataloader.loader
+        steps = len(dataloader) // dataloader.parts
+        return steps * rows_per_rank(loader)[0] * loader.world_size
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        if not isinstance(loader := self.train_dataset, Loader):
+            return super().get_total_train_batch_size(args)
+        return rows_per_rank(loader)[0] * loader.world_size
+
+
+def _restore(loader: Loader, checkpoint: Path, ignore_data_skip: bool) -> int:
+    """Moves the loader to where the checkpoint was taken, and returns the trainer's steps until then."""
+    path = checkpoint / "trainer_state.json"
+    try:
+        saved = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise TokenloomError(f"{path}: cannot be read ({error}). Resume from a whole checkpoint.") from None
+    state = (saved.get("stateful_callbacks") or {}).get(_KEY)
+    own_place = "To go on from a step of your choice, call loader.seek(step) and set ignore_data_skip=True."
+    if ignore_data_skip:
+        if not loader._resumed:
+            raise TokenloomError(
+                "ignore_data_skip would serve the run's first batches again, and resuming without it reads none of "
+                f"them. Turn it off. {own_place}"
+            )
+    elif state is None:
+        raise TokenloomError(
+            f"{path}: this checkpoint was made without a loader, so it has no place in one. {own_place}"
+        )
+    else:
+        try:
+            loader.load_state_dict(state)
+        except TokenloomError as error:
+            raise TokenloomError(f"{path}: {error} A trainer also needs ignore_data_skip=True for that.") from None
+    return int(saved["global_step"])

@@ -1,0 +1,84 @@
+"""Refuses the settings with which a Trainer would lose, double or misweigh a loader's targets without a word."""
+
+from typing import Any
+
+from tokenloom.adapters.feeds import holds_tokens, rows_per_rank
+from tokenloom.errors import TokenloomError
+from tokenloom.loader import Loader
+
+# What TRL and the Trainer would do to a dataset, and the recipe's key for the same.
+_SHAPING = {
+    "data_collator": "layout",
+    "formatting_func": "fields",
+    "packing": "layout: pack",
+    "padding_free": 'format="flat"',
+    "assistant_only_loss": "loss: assistant",
+    "completion_only_loss": "loss: last",
+    "chat_template_path": "template",
+}
+# A value that was left alone cannot be told from one that was set to the default.
+_DEFAULT_BATCH_SIZE = 8
+
+
+def nothing_shapes_data(given: dict[str, Any]) -> None:
+    """`given` are the arguments of the trainer's constructor."""
+    for name, instead in _SHAPING.items():
+        if given.get(name) or getattr(given.get("args"), name, None):
+            raise TokenloomError(f"{name} has no effect on a loader's batches. Remove it; the loader has {instead}.")
+
+
+def data_parallel_size(trainer: Any) -> int:
+    return int(trainer.args.world_size // trainer.get_tp_size() // trainer.get_cp_size())
+
+
+def fits_training(trainer: Any, loader: Loader) -> None:
+    _fits(trainer, loader)
+    args, rows = trainer.args, rows_per_rank(loader)[0]
+    size, parts = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    if args.auto_find_batch_size:
+        raise TokenloomError(
+            "auto_find_batch_size cannot change a recipe's batches. Raise gradient_accumulation_steps."
+        )
+    if size not in (_DEFAULT_BATCH_SIZE, -(-rows // parts)):
+        raise TokenloomError(
+            f"per_device_train_batch_size is {size}, but the recipe's batch_size gives each rank {rows} rows a step, "
+            f"in {parts} micro-batches. Remove it, or set batch_size: {size * parts * loader.world_size}."
+        )
+
+
+def fits_evaluation(trainer: Any, loader: Loader) -> None:
+    _fits(trainer, loader)
+    if trainer.args.batch_eval_metrics:
+        raise TokenloomError("batch_eval_metrics finds the last batch only in a DataLoader. Turn it off.")
+
+
+def _fits(trainer: Any, loader: Loader) -> None:
+    args, size = trainer.args, data_parallel_size(trainer)
+    if not holds_tokens(loader):
+        raise TokenloomError("A Trainer takes rows of text or chat. For pairs and choices, write the loop yourself.")
+    if loader._arguments["format"] == "shifted" or loader._arguments["tensors"] == "numpy":
+        raise TokenloomError('A Trainer needs a loader with format="hf" or "flat", and torch tensors.')
+    if trainer.get_sp_size() > 1:
+        raise TokenloomError("DeepSpeed's sequence parallelism divides a DataLoader, and cannot take a loader.")
+    if loader.world_size != size or (size == args.world_size and loader.rank != args.process_index):
+        raise TokenloomError(
+            f"The loader is rank {loader.rank} of {loader.world_size}, and this is process {args.process_index} of a "
+            f"trainer with {size} data-parallel ranks, so rows would be doubled or lost. Make the loader after the "
+            "TrainingArguments, or pass it the data-parallel rank and world_size."
+        )
+    if size > 1 and not args.average_tokens_across_devices:
+        raise TokenloomError(
+            "Without average_tokens_across_devices, a target's weight depends on the rank that it falls to. Turn it on."
+        )
+    if args.label_smoothing_factor or trainer.compute_loss_func is not None:
+        name = "label_smoothing_factor" if args.label_smoothing_factor else "compute_loss_func"
+        raise TokenloomError(
+            f'{name} is given only "labels", which lack the last target of each full row. Override compute_loss '
+            'instead, and take the loss on inputs["shift_labels"].'
+        )
+    if not trainer.model_accepts_loss_kwargs:
+        raise TokenloomError(
+            f"{type(trainer.model).__name__} does not take num_items_in_batch, so micro-batches would be misweighed "
+            "and an empty one would give NaN. Override compute_loss to divide the summed loss on shift_labels by it, "
+            "and set trainer.model_accepts_loss_kwargs = True."
+        )
