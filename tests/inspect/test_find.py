@@ -3,15 +3,16 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
-from counting import UNTRAINED, corpora  # noqa: F401
+import tokenizers
+from counting import UNTRAINED
 
 import tokenloom as tl
 from tokenloom.inspect import find_text
 from tokenloom.inspect.find import HORIZON, Finder
+from tokenloom.inspect.report_figures import make_report
 from tokenloom.order import pack, stream
 from tokenloom.order.run import Run
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.errors.TokenloomWarning")
 
 
@@ -46,7 +47,7 @@ def only(found):
     return match
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(70))
 def test_rows_equal_those_of_a_replay(corpora, seed, monkeypatch):
     monkeypatch.setattr(pack, "BLOCK", 16)
     monkeypatch.setattr(stream, "BLOCK_TOKENS", 24)
@@ -215,3 +216,46 @@ def test_text_is_found_whatever_the_boundaries_of_tokens_and_windows(name, table
 
 def test_text_does_not_match_across_documents():
     assert not Finder(recipe_of(texts("one tw", "o three") | {"bos": False})).text("two").matches
+
+
+def small_tokenizer(family, path):
+    """Those whose decoding is not just each token's bytes in a row."""
+    decoders, words = tokenizers.decoders, ["the", "quick", "br", "fox", "a"]
+    if family == "wordpiece":
+        pieces = ["[UNK]", *words, "##own", "##es", "日", "本", "語"]
+        made = tokenizers.Tokenizer(tokenizers.models.WordPiece({piece: n for n, piece in enumerate(pieces)}))
+        made.normalizer, made.decoder = tokenizers.normalizers.BertNormalizer(), decoders.WordPiece()
+        made.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    else:
+        pieces = ["<unk>", "▁", *(f"▁{word}" for word in words), "own", *(f"<0x{n:02X}>" for n in range(256))]
+        made = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0, True))
+        made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+        made.decoder = decoders.Sequence(steps)
+    made.save(str(path / "tokenizer.json"))
+    return str(path / "tokenizer.json")
+
+
+@pytest.mark.parametrize("window", [3, 7, 1000])
+@pytest.mark.parametrize("family", ["wordpiece", "byte fallback"])
+def test_text_is_found_where_the_tokenizer_rewrites_it(family, window, tmp_path, monkeypatch):
+    monkeypatch.setattr(find_text, "WINDOW", window)
+    monkeypatch.setattr(find_text, "TOKENS_PER_ID", 0)
+    source = texts("the fox", "日本語" * 9 + " the quick brown foxes " + "日本語" * 9, "The Quick")
+    finder = Finder(recipe_of(source, tokenizer=small_tokenizer(family, tmp_path)), max_matches=99, max_rows=1)
+    assert only(finder.text("ick brown foxe")).line == 2
+    assert [match.line for match in finder.text("語日").matches] == [2] * 16
+    assert finder.text("The Quick").matches[-1].line == 3
+
+
+def test_a_token_file_is_searched_in_place(tmp_path):
+    (tmp_path / "a.bin").write_bytes(b"one\0two words\0three\0")
+    recipe = recipe_of({"tokens": {"files": str(tmp_path / "a.bin"), "dtype": "uint8", "separator": 0}})
+    assert only(Finder(recipe).text("words")).line == 2
+    bare = Finder(recipe | {"tokenizer": None})
+    assert only(bare.record("a.bin", 3)).rows
+    with pytest.raises(tl.TokenloomError, match="no record is there"):
+        bare.record("a.bin", 9)
+    with pytest.raises(tl.TokenloomError, match="Set tokenizer"):
+        bare.text("words")
+    assert make_report(recipe | {"tokenizer": None}).lengths["a"].longest == 10

@@ -33,7 +33,7 @@ class Match:
     split: str | None = None
     document: int | None = None
     tokens: tuple[int, int] | None = None
-    """Start and stop, within the document, of the tokens that were traced."""
+    """Start and stop, within the document, of the tokens that were traced. A row of choices has none."""
     context: tuple[str, str, str] | None = None
     """The text before an occurrence, itself, and the text after it."""
     left_out: LeftOut | None = None
@@ -109,6 +109,8 @@ class Finder:
             raise TokenloomError("The text to find is empty or is not valid Unicode. Give some of a record's text.")
         if not self._records or self._members.vocabulary is None:
             return self._found(iter(()))
+        if not self._members.vocabulary.has_tokenizer:
+            raise TokenloomError("Finding text needs a tokenizer, and this recipe has none. Set tokenizer.")
         tokenizer = self._members.vocabulary.load()
         searcher = Searcher(tokenizer, progress)
 
@@ -153,6 +155,8 @@ class Finder:
             return otherwise() if first is None else itertools.chain([first], matches)
 
         def from_raw_file() -> Iterator[Match]:
+            if records.source.tokens is not None:
+                return iter(())
             if (job := self._members._sources.job(name)) is None:
                 why = "No record of the store starts on this line, and without the raw file there is no telling why."
                 return iter([replace(blank, left_out=LeftOut("not_stored", why))])
@@ -183,7 +187,7 @@ class Finder:
         start, stop = tokens or (0, length)
         is_target = start > 0 and np.diff(member.lookup.trained(begin + start + np.arange(2)))[0] > 0
         wanted = Wanted(source, begin + start, begin + stop, begin + start - int(is_target))
-        match = replace(match, tokens=(start, stop))
+        match = replace(match, tokens=None if members.kind == "choices" else (start, stop))
         held = member.layout.rows_holding(0, wanted.first_input, wanted.stop)
         if held is None:
             why = "layout: random draws its rows with replacement, so it has no inverse. Any step may have it."
