@@ -29,7 +29,9 @@ def is_url(text: object) -> bool:
 
 def shown(url: str) -> str:
     """Without a password or a query, either of which may be a secret."""
-    return re.sub(r"(?<=://)[^/@]*:[^/@]*@", "", url.partition("?")[0] if url.startswith("http") else url)
+    if url.lower().startswith("http"):
+        return re.sub(r"^(\w+://)[^/]*@", r"\1", re.split(r"[?#]", url)[0])
+    return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?[\w-]+=.*", "", url)  # here a lone ? belongs to a glob
 
 
 def patience() -> float:
@@ -54,6 +56,9 @@ def filesystem(url: str) -> tuple[Any, str]:
         limits = {"connect_timeout": wait, "read_timeout": wait, "retries": {"total_max_attempts": 1}}
         own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
         options = {"config_kwargs": limits | {"max_pool_connections": 32} | own, "use_listings_cache": False}
+    elif protocol in ("http", "https"):
+        own = fsspec.config.conf.get(protocol, {}).get("client_kwargs", {})
+        options = {"client_kwargs": {"trust_env": True, "requote_redirect_url": False} | own}
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
@@ -85,16 +90,18 @@ def retried(url: str, attempt: Callable[[], T]) -> T:
             # For HTTP, fsspec also reports a server that cannot be reached as a file that is not there.
             if isinstance(error, FileNotFoundError) and (status in (404, 410) or not _is_outage(error, status)):
                 raise
-            cause = re.sub(r"\?\S+", "", str(error.__cause__ or error).splitlines()[0] if str(error) else "")
+            cause = re.sub(
+                r"\?\S+|(?<=://)[^/\s]*@", "", str(error.__cause__ or error).splitlines()[0] if str(error) else ""
+            )
             cause = cause[:200] or type(error).__name__
             if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
-                raise Unreachable(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from error
+                raise Unreachable(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from None
             tries += 1
             if tries > 1 and time.monotonic() + pause > deadline:
                 raise Unreachable(
                     f"{shown(url)}: still failing after {tries} tries ({cause}). Check the server and the network, "
                     "then run again or resume. TOKENLOOM_PATIENCE sets how many seconds to keep trying."
-                ) from error
+                ) from None  # the client's own message may hold the whole URL
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # so that ranks do not all come back at once
         pause = min(2 * pause, 8)
 

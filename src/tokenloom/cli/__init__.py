@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ["prepare", "plan", "show", "find", "verify", "cache"]
+COMMANDS = ["prepare", "plan", "show", "find", "report", "verify", "export", "cache"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     import typer
 
     from tokenloom.cli.failures import reported
+    from tokenloom.cli.prepare import with_ray_address
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name in COMMANDS:
         app.command(name)(reported(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
     try:
-        app(None if arguments is None else list(arguments), prog_name="tokenloom")
+        app(with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="tokenloom")
     except SystemExit as end:
         return int(end.code or 0)
     return 0

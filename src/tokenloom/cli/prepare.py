@@ -1,8 +1,10 @@
 """`tokenloom prepare`: fills the cache, and says what each source gave."""
 
+import contextlib
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from tokenloom.store.remote import Place
     from tokenloom.store.store import Folder
 
+_RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:[0-9]+")
 _ALWAYS_COUNTED = ("records", "filtered", "skipped", "dropped", "duplicates")
 
 
@@ -29,17 +32,64 @@ def prepare(
     check: Annotated[bool, typer.Option("--check", help="Do no work: say hit or miss. Exits 1 on a miss.")] = False,
     left_out: Annotated[bool, typer.Option("--left-out", help="List skipped, dropped and changed records.")] = False,
     out: Annotated[str | None, typer.Option(metavar="DIR", help="Also write a store, here or at a URL.")] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="[ADDRESS]", help="Tokenize on Ray: HOST:PORT, auto, or a new local one.")
+    ] = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Build only this share of the shards.")] = None,
     as_json: Json = False,
 ) -> int:
     """Tokenize what the cache lacks."""
     from tokenloom.preparing.sources import Sources
 
-    sources = Sources(recipe)
+    if part is not None and (check or out or left_out):
+        raise TokenloomError("--part makes no store, so --check, --out and --left-out go with the last `prepare`.")
     if check:
         if out or left_out:
             raise TokenloomError("--check does no work, so it goes with neither --out nor --left-out. Keep one.")
-        return _check(sources, as_json)
-    targets = _targets(sources, out)
+        return _check(Sources(recipe), as_json)
+    with contextlib.ExitStack() as stack:
+        if ray is None:
+            sources = Sources(recipe)
+        else:
+            from tokenloom.preparing.ray_driver import OnRay
+
+            sources = Sources(recipe, stack.enter_context(OnRay(ray or "local")))
+        return _whole(sources, out, left_out, as_json) if part is None else _part(sources, part, as_json)
+
+
+def with_ray_address(arguments: Sequence[str]) -> list[str]:
+    """Gives a bare --ray its value, since typer has no option whose value may be left out."""
+    following = [*arguments[1:], ""]
+    return [
+        "--ray=local" if argument == "--ray" and not _RAY_ADDRESS.fullmatch(following[place]) else argument
+        for place, argument in enumerate(arguments)
+    ]
+
+
+def _part(sources: "Sources", text: str, as_json: bool) -> int:
+    from tokenloom.preparing.parts import Part
+    from tokenloom.store.publish import published
+
+    part, results = Part.parse(text), dict[str, dict[str, Any]]()
+    for name in sources.stored():
+        job = sources.job(name)
+        if job is None or published(job.path):
+            results[name], line = {"status": "hit", "shards_built": 0}, "hit"
+        else:
+            mine, tasks, built = sources.build_part(job, part)
+            results[name] = {"status": "part", "tasks": mine, "all_tasks": tasks, "shards_built": built}
+            line = f"part {part} is done: {mine:,} of {count(tasks, 'task')}, {count(built, 'new shard')}"
+        if not as_json:
+            say(f"{name}: {line}")
+    if as_json:
+        say_json({"cache": sources.cache.shared, "part": str(part), "sources": results})
+    elif any(result["status"] == "part" for result in results.values()):
+        say("Once every part is done, run the same command without --part.")
+    return 0
+
+
+def _whole(sources: "Sources", out: str | None, left_out: bool, as_json: bool) -> int:
+    recipe, targets = sources.recipe, _targets(sources, out)
     results: dict[str, dict[str, Any]] = {}
     for name, source in recipe.ordered():
         if source.synthetic is not None:
@@ -89,7 +139,7 @@ def _prepare(sources: "Sources", name: str, target: "Place | None", quiet: bool)
     opened = sources.open(name, quiet=quiet)
     seconds, folder, manifest = time.perf_counter() - began, opened.folder, opened.folder.manifest
     splits = {
-        split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}
+        split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token or None}
         for split, store in folder.stores().items()
     }
     # Where shards were reused, the time belongs to an unknown part of the text.
@@ -120,11 +170,13 @@ def _prepare(sources: "Sources", name: str, target: "Place | None", quiet: bool)
 def _print(name: str, result: dict[str, Any]) -> None:
     rate = ""
     if result["bytes_per_second"] is not None:
-        rate = f" ({size(result['bytes_per_second'])}/s, {result['tokens_per_second']:,.0f} tokens/s)"
+        text = f"{size(result['bytes_per_second'])}/s, " if result["bytes_per_second"] else ""
+        rate = f" ({text}{result['tokens_per_second']:,.0f} tokens/s)"
     say(f"{name}: {result['status']} in {result['seconds']:.2f} s{rate}")
     rows = [
-        [split, f"{found['documents']:,}", f"{found['tokens']:,}", f"{found['bytes_per_token']:.2f}"]
+        [split, f"{found['documents']:,}", f"{found['tokens']:,}", f"{ratio:.2f}" if ratio else "-"]
         for split, found in result["splits"].items()
+        for ratio in [found["bytes_per_token"]]
     ]
     say_table([["split", "documents", "tokens", "bytes/token"], *rows], "<>>>", "  ")
     say("  " + ", ".join(f"{number:,} {what.replace('_', ' ')}" for what, number in result["counts"].items()))
@@ -140,8 +192,8 @@ def _print(name: str, result: dict[str, Any]) -> None:
 def _check(sources: "Sources", as_json: bool) -> int:
     from tokenloom.preparing.changes import changes
     from tokenloom.store.manifest import read_manifest
-    from tokenloom.tables.source import NotEncoded
     from tokenloom.store.publish import published
+    from tokenloom.tables.source import NotEncoded
 
     results: dict[str, dict[str, Any]] = {}
     for name in sources.stored():

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.memo import check_unchanged
 from tokenloom.preparing.progress import Progress
-from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.tasks import Task, unfinished
 from tokenloom.preparing.work import Result, Work
 from tokenloom.preparing.workers import Workers
 from tokenloom.store.publish import publish, published
@@ -39,25 +40,43 @@ class _Stopped(Exception):
     """Another task failed, or the user interrupted."""
 
 
-class Builder:
-    def __init__(self, job: Job) -> None:
-        self._job, self._stop = job, threading.Event()
-        self._work = Work(job.encoder, job.definition, job.source.where)
-        self.engines: set[str] = set()
-        self.built = 0
-        """Shards that this process wrote."""
+@dataclass(frozen=True)
+class Built:
+    shards: int
+    """Those that this run wrote."""
+    engines: set[str]
 
-    def run(self, tasks: list[Task]) -> None:
+
+class Meter(Protocol):
+    def advance(self, size: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def measure(tasks: list[Task]) -> tuple[int, int]:
+    """The bytes in their files, and their records in memory."""
+    in_memory = [item for task in tasks for item in task.inputs if not (item.file or item.cut)]
+    return sum(task.size for task in tasks), sum(read.count_records(item.records) for item in in_memory)
+
+
+class Builder:
+    def __init__(
+        self, job: Job, work: Work | None = None, cores: int | None = None, meter: Meter | None = None
+    ) -> None:
+        """With `work`, it looks at no inputs but those of its tasks."""
+        self._job, self._cores, self._meter, self._stop = job, cores, meter, threading.Event()
+        self._work = work or Work(job.encoder, job.definition, job.source.where)
+        self._engines: set[str] = set()
+        self._built = 0
+
+    def run(self, tasks: list[Task]) -> Built:
         """Returns once every task is done, by this process or by another."""
-        missing = list({task.key: task for task in reversed(tasks) if not task.is_done(self._job.cache)}.values())[::-1]
-        if not missing:
-            return
-        size = sum(task.size for task in missing)
-        in_memory = [item for task in missing for item in task.inputs if not (item.file or item.cut)]
-        records = sum(read.count_records(item.records) for item in in_memory)
+        if not (missing := unfinished(tasks, self._job.cache)):
+            return Built(0, set())
+        size, records = measure(missing)
         with (
-            contextlib.closing(Workers(self._work, size + 1024 * records)) as self._workers,
-            contextlib.closing(Progress(self._job.name, size or records, bool(size))) as self._progress,
+            contextlib.closing(Workers(self._work, size + 1024 * records, self._cores)) as self._workers,
+            contextlib.closing(self._meter or Progress(self._job.name, size or records, bool(size))) as self._progress,
         ):
             drivers = min(len(missing), max(2, self._workers.count // 2))
             self._ahead = max(2, (self._workers.count + 2) // drivers)
@@ -69,6 +88,7 @@ class Builder:
                         missing = [task for task, future in zip(missing, futures, strict=True) if not future.result()]
                 finally:
                     self._stop.set()
+        return Built(self._built, self._engines)
 
     def _attempt(self, task: Task, wait: bool) -> bool:
         try:
@@ -76,6 +96,7 @@ class Builder:
                 with self._job.cache.lock(task.key, wait=False) as held:
                     if held:
                         self._build(task)
+                        _release(task)
                 if held or not wait:
                     return held
                 self._stop.wait(0.1)
@@ -111,7 +132,7 @@ class Builder:
                     writer.finish(blocks, lines, last=upcoming is None)
                     _check_unchanged(task)
                     publish(folder, cache.shard(task.shard_name(number)))
-                self.built += 1
+                self._built += 1
                 # After a repair, the shards beyond the one that was withdrawn are still there.
                 if upcoming is None or (published(cache.shard(task.shard_name(number + 1))) and task.is_done(cache)):
                     return
@@ -119,7 +140,7 @@ class Builder:
     def _start(self, writer: ShardWriter) -> None:
         """Even a shard without documents has all the arrays of its kind."""
         none, tokens = np.zeros(0, np.int64), np.zeros(0, id_type(load(self._job.definition).vocab_size))
-        runs = np.zeros((0, 2), np.int64) if self._job.encoder.masked else None
+        runs = np.zeros((0, 2), np.int64) if self._work.encoder.masked else None
         writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
 
     def _blocks(self, task: Task) -> Iterator[tuple[int, read.Block, int | None]]:
@@ -173,7 +194,13 @@ class Builder:
         writer.leave_out(place, changed, "changed")
         writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
         writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
-        self.engines.add(result.engine or load(self._job.definition).engine)
+        self._engines.add(result.engine or load(self._job.definition).engine)
+
+
+def _release(task: Task) -> None:
+    for item in task.inputs:
+        if item.file and item.file.remote and not item.file.remote.refused_range:  # or other portions need the copy
+            item.file.remote.release()
 
 
 def _check_unchanged(task: Task) -> None:

@@ -66,7 +66,7 @@ def find_inputs(source: Source, base: Path, reader: Reader, memo: Memo) -> dict[
     """The inputs of each split, with `train` first."""
     if source.files is not None:
         found = {
-            split: [Input(file.name, file, signature=signature(file)) for file in files]
+            split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
             for split, files in read.find_files(source.files, base, reader.options).items()
         }
     else:
@@ -100,6 +100,8 @@ def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
 
 def _identified(item: Input, reader: Reader, memo: Memo) -> Input:
     file = item.file
+    if file and file.remote:
+        return replace(item, content=f"{read.format_of(file, reader.options)}:{file.remote.identify()}")
     if file is None or item.signature is None:
         return replace(item, content=read.memory_digest(item.records))
     content = memo.recall(file, item.signature, "content", lambda: _hash_file(file))
@@ -124,10 +126,14 @@ def _limited(items: list[Input], source: Source, reader: Reader, memo: Memo) -> 
         def scan(item: Input = item, most: int = remaining) -> tuple[int, int, int, str]:
             return _scan(item, source, reader, most)
 
-        if item.file is None or item.signature is None:
+        question = digest(repr(reader), repr(source.where), remaining)
+        if item.file and item.file.remote:
+            whole = _identified(item, reader, memo).content
+            count, blocks, records, content = memo.recall_shared(whole, question, scan)
+            content = f"{read.format_of(item.file, reader.options)}:{content}"
+        elif item.file is None or item.signature is None:
             count, blocks, records, content = scan()
         else:
-            question = digest(repr(reader), repr(source.where), remaining)
             count, blocks, records, content = memo.recall(item.file, item.signature, question, scan)
             content = f"{read.format_of(item.file, reader.options)}:{content}"
         remaining -= count

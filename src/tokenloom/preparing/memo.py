@@ -1,5 +1,6 @@
 """Remembers what was learned by reading a file, for as long as its inode, size, mtime and ctime stay the same."""
 
+import contextlib
 import os
 import threading
 import time
@@ -16,6 +17,7 @@ from tokenloom.store.cache import Cache
 from tokenloom.store.publish import write_note
 
 Signature = tuple[int, int, int, int]
+Scan = tuple[int, int, int, str]
 Entries = dict[str, tuple[Signature, dict[str, Any]]]
 # Clocks of file systems tick as slowly as this. A file changed within the last tick could change again unseen.
 SETTLED_NS = 2_000_000_000
@@ -31,7 +33,11 @@ def signature(file: InputFile) -> Signature:
 
 def check_unchanged(file: InputFile, before: Signature) -> None:
     if signature(file) != before or before[1] != file.size:
-        raise TokenloomError(f"{file.name}: changed while it was read. Run again once nothing writes to it.")
+        raise changed(file)
+
+
+def changed(file: InputFile) -> TokenloomError:
+    return TokenloomError(f"{file.name}: changed while it was read. Run again once nothing writes to it.")
 
 
 class Memo:
@@ -65,6 +71,20 @@ class Memo:
                 self._folders[folder][name] = now, answers
                 self._changed.add(folder)
         return answers[question]
+
+    def recall_shared(self, content: str, question: str, answer: Callable[[], Scan]) -> Scan:
+        """For a remote input, which no machine that shares the cache should download to learn this again."""
+        place = self._cache.shared / "scans" / f"{digest(content, question)}.json"
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(place.read_bytes(), type=Scan)
+        found = answer()
+        if isinstance(place, Path):
+            write_note(place, msgspec.json.encode(found))
+            return found
+        with contextlib.suppress(OSError, TokenloomError), self._cache.scratch("scan") as folder:
+            (folder / place.name).write_bytes(msgspec.json.encode(found))
+            place.upload(folder / place.name)
+        return found
 
     def save(self) -> None:
         for folder in self._changed:

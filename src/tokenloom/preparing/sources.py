@@ -5,7 +5,7 @@ import itertools
 import os
 import shlex
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from tokenloom.encode.fingerprint import in_use
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
+from tokenloom.preparing.token_job import TokenJob
 from tokenloom.preparing.tokenizers import stored_tokenizer
 from tokenloom.recipe import Recipe, RecipeLike, Source, load_recipe
 from tokenloom.store.cache import Cache
@@ -24,6 +25,9 @@ from tokenloom.tokenizer import Definition, define
 from tokenloom.urls import is_url
 
 if TYPE_CHECKING:
+    from tokenloom.preparing.build import Built
+    from tokenloom.preparing.parts import Part
+    from tokenloom.preparing.tasks import Task
     from tokenloom.tables.frozen import FrozenEncoder
     from tokenloom.tables.source import Tables
 
@@ -62,8 +66,9 @@ def without_records(recipe: Recipe, folders: dict[str, Folder]) -> Recipe:
 
 
 class Sources:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, run: "Callable[[Job, list[Task]], Built] | None" = None) -> None:
+        """`run` builds shards somewhere else than on this machine."""
+        self.recipe, self._run = recipe, run or _run_here
         self.cache = Cache.at(recipe.cache_dir, recipe._base, recipe.download_bytes)
         self.lease = Lease(self.cache)
 
@@ -87,6 +92,8 @@ class Sources:
         """None for a source that is a store already."""
         if self.recipe.sources[name].store is not None:
             return None
+        if self.recipe.sources[name].tokens is not None:
+            return TokenJob.of(name, self.recipe, self.definition, self.cache)
         if self.definition is None:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
@@ -136,29 +143,52 @@ class Sources:
             file = self.recipe._file
             command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
             why = "; ".join(changes.changes(job))
-            raise TokenloomError(f'Source "{job.name}" is not in {self.cache.shared}: {why}. Run {command} first.')
+            raise TokenloomError(f'Source "{job.name}" is not in {job.cache.shared}: {why}. Run {command} first.')
         if not hit:
             with in_use(job.source.state_encoder, "state_encoder"):
                 built = self._build(job)
         changes.remember(job)
         write_note(self.cache.root / "used" / job.key, b"")
         names = [printable(item.name) for item in job.all_inputs]
-        return Opened(Folder.open(job.path, self.cache.shared, names, self.lease), hit, built)
+        folder = Folder.open(job.path, job.cache.shared, names, self.lease)
+        if isinstance(job, TokenJob):
+            folder = replace(folder, outside=job.outside(folder.manifest))
+        return Opened(folder, hit, built)
 
     def _build(self, job: Job) -> int:
         # Imported here, so that a warm start does not pay for them.
         from tokenloom.preparing.assemble import assemble
-        from tokenloom.preparing.build import Builder
         from tokenloom.preparing.tasks import plan_tasks
+        from tokenloom.preparing.token_store import build_token_store
 
-        tasks, builder = plan_tasks(job), Builder(job)
+        tasks = plan_tasks(job)
         self.lease.add(task.key for task in tasks)
+        if isinstance(job, TokenJob):
+            return build_token_store(job, tasks)
         with self.cache.writing():
-            builder.run(tasks)
+            built = self._run(job, tasks)
             with self.cache.lock(job.key):
                 if not published(job.path):
-                    assemble(job, tasks, builder.engines)
-        return builder.built
+                    assemble(job, tasks, built.engines)
+        return built.shards
+
+    def build_part(self, job: Job, part: "Part") -> tuple[int, int, int]:
+        """Makes no store. Returns the part's tasks, all of the job's, and the shards that were written."""
+        from tokenloom.preparing.tasks import plan_tasks
+        from tokenloom.preparing.token_store import build_token_shards
+
+        tasks = plan_tasks(job)
+        mine = part.of(tasks, turn=self.stored().index(job.name))
+        self.lease.add(task.key for task in tasks)
+        with in_use(job.source.state_encoder, "state_encoder"), self.cache.writing():
+            built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
+            return len(mine), len({task.key for task in tasks}), built
+
+
+def _run_here(job: Job, tasks: "list[Task]") -> "Built":
+    from tokenloom.preparing.build import Builder
+
+    return Builder(job).run(tasks)
 
 
 def _surprises(source: Source, folder: Folder) -> Iterator[str]:
@@ -175,5 +205,7 @@ def _surprises(source: Source, folder: Folder) -> Iterator[str]:
         yield f"{changed:,} of {counts['records']:,} records are not kept whole. The first is {file}:{line}: {why}."
     if mended := counts.get("mended"):
         yield f"{mended:,} of {counts['records']:,} records hold half of a surrogate pair, which is read as U+FFFD."
+    if source.tokens and source.tokens.separator is not None and counts["records"] == len(folder.manifest.files):
+        yield f"separator: {source.tokens.separator} divides none of its files, so each is one document. Check the id."
     if source.sample and (documents := folder.manifest.splits["train"].documents) < source.sample:
         yield f"sample: {source.sample:,} is more than the {documents:,} documents of train, so it takes them all."

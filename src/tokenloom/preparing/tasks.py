@@ -1,6 +1,8 @@
 """Divides a job into tasks. A task is named by what goes into it, and its shards by that name and a number."""
 
+import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenloom import read
@@ -13,6 +15,7 @@ from tokenloom.store.shard import Shard
 
 # Files under this size are grouped, where a split has more than a few of them.
 _TINY, _FEW = 256 << 10, 32
+_AT_ONCE = 16  # requests to a remote service
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +45,20 @@ class Task:
 
 
 def plan_tasks(job: Job) -> list[Task]:
+    if job.source.tokens is not None:
+        files = [(split, item, item.file.size) for split, items in job.inputs.items() for item in items if item.file]
+        return [
+            Task(digest(job.encoding, item.content), split, [item], number, None, False, size)
+            for number, (split, item, size) in enumerate(files)
+        ]
     encoding = digest(job.encoding, job.encoder.kind, job.encoder.detected)
     tasks, first = [], 0
     for split, items in job.inputs.items():
-        for group in _grouped(items, job.recipe.shard_bytes):
-            portions: list[read.Portion | None] = [None]
-            if len(group) == 1 and group[0].file is not None and group[0].cut is None:
-                portions = list(read.portions(group[0].file, job.reader.options, job.recipe.shard_bytes))
+        groups = list(_grouped(items, job.recipe.shard_bytes))
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            spread = pool.map if any(item.file and item.file.remote for item in items) else map
+            divided = list(spread(functools.partial(_portions, job), groups))
+        for group, portions in zip(groups, divided, strict=True):
             size = sum(item.file.size for item in group if item.file and not item.cut) // len(portions)
             size += sum(item.cut[0] * job.reader.block_bytes for item in group if item.cut)
             for number, portion in enumerate(portions):
@@ -56,6 +66,22 @@ def plan_tasks(job: Job) -> list[Task]:
                 tasks.append(Task(name, split, group, first, portion, number > 0, size))
             first += len(group)
     return tasks
+
+
+def unfinished(tasks: list[Task], cache: Cache) -> list[Task]:
+    """Those that are not done, in their order. Of equal tasks, the first."""
+    distinct: dict[str, Task] = {}
+    for task in tasks:
+        distinct.setdefault(task.key, task)
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        done = (pool.map if cache.remote else map)(lambda task: task.is_done(cache), distinct.values())
+        return [task for task, is_done in zip(distinct.values(), done, strict=True) if not is_done]
+
+
+def _portions(job: Job, group: list[Input]) -> list[read.Portion | None]:
+    if len(group) == 1 and group[0].file is not None and group[0].cut is None:
+        return list(read.portions(group[0].file, job.reader.options, job.recipe.shard_bytes))
+    return [None]
 
 
 def _is_tiny(item: Input, shard_bytes: int) -> bool:

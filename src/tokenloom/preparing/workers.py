@@ -35,8 +35,8 @@ def count_cores() -> int:
 class Workers:
     """Threads where the tokenizer does the work outside the GIL; processes where Python would be the limit."""
 
-    def __init__(self, work: Work, size: int) -> None:
-        self.count, self._work = count_cores(), work
+    def __init__(self, work: Work, size: int, cores: int | None = None) -> None:
+        self.count, self._work = cores or count_cores(), work
         held_back = work.encoder.python_bound or not load(work.definition).releases_gil or self.count > _MOST_THREADS
         possible = work.encoder.portable and not multiprocessing.current_process().daemon
         self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES

@@ -2,8 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Callable, Generator, Iterator
+from typing import BinaryIO, cast
 
 # Each call into a decompressor gives up the GIL and may wait milliseconds to get it back, so calls are large.
 _INPUT_BYTES = 256 << 10
@@ -36,42 +36,56 @@ def _gzip(raw: BinaryIO) -> Iterator[bytes]:
 def _zstd(raw: BinaryIO) -> Iterator[bytes]:
     import zstandard
 
+    frames = _ZstdFrames(raw)
     reader = zstandard.ZstdDecompressor(max_window_size=1 << 31).stream_reader(
-        raw, read_size=_INPUT_BYTES, read_across_frames=True, closefd=False
+        cast(BinaryIO, frames), read_size=_INPUT_BYTES, read_across_frames=True, closefd=False
     )
     try:
         while output := reader.read(_OUTPUT_BYTES):
             yield output
     except zstandard.ZstdError as error:
         raise Damaged(error) from None
-    _check_zstd_frames(raw)
-
-
-def _check_zstd_frames(raw: BinaryIO) -> None:
-    """zstandard's reader takes a frame that stops short for a clean end, so walk the headers (RFC 8878)."""
-
-    def number(width: int) -> int:
-        if len(data := raw.read(width)) < width:
-            raise EOFError
-        return int.from_bytes(data, "little")
-
-    end = raw.seek(0, 2)
-    position = raw.seek(0)
-    while position < end:
-        if number(4) >> 4 == 0x184D2A5:  # a skippable frame
-            position = raw.seek(number(4), 1)
-            continue
-        flags = number(1)
-        single_segment = flags >> 5 & 1
-        raw.seek(1 - single_segment + (0, 1, 2, 4)[flags & 3] + (single_segment, 2, 4, 8)[flags >> 6], 1)
-        last = 0
-        while not last:
-            header = number(3)
-            last, repeats_one_byte = header & 1, header >> 1 & 3 == 1
-            raw.seek(1 if repeats_one_byte else header >> 3, 1)
-        position = raw.seek(4 if flags & 4 else 0, 1)  # the checksum
-    if position > end:
+    if not frames.complete:
         raise EOFError
+
+
+class _ZstdFrames:
+    """zstandard's reader takes a frame that stops short for a clean end, so follow the headers as they go by."""
+
+    def __init__(self, raw: BinaryIO) -> None:
+        self._raw, self._held = raw, b""
+        self._walk = _zstd_headers()
+        self._skip, self._width, self._starts_frame = next(self._walk)
+
+    @property
+    def complete(self) -> bool:
+        return self._starts_frame and not self._skip and not self._held
+
+    def read(self, size: int) -> bytes:
+        read = self._raw.read(size)
+        data, at = self._held + read, self._skip
+        while (end := at + self._width) <= len(data):
+            skip, self._width, self._starts_frame = self._walk.send(int.from_bytes(data[at:end], "little"))
+            at = end + skip
+        self._held, self._skip = data[at:], max(0, at - len(data))
+        return read
+
+
+def _zstd_headers() -> Generator[tuple[int, int, bool], int]:
+    """Yields how many bytes to skip, the width of the number to send, and whether it starts a frame (RFC 8878)."""
+    skip = 0
+    while True:
+        if (yield skip, 4, True) >> 4 == 0x184D2A5:  # a skippable frame
+            skip = yield 0, 4, False
+            continue
+        flags = yield 0, 1, False
+        single_segment = flags >> 5 & 1
+        skip, last = 1 - single_segment + (0, 1, 2, 4)[flags & 3] + (single_segment, 2, 4, 8)[flags >> 6], 0
+        while not last:
+            header = yield skip, 3, False
+            last, repeats_one_byte = header & 1, header >> 1 & 3 == 1
+            skip = 1 if repeats_one_byte else header >> 3
+        skip += 4 if flags & 4 else 0  # the checksum
 
 
 def _bzip2(raw: BinaryIO) -> Iterator[bytes]:

@@ -44,7 +44,7 @@ def count_newlines(data: bytes) -> int:
 def newlines_before(file: InputFile, offset: int) -> int:
     if not offset:
         return 0
-    with open_bytes(file) as raw:
+    with open_bytes(file, offset) as raw:
         return sum(count_newlines(raw.read(min(CHUNK_BYTES, offset - at))) for at in range(0, offset, CHUNK_BYTES))
 
 

@@ -1,4 +1,4 @@
-"""From the paths, globs and folders that a recipe names to the files of each split."""
+"""From the paths, globs, folders and URLs that a recipe names to the files of each split."""
 
 import glob
 import os
@@ -6,10 +6,16 @@ import re
 import stat
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.read.inputs import InputFile, ReadOptions, named_type
+from tokenloom.urls import is_url, shown
+
+if TYPE_CHECKING:
+    from tokenloom.read.remote.finding import Found
 
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
 _NOT_DATA = re.compile(
@@ -35,27 +41,72 @@ def find_files(
     )
     if not groups or not all(entries for _, entries in groups):
         raise TokenloomError("files: nothing is listed. Give a path, a glob or a folder.")
+    listed = [
+        (given, _without_file_scheme(os.path.expanduser(written)))
+        for given, entries in groups
+        for written in ([entries] if isinstance(entries, str | os.PathLike) else entries)
+    ]
+    remote = _look_up([entry for _, entry in listed if is_url(entry)])
     found: dict[str, tuple[str, InputFile]] = {}
-    for given, entries in groups:
-        for written in [entries] if isinstance(entries, str | os.PathLike) else entries:
-            entry = os.path.expanduser(written)
-            for path, inside in _expand(entry, root, any_type):
-                name = (path if os.path.isabs(entry) else os.path.relpath(path, root)).replace(os.sep, "/")
-                split = given or _marked_split(inside, name)
-                earlier, _ = found.setdefault(path, (split, InputFile(path, name, _size(path, name))))
-                if earlier != split:
-                    raise TokenloomError(f"{name} is in both {earlier} and {split}. List it under one split only.")
+    for given, entry in listed:
+        matches = _objects(entry, remote[entry], any_type) if entry in remote else _files(entry, root, any_type)
+        for place, file, inside in matches:
+            split = given or _marked_split(inside, file.name)
+            earlier, _ = found.setdefault(place, (split, file))
+            if earlier != split:
+                raise TokenloomError(f"{file.name} is in both {earlier} and {split}. List it under one split only.")
     result: dict[str, list[InputFile]] = {}
-    for path in sorted(found, key=lambda path: os.fsencode(os.path.relpath(path, root).replace(os.sep, "/"))):
+    for path in sorted(found, key=os.fsencode):
         split, file = found[path]
         result.setdefault(split, []).append(file)
     return dict(sorted(result.items(), key=lambda item: (item[0] != "train", item[0])))
 
 
+def _without_file_scheme(entry: str) -> str:
+    return entry.removeprefix("file://")
+
+
+def _look_up(urls: list[str]) -> dict[str, "Found"]:
+    if not urls:
+        return {}
+    from tokenloom.read.remote.finding import find_objects
+
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(urls, pool.map(find_objects, urls), strict=True))
+
+
+def _files(entry: str, root: str, any_type: bool) -> Iterator[tuple[str, InputFile, str]]:
+    """Each file with what it is sorted by, and its path inside the entry where that is a folder."""
+    for path, inside in _expand(entry, root, any_type):
+        relative = os.path.relpath(path, root).replace(os.sep, "/")
+        name = path.replace(os.sep, "/") if os.path.isabs(entry) else relative
+        yield relative, InputFile(path, name, _size(path, name)), inside
+
+
+def _objects(url: str, found: "Found", any_type: bool) -> Iterator[tuple[str, InputFile, str]]:
+    """As `_files`, by the same rules."""
+    from tokenloom.read.remote.web import lasting
+
+    objects = found.objects
+    if found.how == "glob":
+        objects = [pair for pair in objects if not _NOT_DATA.fullmatch(pair[0].name.rpartition("/")[2])] or objects
+    elif found.how != "object":
+        objects = [pair for pair in objects if all(map(_is_data, filter(None, pair[1].split("/"))))]
+        unknown = [inside for _, inside in objects if not (any_type or named_type(inside)[0])]
+        objects = [pair for pair in objects if any_type or named_type(pair[1])[0]]
+        _report_unknown(shown(url), unknown, bool(objects))
+    for remote, inside in objects:
+        place = lasting(url) if url.lower().startswith("http") else remote.name
+        file = InputFile(remote.name, remote.name, remote.size or 0, remote)
+        yield place, file, inside.replace("/", os.sep) if found.how == "folder" else ""
+
+
+def _is_data(name: str) -> bool:
+    return name[0] != "." and not _NOT_DATA.fullmatch(name)
+
+
 def _expand(entry: str, root: str, any_type: bool) -> list[tuple[str, str]]:
     """Each file's absolute path and, where the entry is a folder, its path inside that folder."""
-    if re.match(r"\w\w+://", entry):
-        raise TokenloomError(f"{entry}: URLs cannot be read. Download the files and give their path.")
     path = os.path.abspath(os.path.join(root, entry))
     if os.path.isdir(path):
         return [(file, os.path.relpath(file, path)) for file in _folder_files([path], entry, any_type)]
@@ -94,14 +145,18 @@ def _folder_files(folders: list[str], entry: str, any_type: bool) -> list[str]:
                 known.append(path)
             else:
                 unknown.append(os.path.relpath(path, folder))
+    _report_unknown(entry, unknown, bool(known))
+    return known
+
+
+def _report_unknown(entry: str, unknown: list[str], known: bool) -> None:
     advice = f"of unknown type ({_some(sorted(unknown))}). To read such files, set format."
     if not known:
         cause = f"holds only files {advice}" if unknown else "holds no data files. Check the path."
         raise TokenloomError(f"{entry}: the folder {cause}")
     if unknown:
         count = f"{len(unknown):,} file{'s' * (len(unknown) > 1)}"
-        warnings.warn(f"{entry}: left out {count} {advice}", TokenloomWarning, stacklevel=4)
-    return known
+        warnings.warn(f"{entry}: left out {count} {advice}", TokenloomWarning, stacklevel=6)
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
@@ -110,7 +165,7 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
         return
     try:
         with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if entry.name[0] != "." and not _NOT_DATA.fullmatch(entry.name)]
+            entries = [entry for entry in listing if _is_data(entry.name)]
         folders = {entry.path for entry in entries if entry.is_dir()}
     except OSError as error:
         raise TokenloomError(f"{folder}: cannot be listed ({error.strerror}). Check its permissions.") from None

@@ -1,11 +1,12 @@
 """Hands each file to the module of its format."""
 
+import os
 from collections.abc import Iterator
 
 from tokenloom.read import json_array, jsonl, table, text
 from tokenloom.read.block import BLOCK_BYTES, Block, Portion
 from tokenloom.read.cutting import line_portions, newlines_before
-from tokenloom.read.inputs import InputFile, ReadOptions, format_of
+from tokenloom.read.inputs import InputFile, ReadOptions, format_of, named_type
 from tokenloom.read.stream import open_stream
 
 
@@ -14,6 +15,8 @@ def portions(file: InputFile, options: ReadOptions, size: int) -> list[Portion]:
     name = _format(file, options)
     whole = [Portion(0, file.size)]
     if file.size <= size:
+        return whole
+    if file.remote and (not file.remote.divisible or named_type(file.name)[1]):  # not worth a look
         return whole
     if name == "parquet":
         from tokenloom.read import parquet
@@ -35,6 +38,12 @@ def blocks(
 ) -> Iterator[Block]:
     """The portion in blocks of about `size` bytes. Fields that are not `wanted` may be missing from their records."""
     name = _format(file, options)
+    # A long document is read twice, so it too is worth a copy. Compressed, it may be long at any size.
+    twice = name == "text" and options.document == "file" and file.size > text.LONG_TEXT_BYTES // 16
+    if file.remote and (twice or not file.remote.divisible):
+        path = file.remote.copy()
+        file = InputFile(path, file.name, os.path.getsize(path))
+        portion = Portion(0, file.size)
     if name == "parquet":
         from tokenloom.read import parquet
 

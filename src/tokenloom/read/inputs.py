@@ -3,9 +3,12 @@
 import codecs
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from tokenloom.errors import TokenloomError, nearest
+
+if TYPE_CHECKING:
+    from tokenloom.read.remote.base import Remote
 
 _ENDINGS = {
     "jsonl": (".jsonl", ".ndjson", ".jsonlines", ".jl"),
@@ -22,11 +25,12 @@ _DOCUMENTS = ("file", "paragraph", "line")
 
 @dataclass(frozen=True)
 class InputFile:
-    """`path` is absolute, and `name` is how messages show it."""
+    """`path` is absolute, and `name` is how messages show it. Behind a URL, `size` is 0 where it is not known."""
 
     path: str
     name: str
     size: int
+    remote: "Remote | None" = None
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,10 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
             if not (portion.start <= start < portion.stop and group.num_rows):
                 continue
             chunks = [chunk for chunk in _chunks(group) if _belongs(chunk.path_in_schema, columns)]
-            content = _digest(raw, chunks, schema)
+            if file.remote:  # hashing would download it twice
+                content = b"%b %d %b" % (file.remote.identify().encode(), index, schema)
+            else:
+                content = _digest(raw, chunks, schema)
             rows = size * group.num_rows // max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
             done = 0
             for batch in reader.iter_batches(max(1, min(rows, _MOST_ROWS)), [index], columns, use_threads=False):

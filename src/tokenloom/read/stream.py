@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Portion
@@ -27,11 +27,14 @@ _OTHER_CONTENT = (
 
 
 @contextmanager
-def open_bytes(file: InputFile) -> Iterator[BinaryIO]:
-    """The one place where an input is opened. Failures while it is open are reported under its name."""
+def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
+    """The one place where an input is opened. Failures while it is open are reported under its name.
+
+    `until` says that it will be read straight on to that offset.
+    """
     try:
-        with open(file.path, "rb") as raw:
-            if re.match(_LFS_POINTER, raw.read(64)):
+        with _open(file, until) as raw:
+            if file.size < 1024 and re.match(_LFS_POINTER, raw.read(64)):
                 raise TokenloomError(f"{file.name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
             raw.seek(0)
             yield raw
@@ -43,6 +46,14 @@ def open_bytes(file: InputFile) -> Iterator[BinaryIO]:
         raise TokenloomError(
             f"{file.name}: cannot be read ({error.strerror or error}). Check that it is there and may be read."
         ) from None
+
+
+def _open(file: InputFile, until: int | None) -> BinaryIO:
+    if file.remote is None:
+        return open(file.path, "rb")
+    from tokenloom.read.remote.ranged import RangedFile
+
+    return cast(BinaryIO, RangedFile(file.remote, file.size, until))
 
 
 class Stream:
@@ -130,5 +141,5 @@ def _ends_lines_with_cr(head: bytes) -> bool:
 
 @contextmanager
 def open_stream(file: InputFile, options: ReadOptions, portion: Portion | None = None) -> Iterator[Stream]:
-    with open_bytes(file) as raw:
+    with open_bytes(file, portion.stop if portion else file.size) as raw:
         yield Stream(raw, file, options, portion or Portion(0, file.size))

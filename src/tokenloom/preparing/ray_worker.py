@@ -1,0 +1,139 @@
+"""What runs on Ray's workers: one task at a time, by the same Builder as on one machine."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+import socket
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenloom.errors import TokenloomError
+from tokenloom.preparing.build import Builder
+from tokenloom.preparing.inputs import Input
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.memo import changed, signature
+from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.work import Work
+from tokenloom.store.cache import Cache
+
+# A network file system may take this long to show what another machine has made.
+_LAG_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Order:
+    """What all tasks of a job share."""
+
+    job: Job
+    """Without its inputs, which may be millions."""
+    work: Work
+    mark: Path | None
+    """A folder that the driver has just made in the cache, unless that is on object storage."""
+    version: str | None
+    patience: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    host: str
+    built: int = 0
+    engines: frozenset[str] = frozenset()
+    error: str | None = None
+
+
+class Tally:
+    """An actor that holds how far running tasks have come."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, int] = {}
+
+    def note(self, key: str, done: int) -> None:
+        self._done[key] = done
+
+    def take(self) -> dict[str, int]:
+        done, self._done = self._done, {}
+        return done
+
+
+class _Reporter:
+    def __init__(self, tally: Any, key: str) -> None:
+        self._tally, self._key = tally, key
+        self._done, self._sent = 0, time.monotonic()
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if (now := time.monotonic()) - self._sent >= 1:
+            self._sent = now
+            self._tally.note.remote(self._key, self._done)
+
+    def close(self) -> None:
+        pass
+
+
+def run_task(order: Order, task: Task, tally: Any) -> Outcome:
+    host = socket.gethostname()
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray has granted one core
+    os.environ["TOKENLOOM_PATIENCE"] = str(order.patience)
+    try:
+        if len({order.version, version()} - {None}) > 1:
+            raise TokenloomError(
+                f"The Ray worker on {host} has tokenloom {version()}, and this machine {order.version}. "
+                "Install the same version on every node."
+            )
+        job = replace(order.job, cache=_cache(order, host))
+        task = replace(task, inputs=[_as_seen_here(item, host) for item in task.inputs])
+        builder = Builder(job, order.work, cores=1, meter=_Reporter(tally, task.key))
+        with job.cache.writing():
+            built = builder.run([task])
+    except TokenloomError as error:
+        return Outcome(host, error=str(error))
+    return Outcome(host, built.shards, frozenset(built.engines))
+
+
+@functools.cache
+def version() -> str | None:
+    """None where tokenloom was sent as source and not installed."""
+    try:
+        return importlib.metadata.version("tokenloom")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def not_shared(cache: Cache, host: str) -> TokenloomError:
+    remedy = (
+        "Give every node the same endpoint and credentials"
+        if cache.remote
+        else "Set cache_dir to a folder that every node mounts at the same path, or to an s3:// URL"
+    )
+    return TokenloomError(f"{cache.shared}: the Ray worker on {host} does not share this cache. {remedy}.")
+
+
+def _cache(order: Order, host: str) -> Cache:
+    cache = order.job.cache
+    if order.mark is None:  # the working folder is this node's own
+        return Cache.at(cache.remote, Path.cwd(), cache.download_bytes)
+    deadline = time.monotonic() + _LAG_SECONDS
+    while not os.path.isdir(order.mark):
+        if time.monotonic() > deadline:
+            raise not_shared(cache, host)
+        time.sleep(0.2)
+        with contextlib.suppress(OSError):
+            os.listdir(order.mark.parent)  # makes NFS look again
+    return cache
+
+
+def _as_seen_here(item: Input, host: str) -> Input:
+    if item.file is None or item.signature is None:
+        return item
+    if not os.path.exists(item.file.path):
+        raise TokenloomError(
+            f"{item.name}: the Ray worker on {host} has no {item.file.path}. "
+            "Put the files in a folder that every node mounts at the same path, or on object storage."
+        )
+    here = signature(item.file)
+    if here[1:] != item.signature[1:]:  # each mount may number its inodes in its own way
+        raise TokenloomError(f"{changed(item.file)} If {host} has a copy of its own, share one file instead.")
+    return replace(item, signature=here)
