@@ -183,6 +183,12 @@ def test_only_a_trainer_class_is_wrapped_and_only_once():
         with_loader(dict)
 
 
+def test_a_transformers_that_would_replay_batches_is_refused(monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
+    with pytest.raises(tl.TokenloomError, match="too old"):
+        with_loader(transformers.Trainer)
+
+
 def test_the_examples_learn_alike(tmp_path):
     losses = [example.train(tmp_path / example.__name__, 4)["eval_loss"] for example in (transformers_trainer, trl_sft)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-3) and losses[0] < 5.4
