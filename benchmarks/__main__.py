@@ -29,7 +29,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--corpus", type=Path, metavar="FILE", help='JSONL with a "text" field')
-    parser.add_argument("--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl, kto_en_demo.json")
+    parser.add_argument(
+        "--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl, kto_en_demo.json"
+    )
     parser.add_argument(
         "--repeat",
         type=int,
@@ -81,13 +83,14 @@ def run_suite(name: str, workspace: Workspace, arguments: argparse.Namespace) ->
         print(f"\nSkipped: {suite.skipped}\n\n{report.goals_table(suite, [])}", flush=True)
         return []
     workspace.shared.mkdir()
-    results = harness.measure(
-        contestants,
-        workspace,
-        one_core=suite.one_core,
-        repeat=arguments.repeat or DEFAULT_REPEAT,
-        budget_seconds=math.inf if arguments.repeat else DEFAULT_BUDGET_SECONDS,
-    )
+    with suite.service():
+        results = harness.measure(
+            contestants,
+            workspace,
+            one_core=suite.one_core,
+            repeat=arguments.repeat or DEFAULT_REPEAT,
+            budget_seconds=math.inf if arguments.repeat else DEFAULT_BUDGET_SECONDS,
+        )
     shutil.rmtree(workspace.shared)
     print(f"\n{report.results_table(suite, results)}\n\n{report.goals_table(suite, results)}", flush=True)
     for problem in report.problems(results):

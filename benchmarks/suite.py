@@ -1,6 +1,7 @@
 """What a suite is made of: contestants, the metrics shown for them, and goals."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -62,5 +63,7 @@ class Suite:
     """The table compares them on the first."""
     goals: Sequence[Goal]
     one_core: bool = False
+    service: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Runs around all the trials, which inherit the environment that it sets."""
     skipped: str | None = None
     """Why it cannot run here."""

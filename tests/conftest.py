@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import s3_server
+
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
@@ -40,20 +42,15 @@ def hub():
 
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
-    import s3_server
-
     if not s3_server.find_weed():
-        pytest.skip("SeaweedFS is not installed: put `weed` on PATH, or name it in TOKENLOOM_TEST_WEED")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        with s3_server.running(tmp_path_factory.mktemp("s3")) as port:
-            yield port
+        pytest.skip(s3_server.MISSING)
+    with s3_server.running(tmp_path_factory.mktemp("s3")) as port:
+        yield port
 
 
 @pytest.fixture
 def s3(s3_port, monkeypatch):
     """The URL of an empty folder on a real S3 server on loopback. This process and its children are set up for it."""
-    import s3_server
     import s3fs
 
     for name, value in s3_server.environment(s3_port).items():

@@ -157,7 +157,8 @@ class Loader:
                 step += 1
             return step if step < end else None
 
-        with contextlib.closing(Prefetcher(maker.make, lambda step: served_from(step + 1))) as prefetcher:
+        remote = any(member.remote for member in maker.members.all)
+        with contextlib.closing(Prefetcher(maker.make, lambda step: served_from(step + 1), remote)) as prefetcher:
             self._prefetchers.add(prefetcher)
             while (step := served_from(self._step)) is not None:
                 batch = self._maker.deliver(prefetcher.get(step))

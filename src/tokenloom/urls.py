@@ -19,6 +19,10 @@ class Unreachable(TokenloomError):
     """The server fails or refuses."""
 
 
+class Refused(Unreachable):
+    """The credentials do not allow it."""
+
+
 class Transient(OSError):
     """What arrived is not what was asked for. Asking again may help."""
 
@@ -95,7 +99,7 @@ def retried(url: str, attempt: Callable[[], T]) -> T:
             )
             cause = cause[:200] or type(error).__name__
             if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
-                raise Unreachable(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from None
+                raise Refused(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from None
             tries += 1
             if tries > 1 and time.monotonic() + pause > deadline:
                 raise Unreachable(

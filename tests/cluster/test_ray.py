@@ -15,10 +15,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import s3_server
 import web_server
 from corpora import jsonl, sentences, shards
 
+from benchmarks import s3_server
 from tokenloom.cli.prepare import with_ray_address
 from tokenloom.preparing import ray_session
 from tokenloom.preparing.progress import Progress

@@ -1,9 +1,12 @@
 """Stores and caches on a real S3 server."""
 
 import collections
+import gc
 import json
 import os
+import pickle
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +15,7 @@ import time
 
 import numpy as np
 import pytest
+import web_server
 
 import tokenloom as tl
 from tokenloom import urls
@@ -281,13 +285,18 @@ class Relay:
         source.close()
 
 
-@pytest.mark.parametrize("mode", ["drops", "hangs"])
-def test_an_outage_ends_in_an_error_and_no_row_is_skipped(s3, s3_port, tmp_path, monkeypatch, small_blocks, mode):
-    raw = {"files": write_texts(tmp_path / "a.jsonl", 100)}
-    copy_to(s3, tmp_path, raw)
+@pytest.fixture
+def relay(s3, s3_port, monkeypatch):
     relay = Relay(s3_port)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{relay.listener.getsockname()[1]}")
-    type(urls.filesystem(s3)[0]).clear_instance_cache()
+    yield relay
+    relay.listener.close()
+
+
+@pytest.mark.parametrize("mode", ["drops", "hangs"])
+def test_an_outage_ends_in_an_error_and_no_row_is_skipped(s3, relay, tmp_path, monkeypatch, small_blocks, mode):
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 100)}
+    copy_to(s3, tmp_path, raw)
     loader, served = tl.Loader(recipe({"store": s3}), tensors="numpy"), []
     relay.mode = mode
     monkeypatch.setenv("TOKENLOOM_PATIENCE", "1")
@@ -300,5 +309,203 @@ def test_an_outage_ends_in_an_error_and_no_row_is_skipped(s3, s3_port, tmp_path,
     relay.mode = "drops"
     threading.Timer(0.5, setattr, (relay, "mode", "up")).start()
     served.extend(loader)
-    relay.listener.close()
     assert [batch["targets"].tolist() for batch in served] == [batch["targets"] for batch in batches(recipe(raw))]
+
+
+def start(script, *arguments, **keys):
+    """A process that has `loader`, of the recipe in its first argument, with small blocks."""
+    opening = f"""
+import json, os, sys, threading, time
+import tokenloom as tl
+from tokenloom.store import npy, remote
+npy.BLOCK = {SMALL_BLOCK}
+loader = tl.Loader(json.loads(sys.argv[1]), tensors="numpy")
+"""
+    command = [sys.executable, "-c", opening + script, *map(json.dumps, arguments)]
+    return subprocess.Popen(command, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **keys)
+
+
+def finish(process):
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return output
+
+
+RANK = """
+read, asked = remote.Url.read, []
+def counting(self, start, stop, check=None):
+    asked.extend(f"{self} {at}" for at in range(start, stop, npy.BLOCK) if self.name == "tokens.npy")
+    return read(self, start, stop, check)
+remote.Url.read = counting
+print(flush=True), input()
+print(json.dumps([[batch["targets"].tolist() for batch in loader], asked]))
+"""
+
+
+def test_ranks_in_separate_processes_share_their_downloads(s3, tmp_path, small_blocks):
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 150)}
+    copy_to(s3, tmp_path, raw)
+    ranks = [start(RANK, recipe({"store": s3}), env=os.environ | {"RANK": r, "WORLD_SIZE": "2"}) for r in "01"]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    served, asked = zip(*(json.loads(finish(rank)) for rank in ranks), strict=True)
+    for rank, targets in enumerate(served):
+        assert targets == [batch["targets"] for batch in batches(recipe(raw), rank=rank, world_size=2)]
+    assert set(collections.Counter(asked[0] + asked[1]).values()) == {1}
+
+
+WORKERS = """
+from torch.utils.data import DataLoader
+from tokenloom.adapters import BatchDataset
+from tokenloom.order.run import Run
+plan, planning, parent = Run.plan, threading.Event(), os.getpid()
+def slow(*arguments):
+    if threading.current_thread() is not threading.main_thread() and os.getpid() == parent and not planning.is_set():
+        planning.set()
+        time.sleep(1)
+    return plan(*arguments)
+Run.plan = slow
+dataset = BatchDataset(loader)
+dataset[0], dataset[1], planning.wait(60)
+workers = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork", timeout=120)
+print(json.dumps([[batch["targets"].tolist() for batch in source] for source in (workers, loader)]))
+"""
+
+
+def test_workers_may_be_forked_while_steps_are_planned_and_fetched_ahead(s3, tmp_path, small_blocks):
+    pytest.importorskip("torch")
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 150)}
+    copy_to(s3, tmp_path, raw)
+    expected = [batch["targets"] for batch in batches(recipe(raw))]
+    assert json.loads(finish(start(WORKERS, recipe({"store": s3})))) == [expected, expected]
+
+
+EXIT = """
+loader[0]
+print(flush=True), input()
+steps = iter(loader)
+from tokenloom.batch import prefetch
+prefetch.AWAY_SECONDS = 0
+next(steps)
+time.sleep(0.5)
+"""
+
+
+def test_a_process_can_exit_during_an_outage(s3, relay, tmp_path, small_blocks):
+    copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl")})
+    process = start(EXIT, recipe({"store": s3}), env=os.environ | {"TOKENLOOM_PATIENCE": "9999"})
+    process.stdout.readline()
+    relay.mode = "hangs"
+    print(file=process.stdin, flush=True)
+    finish(process)
+
+
+@pytest.mark.parametrize("use", ["store", "cache_dir"])
+def test_wrong_credentials_and_a_missing_bucket_are_named(s3, tmp_path, monkeypatch, use):
+    def keys(url):
+        raw = {"files": write_texts(tmp_path / "a.jsonl", 9)}
+        return recipe({"store": url}) if use == "store" else recipe(raw, cache_dir=url)
+
+    with pytest.raises(tl.TokenloomError, match="s3://absent: no such bucket"):
+        tl.Loader(keys("s3://absent/folder"))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    type(urls.filesystem(s3)[0]).clear_instance_cache()
+    with pytest.raises(tl.TokenloomError, match=r"access is refused .* Check the credentials"):
+        tl.Loader(keys(s3))
+
+
+@pytest.mark.parametrize("name", ["tokens.npy", "offsets.npy", "shard.json"])
+@pytest.mark.parametrize("keep", [0, 140, None])
+def test_a_truncated_or_missing_object_is_named(s3, tmp_path, small_blocks, name, keep):
+    copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl", 20)})
+    system, path = urls.filesystem(objects(s3, name)[0])
+    system.rm_file(path) if keep is None else system.pipe_file(path, system.cat_file(path)[:keep])
+    with pytest.raises(npy.Damaged, match=name):
+        batches(recipe({"store": s3, "isolate": True}))
+    assert run("verify", s3) == 1
+
+
+def test_commands_take_the_url_of_a_store_or_of_a_folder_of_them(s3, tmp_path, capsys):
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 20)}
+    copy_to(f"{s3}/web", tmp_path, raw)
+    copy_to(tmp_path / "web", tmp_path, raw)
+    capsys.readouterr()
+    shown = []
+    for place in (tmp_path / "web", f"{s3}/web", f"{s3}/"):
+        assert run("show", place, "--seq-len", 32, "--batch-size", 2, "--json") == 0
+        shown.append(capsys.readouterr().out)
+        assert run("verify", place) == 0
+        assert capsys.readouterr().out.startswith("web: sound")
+    assert shown[0] == shown[1] == shown[2]
+
+
+def test_a_remote_store_and_its_loader_can_be_pickled(s3, tmp_path):
+    keys = recipe({"files": write_texts(tmp_path / "a.jsonl", 20)}, cache_dir=s3)
+    store, loader = tl.prepare(keys)["a"]["train"], tl.Loader(keys, tensors="numpy")
+    assert np.array_equal(pickle.loads(pickle.dumps(store))[3], store[3])
+    assert np.array_equal(pickle.loads(pickle.dumps(loader))[1]["targets"], loader[1]["targets"])
+
+
+def test_downloads_are_counted_and_pruned_but_not_under_a_running_job(s3, tmp_path, monkeypatch, capsys):
+    copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl", 20)})
+    monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "machine"))
+    process = start("loader.tokenizer\nprint(flush=True), input()", recipe({"store": s3}))
+    process.stdout.readline()
+    batches(recipe({"store": s3}))
+    files = list((tmp_path / "machine" / "downloads").iterdir())
+    assert run("cache", "--prune") == 0
+    capsys.readouterr()
+    assert run("cache", "--json") == 0
+    totals = json.loads(capsys.readouterr().out)["totals"]["downloads"]
+    assert totals == {"count": len(files), "bytes": sum(file.stat().st_size for file in files)}
+    print(file=process.stdin, flush=True)
+    finish(process)
+    gc.collect()
+    assert run("cache", "--prune") == 0
+    assert files and not any(file.exists() for file in files)
+
+
+def serve(server, tmp_path, raw):
+    copy_to(tmp_path / "store", tmp_path, raw)
+    files = (path for path in (tmp_path / "store").rglob("*") if path.is_file())
+    server.files = {path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in files}
+    return f"{server.url}/store"
+
+
+def test_a_store_on_a_web_server_is_served_verified_and_copied(tmp_path, small_blocks):
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 120), "holdout": 0.1}
+    with web_server.running() as server:
+        url = serve(server, tmp_path, raw) + "?token=secret"
+        server.before = lambda handler: None if handler.path.endswith("?token=secret") else 403
+        assert batches(recipe({"store": url, "layout": "pack"})) == batches(recipe(raw | {"layout": "pack"}))
+        assert run("verify", url) == 0
+        copy_to(tmp_path / "back", tmp_path, {"store": url})
+    assert batches(recipe({"store": str(tmp_path / "back")})) == batches(recipe(raw))
+
+
+def test_a_web_server_must_send_ranges_and_is_never_written(tmp_path):
+    raw = {"files": write_texts(tmp_path / "a.jsonl", 20)}
+    with web_server.running() as server:
+        url, server.ranges = serve(server, tmp_path, raw), False
+        with pytest.raises(tl.TokenloomError, match="supports Range requests"):
+            batches(recipe({"store": url}))
+        with pytest.raises(tl.TokenloomError, match="can only be read"):
+            tl.prepare(recipe(raw, cache_dir=f"{server.url}/cache"))
+
+
+def test_https_needs_a_trusted_certificate(tmp_path, small_blocks):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    raw, certificate = {"files": write_texts(tmp_path / "a.jsonl", 20)}, web_server.make_certificate(tmp_path)
+    with web_server.running(certificate) as server:
+        keys = recipe({"store": serve(server, tmp_path, raw)})
+        with pytest.raises(tl.TokenloomError, match="certificate is not trusted"):
+            tl.Loader(keys)
+        trusting = os.environ | {"SSL_CERT_FILE": str(certificate[0])}
+        served = finish(start("print(loader[2]['targets'].tolist())", keys, env=trusting))
+    assert json.loads(served) == batches(recipe(raw))[2]["targets"]

@@ -1,7 +1,6 @@
 """Makes one rank's batch for any step. Rows are planned many steps at a time, so a batch costs one kernel call."""
 
 import functools
-import threading
 import weakref
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.choices import ChoiceFormatter
 from tokenloom.batch.fill import COUNT, IGNORE, TARGETS
+from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
 from tokenloom.batch.remote import RemoteReader
@@ -58,7 +58,7 @@ class Maker:
         self.choices = ChoiceFormatter(members) if members.kind == "choices" else None
         if self.choices and format != "shifted":
             raise TokenloomError(f'format="{format}" is for rows of tokens. Leave it out for kind: choices.')
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._chunks: list[Chunk] = []
 
     def make(self, step: int) -> Batch:

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
+from tokenloom.batch.background import Queue
 from tokenloom.batch.batch import Batch
 
 AHEAD = 2
@@ -15,9 +16,12 @@ AWAY_SECONDS = 0.001
 class Prefetcher:
     """Holds only copies of what `make` gives for a step, so it can never change which batch a step is."""
 
-    def __init__(self, make: Callable[[int], Batch], following: Callable[[int], int | None]) -> None:
-        self._make, self._following = make, following
-        self._pool: ThreadPoolExecutor | None = None
+    def __init__(
+        self, make: Callable[[int], Batch], following: Callable[[int], int | None], remote: bool = False
+    ) -> None:
+        """With `remote`, `make` may be waiting for a server when the process wants to exit."""
+        self._make, self._following, self._remote = make, following, remote
+        self._pool: Executor | None = None
         self._ready: dict[int, Future[Batch]] = {}
         self._left = time.perf_counter()
 
@@ -26,7 +30,7 @@ class Prefetcher:
         future = self._ready.pop(step, None)
         batch = self._make(step) if future is None else future.result()
         if away:
-            self._pool = self._pool or ThreadPoolExecutor(1, "tokenloom-prefetch")
+            self._pool = self._pool or (Queue(1) if self._remote else ThreadPoolExecutor(1, "tokenloom-prefetch"))
             ready, self._ready = self._ready, {}
             while len(self._ready) < AHEAD and (after := self._following(step)) is not None:
                 step = after

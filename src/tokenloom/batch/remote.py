@@ -2,10 +2,7 @@
 
 import bisect
 import functools
-import os
-import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,9 +10,9 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, groups
 from tokenloom.batch import fill
+from tokenloom.batch.background import Queue
 from tokenloom.batch.members import Member
 from tokenloom.batch.tokens import Located, TokenReader
-from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import Rows
 from tokenloom.store import npy
 from tokenloom.store.atlas import Maps
@@ -111,45 +108,3 @@ def _blocks_of(members: list[Member], bases: list[int], shard: int) -> Blocks:
 
 def _fetch(blocks_of: Callable[[int], Blocks], units: Ints) -> None:
     blocks_of(int(units[0]) >> _BITS).fetch((units & ((1 << _BITS) - 1)).tolist())
-
-
-class Queue:
-    """Runs jobs whose failure does not matter. Its threads end when there are none, and never hold up an exit."""
-
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._start()
-
-    def _start(self) -> None:
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._lock, self._running, self._process = threading.Lock(), 0, os.getpid()
-
-    def add(self, jobs: list[Callable[[], None]], urgent: bool = False) -> None:
-        if self._process != os.getpid():  # a fork has none of the threads
-            self._start()
-        with self._lock:
-            self._jobs.extendleft(reversed(jobs)) if urgent else self._jobs.extend(jobs)
-            for _ in range(min(len(self._jobs), self._threads - self._running)):
-                self._running += 1
-                threading.Thread(target=self._work, name="tokenloom-ahead", daemon=True).start()
-
-    def clear(self) -> None:
-        self._jobs.clear()
-
-    def _work(self) -> None:
-        try:
-            while True:
-                with self._lock:
-                    try:
-                        job = self._jobs.popleft()
-                    except IndexError:
-                        self._running -= 1
-                        return
-                try:
-                    job()
-                except TokenloomError:
-                    self.clear()
-        except BaseException:
-            with self._lock:
-                self._running -= 1
-            raise

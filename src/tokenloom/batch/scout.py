@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.remote import InUnits, Queue, RemoteReader
+from tokenloom.batch.background import Queue
+from tokenloom.batch.remote import InUnits, RemoteReader
 from tokenloom.order.run import Run
 from tokenloom.order.stream import BLOCK_TOKENS, BLOCKS_AT_ONCE
 from tokenloom.store import npy

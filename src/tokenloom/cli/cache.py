@@ -22,6 +22,7 @@ _NOUNS = {
     "shards": "shard",
     "tokenizers": "tokenizer",
     "indexes": "index",
+    "downloads": "download",
     "tmp": "temporary folder",
     "locks": "lock",
 }

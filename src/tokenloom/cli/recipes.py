@@ -12,6 +12,7 @@ from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe import Recipe, Source, load_recipe
 from tokenloom.recipe.keys import BATCH_KEYS
 from tokenloom.recipe.load import _read
+from tokenloom.urls import is_url
 
 DATA_SOURCE = "data"
 _LARGEST_JSON_RECIPE = 1 << 20
@@ -67,6 +68,13 @@ def _sources(paths: list[str]) -> dict[str, Any]:
     sources: dict[str, Any] = {}
     files = []
     for text in paths:
+        if is_url(text):
+            from tokenloom.cli.remote_stores import stores_at
+
+            for url in (urls := stores_at(text)):
+                sources[str(url) if url.name in sources else url.name] = {"store": url.text}
+            files += [] if urls else [text]
+            continue
         path = Path(text)
         inner = sorted(found for found in path.glob("[!.]*") if found.is_dir()) if os.path.isdir(path) else []
         stores = [path] if inner and _is_store(path) else list(filter(_is_store, inner))

@@ -49,7 +49,8 @@ class Blocks:
         def check(data: bytes) -> None:
             for block, part in zip(blocks, parts(data), strict=True):
                 if not self._is_sound(block, part):
-                    fault = f"block {block} does not match its checksum"
+                    cut = len(data) < stop - start
+                    fault = "it is cut short" if cut else f"block {block} does not match its checksum"
                     raise urls.Transient(fault) if next(tries) < _TRIES else npy.Damaged(self._url, fault)
 
         try:

@@ -11,11 +11,12 @@ from pathlib import Path
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.store import npy
-from tokenloom.store.manifest import extents_file, read_manifest
+from tokenloom.store.manifest import TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
 from tokenloom.store.publish import _sync, publish, published, scratch, upload, write_synced
-from tokenloom.store.remote import Place, Url, inside, is_file
-from tokenloom.store.sealed import seal
+from tokenloom.store.remote import Place, Url, is_file
+from tokenloom.store.sealed import seal, unseal
+from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
 from tokenloom.store.verify import Verifier
 from tokenloom.store.whole import whole_manifest, whole_name, write_whole
@@ -132,14 +133,16 @@ def _copy_part(place: Place, target: Path) -> None:
     """Copies a shard or a tokenizer, and checks the copy."""
     is_shard = target.parent.name == "shards"
     target.mkdir(parents=True)
-    for found in inside(place):
-        if found.name == "files" and not is_shard:
-            (target / "files").mkdir()
-            for file in inside(found):
-                _copy_file(file, target / "files" / file.name)
-            _sync(target / "files")
-        else:
-            _copy_file(found, target / found.name)
+    # The names come from the descriptions, since a web server lists nothing.
+    if is_shard:
+        for name in ["shard.json", *(f"{array}.npy" for array in Shard.open(place).info.arrays)]:
+            _copy_file(place / name, target / name)
+    else:
+        (target / "files").mkdir()
+        files = unseal(place / "info.json", TokenizerInfo)[0].files
+        for name in ["info.json", "token_bytes.npy", *(f"files/{file}" for file in files)]:
+            _copy_file(place / name, target / name)
+        _sync(target / "files")
     _sync(target)
     (verifier := Verifier()).parts([target] * is_shard, [target] * (not is_shard))
     for fault in verifier.faults:

@@ -6,7 +6,6 @@ that has one mapped keeps its content.
 
 import contextlib
 import os
-import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +18,8 @@ from tokenloom.store.locks import locked
 
 USUAL_LIMIT = 20 << 30
 _LOCKS = 4096
+# An unfinished file, whose name starts with a dot, belongs to no running process once it is this old.
+ABANDONED_SECONDS = 3600
 
 
 class Downloads:
@@ -87,20 +88,16 @@ class Downloads:
             (self.folder / name).unlink()
 
     def _sweep(self, newest: str) -> None:
-        with _SWEEPING:
-            found = []
-            for entry in list(os.scandir(self.folder)):
-                with contextlib.suppress(FileNotFoundError):
-                    status = entry.stat()
-                    found.append((status.st_mtime, status.st_size, entry.name))
-            # Leaves room for what eight ranks add before they next look.
-            over = sum(size for _, size, _ in found) - self.limit * 7 // 8
-            for used, size, name in sorted(found):
-                if over <= 0:
-                    break
-                if name != newest and (name[0] != "." or used < time.time() - 3600):
-                    self.discard(name)
-                    over -= size
-
-
-_SWEEPING = threading.Lock()
+        found = []
+        for entry in list(os.scandir(self.folder)):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat()
+                found.append((status.st_mtime, status.st_size, entry.name))
+        # Leaves room for what eight ranks add before they next look.
+        over = sum(size for _, size, _ in found) - self.limit * 7 // 8
+        for used, size, name in sorted(found):
+            if over <= 0:
+                break
+            if name != newest and (name[0] != "." or used < time.time() - ABANDONED_SECONDS):
+                self.discard(name)
+                over -= size

@@ -16,14 +16,15 @@ _NAMES = {
     "shards": rf"{_HEX}-\d+",
     "tokenizers": _HEX,
     "indexes": f"{_HEX}-{_HEX}",
+    "downloads": rf"{_HEX}(\.\d+|\.json)?|\.{_HEX}",
     "tmp": rf"(removed|{_HEX}(-\w+)?)\.{_HEX}",
-    "locks": f"{_HEX}(-{_HEX})?|lease-{_HEX}",
+    "locks": rf"{_HEX}(-{_HEX})?|lease-{_HEX}|download-\d+",
 }
 
 
 @dataclass(frozen=True)
 class Item:
-    """A folder or a lock. `area` is the folder of the cache that it lies in."""
+    """A folder, a download or a lock. `area` is the folder of the cache that it lies in."""
 
     area: str
     path: Path
@@ -94,6 +95,9 @@ def modified(path: Path) -> float:
 
 
 def _size(path: Path) -> int:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            return path.stat().st_size
     total = 0
     for folder, _, names in os.walk(path):
         for name in names:

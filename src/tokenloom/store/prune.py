@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from tokenloom.errors import TokenloomError
 from tokenloom.store.cache import Cache
+from tokenloom.store.downloads import ABANDONED_SECONDS
 from tokenloom.store.inventory import CachedStore, Inventory, Item, modified, take_inventory
 from tokenloom.store.lease import cleaning
 
@@ -35,7 +36,7 @@ def prune(
 ) -> Pruned:
     """Removes the stores whose keys start with `keys` or that were last used over `older_than` seconds ago, with what
     only they need. `unused` adds all else that no store needs."""
-    if not any((cache.root / area).is_dir() for area in ("stores", "shards", "tmp", "indexes", "locks")):
+    if not any((cache.root / area).is_dir() for area in ("stores", "shards", "tmp", "indexes", "downloads", "locks")):
         _named([], keys, set())
         return Pruned()
     # Jobs that start wait while things are renamed, but not while they are deleted.
@@ -73,6 +74,8 @@ def _choose(
             return item.path.name in going
         if item.owner in held:
             return False
+        if item.area == "downloads":  # no lease names them, so while any job runs the recent ones stay
+            return unused and (not held or now - modified(item.path) > ABANDONED_SECONDS)
         if item.area == "tmp":
             return unused
         if item.area == "locks":

@@ -1,0 +1,35 @@
+"""Tells whether a URL on the command line is a store, a folder of stores, or data."""
+
+import re
+from pathlib import Path
+
+from tokenloom.store.cache import Cache
+from tokenloom.store.remote import Url
+from tokenloom.urls import Refused
+
+# Globs and the names of data files are not worth a request.
+_DATA = re.compile(r"(?i)[*?\[]|\.(n?d?jsonl?|parquet|[ct]sv|txt|md|gz|zstd?|bz2|xz|bin|idx|ds|npy)$")
+_MOST_INNER = 100
+
+
+def stores_at(text: str) -> list[Url]:
+    url = Cache.at(None, Path.cwd()).url(text)
+    if _DATA.search(str(url)) or text.lower().startswith("hf://"):
+        return []
+    if _is_store(url):
+        return [url]
+    try:
+        inner = url.inside()
+    except Refused:
+        return []
+    if len(inner) > _MOST_INNER or any(_DATA.search(found.name) for found in inner):
+        return []
+    return list(filter(_is_store, inner))
+
+
+def _is_store(url: Url) -> bool:
+    """Other tools also write a manifest.json beside their data."""
+    try:
+        return bool(re.match(rb'\{"version":\d+,"checksum":', (url / "manifest.json").read_bytes()))
+    except (FileNotFoundError, Refused):  # a signed URL opens only its own file; else the refusal comes again
+        return False
