@@ -13,7 +13,7 @@ from tokenloom.store import npy
 from tokenloom.store.remote import Url
 
 # Neighbouring blocks are fetched in one request, up to this many.
-GROUP = 16
+GROUP = 32
 # A block that arrives wrong this often is wrong on the server.
 _TRIES = 3
 

@@ -20,7 +20,8 @@ from tokenloom.store.remote import Place, Url
 
 HEADER = 128
 # Remote tokens are fetched and checked in blocks of this many bytes, counted from the end of the header.
-BLOCK = 512 << 10
+# Smaller ones waste less at the seams of `shuffle: blocks` and on many machines, but each costs a file and a map.
+BLOCK = 256 << 10
 
 
 class Damaged(TokenloomError):
