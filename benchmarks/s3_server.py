@@ -61,6 +61,9 @@ def running(folder, bucket="bucket"):
     finally:
         server.kill()
         server.wait()
+        for port in ports.values():  # it names these by its ports, and a kill leaves them behind
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink(missing_ok=True)
 
 
 def _becomes_ready(server, port, bucket):
@@ -76,7 +79,8 @@ def _becomes_ready(server, port, bucket):
             socket.create_connection(("127.0.0.1", port), 1).close()
             if not client.exists(bucket):
                 client.mkdir(bucket)
-            client.pipe_file(f"{bucket}/ready", data)
+            for _ in range(4):  # the first may get through just before a new master holds up writes for 15 s
+                client.pipe_file(f"{bucket}/ready", data)
             if client.cat_file(f"{bucket}/ready") == data:
                 return True
         time.sleep(0.2)

@@ -88,7 +88,10 @@ def from_memmap_loop(workspace: Workspace) -> Iterator[Arrays]:
 
     nanoGPT itself maps the file again for each batch and stacks with torch. This maps it once and stays in numpy.
     """
-    tokens = open_tokens(workspace)
+    return memmap_loop(open_tokens(workspace))
+
+
+def memmap_loop(tokens: np.ndarray) -> Iterator[Arrays]:
     random = np.random.default_rng(0)
     while True:
         starts = random.integers(len(tokens) - SEQ_LEN, size=BATCH_SIZE).tolist()
