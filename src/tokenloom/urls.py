@@ -13,6 +13,9 @@ T = TypeVar("T")
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _USUAL_PATIENCE = 120.0
 _EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+# A forked child that let go of its parent's clients would close their connections, through a selector that the two
+# share, and the parent's next requests would wait for their time limit.
+_clients: dict[int, Any] = {}
 
 
 class Unreachable(TokenloomError):
@@ -73,6 +76,8 @@ def filesystem(url: str) -> tuple[Any, str]:
         raise TokenloomError(f"{shown(url)}: cannot be used ({error}). Check the URL.") from None
     if protocol in ("s3", "s3a"):
         system.retries = 1
+    if getattr(system, "async_impl", False):
+        _clients[id(system)] = system
     return system, path
 
 

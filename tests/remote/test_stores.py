@@ -509,3 +509,26 @@ def test_https_needs_a_trusted_certificate(tmp_path, small_blocks):
         trusting = os.environ | {"SSL_CERT_FILE": str(certificate[0])}
         served = finish(start("print(loader[2]['targets'].tolist())", keys, env=trusting))
     assert json.loads(served) == batches(recipe(raw))[2]["targets"]
+
+
+CONNECTIONS = """
+import asyncio, gc
+from fsspec.asyn import get_loop, sync
+from tokenloom import urls
+manifest = loader._maker.members.folders["a"].path / "manifest.json"
+async def collect():
+    gc.collect()
+    await asyncio.sleep(0.2)
+gc.disable()
+if not (child := os.fork()):
+    sync(get_loop(), collect)
+    os._exit(0)
+os.waitpid(child, 0)
+urls.retried = lambda url, attempt: attempt()
+manifest.read_bytes()
+"""
+
+
+def test_a_forked_child_leaves_its_parents_connections_working(s3, tmp_path):
+    copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl", 20)})
+    finish(start(CONNECTIONS, recipe({"store": s3})))
