@@ -12,7 +12,7 @@ from tokenloom.errors import TokenloomError
 T = TypeVar("T")
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _USUAL_PATIENCE = 120.0
-_EXTRAS = {"s3": "s3", "s3a": "s3", "http": "http", "https": "http"}
+_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp requests", "https": "aiohttp requests"}
 # A forked child that let go of its parent's clients would close their connections, through a selector that the two
 # share, and the parent's next requests would wait for their time limit.
 _clients: dict[int, Any] = {}
@@ -69,8 +69,8 @@ def filesystem(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url, **options)
     except ImportError as error:
-        extra = _EXTRAS.get(protocol)
-        remedy = f'Run: pip install "tokenloom[{extra}]"' if extra else f"{error}."
+        packages = _PACKAGES.get(protocol)
+        remedy = f"Run: pip install {packages}" if packages else f"{error}."
         raise TokenloomError(f"{shown(url)}: {protocol}:// needs a package that is not installed. {remedy}") from None
     except ValueError as error:
         raise TokenloomError(f"{shown(url)}: cannot be used ({error}). Check the URL.") from None

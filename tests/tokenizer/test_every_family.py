@@ -132,7 +132,7 @@ def test_a_missing_extra_is_named(specs, monkeypatch, tmp_path):
     definition = define(specs["sentencepiece"], tmp_path)
     monkeypatch.setitem(sys.modules, "tiktoken", None)
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with pytest.raises(TokenloomError, match=r"tokenloom\[tiktoken\]"):
+    with pytest.raises(TokenloomError, match="pip install tiktoken"):
         define("tiktoken:gpt2", tmp_path)
-    with pytest.raises(TokenloomError, match=r"tokenloom\[sentencepiece\]"):
+    with pytest.raises(TokenloomError, match="pip install sentencepiece"):
         load(definition)

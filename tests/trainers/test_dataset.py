@@ -102,4 +102,4 @@ def test_no_framework_is_imported_until_it_is_needed_and_a_missing_one_is_named(
             print(error)
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=600)
-    assert "tokenloom[lightning]" in result.stdout, result.stderr
+    assert "pip install lightning" in result.stdout, result.stderr

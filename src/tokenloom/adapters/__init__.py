@@ -29,7 +29,7 @@ def __getattr__(name: str) -> Any:
     except ModuleNotFoundError as error:
         if (package := (error.name or "").split(".")[0]) not in ("lightning", "torch", "transformers"):
             raise
-        raise TokenloomError(f"{name} needs {package}. Run `pip install 'tokenloom[{package}]'`.") from None
+        raise TokenloomError(f"{name} needs {package}. Run: pip install {package}") from None
     globals()[name] = getattr(module, name)
     return globals()[name]
 

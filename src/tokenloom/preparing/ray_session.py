@@ -28,7 +28,7 @@ def session(address: str) -> Iterator[Any]:
         try:
             import ray
         except ImportError:
-            raise TokenloomError('--ray needs Ray, which is not installed. Run: pip install "tokenloom[ray]"') from None
+            raise TokenloomError("--ray needs Ray, which is not installed. Run: pip install ray") from None
         if ray.is_initialized():
             yield ray
             return

@@ -139,5 +139,5 @@ def import_extra(package: str, name: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise TokenloomError(
-            f'The tokenizer "{name}" needs the {package} package. Run: pip install "tokenloom[{package}]"'
+            f'The tokenizer "{name}" needs the {package} package. Run: pip install {package}'
         ) from error
