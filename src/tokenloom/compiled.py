@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -32,3 +33,17 @@ def _pointer_to(element: Any) -> Callable[[int], Any]:
 
 
 uint8s, uint16s, uint32s, int64s = map(_pointer_to, (types.uint8, types.uint16, types.uint32, types.int64))
+
+
+def _prefetch(context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        shape = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], shape)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+
+    return types.void(types.int64), generate
+
+
+prefetch = cast(Callable[[int], None], intrinsic(_prefetch))
+"""For kernels: asks the processor to load an address into its cache. Any address is harmless."""

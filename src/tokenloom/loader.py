@@ -20,7 +20,7 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, nearest
 from tokenloom.hashing import digest
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
-from tokenloom.preparing.sources import without_records
+from tokenloom.preparing.stand_in import without_records
 from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.tokenizer import Tokenizer
 

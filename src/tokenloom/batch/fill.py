@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.compiled import int64s, kernel, uint8s, uint16s, uint32s
+from tokenloom.compiled import int64s, kernel, prefetch, uint8s, uint16s, uint32s
 
 IGNORE = -100
 
@@ -20,14 +20,20 @@ INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
 
 
 @kernel
+def allocate(planes: int, rows: int, width: int) -> Ints:
+    """Starts on a cache line, which numpy's arrays do not. Vector stores are then a tenth faster."""
+    size = planes * rows * width
+    memory = np.empty(size + 8, np.int64)
+    skip = -(np.int64(memory.ctypes.data) >> 3) & 7
+    return memory[skip : skip + size].reshape(planes, rows, width)
+
+
+@kernel
 def _copy(tokens: Any, offset: int, count: int, position: int, inputs: Any, targets: Any, positions: Any) -> None:
-    # A loop for each output: so the compiler vectorizes them, and the processor writes one stream at a time.
-    for i in range(count):
-        inputs[i] = tokens[offset + i]
+    """Leaves the last target unset: it may lie in another shard."""
     for i in range(count - 1):
-        targets[i] = tokens[offset + i + 1]
-    for i in range(count):
-        positions[i] = position + i
+        inputs[i], targets[i], positions[i] = tokens[offset + i], tokens[offset + i + 1], position + i
+    inputs[count - 1], positions[count - 1] = tokens[offset + count - 1], position + count - 1
 
 
 @kernel
@@ -76,6 +82,11 @@ def fill(result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints,
                 return 1
             if not 0 < count <= width - done:
                 return 2
+            if at + 1 < len(pieces):  # the next piece is anywhere in memory, so start on it now
+                coming = pieces[at + 1, SHARD]
+                ahead = addresses[2 * coming] + pieces[at + 1, OFFSET] * shards[coming, ITEMSIZE]
+                for line in range(8):
+                    prefetch(ahead + 64 * line)
             here = start + done * 8
             inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
             if itemsize == 2:

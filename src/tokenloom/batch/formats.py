@@ -23,9 +23,9 @@ class Formatter:
         if self._flat:
             pieces = located.pieces[edges[0] : edges[-1]]
             # A rank without rows still needs something to run its model on.
-            result = np.empty((4, 1, max(1, int(pieces[:, fill.COUNT].sum()))), np.int64)
+            result = fill.allocate(4, 1, max(1, int(pieces[:, fill.COUNT].sum())))
         else:
-            result = np.empty((self._planes, stop - start, width), np.int64)
+            result = fill.allocate(self._planes, stop - start, width)
         self._reader.fill(result, located, edges, self._hf, self._flat)
         if not self._hf:
             arrays = {"input_ids": result[0], "targets": result[1], "position_ids": result[2]}

@@ -40,5 +40,8 @@ class Prefetcher:
 
     def close(self) -> None:
         if self._pool is not None:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            # Not through `cancel_futures`, which fails when a loop is left open until the interpreter ends.
+            for future in self._ready.values():
+                future.cancel()
+            self._pool.shutdown(wait=False)
         self._pool, self._ready = None, {}

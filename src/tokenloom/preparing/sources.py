@@ -5,7 +5,8 @@ import itertools
 import os
 import shlex
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,11 @@ from tokenloom.encode.fingerprint import in_use
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
+from tokenloom.preparing.stand_in import StandIn
+from tokenloom.preparing.surprises import list_surprises
 from tokenloom.preparing.token_job import TokenJob
 from tokenloom.preparing.tokenizers import stored_tokenizer
-from tokenloom.recipe import Recipe, RecipeLike, Source, load_recipe
+from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.store.cache import Cache
 from tokenloom.store.lease import Lease
 from tokenloom.store.publish import published, write_note
@@ -45,24 +48,6 @@ class Opened:
     built: int = 0
     """Shards that this process wrote for it."""
     tables: "Tables | None" = None
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    """Stands for records in memory in a recipe that is pickled: the store that was made of them."""
-
-    key: str
-    files: list[str]
-
-
-def without_records(recipe: Recipe, folders: dict[str, Folder]) -> Recipe:
-    """A recipe that opens the same stores from the same cache, and is small however many records it had."""
-    sources = dict(recipe.sources)
-    for name, folder in folders.items():
-        if sources[name].records is not None:
-            stand_in = _Prepared(folder.path.name, folder.manifest.files)
-            sources[name] = sources[name].model_copy(update={"records": stand_in})
-    return recipe.model_copy(update={"sources": sources})
 
 
 class Sources:
@@ -116,7 +101,7 @@ class Sources:
         return path
 
     def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
-        if isinstance(records := self.recipe.sources[name].records, _Prepared):
+        if isinstance(records := self.recipe.sources[name].records, StandIn):
             opened = Opened(Folder.cached(self.cache, records.key, records.files, self.lease), hit=True)
         elif (job := self.job(name)) is None:
             path = self.store_path(name)
@@ -124,7 +109,7 @@ class Sources:
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
-        surprises = _surprises(self.recipe.sources[name], opened.folder)
+        surprises = list_surprises(self.recipe.sources[name], opened.folder)
         if opened.folder.manifest.kind == "choices":
             from tokenloom.tables.source import Tables
 
@@ -157,7 +142,7 @@ class Sources:
 
     def _build(self, job: Job) -> int:
         # Imported here, so that a warm start does not pay for them.
-        from tokenloom.preparing.assemble import assemble
+        from tokenloom.preparing.assemble import assemble, keep_tokenizer
         from tokenloom.preparing.tasks import plan_tasks
         from tokenloom.preparing.token_store import build_token_store
 
@@ -166,7 +151,10 @@ class Sources:
         if isinstance(job, TokenJob):
             return build_token_store(job, tasks)
         with self.cache.writing():
-            built = self._run(job, tasks)
+            with ThreadPoolExecutor(1) as pool:
+                # Meanwhile the engine is being built, which leaves a core idle. `assemble` meets any failure again.
+                pool.submit(keep_tokenizer, job.definition, self.cache)
+                built = self._run(job, tasks)
             with self.cache.lock(job.key):
                 if not published(job.path):
                     assemble(job, tasks, built.engines)
@@ -189,23 +177,3 @@ def _run_here(job: Job, tasks: "list[Task]") -> "Built":
     from tokenloom.preparing.build import Builder
 
     return Builder(job).run(tasks)
-
-
-def _surprises(source: Source, folder: Folder) -> Iterator[str]:
-    """What the store lacks or has changed, unasked. Said on every hit too, since another job may have made it."""
-    counts = folder.manifest.counts
-    if lost := counts.get("skipped", 0) + counts.get("dropped", 0):
-        ((file, line, why),) = itertools.islice(folder.left_out(), 1)
-        yield (
-            f"{lost:,} of {counts['records']:,} records were left out. The first is {file}:{line}: "
-            f"{why.rstrip('.')}. `tokenloom prepare --left-out` lists them all."
-        )
-    if changed := counts.get("changed"):
-        ((file, line, why),) = itertools.islice(folder.left_out("changed"), 1)
-        yield f"{changed:,} of {counts['records']:,} records are not kept whole. The first is {file}:{line}: {why}."
-    if mended := counts.get("mended"):
-        yield f"{mended:,} of {counts['records']:,} records hold half of a surrogate pair, which is read as U+FFFD."
-    if source.tokens and source.tokens.separator is not None and counts["records"] == len(folder.manifest.files):
-        yield f"separator: {source.tokens.separator} divides none of its files, so each is one document. Check the id."
-    if source.sample and (documents := folder.manifest.splits["train"].documents) < source.sample:
-        yield f"sample: {source.sample:,} is more than the {documents:,} documents of train, so it takes them all."
