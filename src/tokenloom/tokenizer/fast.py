@@ -1,4 +1,4 @@
-"""fastokens under supervision: built when it pays, kept from risky texts, and compared with the reference."""
+"""A fast engine under supervision: built when it pays, kept from risky texts, and compared with the reference."""
 
 import importlib
 import threading
@@ -30,7 +30,8 @@ _PROBES = [
 class FastEngine:
     """Gives the ids that `reference` gives.
 
-    `build` makes the engine from the fastokens module. `risks` is a reason in words if it must not run at all.
+    `build` makes the engine from the package named `package`, which is also the engine's name. `risks` is a reason
+    in words if it must not run at all.
     """
 
     def __init__(
@@ -39,7 +40,9 @@ class FastEngine:
         build: Callable[[Any], Any],
         reference: Callable[[list[str], bool], Encoded],
         risks: Risks | str,
+        package: str = "fastokens",
     ) -> None:
+        self.package = package
         self.refusal = risks if isinstance(risks, str) else ""
         self._risks = risks if isinstance(risks, Risks) else Risks()
         self._name = name
@@ -73,17 +76,17 @@ class FastEngine:
     def _start(self, parse_special: bool) -> None:
         # fastokens builds without the GIL, so the reference, which the checks need, is built meanwhile.
         with ThreadPoolExecutor(1) as pool:
-            building = pool.submit(lambda: self._build(importlib.import_module("fastokens")))
+            building = pool.submit(lambda: self._build(importlib.import_module(self.package)))
             self._reference([""], parse_special)
         if error := building.exception():
-            self.refusal = f"fastokens cannot load it ({error})"
+            self.refusal = f"{self.package} cannot load it ({error})"
         elif self._run([], _PROBES, parse_special, building.result()):
             self._engine = building.result()
         elif not self.refusal:
-            self.refusal = "fastokens fails on ordinary text with it"
+            self.refusal = f"{self.package} fails on ordinary text with it"
 
     def _run(self, texts: list[str], samples: list[str], parse_special: bool, engine: Any = None) -> Encoded | None:
-        """None if fastokens failed. The samples ride in the same call as the texts, and meet the same caches."""
+        """None if the engine failed. The samples ride in the same call as the texts, and meet the same caches."""
         risky = self._risks.find(samples)
         samples = [sample for place, sample in enumerate(samples) if place not in risky]
         try:
@@ -107,7 +110,7 @@ class FastEngine:
         with self._lock:
             if self.refusal:
                 return
-            self.refusal = "fastokens gave other ids than the reference on a sample"
+            self.refusal = f"{self.package} gave other ids than the reference on a sample"
         warnings.warn(
             f'Tokenizer "{self._name}": {self.refusal}, so the slower reference runs from here on. Text that was '
             "encoded earlier passed its own samples. Please report this, with the tokenizer and the data.",

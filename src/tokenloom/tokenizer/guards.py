@@ -1,5 +1,6 @@
-"""What fastokens may run. It gets some configurations and texts wrong without a word, so the rest is listed here."""
+"""What the fast engines may run. fastokens gets some configurations and texts wrong without a word."""
 
+import re
 from dataclasses import dataclass
 
 from tokenloom.tokenizer.pipeline import Added, Pipeline
@@ -27,7 +28,9 @@ class Risks:
 
 
 def for_pipeline(pipeline: Pipeline) -> Risks | str:
-    """The texts to keep from fastokens, or else the reason to keep this tokenizer from it."""
+    """The texts to keep from the fast engine, or else the reason to keep this tokenizer from it."""
+    if pipeline.spacing:
+        return _for_pieces(pipeline)
     model = pipeline.model
     if model["type"] != "BPE":
         return f"fastokens does not run {model['type']} models"
@@ -51,6 +54,24 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
     if hidden or len(needed) > _MOST_RISKY_TOKENS:
         return "its added tokens overlap or match whole words only"
     return Risks((*RISKY_CHARACTERS, *missing, *needed))
+
+
+def _for_pieces(pipeline: Pipeline) -> Risks | str:
+    """`PieceEngine` has no unknown token, and matches added tokens only as they stand in the raw text."""
+    vocab = pipeline.vocab
+    # Gemma has a token for the tab, and none for its byte.
+    spelled = all(f"<0x{byte:02X}>" in vocab or (byte < 128 and chr(byte) in vocab) for byte in range(256))
+    if not pipeline.model.get("byte_fallback") or not spelled:
+        return "it does not fall back to bytes for every character"
+    if any(len(token) > len("<0x00>") and re.search("<0x[0-9A-F]{2}>", token) for token in vocab if "<0x" in token):
+        return "its byte tokens take part in merges"
+    tokens = [
+        token for token in pipeline.added if token.normalized or token.lstrip or token.rstrip or token.single_word
+    ]
+    hidden = pipeline.normalizers and any(token.normalized and re.search("[ ▁]", token.content) for token in tokens)
+    if hidden or len(tokens) > _MOST_RISKY_TOKENS:
+        return "its added tokens are normalized, strip spaces or match whole words only"
+    return Risks(tuple(token.content for token in tokens))
 
 
 def _risky_tokens(added: list[Added]) -> list[Added]:

@@ -1,4 +1,4 @@
-"""Hugging Face tokenizers. `tokenizers` is the reference, and fastokens runs in its place where that is safe."""
+"""Hugging Face tokenizers. `tokenizers` is the reference, and a fast engine runs in its place where it is safe."""
 
 import dataclasses
 import json
@@ -136,11 +136,13 @@ class HuggingFaceTokenizer(Tokenizer):
         )
         self.adds_bos = self.bos_id is not None and (self.wrap[0][:1] == (self.bos_id,) or "add_bos_token" in config)
         self.chat_templates = {entry["name"]: entry["template"] for entry in config.get("chat_template", ())}
-        self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks)
+        package = "tokenloom" if pipeline.spacing else "fastokens"
+        self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks, package)
+        self.parallel = package == "fastokens" or bool(self._fast.refusal)
 
     @property
     def engine(self) -> str:
-        return "tokenizers" if self._fast.refusal else "fastokens"
+        return "tokenizers" if self._fast.refusal else self._fast.package
 
     @property
     def engine_note(self) -> str:
@@ -215,7 +217,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @cached_property
     def _ancestry(self) -> str:
         # The reference writes one spelling for the many that it reads.
-        file = msgspec.json.decode(self._reference(True).to_str())
+        file = msgspec.json.decode(self._reference(self._pipeline.model["type"] == "Unigram").to_str())
         steps = dataclasses.replace(self._pipeline, normalizer=file["normalizer"], pre_tokenizer=file["pre_tokenizer"])
         splits = [{key: step[key] for key in step if key != "trim_offsets"} for step in steps.pre_tokenizers]
         model = {key: value for key, value in file["model"].items() if value}
@@ -266,15 +268,19 @@ class HuggingFaceTokenizer(Tokenizer):
         except Exception as error:  # tokenizers raises nothing narrower
             raise self._damaged(error) from error
 
-    def _build_fast(self, fastokens: Any) -> Any:
+    def _build_fast(self, package: Any) -> Any:
+        if spacing := self._pipeline.spacing:
+            from tokenloom.tokenizer.pieces import PieceEngine
+
+            return PieceEngine(self._pipeline, spacing)
         if NumeralEngine.suits(self._pipeline):
-            return NumeralEngine(fastokens, self._pipeline, self.vocab_size)
+            return NumeralEngine(package, self._pipeline, self.vocab_size)
         # fastokens picks its quick scanners by the plainest spelling of the steps.
         steps = self._pipeline.pre_tokenizers
         split = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
         normalizer = next(iter(self._pipeline.normalizers), None)
         content = self._pipeline.to_json(normalizer=normalizer, pre_tokenizer=split, decoder=None)
-        return fastokens.Tokenizer.from_json_str(content)
+        return package.Tokenizer.from_json_str(content)
 
     def _damaged(self, error: Exception) -> TokenloomError:
         cause = f"no {error}" if isinstance(error, KeyError) else error

@@ -15,6 +15,7 @@ _LOCAL = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormal
 _SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
 _MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
+_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "invert": False}  # no space is left after _MARK
 
 
 class Added(msgspec.Struct, frozen=True):
@@ -27,6 +28,19 @@ class Added(msgspec.Struct, frozen=True):
     lstrip: bool = False
     rstrip: bool = False
     single_word: bool = False
+
+
+@dataclass(frozen=True)
+class Spacing:
+    """Where a SentencePiece-style tokenizer puts a space mark of its own, and whether it splits at marks."""
+
+    first: bool = False
+    """At the start of the text."""
+    later: bool = False
+    """After each added token."""
+    doubles: bool = False
+    """Even before a space."""
+    splits: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +128,22 @@ class Pipeline:
         isolating = all(_has(step, {"type": "Split", "behavior": "Isolated", "invert": False}) for step in before)
         return isolating and tuple(step["pattern"].get("Regex") for step in before) in patterns.SPLITS
 
+    @property
+    def spacing(self) -> Spacing | None:
+        """None unless this is BPE whose steps only turn spaces into marks, as in Llama 2, Mistral and Gemma."""
+        normalizers, steps = self.normalizers, self.pre_tokenizers
+        plain = not any(map(self.model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
+        if self.model["type"] != "BPE" or not plain or "▁" not in self.vocab:
+            return None
+        if normalizers == [_PREPEND, _MARK] and not steps:
+            return Spacing(first=True, later=True, doubles=True)
+        if normalizers == [_MARK] and all(_has(step, _IDLE_SPLIT) for step in steps):
+            return Spacing()
+        if not normalizers and len(steps) == 1 and _has(steps[0], {"type": "Metaspace", "replacement": "▁"}):
+            scheme = steps[0].get("prepend_scheme", "never" if steps[0].get("add_prefix_space") is False else "always")
+            return Spacing(scheme != "never", scheme == "always", splits=steps[0].get("split") is not False)
+        return None
+
     def safe_cuts(self) -> cuts.Cuts | None:
         """Where a text can be cut without changing its ids."""
         pattern = self._cut_pattern()
@@ -124,22 +154,15 @@ class Pipeline:
         return cuts.Cuts(pattern, tuple(token.content for token in self.added))
 
     def _cut_pattern(self) -> re.Pattern[str] | None:
-        normalizers, steps = self.normalizers, self.pre_tokenizers
+        normalizers = self.normalizers
         if self.splits_in_a_known_way and normalizers in ([], [{"type": "NFC"}]):
             return cuts.AT_WORD_ENDS
         if all(map(_is_local, normalizers)) and self._splits_at_spaces():
             return cuts.BEFORE_SPACE
         # Llama 2, Mistral and Gemma merge over the whole text, but no merge joins a word to the space after it.
-        plain = not any(map(self.model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
-        if self.model["type"] != "BPE" or not plain or "▁" not in self.vocab or cuts.joins_words(self.vocab):
+        if (spacing := self.spacing) is None or cuts.joins_words(self.vocab):
             return None
-        if normalizers == [_PREPEND, _MARK] and not steps:
-            return cuts.DROPPING_SPACE
-        if normalizers == [_MARK] and all(_has(step, {"type": "Split", "pattern": {"String": " "}}) for step in steps):
-            return cuts.BEFORE_SPACE
-        if not normalizers and len(steps) == 1 and _has(steps[0], {"type": "Metaspace", "replacement": "▁"}):
-            return cuts.BEFORE_SPACE
-        return None
+        return cuts.DROPPING_SPACE if spacing.doubles else cuts.BEFORE_SPACE
 
     def _splits_at_spaces(self) -> bool:
         if not self.pre_tokenizers:

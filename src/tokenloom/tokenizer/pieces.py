@@ -1,0 +1,99 @@
+"""The fast engine for SentencePiece-style BPE with byte fallback. Importing it imports numba."""
+
+import itertools
+
+import msgspec
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.tokenizer import merging
+from tokenloom.tokenizer.pipeline import Added, Pipeline, Spacing
+
+_CHARACTERS_AT_ONCE = 1 << 20  # bounds the working memory of a call with many texts
+
+
+class PieceEngine:
+    """For a pipeline that the guards allow. Has the one method of a fastokens tokenizer that `FastEngine` calls."""
+
+    def __init__(self, pipeline: Pipeline, spacing: Spacing) -> None:
+        vocab = pipeline.vocab
+        fallback = np.array([vocab.get(f"<0x{byte:02X}>", -1) for byte in range(256)], np.int32)
+        self._model = (_joins(vocab, spacing), _characters(vocab), fallback, *_merges(pipeline))
+        self._spacing = spacing
+        self._trie = _trie(pipeline.added)
+        self._taken = np.ones((2, len(vocab) + len(pipeline.added)), np.bool_)
+        self._taken[1, [token.id for token in pipeline.added if token.special]] = False
+        self._idle_caches: list[Ints] = []
+
+    def encode_batch_flat(self, texts: list[str], split_special_tokens: bool) -> tuple[Array, Array]:
+        try:
+            cache = self._idle_caches.pop()
+        except IndexError:  # each call in progress has its own
+            cache = _new_cache()
+        blocks = bounds(list(map(len, texts)))[:-1] // _CHARACTERS_AT_ONCE
+        cuts = [0, *(np.flatnonzero(np.diff(blocks)) + 1).tolist(), len(texts)]
+        taken = self._taken[int(split_special_tokens)]
+        ids, sizes = zip(*(self._encode(texts[a:b], taken, cache) for a, b in itertools.pairwise(cuts)), strict=True)
+        self._idle_caches.append(cache)
+        return np.concatenate(ids), bounds(np.concatenate(sizes))
+
+    def _encode(self, texts: list[str], taken: Array, cache: Ints) -> tuple[Array, Ints]:
+        """The ids, and how many each text has. Buffers fit the worst case; pages that stay untouched cost nothing."""
+        encoded = list(map(str.encode, texts))
+        data, offsets = np.frombuffer(b"".join(encoded), np.uint8), bounds(list(map(len, encoded)))
+        stretches = np.empty((len(data) + len(texts), 3), np.int64)
+        stretches = stretches[: merging.find_added(data, offsets, *self._trie, taken, stretches)]
+        text = np.empty(len(data) + len(stretches) + merging.KEY_BYTES, np.uint8)
+        spacing, tokens = self._spacing, stretches[:, 2].copy()
+        edges = merging.normalize(data, stretches, spacing.first, spacing.later, spacing.doubles, text)
+        ids, scratch = np.empty(len(text), np.uint32), np.empty((5, np.diff(edges).max(initial=1)), np.int64)
+        starts = merging.encode_words(text, edges, tokens, self._model, cache, scratch, ids)
+        return ids[: starts[-1]].copy(), np.diff(starts[1:][tokens < 0], prepend=0)
+
+
+def _new_cache() -> Ints:
+    """Each row lies in one cache line of the processor."""
+    memory = np.zeros(8 * merging.CACHE_ROWS + 8, np.int64)
+    return memory[-memory.ctypes.data % 64 // 8 :][: 8 * merging.CACHE_ROWS].reshape(-1, 8)
+
+
+def _joins(vocab: dict[str, int], spacing: Spacing) -> Array:
+    """For each two bytes, whether they can be neighbours in a token. No merge crosses the others."""
+    data = np.frombuffer(b"\xff".join(token.replace("▁", " ").encode() for token in vocab), np.uint8)
+    joins = np.zeros((256, 256), np.bool_)
+    joins[data[:-1], data[1:]] = True
+    joins[:, 0x80:0xC0] = True  # the inside of a character
+    if spacing.splits:
+        joins[:, ord(" ")] = False
+    return joins
+
+
+def _characters(vocab: dict[str, int]) -> Array:
+    """The id of each code point, or -1."""
+    known = {ord(token): index for token, index in vocab.items() if len(token) == 1} | {ord(" "): vocab["▁"]}
+    ids = np.full(max(known) + 1, -1, np.int32)
+    ids[list(known)] = list(known.values())
+    return ids
+
+
+def _merges(pipeline: Pipeline) -> tuple[Ints, Ints]:
+    """The table of ranks, and the id that each rank makes."""
+    vocab = pipeline.vocab
+    merges = msgspec.json.decode(pipeline.raw_model["merges"], type=list[str | tuple[str, str]])
+    lines = (merge for merge in merges if isinstance(merge, tuple) or not merge.startswith("#version"))
+    parts = [merge.split(" ") if isinstance(merge, str) else merge for merge in lines]
+    pairs = np.array([vocab[left] << 32 | vocab[right] for left, right in parts], np.int64)
+    merged = np.array([vocab[left + right] for left, right in parts], np.int64)
+    return merging.rank_pairs(pairs, 1 << (3 * len(pairs)).bit_length()), merged
+
+
+def _trie(added: list[Added]) -> tuple[Array, Array]:
+    """The node that each byte leads to from each node, or 0, and the token that ends at each node, or -1."""
+    nodes, ids = {b"": 0}, {token.content.encode(): token.id for token in added}
+    for content in ids:
+        for stop in range(len(content)):
+            nodes.setdefault(content[: stop + 1], len(nodes))
+    trie = np.zeros((len(nodes), 256), np.int32)
+    for prefix, node in itertools.islice(nodes.items(), 1, None):
+        trie[nodes[prefix[:-1]], prefix[-1]] = node
+    return trie, np.array([ids.get(prefix, -1) for prefix in nodes], np.int32)
