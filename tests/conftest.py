@@ -1,9 +1,13 @@
+import json
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 
 from benchmarks import s3_server
+from tokenloom.cli import main
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -15,6 +19,32 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.delenv("WORLD_SIZE", raising=False)
     return tmp_path / "cache"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in the test's folder. A dict among the arguments is a recipe."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        for recipe in (argument for argument in arguments if isinstance(argument, dict)):
+            (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+        capsys.readouterr()
+        status = main(["recipe.yaml" if isinstance(argument, dict) else str(argument) for argument in arguments])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -42,6 +42,7 @@ def test_set_reaches_one_source_and_wins_over_flags(make_recipe, tmp_path):
     [
         (["prepare", "missing.yaml"], "cannot read the recipe"),
         (["prepare", "a.jsonl"], "needs a tokenizer"),
+        (["show", "a.jsonl", "--tokenizer", "bytes", "--seq-len", "8"], "--batch-size"),
         (["prepare", "recipe.yaml", "a.jsonl"], "comes alone"),
         (["prepare", "recipe.yaml", "--set", "seqlen=3"], '"seq_len"'),
         (["prepare", "recipe.yaml", "--set", "sources.wbe.limit=3"], '"web"'),
@@ -79,3 +80,9 @@ def test_a_closed_pipe_is_one_message():
     ended = subprocess.run([sys.executable, "-m", "tokenloom", "cache"], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (ended.returncode, ended.stderr.count(b"\n")) == (141, 1)
+
+
+def test_the_version_is_printed(run):
+    outcome = run("--version")
+    assert outcome.status == 0
+    assert outcome.out.startswith("tokenloom 0.")

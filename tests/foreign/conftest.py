@@ -1,10 +1,7 @@
 import json
-from types import SimpleNamespace
 
 import pytest
-import yaml
 
-from tokenloom.cli import main
 from tokenloom.foreign import file
 
 
@@ -13,22 +10,6 @@ def small_pieces(monkeypatch):
     """So that small files cross every edge that large ones do."""
     monkeypatch.setattr(file, "TOKENS_AT_ONCE", 20)
     monkeypatch.setattr(file, "ENTRIES_AT_ONCE", 5)
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    """Runs a command in the test's folder. A dict among the arguments is a recipe."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        for recipe in (argument for argument in arguments if isinstance(argument, dict)):
-            (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-        capsys.readouterr()
-        status = main(["recipe.yaml" if isinstance(argument, dict) else str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err, json=json.loads(out) if out[:1] == "{" else None)
-
-    return run
 
 
 @pytest.fixture

@@ -53,3 +53,11 @@ def test_an_endless_run_needs_a_number_of_steps(write_recipe, capsys):
     assert "--steps N" in capsys.readouterr().err
     assert main(["plan", recipe, "--steps", "12"]) == 0
     assert capsys.readouterr().out.startswith("12 steps")
+
+
+@pytest.mark.parametrize("record", [{"prompt": "a", "completion": "b"}, {"question": "a", "choices": ["b", "c"]}])
+def test_records_that_are_kept_whole_are_not_listed_as_left_out(run, record):
+    keys = {"tokenizer": "bytes", "seq_len": 64, "batch_size": 1}
+    assert "left out: nothing" in run("plan", keys | {"sources": {"s": {"records": [record]}}}).out
+    source = {"records": [record, record], "dedupe": True}
+    assert "preparing: 2 records, 1 duplicates\n" in run("plan", keys | {"sources": {"s": source}}).out

@@ -184,7 +184,8 @@ def _common_kind(kinds: dict[str, str]) -> str:
 
 def _require(recipe: Recipe, key: str) -> None:
     if getattr(recipe, key) is None:
-        raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. Set it.")
+        remedy = f"Set it, or give a command --{key.replace('_', '-')}."
+        raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. {remedy}")
 
 
 def _for_kind(recipe: Recipe, kind: str) -> Recipe:

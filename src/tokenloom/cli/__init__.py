@@ -28,7 +28,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(lambda: None)
+
+    def say_version(asked: bool) -> None:
+        if asked:
+            from importlib.metadata import version
+
+            print(f"tokenloom {version('tokenloom')}")
+            raise typer.Exit
+
+    flag = typer.Option(False, "--version", callback=say_version, is_eager=True, help="Show the version and exit.")
+
+    @app.callback()
+    def start(version: bool = flag) -> None:
+        pass
+
     for name in COMMANDS:
         app.command(name)(reported(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
     try:

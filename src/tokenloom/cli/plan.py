@@ -140,8 +140,10 @@ def _say_period(plan: "Plan", title: str, period: "Period") -> None:
 def _say_left_out(plan: "Plan") -> None:
     lines = []
     for name, source in plan.sources.items():
-        if any(number for what, number in source.preparing.items() if what != "records"):
-            lines.append(f"{name}, when preparing: {_listed(source.preparing)}")
+        # These counts describe records that are kept whole.
+        described = ("records", "read from", "with", "unlabelled")
+        if lost := {what: n for what, n in source.preparing.items() if n and not what.startswith(described)}:
+            lines.append(f"{name}, when preparing: {_listed({'records': source.preparing.get('records', 0)} | lost)}")
         if source.cut_per_pass:
             lines.append(f"{name}, in each pass: {_listed(source.cut_per_pass)}")
         if (part := plan.run.sources.get(name)) and part.served.cropped_rows:
