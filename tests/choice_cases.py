@@ -1,7 +1,5 @@
 """Recipes of choices over the bytes tokenizer, and their batches read back as plain rows."""
 
-import json
-
 import numpy as np
 
 import tokenloom as tl
@@ -45,11 +43,6 @@ def quiz(count, **more):
         | more
         for k in range(count)
     ]
-
-
-def write_jsonl(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 def assert_same(one, other):

@@ -5,7 +5,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from choice_cases import ROW, assert_same, load, quiz, recipe, rows, write_jsonl
+from choice_cases import ROW, assert_same, load, quiz, recipe, rows
+from corpora import jsonl
 from order_reference import draw, key
 
 import tokenloom as tl
@@ -62,7 +63,7 @@ def test_batches_are_trimmed_unless_their_width_is_fixed():
 
 def test_truncation_keeps_cls_and_sep_and_is_counted(bert, tmp_path, command):
     long = "my card is lost please help"
-    path = write_jsonl(tmp_path / "a.jsonl", [{"state": long, "question": long, "choices": [long, "red"]}] * 2)
+    path = jsonl(tmp_path / "a.jsonl", [{"state": long, "question": long, "choices": [long, "red"]}] * 2)
     keys = recipe(path, {"tokenizer": bert}, max_length={"state": 5, "question": 4, "choice": 3})
     with pytest.warns(tl.TokenloomWarning, match="longer than"):
         batch = tl.Loader(keys, tensors="numpy")[0]
@@ -147,7 +148,7 @@ def test_micro_batches_are_slices_of_the_batch():
 
 def test_batches_do_not_depend_on_shards(tmp_path):
     records = [record | {"state": "s" * (k % 7), "score": k} for k, record in enumerate(quiz(60))]
-    path, keys = write_jsonl(tmp_path / "a.jsonl", records), {"holdout": 0.2, "dedupe": True, "choice_dropout": 0.3}
+    path, keys = jsonl(tmp_path / "a.jsonl", records), {"holdout": 0.2, "dedupe": True, "choice_dropout": 0.3}
     assert_same(load(path, SHUFFLED, **keys), load(path, SHUFFLED | {"shard_bytes": 500}, **keys))
 
 
@@ -183,7 +184,7 @@ def test_keys_and_sources_that_do_not_fit_are_refused(top, message):
 
 
 def test_a_store_serves_without_its_files_and_cache(tmp_path, cache, command):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"text": f"q{k}", "label": f"l_{k % 5}"} for k in range(20)])
+    path = jsonl(tmp_path / "a.jsonl", [{"text": f"q{k}", "label": f"l_{k % 5}"} for k in range(20)])
     keys = {"labels": str.upper, "choice_dropout": 0.5}
     expected = list(load(path, SHUFFLED, **keys))
     assert command("prepare", recipe(path), "--out", tmp_path / "out")[0] == 0
@@ -194,7 +195,7 @@ def test_a_store_serves_without_its_files_and_cache(tmp_path, cache, command):
 
 def test_show_marks_the_answer_soft_labels_and_dropped_choices(tmp_path, command):
     record = ROW | {"state": {"log": "a\x1b[31m", "grid": [1, 2]}, "answer": 1, "soft": [1, 1, 2], "score": 0.5}
-    keys = recipe(write_jsonl(tmp_path / "a.jsonl", [record]), {"batch_size": 2}, choice_dropout=1)
+    keys = recipe(jsonl(tmp_path / "a.jsonl", [record]), {"batch_size": 2}, choice_dropout=1)
     status, out = command("show", keys)
     assert status == 0
     assert "a.jsonl:1" in "".join(out.split())
@@ -206,7 +207,7 @@ def test_show_marks_the_answer_soft_labels_and_dropped_choices(tmp_path, command
 
 
 def test_show_shortens_a_long_list_but_keeps_the_answer(tmp_path, command):
-    keys = recipe(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": k} for k in range(30)]))
+    keys = recipe(jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": k} for k in range(30)]))
     out = command("show", keys, "--step", 7, "--rows", 1)[1]
     assert "* 29 29" in out and "18 more" in out
     assert "more" not in command("show", keys, "--full")[1].replace(str(tmp_path), "")

@@ -2,7 +2,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from choice_cases import ROW, load, quiz, recipe, rows, write_jsonl
+from choice_cases import ROW, load, quiz, recipe, rows
+from corpora import jsonl
 
 import tokenloom as tl
 
@@ -50,7 +51,7 @@ def test_every_format_gives_the_same_batches(tmp_path):
     pq.write_table(pa.Table.from_pylist(records), parquet := tmp_path / "a.parquet")
     columns = {key: [record[key] for record in records] for key in records[0]}
     expected = [tuple(record.values()) for record in records]
-    for data in (records, parquet, write_jsonl(tmp_path / "a.jsonl", records), columns):
+    for data in (records, parquet, jsonl(tmp_path / "a.jsonl", records), columns):
         assert rows(load(data)) == expected
 
 
@@ -126,7 +127,7 @@ def test_an_answer_is_an_index_a_letter_or_the_text(answer, choices, way, target
     ],
 )
 def test_a_bad_record_is_named_by_file_and_line(tmp_path, change, message):
-    path = write_jsonl(tmp_path / "quiz.jsonl", [ROW, ROW, ROW | change])
+    path = jsonl(tmp_path / "quiz.jsonl", [ROW, ROW, ROW | change])
     with pytest.raises(tl.TokenloomError, match=rf"quiz.jsonl:3: .*{message}"):
         load(path)
     with pytest.warns(tl.TokenloomWarning, match="1 of 3 records were left out"):
@@ -187,7 +188,7 @@ def test_soft_labels_of_a_classification_file_are_counted_against_all_labels(tmp
     records = [{"text": "a", "label": "x", "soft": [1, 3]}, {"text": "b", "label": "y"}]
     assert load(records)[0]["soft"][:2].tolist() == [[0.25, 0.75], [0, 0]]
     with pytest.raises(tl.TokenloomError, match=r"a.jsonl:1: .*2 numbers.*3 distinct"):
-        load(write_jsonl(tmp_path / "a.jsonl", [*records, {"text": "c", "label": "z"}]))
+        load(jsonl(tmp_path / "a.jsonl", [*records, {"text": "c", "label": "z"}]))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from choice_cases import assert_same, load, quiz, recipe, write_jsonl
+from choice_cases import assert_same, load, quiz, recipe
+from corpora import jsonl
 
 import tokenloom as tl
 
@@ -120,7 +121,7 @@ def test_prepare_false_never_runs_the_encoder():
 
 
 def test_check_and_verify_cover_the_tables(bert, tmp_path, cache, command):
-    path, top = write_jsonl(tmp_path / "a.jsonl", RECORDS), {"tokenizer": bert, "encoder": bert}
+    path, top = jsonl(tmp_path / "a.jsonl", RECORDS), {"tokenizer": bert, "encoder": bert}
     tl.prepare(recipe(path, {"tokenizer": bert}))
     assert command("prepare", recipe(path, top), "--check")[0] == 1
     expected = list(load(path, top))

@@ -79,3 +79,11 @@ def test_a_mistake_is_one_message(run, web, arguments, message):
     outcome = run(*arguments.split(), web)
     assert (outcome.status, outcome.out) == (2, "")
     assert message in outcome.err
+
+
+def test_a_remote_store_is_searched_and_reported_as_a_local_one(s3, run, web):
+    flags = "--seq-len", 8, "--batch-size", 2, "--json"
+    for place in ("web", f"{s3}/web"):
+        assert run("prepare", web, "--out", place).status == 0
+    for command in (["find", "--text", "a document 3"], ["find", "--record", "a.jsonl:4"], ["report"]):
+        assert run(*command, f"{s3}/web", *flags).json == run(*command, "web", *flags).json

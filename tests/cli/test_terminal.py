@@ -28,6 +28,7 @@ COMMANDS = [
     ["find", "--record", f"{FILE}:2"],
     ["find", "--record", f"x{FILE}:1"],
     ["report", "-o", f"r{CODES.replace('/', '')}.html"],
+    ["export", "--to", "bin", "-o", f"e{CODES}"],
     ["verify"],
     ["cache"],
     ["prepare", "--on-error", "stop"],

@@ -114,7 +114,7 @@ def test_commands_take_token_files_directly(tmp_path, run):
     assert run("prepare", *flags, "--check").status == 1
     assert "one document" in run("prepare", *flags).out
     assert "300⟦ 301 302 303⟧" in run("show", *flags, "--layout", "windows").out
-    assert [run(command, *flags).status for command in ("plan", "verify")] == [0, 0]
+    assert [run(command, *flags).status for command in ("plan", "report", "verify")] == [0, 0, 0]
     assert run("cache", "--prune").status == run("prepare", *flags, "--check").status == 0
     assert run("verify", *flags).status == 0
 

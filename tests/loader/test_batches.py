@@ -1,11 +1,14 @@
 import copy
 import pickle
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 from counting import plain
 
 import tokenloom as tl
+from tokenloom.batch.tensors import Tensors
 
 HF = {"input_ids", "shift_labels", "labels", "position_ids", "use_cache", "num_items_in_batch"}
 FLAT = HF | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
@@ -111,3 +114,15 @@ def test_an_unknown_device_is_refused(corpora, packed):
     pytest.importorskip("torch")
     with pytest.raises(tl.TokenloomError, match="device='gpu' cannot be used"):
         corpora.loader(packed, tensors="torch", device="gpu")
+
+
+@pytest.mark.parametrize(("device", "ahead"), [("cuda", True), ("mps", False), ("cpu", False)])
+def test_only_a_pinned_copy_to_cuda_does_not_block(device, ahead):
+    torch, tensors = MagicMock(), Tensors("numpy", None)
+    tensors._torch, tensors.device = torch, SimpleNamespace(type=device)
+    values = {"input_ids": np.zeros(2, np.int64)}
+    tensors.stage(values)
+    tensors.send(values)
+    tensor = torch.from_numpy.return_value
+    sent = tensor.pin_memory.return_value if ahead else tensor
+    sent.to.assert_called_once_with(tensors.device, non_blocking=ahead)

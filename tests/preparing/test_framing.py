@@ -90,3 +90,11 @@ def test_the_largest_id_survives(tmp_path, size):
     tokenizer = word_tokenizer(tmp_path / "t.json", [f"w{n}" for n in range(size - 1)], ["<end>"])
     keys = recipe(tokenizer, records=[f"w1 w{size - 2}"], eos="<end>", shuffle=False, seq_len=2, batch_size=1)
     assert tl.Loader(keys, tensors="numpy")[0]["targets"].tolist() == [[size - 2, size - 1]]
+
+
+def test_an_eos_inside_a_document_is_no_boundary(tmp_path):
+    tokenizer = word_tokenizer(tmp_path / "t.json", ["?", "a", "end"])
+    keys = recipe(tokenizer, records=["a end a", "a"], eos=2, layout="pack", seq_len=4, batch_size=1, shuffle=False)
+    batch = tl.Loader(keys, tensors="numpy")[0]
+    assert batch["input_ids"].tolist() == [[1, 2, 1, 1]]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0]]

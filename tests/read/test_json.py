@@ -135,3 +135,8 @@ def test_digests_follow_the_content_and_not_the_name(read):
     assert read("b.jsonl", content, block=500).digests == digests
     edited = read("a.jsonl", content.replace('"n": 25', '"n": 52'), block=500).digests
     assert sum(a != b for a, b in zip(digests, edited, strict=True)) == 1
+
+
+def test_a_line_of_megabytes_is_one_record_and_lends_its_fields_to_no_other(read):
+    records = [{"text": "a"}, {"text": "b" * (3 << 20), "more": {"x": 1}}, {"text": "c", "more": {"y": 2}}]
+    assert read("a.jsonl", as_lines(records)).values == records
