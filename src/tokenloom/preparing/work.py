@@ -1,7 +1,7 @@
 """The work on one block, which runs on any thread or process: parse, filter, encode."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.encode.base import Encoder
 from tokenloom.errors import BadRecord
+from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -59,6 +60,8 @@ class Work:
         if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("text"), read.LongText):
             return Result(records, filtered, len(mended), lines, problems, [], "", values)
         pieces = list(self.encoder.encode(values))
+        if records == len(values) == 1 and any(piece.problems for piece in pieces) and (cause := wrapping(values[0])):
+            pieces = [replace(piece, problems=[(0, cause)]) if piece.problems else piece for piece in pieces]
         return Result(records, filtered, len(mended), lines, problems, pieces, load(self.definition).engine)
 
     def pieces(self, result: Result) -> Iterator[Encoded]:

@@ -22,6 +22,8 @@ from tokenloom.read.stream import HEAD_BYTES, Stream
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _SNIFFED_ROWS = 60
 _MOST_TITLE_ROWS = 10
+_TOTAL = "(?:grand |sub)?totals?|totale|totaal|sum|summe|gesamt(?:ergebnis)?"
+_TAIL_BYTES = 4096
 
 _decode = operator.methodcaller("decode", "utf-8", "surrogateescape")
 
@@ -38,6 +40,7 @@ class Table:
     names: tuple[str, ...] = ()
     header: tuple[str, ...] = ()
     data_line: int = 1
+    last: bool = False  # the block ends the file
 
     def rows(self, data: bytes, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
         """Each row with its line. A line whose quotes are broken gives None, and reading goes on from the next."""
@@ -72,6 +75,8 @@ class Table:
             valid = False
         values, lines, problems = [], [], []
         names, header, width = self.names, list(self.header), len(self.names)
+        totals = self._totals(data, len(data)) if self.last else None
+        totals_line = None if totals is None else first_line + data.count(b"\n", 0, totals)
         for line, cells in self.rows(data, first_line):
             if line < self.data_line:
                 continue
@@ -85,6 +90,10 @@ class Table:
                 problems.append((line, not_utf8(byte)))
             elif len(cells) != width and not _width(cells) <= width <= len(cells):
                 problems.append((line, self._wrong_width(len(cells))))
+            elif line == totals_line:
+                problems.append(
+                    (line, "the last row looks like a row of totals. Remove it, or move it up if it is data.")
+                )
             elif cells == header and width > 1:
                 problems.append((line, "repeats the header, as files that were joined do. Remove the line."))
             else:
@@ -93,8 +102,26 @@ class Table:
         return Records(values, lines, problems)
 
     def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
-        if last or not self.quotes or b'"' not in buffer:
-            return buffer.rfind(b"\n") + 1, self
+        if last:
+            return len(buffer), dataclasses.replace(self, last=True)
+        end = self._end_of_rows(buffer)
+        totals = self._totals(buffer, end)  # kept for the next block, which shows whether the file ends there
+        return end if totals is None else totals, self
+
+    def _totals(self, data: bytes | bytearray, end: int) -> int | None:
+        """Where the last row before `end` starts, if it holds a word such as Total and otherwise only numbers."""
+        delimiter = re.escape(self.delimiter)
+        gap = rf"(?: |{delimiter})"
+        number = rf"""(?:"[-$ ]*+\d[\d.,' %]*+"|[-$]*+\d(?:(?!{delimiter})[\d.,'%])*+)"""
+        row = (
+            rf'^{gap}*+(?:"(?:{_TOTAL}):?"|(?:{_TOTAL}):?)(?= *+{delimiter})(?:{gap}++{number})++(?:\s|{delimiter})*+\Z'
+        )
+        found = re.compile(row.encode(), re.IGNORECASE | re.MULTILINE).search(data, max(0, end - _TAIL_BYTES), end)
+        return found.start() if found else None
+
+    def _end_of_rows(self, buffer: bytearray) -> int:
+        if not self.quotes or b'"' not in buffer:
+            return buffer.rfind(b"\n") + 1
         delimiter, space = re.escape(self.delimiter), " *+" if self.spaced else ""
         cell = rf'{space}(?:{_QUOTED}|(?!")[^{delimiter}\n]*+)'
         rows = re.compile(rf"(?:{cell}(?:{delimiter}{cell})*+\r*\n){{1,1000}}".encode())
@@ -102,7 +129,7 @@ class Table:
         end = 0
         while found := rows.match(buffer, end) or broken.match(buffer, end):
             end = found.end()
-        return end, self
+        return end
 
     def _wrong_width(self, count: int) -> str:
         advice = f"Put quotes around values that hold {self.delimiter!r}" if count > len(self.names) else "Fill it up"
@@ -176,7 +203,7 @@ def _quiz_letters(rows: list[Row]) -> list[str]:
 def _dialect(head: str, delimiter: str) -> Table:
     first = head.lstrip().partition("\n")[0]
     spaced = delimiter in ",;" and first.count(delimiter + " ") == first.count(delimiter) > 0
-    table = Table(delimiter, spaced=spaced and head.count(delimiter + " ") == head.count(delimiter))
+    table = Table(delimiter, spaced=spaced and not re.search(rf'{delimiter}[^ "\r\n]', re.sub(_QUOTED, '""', head)))
     if delimiter != "\t":
         return table
     # TSV comes with and without quoting. A writer that quotes leaves no quote outside a quoted value.
