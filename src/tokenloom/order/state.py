@@ -64,7 +64,7 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
     head = {name: state.get(name) for name in ("version", "order_version", "split", "step")}
     step, saved = state.get("step"), state.get("past")
     sound = all(isinstance(value, int | str) for value in head.values()) and state.get("checksum") == digest(head)[:16]
-    if not sound or not isinstance(saved, Mapping) or not isinstance(step, int):
+    if not sound or not isinstance(saved, Mapping) or type(step) is not int or step < 0:
         raise TokenloomError(f"The state is damaged. {remedy} To go to a step of your choice, use seek(step).")
     for name, own in (("order_version", run.recipe.order_version), ("split", split)):
         if head[name] != own:

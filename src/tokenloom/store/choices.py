@@ -36,12 +36,12 @@ def string_key(text: str) -> int:
 
 def strings(shard: Shard) -> Iterator[tuple[int, str]]:
     if shard.rows("strings"):
-        yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.array("strings").data)
+        yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.checked("strings").data)
 
 
 def remarks(shard: Shard) -> Iterator[tuple[str, str, str]]:
     if shard.rows("remarks"):
-        yield from msgspec.json.Decoder(tuple[str, str, str]).decode_lines(shard.array("remarks").data)
+        yield from msgspec.json.Decoder(tuple[str, str, str]).decode_lines(shard.checked("remarks").data)
 
 
 def text_parts(shard: Shard) -> list[str]:
@@ -58,5 +58,8 @@ class ChoiceShard:
     @classmethod
     def open(cls, shard: Shard) -> "ChoiceShard":
         unused = ("strings", "remarks", "hashes", "origins", "left_out", "changed")
-        arrays = {name: shard.array(name) for name in shard.info.arrays if name not in unused}
+        places = ["rows", "choices", "offsets", *(f"length_{part}" for part in text_parts(shard))]
+        arrays = {name: shard.checked(name) for name in places}
+        for name in {"tokens", "score", *RAGGED, *shard.info.arrays}.difference(unused, places):
+            arrays[name] = shard.array(name)
         return cls(arrays, {name: bounds(arrays["rows"][:, column]) for name, column in RAGGED.items()})

@@ -31,6 +31,8 @@ class Lookup:
     def __init__(self, folder: "Folder", extents: Ints, info: SplitInfo) -> None:
         self._folder, self._extents = folder, extents
         entries = folder.manifest.shards
+        if extents[0, :SHARD].any() or extents[-1, :TRAINED].tolist() != [info.documents, info.tokens]:
+            raise npy.Damaged(folder.path, "its extents do not match its manifest")
         self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
         self.itemsize = np.dtype(folder.manifest.dtype).itemsize
         # For each shard: documents, tokens and mask runs.
@@ -76,7 +78,10 @@ class Lookup:
             return positions
         extents, shards = self._find(positions, 0, 1)
         maps = self._masks.holding(shards)
-        return _trained(self._extents, extents, maps.addresses, self.sizes, positions)
+        counts, bad = _trained(self._extents, extents, maps.addresses, self.sizes, positions)
+        if bad >= 0:
+            raise npy.Damaged(self._folder.shard_path(bad) / "mask.npy", "its runs do not add up")
+        return counts
 
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
@@ -103,7 +108,14 @@ class Lookup:
     def column(self, name: str, documents: Ints) -> Array:
         """These documents' rows of a shard array that has one row per document."""
         shards, rows = self.home(documents)
-        found = [(at, self._folder.shard(shard).array(name)[rows[at]]) for shard, at in groups(shards)]
+        found = []
+        for number, at in groups(shards):
+            shard = self._folder.shard(number)
+            # Rows are cut at `divide`, and a wrong one would train on the wrong tokens.
+            array = shard.checked(name) if name == "divide" else shard.array(name)
+            if len(array) != self.sizes[number, 0]:
+                raise npy.Damaged(shard.folder / f"{name}.npy", "it does not have a row for each document")
+            found.append((at, array[rows[at]]))
         result = np.empty((len(documents), *found[0][1].shape[1:]), found[0][1].dtype)
         for at, values in found:
             result[at] = values
@@ -150,6 +162,8 @@ def _spans(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: 
             return starts, lengths, shard
         starts[i] = offsets[at] - table[extent, FIRST_TOKEN] + table[extent, TOKENS]
         lengths[i] = offsets[at + 1] - offsets[at]
+        if starts[i] < table[extent, TOKENS] or starts[i] + lengths[i] > table[extent + 1, TOKENS]:
+            return starts, lengths, shard
     return starts, lengths, -1
 
 
@@ -173,7 +187,7 @@ def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: 
 
 
 @kernel
-def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints) -> Ints:
+def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints) -> tuple[Ints, int]:
     result = np.empty(len(positions), np.int64)
     for i, extent in enumerate(extents):
         shard = table[extent, SHARD]
@@ -188,4 +202,10 @@ def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions
                 high = middle
         before = 0 if low < 0 else runs[3 * low + 2] + min(offset, runs[3 * low + 1]) - runs[3 * low]
         result[i] = before - table[extent, FIRST_TRAINED] + table[extent, TRAINED]
-    return result
+        sound = table[extent, TRAINED] <= result[i] <= table[extent + 1, TRAINED]
+        for run in range(max(low - 1, 0), min(low + 1, sizes[shard, 2] - 1)):
+            start, stop, earlier = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
+            sound &= 0 <= start <= stop <= runs[3 * run + 3] and earlier + stop - start == runs[3 * run + 5]
+        if not sound:
+            return result, shard
+    return result, -1

@@ -29,8 +29,8 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
     lineage: str
     added: dict[str, int]
     vocab_size: Size
-    bos_id: int | None
-    eos_id: int | None
+    bos_id: Size | None
+    eos_id: Size | None
 
 
 class ShardEntry(msgspec.Struct, frozen=True):
@@ -62,7 +62,7 @@ class Manifest(msgspec.Struct, frozen=True):
     kind: str
     dtype: Literal["uint8", "uint16", "uint32", "uint64"]
     masked: bool
-    bos_id: int | None
+    bos_id: Size | None
     """The token that starts every document, if there is one."""
     tokenizer: TokenizerInfo
     engine: str
@@ -90,7 +90,14 @@ def read_manifest(folder: Place) -> Manifest:
             sound = whole == (split.documents, split.tokens)
         else:
             sound = len(split.extents.shape) == 2 and split.extents.shape[0] > 1 and split.extents.shape[1] == 7
-            sound &= split.extents.dtype == "int64"
+            sound &= split.extents.dtype == "int64" and split.documents <= whole[0] and split.tokens <= whole[1]
+        sound &= 0 < split.documents <= split.tokens < 1 << 60
         if not sound or not first < stop <= len(manifest.shards):
             raise Damaged(path, f'the split "{name}" does not match the shards')
+    if not manifest.splits:
+        raise Damaged(path, "it has no split")
+    if any(shard.trained > shard.tokens or shard.documents > shard.tokens for shard in manifest.shards):
+        raise Damaged(path, "the counts of a shard do not fit together")
+    if manifest.bos_id is not None and manifest.bos_id >= manifest.tokenizer.vocab_size:
+        raise Damaged(path, "its bos_id is not in its vocabulary")
     return manifest

@@ -33,8 +33,8 @@ class Damaged(TokenloomError):
 
 
 class ArrayInfo(msgspec.Struct, frozen=True, omit_defaults=True):
-    dtype: str
-    shape: tuple[int, ...]
+    dtype: Annotated[str, msgspec.Meta(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64|128))\Z")]
+    shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)], ...], msgspec.Meta(min_length=1)]
     checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     """XXH3-128 of the data after the header."""
     blocks: tuple[str, ...] = ()

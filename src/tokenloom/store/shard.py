@@ -8,6 +8,7 @@ from typing import Annotated
 
 import msgspec
 import numpy as np
+import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.store import npy
@@ -69,12 +70,21 @@ class Shard:
         return self.info.arrays[name].shape[0] if name in self.info.arrays else 0
 
     def array(self, name: str) -> Array:
+        if name not in self.info.arrays:
+            raise npy.Damaged(self.folder / "shard.json", f"it lists no {name}")
         return npy.open_listed(self.folder / f"{name}.npy", self.info.arrays[name])
+
+    def checked(self, name: str) -> Array:
+        """For an array that is read whole in any case, and whose values are trusted from then on."""
+        array = self.array(name)
+        if xxhash.xxh3_128_hexdigest(array.reshape(-1).view(np.uint8).data) != self.info.arrays[name].checksum:
+            raise npy.Damaged(self.folder / f"{name}.npy", "its content does not match its checksum")
+        return array
 
     def left_out(self, name: str = "left_out") -> Iterator[tuple[int, int, str]]:
         """(file of the task, line, why) of each record that was skipped or dropped; under "changed", kept in part."""
         if name in self.info.arrays:
-            for line in self.array(name).tobytes().splitlines():
+            for line in self.checked(name).tobytes().splitlines():
                 yield msgspec.json.decode(line, type=tuple[int, int, str])
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -15,6 +15,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store import npy
 from tokenloom.store.blocks import Blocks
 from tokenloom.store.cache import Cache
+from tokenloom.store.contained import require_inside
 from tokenloom.store.lease import Lease
 from tokenloom.store.manifest import DOCUMENTS, SHARD, TOKENS, TRAINED, Manifest, extents_file, read_manifest
 from tokenloom.store.outside import Outside
@@ -38,11 +39,18 @@ class Folder:
     """Held only to keep the cache from removing these files."""
     outside: list[Outside] | None = None
     """For each shard, where its tokens are, if they lie in another tool's files."""
+    _contained: set[int] = field(default_factory=set)
+    """The shards whose links have been looked at."""
 
     @classmethod
     def open(cls, path: Place, root: Place, files: list[str] | None = None, lease: object = None) -> "Folder":
         """`files` are today's names of the inputs, which may have moved since the store was made."""
+        if path == root:
+            require_inside(root, "manifest.json")
         manifest = read_manifest(path)
+        if path == root:
+            tables = (extents_file(manifest, split) for split in manifest.splits)
+            require_inside(root, f"tokenizers/{manifest.tokenizer.fingerprint}", *tables)
         return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
 
     @classmethod
@@ -59,7 +67,11 @@ class Folder:
         return folder
 
     def shard_path(self, number: int) -> Place:
-        return self.root / "shards" / self.manifest.shards[number].name
+        name = self.manifest.shards[number].name
+        if number not in self._contained and self.path == self.root:
+            require_inside(self.root, f"shards/{name}")
+            self._contained.add(number)
+        return self.root / "shards" / name
 
     def shard(self, number: int) -> Shard:
         """A remote shard's description is fetched once by each machine."""
@@ -83,6 +95,16 @@ class Folder:
         if isinstance(path, Url):
             return npy.open_listed(path, self._listed(number, name, dtype, shape))
         return npy.open_array(path, dtype, shape)
+
+    def check_sizes(self) -> None:
+        """Layouts take memory and disk by the manifest's counts, so the largest of those are compared with files."""
+        if isinstance(self.root, Url) or self.outside is not None:
+            return
+        shards = self.manifest.shards
+        number = max(range(len(shards)), key=lambda n: shards[n].documents)
+        self.array(number, "offsets", "int64", shards[number].documents + 1)
+        number = max(range(len(shards)), key=lambda n: shards[n].tokens)
+        self.array(number, "tokens", self.manifest.dtype, shards[number].tokens)
 
     def blocks(self, number: int) -> Blocks:
         path = self.shard_path(number) / "tokens.npy"
@@ -110,6 +132,8 @@ class Folder:
         """(file, line, why) of each record that was bad or gave no document; under "changed", was kept in part."""
         for number, entry in enumerate(self.manifest.shards):
             for file, line, why in self.shard(number).left_out(name):
+                if not 0 <= entry.file + file < len(self.manifest.files):
+                    raise npy.Damaged(self.shard_path(number), "it names a file that the manifest lacks")
                 yield self.manifest.files[entry.file + file], entry.line + line, why
 
 
@@ -192,6 +216,7 @@ class Store:
         from tokenloom.store.lookup import Lookup  # brings numba, which preparing does not need
 
         folder, info = self._folder, self._info
+        folder.check_sizes()
         if info.extents is not None:
             path = folder.path / extents_file(folder.manifest, self._split)
             return Lookup(folder, npy.open_listed(path, info.extents), info)

@@ -10,6 +10,7 @@ import xxhash
 from tokenloom.errors import TokenloomError
 from tokenloom.store import npy
 from tokenloom.store.cache import Cache
+from tokenloom.store.contained import require_inside
 from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.remote import Place, Url, inside
 from tokenloom.store.sealed import unseal
@@ -55,6 +56,7 @@ class Verifier:
 
     def standalone(self, path: Place) -> Manifest | None:
         """A store that has its shards and its tokenizer inside it."""
+        require_inside(path, *_parts(path))
         return self.store(path, path, lambda: inside(path / "shards"), inside(path / "tokenizers"))
 
     def parts(self, shards: Iterable[Place], tokenizers: Iterable[Place]) -> None:
@@ -116,3 +118,11 @@ class Verifier:
             problem = str(error).removeprefix(f"{path}: ").split(". ")[0]
         self.faults.append(Fault(part, folder, file, problem))
         return None
+
+
+def _parts(path: Place) -> list[str]:
+    """What a store in a local folder may be read from."""
+    if isinstance(path, Url):
+        return []
+    patterns = "manifest.json", "extents-*.npy", "shards/*", "tokenizers/*"
+    return [found.relative_to(path).as_posix() for pattern in patterns for found in path.glob(pattern)]

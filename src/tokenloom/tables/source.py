@@ -16,7 +16,6 @@ from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import MaxLength
 from tokenloom.store import choices
 from tokenloom.store.cache import Allocate, Cache
-from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
 from tokenloom.tables import strings
 from tokenloom.tables.frozen import FrozenEncoder
@@ -150,9 +149,9 @@ class Tables:
         """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
         longest = cut = lost = 0
         for number in range(len(self.folder.manifest.shards)):
-            shard = Shard.open(self.folder.shard_path(number))
+            shard = self.folder.shard(number)
             for part in choices.text_parts(shard):
-                lengths = shard.array(f"length_{part}")
+                lengths = shard.checked(f"length_{part}")
                 over = np.maximum(lengths - self.state_room, 0)
                 longest = max(longest, int((lengths - over).max(initial=0)))
                 cut, lost = cut + int(np.count_nonzero(over)), lost + int(over.sum())

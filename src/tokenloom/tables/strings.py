@@ -17,7 +17,7 @@ from tokenloom.store.store import Folder
 def collect(source: str, folder: Folder) -> dict[str, Array]:
     """For questions and choices, their keys (rising) and texts. Also the labels' keys and the most choices."""
     found: list[dict[int, str]] = [{}, {}, {}]
-    shards = [Shard.open(folder.shard_path(n)) for n, entry in enumerate(folder.manifest.shards) if entry.documents]
+    shards = [folder.shard(n) for n, entry in enumerate(folder.manifest.shards) if entry.documents]
     for shard in shards:
         for use, text in choices.strings(shard):
             if found[use].setdefault(choices.string_key(text), text) != text:
@@ -62,7 +62,7 @@ def _sorted(labels: Iterable[str]) -> list[str]:
 
 def _check(folder: Folder, shard: Shard, labels: int) -> int:
     """What could not be checked before all labels were known. Returns the most choices that a row lists."""
-    rows: Ints = shard.array("rows")
+    rows: Ints = shard.checked("rows")
     by_labels = rows[:, choices.CHOICES] == 0
     counts = rows[:, [choices.SOFT, choices.TEACHER]]
     wrong = by_labels & ((counts != 0) & (counts != labels)).any(axis=1) if labels else by_labels
