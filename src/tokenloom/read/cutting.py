@@ -78,6 +78,7 @@ def cut_blocks(
         if count <= 0:
             blank = buffer[:HEAD_BYTES].removesuffix(buffer[:HEAD_BYTES].lstrip())
             line += newlines_before(stream.file, stream.portion.start) + blank.count(b"\n")
+            buffer.clear()  # the traceback would keep it alive
             raise TokenloomError(
                 f"{stream.file.name}:{line}: this record is over the limit of {MAX_RECORD_BYTES >> 20} MB. {advice}"
             )
