@@ -35,7 +35,7 @@ def string_key(text: str) -> int:
 
 
 def strings(shard: Shard) -> Iterator[tuple[int, str]]:
-    if shard.rows("strings"):
+    if shard.rows("hashes") or shard.rows("strings"):
         yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.checked("strings").data)
 
 
