@@ -7,7 +7,7 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
 
 test: .venv/.installed
-	@.venv/bin/python -m pytest -n auto $(ARGS)
+	@.venv/bin/python -m pytest -n auto --dist loadfile $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
