@@ -24,7 +24,10 @@ from benchmarks.workspace import Workspace
 DOCUMENTS_PER_CALL = 1000
 COPIES = 10
 # What `tl.prepare` would otherwise import on its way, under the stopwatch.
-LAZY_IMPORTS = ("fastokens", "filelock", "tokenizers")
+LAZY_IMPORTS = (
+    *("fastokens", "filelock", "importlib.metadata", "tokenizers", "tokenloom.tokenizer.huggingface"),
+    *("tokenloom.preparing.build", "tokenloom.preparing.token_store"),
+)
 
 
 def chunks_of_texts(corpus: Path) -> Iterator[list[str]]:

@@ -68,5 +68,5 @@ def build(workspace: Workspace) -> Suite:
         "8 machines of 1 rank, with room for the store": partial(count, machines=8, ranks=1),
     }
     contestants = [Contestant(name, run, [many_tokens.write, upload_store]) for name, run in cases.items()]
-    goals = [Goal(f"Fetched twice by {each.name}", each.name, TWICE, "at most", 0) for each in contestants[::2]]
+    goals = [Goal(f"Fetched twice by {each.name}", each.name, TWICE, "at most", 0) for each in contestants]
     return with_server(Suite(contestants=contestants, metrics=[FETCHED, TIMES, TWICE, READS], goals=goals))

@@ -19,6 +19,7 @@ import web_server
 
 import tokenloom as tl
 from tokenloom import urls
+from tokenloom.batch.seams import Seams
 from tokenloom.cli import main
 from tokenloom.order import stream
 from tokenloom.store import npy
@@ -217,6 +218,19 @@ def test_training_starts_early_and_ranks_fetch_each_block_once(s3, tmp_path, sma
         rank.join()
     assert len(fetched) == total
     assert set(fetched.values()) == {1}
+
+
+def test_a_seam_is_open_until_both_of_its_neighbours_have_been_seen():
+    seams = Seams(np.array([4, 0, 6, 3]), [0, 3, 4])
+
+    def see(blocks, number=0):
+        new = seams.see(*np.array(blocks).T, {0: number})
+        return new, list(zip(*(part.tolist() for part in seams.open()), strict=True))
+
+    assert see([(0, 2), (0, 3), (2, 0), (2, 1)]) == (4, [(0, 2), (2, 1)])
+    assert see([(2, 1), (2, 2), (2, 3)]) == (2, [(0, 2), (2, 3)])
+    assert see([(2, 4), (2, 5), (0, 0)]) == (3, [(0, 0), (0, 2)])
+    assert see([(0, 1), (0, 2)], number=1) == (2, [(0, 1), (0, 2)])
 
 
 def test_blocks_are_fetched_before_their_step(s3, tmp_path, small_blocks, fetched):

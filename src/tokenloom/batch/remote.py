@@ -12,8 +12,9 @@ from tokenloom.arrays import Array, Ints, groups
 from tokenloom.batch import fill
 from tokenloom.batch.background import Queue
 from tokenloom.batch.members import Member
+from tokenloom.batch.seams import Seams
 from tokenloom.batch.tokens import Located, TokenReader
-from tokenloom.order.stream import Rows
+from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store import npy
 from tokenloom.store.atlas import Maps
 from tokenloom.store.blocks import GROUP, Blocks
@@ -21,6 +22,8 @@ from tokenloom.store.blocks import GROUP, Blocks
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
 _BITS = 28
 _THREADS = 8
+# Of a store that is more than this many times the room, too few seams could be kept to matter.
+_SEAMS_KEPT_UP_TO = 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class RemoteReader(TokenReader):
         self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, members, self._bases))
         self._queue = Queue(_THREADS)
         weakref.finalize(self, self._queue.clear)
+        tokens = np.concatenate([member.lookup.sizes[:, 1] * member.remote for member in members])
+        self._seams, self._unkept = Seams(-(-tokens // self._per_block), self._bases), 0
 
     def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
         shard, offset, room = super()._place(source, positions)
@@ -69,6 +74,18 @@ class RemoteReader(TokenReader):
             ((np.arange(len(units))[at][0], units[at]) for _, at in groups(units // GROUP)), key=lambda j: j[0]
         )
         self._queue.add([functools.partial(_fetch, self._blocks, np.sort(group)) for _, group in jobs], urgent)
+
+    def keep_seams(self, units: Ints, rows: Rows, room: int) -> None:
+        """Notes blocks as used. Now and then marks the open seams as used again, so that `room` blocks keep them."""
+        if not room // 2 < self._seams.total <= room * _SEAMS_KEPT_UP_TO:
+            return
+        passes = {source: int(rows.passes[at].max()) for source, at in groups(rows.source) if source != EMPTY}
+        self._unkept += self._seams.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
+        if self._unkept >= room // 16:
+            self._unkept = 0
+            shards, blocks = (part[: room // 4] for part in self._seams.open())
+            jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
+            self._queue.add([*jobs], True)
 
     def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
         assert isinstance(located, InUnits)
@@ -108,3 +125,7 @@ def _blocks_of(members: list[Member], bases: list[int], shard: int) -> Blocks:
 
 def _fetch(blocks_of: Callable[[int], Blocks], units: Ints) -> None:
     blocks_of(int(units[0]) >> _BITS).fetch((units & ((1 << _BITS) - 1)).tolist())
+
+
+def _touch(blocks_of: Callable[[int], Blocks], shard: int, blocks: Ints) -> None:
+    blocks_of(shard).touch(blocks.tolist())

@@ -47,6 +47,8 @@ class Scout:
         known = self._chunks
         # Also for one that was seen ahead: its blocks may have been over the limit, or be the next to be removed.
         self._reader.request(_blocks(chunk), urgent=not any(other is chunk for other in known))
+        if self._run.recipe.shuffle == "blocks":
+            self._reader.keep_seams(_blocks(chunk), chunk.own, 2 * self._most)
         if onward:
             later = [other for other in known if other.steps.end > chunk.steps.end]
             joined = bool(later) and later[0].steps.first <= chunk.steps.end

@@ -135,15 +135,12 @@ def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
             (folder / "files").mkdir()
             for name, data in definition.files.items():
                 write_synced(folder / "files" / name, data)
-            lineage, added = tokenizer.lineage()
             info = TokenizerInfo(
                 name=printable(definition.name),
                 family=definition.family,
                 fingerprint=definition.fingerprint,
                 files={name: xxhash.xxh3_128_hexdigest(data) for name, data in definition.files.items()},
                 token_bytes=npy.write(folder / "token_bytes.npy", tokenizer.token_bytes().astype(np.int32)),
-                lineage=lineage,
-                added=added,
                 vocab_size=tokenizer.vocab_size,
                 bos_id=tokenizer.bos_id,
                 eos_id=tokenizer.eos_id,

@@ -15,6 +15,7 @@ import numpy as np
 from tokenloom import read
 from tokenloom.encode.base import id_type
 from tokenloom.errors import TokenloomError
+from tokenloom.preparing.assemble import keep_tokenizer
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.memo import check_unchanged
 from tokenloom.preparing.progress import Progress
@@ -79,8 +80,10 @@ class Builder:
             contextlib.closing(self._meter or Progress(self._job.name, size or records, bool(size))) as self._progress,
         ):
             drivers = min(len(missing), max(2, self._workers.count // 2))
-            self._ahead = max(2, (self._workers.count + 2) // drivers)
-            with ThreadPoolExecutor(drivers, "tokenloom-task") as pool:
+            self._ahead = max(3, (self._workers.count + 2) // drivers)
+            with ThreadPoolExecutor(drivers, "tokenloom-task") as pool, ThreadPoolExecutor(1) as aside:
+                # Building the engine leaves a core idle now. `assemble` meets any failure of this again.
+                aside.submit(keep_tokenizer, self._job.definition, self._job.cache)
                 try:
                     # First the tasks that no other process has taken, then a wait for each of the rest.
                     for wait in (False, True):

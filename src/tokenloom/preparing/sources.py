@@ -6,7 +6,6 @@ import os
 import shlex
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -142,7 +141,7 @@ class Sources:
 
     def _build(self, job: Job) -> int:
         # Imported here, so that a warm start does not pay for them.
-        from tokenloom.preparing.assemble import assemble, keep_tokenizer
+        from tokenloom.preparing.assemble import assemble
         from tokenloom.preparing.tasks import plan_tasks
         from tokenloom.preparing.token_store import build_token_store
 
@@ -151,10 +150,7 @@ class Sources:
         if isinstance(job, TokenJob):
             return build_token_store(job, tasks)
         with self.cache.writing():
-            with ThreadPoolExecutor(1) as pool:
-                # Meanwhile the engine is being built, which leaves a core idle. `assemble` meets any failure again.
-                pool.submit(keep_tokenizer, job.definition, self.cache)
-                built = self._run(job, tasks)
+            built = self._run(job, tasks)
             with self.cache.lock(job.key):
                 if not published(job.path):
                     assemble(job, tasks, built.engines)

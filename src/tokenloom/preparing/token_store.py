@@ -140,7 +140,7 @@ def _no_tokenizer(cache: Cache) -> TokenizerInfo:
     name, family, fingerprint = NO_TOKENIZER.name, NO_TOKENIZER.family, NO_TOKENIZER.fingerprint
     with cache.scratch(fingerprint) as folder:
         sizes = npy.write(folder / "token_bytes.npy", np.zeros(0, np.int32))
-        info = TokenizerInfo(name, family, fingerprint, {}, sizes, fingerprint, {}, 0, None, None)
+        info = TokenizerInfo(name, family, fingerprint, {}, sizes, 0, None, None)
         write_synced(folder / "info.json", seal(info)[0])
         publish(folder, cache.shared / "tokenizers" / fingerprint)
     return info

@@ -21,8 +21,7 @@ class Vocabulary:
     owner: str
     origin: Folder | Definition
     name: str
-    lineage: str
-    added: dict[str, int]
+    fingerprint: str
     size: int
     bos_id: int | None
     eos_id: int | None
@@ -30,18 +29,18 @@ class Vocabulary:
     @classmethod
     def of_store(cls, source: str, folder: Folder) -> "Vocabulary":
         info = folder.manifest.tokenizer
-        facts = info.name, info.lineage, info.added, info.vocab_size, info.bos_id, info.eos_id
+        facts = info.name, info.fingerprint, info.vocab_size, info.bos_id, info.eos_id
         return cls(f'source "{source}"', folder, *facts)
 
     @classmethod
     def of_recipe(cls, definition: Definition) -> "Vocabulary":
         tokenizer = load(definition)
-        facts = definition.name, *tokenizer.lineage(), tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id
+        facts = definition.name, definition.fingerprint, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id
         return cls("the recipe", definition, *facts)
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.lineage != NO_TOKENIZER.fingerprint
+        return self.fingerprint != NO_TOKENIZER.fingerprint
 
     def load(self) -> Tokenizer:
         return load(self.origin) if isinstance(self.origin, Definition) else stored_tokenizer(self.origin)
@@ -72,13 +71,7 @@ def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder])
         found.insert(0, Vocabulary.of_recipe(definition))
     bare = sorted((one for one in found if not one.has_tokenizer), key=lambda one: -one.size)
     found = [one for one in found if one.has_tokenizer]
-    widest = max(found, key=lambda vocabulary: len(vocabulary.added), default=None)
-    for other in found:
-        if widest and (other.lineage != widest.lineage or not other.added.items() <= widest.added.items()):
-            raise TokenloomError(
-                f"The tokenizer of {other.owner} ({other.name}) differs from that of {widest.owner} ({widest.name}), "
-                "so the same id would mean two things. Prepare all sources with one tokenizer."
-            )
+    widest = _widest(found) if found else None
     if bare and widest is None:
         bos, eos = ({getattr(one, name) for one in bare} - {None} for name in ("bos_id", "eos_id"))
         return replace(
@@ -89,4 +82,22 @@ def shared_vocabulary(definition: Definition | None, folders: dict[str, Folder])
             f"The tokens of {bare[0].owner} have ids up to {bare[0].size - 1:,}, and those of the tokenizer of "
             f"{widest.owner} ({widest.name}) end at {widest.size - 1:,}. Use the tokenizer that wrote them."
         )
+    return widest
+
+
+def _widest(found: list[Vocabulary]) -> Vocabulary:
+    """Loads the tokenizers only where their files differ."""
+    distinct = {one.fingerprint: one for one in reversed(found)}
+    if len(distinct) == 1:
+        return found[0]
+    lineages = {fingerprint: one.load().lineage() for fingerprint, one in distinct.items()}
+    widest = max(found, key=lambda one: len(lineages[one.fingerprint][1]))
+    ancestry, added = lineages[widest.fingerprint]
+    for other in found:
+        other_ancestry, other_added = lineages[other.fingerprint]
+        if other_ancestry != ancestry or not other_added.items() <= added.items():
+            raise TokenloomError(
+                f"The tokenizer of {other.owner} ({other.name}) differs from that of {widest.owner} ({widest.name}), "
+                "so the same id would mean two things. Prepare all sources with one tokenizer."
+            )
     return widest

@@ -15,6 +15,7 @@ from tokenloom.tokenizer import load
 _WORTH_PROCESSES = 24 << 20
 # Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
 _MOST_THREADS = 4
+_WORTH_WARMING, _ARENA = 1 << 20, 16 << 20
 
 _KILLED = (
     "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS if it recurs. "
@@ -51,6 +52,10 @@ class Workers:
             # One more than the cores, for the time in which a thread waits for the GIL.
             self.count = min(self.count + (self.count > 1), _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
+            if size >= _WORTH_WARMING:
+                load(work.definition).warm_up()
+                # Once glibc has freed this much at a time, it stops handing each block's memory back to the kernel.
+                bytes(_ARENA)
 
     def submit(self, block: Block, take: int | None) -> Future[Result]:
         try:

@@ -31,6 +31,11 @@ class Blocks:
     def _is_sound(self, block: int, data: memoryview) -> bool:
         return xxhash.xxh3_64_hexdigest(data) == self._info.blocks[block]
 
+    def touch(self, blocks: Iterable[int]) -> None:
+        """Marks those that this machine has as used just now."""
+        for block in blocks:
+            self._downloads.has(self._name(block))
+
     def fetch(self, blocks: Iterable[int]) -> None:
         """Gets those that this machine lacks. They rise, and lie in one group."""
         if missing := [block for block in blocks if not self._downloads.has(self._name(block))]:

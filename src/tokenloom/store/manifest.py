@@ -26,8 +26,6 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
     fingerprint: Digest
     files: dict[FileName, str]
     token_bytes: ArrayInfo
-    lineage: str
-    added: dict[str, int]
     vocab_size: Size
     bos_id: Size | None
     eos_id: Size | None

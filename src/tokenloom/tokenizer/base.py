@@ -33,8 +33,6 @@ class Tokenizer(ABC):
     """Whether the tokenizer, used on its own, puts BOS first."""
     wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     """The ids that the tokenizer, used on its own, puts before and after one text."""
-    parallel: bool = True
-    """Whether one `encode_batch` call uses all cores."""
     releases_gil: bool = True
 
     def __init__(self, definition: Definition) -> None:
@@ -61,6 +59,9 @@ class Tokenizer(ABC):
     def engine_note(self) -> str:
         """Why that is not the fast engine, or nothing."""
         return ""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Says that much text is coming, so that an engine that takes time to build can begin."""
 
     @abstractmethod
     def token_id(self, text: str) -> int | None:

@@ -21,7 +21,6 @@ class ByteTokenizer(Tokenizer):
     bos_id = _BOS_ID
     adds_bos = True
     wrap = ((_BOS_ID,), ())
-    parallel = False
     releases_gil = False
 
     def __init__(self, definition: Definition) -> None:

@@ -1,10 +1,11 @@
 """A fast engine under supervision: built when it pays, kept from risky texts, and compared with the reference."""
 
 import importlib
+import os
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from tokenloom.tokenizer.guards import Risks
 WORTH_BUILDING = 200_000
 # The reference is 60 times as slow, so checking one character in this many costs under 3%.
 _CHECK_ONE_IN = 2500
+_THREADS = "FASTOKENS_BPE_THREADS"
 _SAMPLE = 200  # characters
 _PROBES = [
     "It's 12345.6 km, isn't it?  I'LL SAY  so:\r\n\n\tdef f(x_y):\n        return x/2  # ok \n",
@@ -49,6 +51,7 @@ class FastEngine:
         self._build = build
         self._reference = reference
         self._engine: Any = None
+        self._building: Future[Any] | None = None
         self._seen = 0
         self._lock = threading.RLock()
 
@@ -73,11 +76,32 @@ class FastEngine:
                     self._start(parse_special)
         return self._engine is not None and not self.refusal
 
+    def begin_building(self) -> Future[Any] | None:
+        """Returns at once. fastokens builds without the GIL, so the reference and the first blocks go on meanwhile."""
+        with self._lock:
+            if self._building is None and not self.refusal:
+                pool = ThreadPoolExecutor(1)
+                self._building = pool.submit(self._build_alone)
+                pool.shutdown(wait=False)
+                wait([self._building], timeout=0.02)  # lets it through the part that needs the GIL
+            return self._building
+
+    def _build_alone(self) -> Any:
+        """Callers bring a thread for each core, and a pool of the engine's own beside them costs a tenth."""
+        chosen = _THREADS in os.environ
+        os.environ.setdefault(_THREADS, "1")
+        try:
+            engine = self._build(importlib.import_module(self.package))
+            engine.encode_batch_flat(["a " * 40_000] * 2, split_special_tokens=True)  # reads the setting, once
+            return engine
+        finally:
+            if not chosen:
+                os.environ.pop(_THREADS, None)
+
     def _start(self, parse_special: bool) -> None:
-        # fastokens builds without the GIL, so the reference, which the checks need, is built meanwhile.
-        with ThreadPoolExecutor(1) as pool:
-            building = pool.submit(lambda: self._build(importlib.import_module(self.package)))
-            self._reference([""], parse_special)
+        building = self.begin_building()
+        assert building is not None
+        self._reference([""], parse_special)
         if error := building.exception():
             self.refusal = f"{self.package} cannot load it ({error})"
         elif self._run([], _PROBES, parse_special, building.result()):

@@ -138,7 +138,6 @@ class HuggingFaceTokenizer(Tokenizer):
         self.chat_templates = {entry["name"]: entry["template"] for entry in config.get("chat_template", ())}
         package = "tokenloom" if pipeline.spacing else "fastokens"
         self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks, package)
-        self.parallel = package == "fastokens" or bool(self._fast.refusal)
 
     @property
     def engine(self) -> str:
@@ -147,6 +146,9 @@ class HuggingFaceTokenizer(Tokenizer):
     @property
     def engine_note(self) -> str:
         return self._fast.refusal
+
+    def warm_up(self) -> None:
+        self._fast.begin_building()
 
     def token_id(self, text: str) -> int | None:
         return self._added.get(text, self._pipeline.vocab.get(text))

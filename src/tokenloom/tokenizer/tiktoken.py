@@ -81,7 +81,6 @@ class TiktokenTokenizer(Tokenizer):
         self.bos_id = self.control_tokens.get(self.named_tokens.get("bos_token", ""))
         self.eos_id = self.control_tokens.get(self.named_tokens.get("eos_token", ""))
         self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, self._risks())
-        self.parallel = not self._fast.refusal
 
     @property
     def engine(self) -> str:
@@ -90,6 +89,9 @@ class TiktokenTokenizer(Tokenizer):
     @property
     def engine_note(self) -> str:
         return self._fast.refusal
+
+    def warm_up(self) -> None:
+        self._fast.begin_building()
 
     def token_id(self, text: str) -> int | None:
         return self.control_tokens.get(text, self._ranks.get(text.encode()))
