@@ -1,7 +1,7 @@
 """Finds a source's inputs and names each by its content. With `limit`, only the part that is used gets read."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,8 +62,10 @@ class Reader:
         return read.blocks(item.file, self.options, portion, self.block_bytes, wanted)
 
 
-def find_inputs(source: Source, base: Path, reader: Reader, memo: Memo) -> dict[str, list[Input]]:
-    """The inputs of each split, with `train` first."""
+def find_inputs(
+    source: Source, base: Path, reader: Reader, memo: Memo, told: Callable[[int], None] | None = None
+) -> dict[str, list[Input]]:
+    """The inputs of each split, with `train` first. `told` gets the bytes of the files before they are hashed."""
     if source.files is not None:
         found = {
             split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
@@ -71,6 +73,8 @@ def find_inputs(source: Source, base: Path, reader: Reader, memo: Memo) -> dict[
         }
     else:
         found = {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
+    if told:
+        told(sum(item.file.size for items in found.values() for item in items if item.file))
     result = {}
     for split in sorted(found, key=lambda split: (split != "train", split)):
         if source.limit is not None:

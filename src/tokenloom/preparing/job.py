@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,14 +35,16 @@ class Job:
     """What decides which of their documents go to which split."""
 
     @classmethod
-    def of(cls, name: str, recipe: Recipe, definition: Definition, cache: Cache) -> "Job":
+    def of(
+        cls, name: str, recipe: Recipe, definition: Definition, cache: Cache, found: Callable[[int], None] | None = None
+    ) -> "Job":
         source = recipe.sources[name]
         try:
             reader = Reader.of(source, recipe.shard_bytes)
             Where(source.where or {})
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
-        inputs = find_inputs(source, recipe._base, reader, Memo(cache))
+        inputs = find_inputs(source, recipe._base, reader, Memo(cache), found)
         _check_splits(name, source, inputs)
         encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         if source.where:

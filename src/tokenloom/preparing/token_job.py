@@ -50,7 +50,9 @@ class TokenJob(Job):
     separator: Separator | None
 
     @classmethod
-    def of(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache) -> "TokenJob":
+    def of(
+        cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache, found: object = None
+    ) -> "TokenJob":
         source, cache, definition = recipe.sources[name], replace(cache, remote=None), definition or NO_TOKENIZER
         keys = source.tokens
         assert keys is not None

@@ -49,8 +49,7 @@ class Workers:
             alone = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             self._pool = loky.ProcessPoolExecutor(self.count, initializer=_adopt, initargs=(work,), env=alone)
         else:
-            # One more than the cores, for the time in which a thread waits for the GIL.
-            self.count = min(self.count + (self.count > 1), _MOST_THREADS)
+            self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
             if size >= _WORTH_WARMING:
                 load(work.definition).warm_up()

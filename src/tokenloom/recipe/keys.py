@@ -222,6 +222,8 @@ class Recipe(_Keys):
     download_bytes: Annotated[Count, Field(ge=1 << 20)] | None = None
     shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20
 
+    model_config = ConfigDict(defer_build=False)
+
     _base: Path = PrivateAttr(default_factory=Path.cwd)
     _file: Path | None = PrivateAttr(default=None)
 

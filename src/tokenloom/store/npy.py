@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store.remote import Place, Url
 
 HEADER = 128
+_WORTH_WRITING_BACK = 256 << 10
 # Remote tokens are fetched and checked in blocks of this many bytes, counted from the end of the header.
 # Smaller ones waste less at the seams of `shuffle: blocks` and on many machines, but each costs a file and a map.
 BLOCK = 256 << 10
@@ -65,6 +67,8 @@ class Writer:
         self._hash.update(data)
         self._file.write(data)
         self.rows += len(piece)
+        if len(data) >= _WORTH_WRITING_BACK:
+            _begin_write_back(self._file.fileno())
         while self._blocks is not None and len(data):
             if not self._room:
                 self._blocks.append(xxhash.xxh3_64())
@@ -177,6 +181,12 @@ def open_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
 def map_range(descriptor: int, start: int, size: int) -> Array:
     before = start % mmap.ALLOCATIONGRANULARITY
     return _map(descriptor, before + size, start - before)[before:]
+
+
+def _begin_write_back(descriptor: int) -> None:
+    """Has Linux start on the disk now, without waiting, so that the fsync at the end has little left to do."""
+    if sys.platform == "linux" and hasattr(_libc, "sync_file_range"):
+        _libc.sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), 2)
 
 
 if os.name == "posix":
