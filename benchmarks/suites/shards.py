@@ -38,7 +38,7 @@ def write_shards(workspace: Workspace) -> None:
     # As `prepare --out` lays it out, without the time of a copy.
     shutil.copytree(folder.path, workspace.shared / "store")
     for part in ("shards", "tokenizers"):
-        (workspace.shared / "store" / part).symlink_to(folder.root / part)
+        shutil.copytree(folder.root / part, workspace.shared / "store" / part, copy_function=os.link)
 
 
 def first_batch(workspace: Workspace, key: str) -> Sample:
