@@ -17,6 +17,8 @@ SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
 ITEMSIZE, RUNS = range(2)
 # The planes of the result. The last is filled if it is there: with segment ids, or with labels.
 INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
+# Tokens that are copied, and bytes that are fetched ahead, at a time.
+_STRETCH, _FETCHED = 256, 576
 
 
 @kernel
@@ -29,11 +31,20 @@ def allocate(planes: int, rows: int, width: int) -> Ints:
 
 
 @kernel
-def _copy(tokens: Any, offset: int, count: int, position: int, inputs: Any, targets: Any, positions: Any) -> None:
-    """Leaves the last target unset: it may lie in another shard."""
-    for i in range(count - 1):
-        inputs[i], targets[i], positions[i] = tokens[offset + i], tokens[offset + i + 1], position + i
-    inputs[count - 1], positions[count - 1] = tokens[offset + count - 1], position + count - 1
+def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int) -> None:
+    """Leaves the last target unset: it may lie in another shard.
+
+    The next piece is anywhere in memory, so its addresses ahead:ahead_end are fetched meanwhile. That goes a few lines
+    at a time, since the processor stalls when asked for more.
+    """
+    inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
+    for first in range(0, count, _STRETCH):
+        for line in range(ahead, min(ahead + _FETCHED, ahead_end), 64):
+            prefetch(line)
+        ahead += _FETCHED
+        for i in range(np.uint64(first), np.uint64(min(first + _STRETCH, count - 1))):
+            inputs[i], targets[i], positions[i] = tokens[i], tokens[i + np.uint64(1)], position + np.int64(i)
+    inputs[count - 1], positions[count - 1] = tokens[count - 1], position + count - 1
 
 
 @kernel
@@ -82,21 +93,20 @@ def fill(result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints,
                 return 1
             if not 0 < count <= width - done:
                 return 2
-            if at + 1 < len(pieces):  # the next piece is anywhere in memory, so start on it now
-                coming = pieces[at + 1, SHARD]
-                ahead = addresses[2 * coming] + pieces[at + 1, OFFSET] * shards[coming, ITEMSIZE]
-                for line in range(8):
-                    prefetch(ahead + 64 * line)
-            here = start + done * 8
-            inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
+            coming = min(at + 1, len(pieces) - 1)
+            size = shards[pieces[coming, SHARD], ITEMSIZE]
+            ahead = addresses[2 * pieces[coming, SHARD]] + pieces[coming, OFFSET] * size
+            ahead_end = ahead + pieces[coming, COUNT] * size + 64
+            here, address = start + done * 8, address + offset * itemsize
+            inputs, targets = int64s(here), int64s(here + plane)
             if itemsize == 2:
-                _copy(uint16s(address), offset, count, position, inputs, targets, positions)
+                _copy(uint16s(address), count, position, here, plane, ahead, ahead_end)
             elif itemsize == 1:
-                _copy(uint8s(address), offset, count, position, inputs, targets, positions)
+                _copy(uint8s(address), count, position, here, plane, ahead, ahead_end)
             elif itemsize == 8:  # only in other tools' files
-                _copy(int64s(address), offset, count, position, inputs, targets, positions)
+                _copy(int64s(address), count, position, here, plane, ahead, ahead_end)
             else:
-                _copy(uint32s(address), offset, count, position, inputs, targets, positions)
+                _copy(uint32s(address), count, position, here, plane, ahead, ahead_end)
             targets[count - 1] = _token(addresses[2 * following], shards[following, ITEMSIZE], pieces[at, NEXT_OFFSET])
             if pieces[at, FIRST] >= 0:
                 inputs[0] = pieces[at, FIRST]

@@ -34,36 +34,38 @@ def _fisher_yates(index: int, size: int, key: np.uint64, inverse: bool) -> int:
 
 
 @kernel
-def _feistel(index: int, size: int, bits: int, key: np.uint64, inverse: bool) -> int:
+def _feistel(index: int, bits: int, key: np.uint64, inverse: bool) -> int:
     low_bits = bits >> 1
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
-    while True:  # walks the cycle until it is back under `size`
-        low, high = index & low_mask, index >> low_bits
-        for turn in range(_ROUNDS):
-            step = _ROUNDS - 1 - turn if inverse else turn
-            if step & 1:
-                low ^= np.int64(_mix(key, high * 8 + step)) & low_mask  # type: ignore[assignment]
-            else:
-                high ^= np.int64(_mix(key, low * 8 + step)) & high_mask  # type: ignore[assignment]
-        index = (high << low_bits) | low
-        if index < size:
-            return index
+    low, high = index & low_mask, index >> low_bits
+    for turn in range(_ROUNDS):
+        step = _ROUNDS - 1 - turn if inverse else turn
+        if step & 1:
+            low ^= np.int64(_mix(key, high * 8 + step)) & low_mask  # type: ignore[assignment]
+        else:
+            high ^= np.int64(_mix(key, low * 8 + step)) & high_mask  # type: ignore[assignment]
+    return (high << low_bits) | low
 
 
 @kernel
 def _permute(indexes: Ints, sizes: Ints, key: np.uint64, passes: Ints, inverse: bool) -> Ints:
-    result = np.empty(len(indexes), np.int64)
+    """Each index walks its cycle until it is back under its size. They take turns, so the processor overlaps them."""
+    result, walking, count = indexes.astype(np.int64), np.arange(len(indexes)), len(indexes)
     known = bits = 0
-    for i in range(len(indexes)):
-        size, subkey = sizes[i if len(sizes) > 1 else 0], _mix(key, passes[i])
-        if size <= _SMALL:
-            result[i] = _fisher_yates(indexes[i], size, subkey, inverse)
-            continue
-        if size != known:
-            known, bits = size, 7
-            while (size - 1) >> bits:
-                bits += 1
-        result[i] = _feistel(indexes[i], size, bits, subkey, inverse)
+    while count:
+        left = 0
+        for i in walking[:count]:
+            size, subkey = sizes[i if len(sizes) > 1 else 0], _mix(key, passes[i])
+            if size <= _SMALL:
+                result[i] = _fisher_yates(result[i], size, subkey, inverse)
+                continue
+            if size != known:
+                known, bits = size, 7
+                while (size - 1) >> bits:
+                    bits += 1
+            result[i], walking[left] = _feistel(result[i], bits, subkey, inverse), i
+            left += result[i] >= size
+        count = left
     return result
 
 
