@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.compiled import kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
 # A Feistel network on so few bits is measurably uneven.
 _SMALL = 64
+_AT_ONCE = 256
 
 
 @kernel
@@ -34,38 +35,45 @@ def _fisher_yates(index: int, size: int, key: np.uint64, inverse: bool) -> int:
 
 
 @kernel
-def _feistel(index: int, bits: int, key: np.uint64, inverse: bool) -> int:
-    low_bits = bits >> 1
-    low_mask, high_mask = (1 << low_bits) - 1, (1 << (bits - low_bits)) - 1
-    low, high = index & low_mask, index >> low_bits
+def _feistel(values: Ints, bits: Ints, keys: Array, inverse: bool) -> None:
+    """In place. A round goes over all values before the next, so that the processor can overlap them."""
     for turn in range(_ROUNDS):
         step = _ROUNDS - 1 - turn if inverse else turn
-        if step & 1:
-            low ^= np.int64(_mix(key, high * 8 + step)) & low_mask  # type: ignore[assignment]
-        else:
-            high ^= np.int64(_mix(key, low * 8 + step)) & high_mask  # type: ignore[assignment]
-    return (high << low_bits) | low
+        for i in range(len(values)):
+            low_bits = bits[i] >> 1
+            low_mask = (1 << low_bits) - 1
+            if step & 1:
+                values[i] ^= np.int64(_mix(keys[i], (values[i] >> low_bits) * 8 + step)) & low_mask
+            else:
+                high = np.int64(_mix(keys[i], (values[i] & low_mask) * 8 + step)) << low_bits
+                values[i] ^= high & ((1 << bits[i]) - 1)
 
 
 @kernel
 def _permute(indexes: Ints, sizes: Ints, key: np.uint64, passes: Ints, inverse: bool) -> Ints:
-    """Each index walks its cycle until it is back under its size. They take turns, so the processor overlaps them."""
-    result, walking, count = indexes.astype(np.int64), np.arange(len(indexes)), len(indexes)
-    known = bits = 0
-    while count:
-        left = 0
-        for i in walking[:count]:
-            size, subkey = sizes[i if len(sizes) > 1 else 0], _mix(key, passes[i])
+    result, keys = np.empty(len(indexes), np.int64), np.empty(_AT_ONCE, np.uint64)
+    places, values, bits = np.empty(_AT_ONCE, np.int64), np.empty(_AT_ONCE, np.int64), np.empty(_AT_ONCE, np.int64)
+    taken = walking = known = width = 0
+    while walking or taken < len(indexes):
+        while walking < _AT_ONCE and taken < len(indexes):
+            size, subkey = sizes[taken if len(sizes) > 1 else 0], _mix(key, passes[taken])
             if size <= _SMALL:
-                result[i] = _fisher_yates(result[i], size, subkey, inverse)
-                continue
-            if size != known:
-                known, bits = size, 7
-                while (size - 1) >> bits:
-                    bits += 1
-            result[i], walking[left] = _feistel(result[i], bits, subkey, inverse), i
-            left += result[i] >= size
-        count = left
+                result[taken] = _fisher_yates(indexes[taken], size, subkey, inverse)
+            else:
+                if size != known:
+                    known, width = size, 7
+                    while (size - 1) >> width:
+                        width += 1
+                places[walking], values[walking], bits[walking], keys[walking] = taken, indexes[taken], width, subkey
+                walking += 1
+            taken += 1
+        _feistel(values[:walking], bits, keys, inverse)
+        count, walking = walking, 0
+        for i in range(count):  # each walks its cycle until it is back under its size
+            place = places[i]
+            result[place] = value = values[i]
+            places[walking], values[walking], bits[walking], keys[walking] = place, value, bits[i], keys[i]
+            walking += value >= sizes[place if len(sizes) > 1 else 0]
     return result
 
 
