@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.arrays import Array, Ints
 from tokenloom.encode.base import SURROGATE, frame_token, hash_pairs, hash_tokens, id_type
 from tokenloom.errors import BadRecord
 from tokenloom.read import Field, LongText
@@ -115,18 +115,15 @@ class TextEncoder:
         )
 
     def _frame(self, ids: Array, offsets: Ints) -> tuple[Array, Ints]:
-        lengths = np.diff(offsets)
-        needs_bos = np.full(len(lengths), self.bos_id is not None)
+        """The ids of each text between BOS and EOS, and how many each then has."""
+        starts, stops = offsets[:-1].copy(), offsets[1:]
         if self._parse and self.bos_id is not None:  # one BOS, never two
-            needs_bos[lengths > 0] = ids[offsets[:-1][lengths > 0]] != self.bos_id
-        lengths = lengths + needs_bos + (self._eos_id is not None)
-        edges = bounds(lengths)
-        tokens, inner = np.empty(edges[-1], np.uint32), np.ones(edges[-1], bool)
-        for token, places in ((self.bos_id, edges[:-1][needs_bos]), (self._eos_id, edges[1:] - 1)):
-            if token is not None:
-                tokens[places], inner[places] = token, False
-        tokens[inner] = ids
-        return tokens, lengths
+            starts[starts < stops] += ids[starts[starts < stops]] == self.bos_id
+        bos, eos = (b"" if token is None else token.to_bytes(4, "little") for token in (self.bos_id, self._eos_id))
+        data = np.ascontiguousarray(ids, "<u4").data
+        parts: list[bytes | memoryview] = [bos, b"", eos] * len(starts)
+        parts[1::3] = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+        return np.frombuffer(b"".join(parts), "<u4"), stops - starts + len(bos + eos) // 4
 
     def _long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
         """The same document as `_short` would make, in pieces."""

@@ -13,6 +13,7 @@ from tokenloom import read
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.memo import Memo, Signature, signature
+from tokenloom.read.block import BLOCK_BYTES
 from tokenloom.recipe import Source
 
 _SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
@@ -49,7 +50,7 @@ class Reader:
             columns=source.columns,
             quiz=source.kind == "choices",
         )
-        return cls(options, min(2 << 20, shard_bytes // 4))
+        return cls(options, min(BLOCK_BYTES, shard_bytes // 4))
 
     def blocks(
         self, item: Input, portion: read.Portion | None = None, wanted: frozenset[str] | None = None

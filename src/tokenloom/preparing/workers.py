@@ -42,6 +42,7 @@ class Workers:
         possible = work.encoder.portable and not multiprocessing.current_process().daemon
         self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES
         self._pool: Executor
+        self._engine: Future[object] | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
 
@@ -52,11 +53,18 @@ class Workers:
             self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
             if size >= _WORTH_WARMING:
-                load(work.definition).warm_up()
+                self._engine = load(work.definition).warm_up()
                 # Once glibc has freed this much at a time, it stops handing each block's memory back to the kernel.
                 bytes(_ARENA)
 
+    @property
+    def held_up(self) -> bool:
+        """Whether they wait for the tokenizer's engine to be built."""
+        return self._engine is not None and not self._engine.done()
+
     def submit(self, block: Block, take: int | None) -> Future[Result]:
+        if self.held_up:  # a core is idle
+            return self._pool.submit(self._work, block.parse(), take)
         try:
             return self._pool.submit(_run if self._processes else self._work, block, take)
         except BrokenExecutor:

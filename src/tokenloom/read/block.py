@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.arrays import Array
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 512 << 20
 MAX_DEPTH = 128
 

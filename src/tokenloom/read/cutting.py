@@ -83,7 +83,8 @@ def cut_blocks(
                 f"{stream.file.name}:{line}: this record is over the limit of {MAX_RECORD_BYTES >> 20} MB. {advice}"
             )
         before = len(buffer)
-        buffer += stream.read(count)
+        for part in stream.parts(count):
+            buffer += part
         last = len(buffer) - before < count
         end, parser = boundary(buffer, last)
         if not (end or last):

@@ -76,17 +76,19 @@ class Stream:
 
     def read(self, count: int) -> bytes:
         """Exactly `count` bytes, or fewer at the end."""
-        parts = []
+        return b"".join(self.parts(count))
+
+    def parts(self, count: int) -> Iterator[memoryview]:
+        """What `read` would give, without a copy."""
         while count > len(self._held):
-            parts.append(self._held)
             count -= len(self._held)
+            yield self._held
             chunk = next(self._chunks, None)
             self._held = memoryview(chunk or b"")
             if chunk is None:
-                break
-        parts.append(self._held[:count])
-        self._held = self._held[count:]
-        return b"".join(parts)
+                return
+        part, self._held = self._held[:count], self._held[count:]
+        yield part
 
     def chunks(self) -> Iterator[bytes]:
         return iter(lambda: self.read(CHUNK_BYTES), b"")

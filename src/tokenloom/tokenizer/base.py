@@ -4,6 +4,7 @@ import importlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,9 @@ class Tokenizer(ABC):
         """Why that is not the fast engine, or nothing."""
         return ""
 
-    def warm_up(self) -> None:  # noqa: B027
-        """Says that much text is coming, so that an engine that takes time to build can begin."""
+    def warm_up(self) -> Future[Any] | None:
+        """Says that much text is coming, so that an engine that takes time to build can begin. Returns that work."""
+        return None
 
     @abstractmethod
     def token_id(self, text: str) -> int | None:

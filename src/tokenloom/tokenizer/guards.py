@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from tokenloom.tokenizer.pipeline import Added, Pipeline
 
-# A long s, which "'s" matches when case is ignored, and a separator that one regex engine takes for white space.
-RISKY_CHARACTERS = ("\u017f", "\u180e")
+# One regex engine takes this separator for white space.
+_SEPARATOR = "\u180e"
+# A long s, which "'s" matches in a pattern that ignores case.
+_LONG_S = "\u017f"
 _MOST_RISKY_TOKENS = 16  # each costs a search of every text
 # How a byte-level vocabulary spells each ASCII character.
 _ASCII_TOKENS = {chr(byte): chr(byte if byte > 32 else 256 + byte) for byte in range(127)} | {"\x7f": "\u0121"}
@@ -16,7 +18,7 @@ _ASCII_TOKENS = {chr(byte): chr(byte if byte > 32 else 256 + byte) for byte in r
 class Risks:
     """Texts that hold one of `strings`, or end in one of `endings`, go to the reference."""
 
-    strings: tuple[str, ...] = RISKY_CHARACTERS
+    strings: tuple[str, ...] = (_SEPARATOR, _LONG_S)
     endings: tuple[str, ...] = ()
 
     def find(self, texts: list[str]) -> list[int]:
@@ -43,8 +45,8 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
             return f"its model sets {setting}"
     # fastokens raises at a byte without a token, where the reference drops it. SmolLM2 lacks six control characters.
     missing = [character for character, token in _ASCII_TOKENS.items() if token not in pipeline.vocab]
-    incomplete = sum(len(token) == 1 for token in pipeline.vocab) < 256
-    if len(missing) > _MOST_RISKY_TOKENS or (incomplete and model.get("unk_token")):
+    unknowns = model.get("unk_token") and sum(len(token) == 1 for token in pipeline.vocab) < 256
+    if len(missing) > _MOST_RISKY_TOKENS or unknowns:
         return "its vocabulary lacks some bytes"
     tokens = _risky_tokens(pipeline.added)
     # A token that is matched after normalizing cannot be looked for in the raw text.
@@ -53,7 +55,8 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
     needed = sorted(string for string in strings if not any(other in string and other != string for other in strings))
     if hidden or len(needed) > _MOST_RISKY_TOKENS:
         return "its added tokens overlap or match whole words only"
-    return Risks((*RISKY_CHARACTERS, *missing, *needed))
+    ignores_case = any("(?i" in step.get("pattern", {}).get("Regex", "") for step in pipeline.pre_tokenizers)
+    return Risks((_SEPARATOR, *_LONG_S * ignores_case, *missing, *needed))
 
 
 def _for_pieces(pipeline: Pipeline) -> Risks | str:

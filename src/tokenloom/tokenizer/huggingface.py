@@ -5,6 +5,7 @@ import json
 import re
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -147,8 +148,8 @@ class HuggingFaceTokenizer(Tokenizer):
     def engine_note(self) -> str:
         return self._fast.refusal
 
-    def warm_up(self) -> None:
-        self._fast.begin_building()
+    def warm_up(self) -> Future[Any] | None:
+        return self._fast.begin_building()
 
     def token_id(self, text: str) -> int | None:
         return self._added.get(text, self._pipeline.vocab.get(text))

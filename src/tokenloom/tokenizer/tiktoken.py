@@ -4,6 +4,7 @@ import base64
 import json
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -90,8 +91,8 @@ class TiktokenTokenizer(Tokenizer):
     def engine_note(self) -> str:
         return self._fast.refusal
 
-    def warm_up(self) -> None:
-        self._fast.begin_building()
+    def warm_up(self) -> Future[Any] | None:
+        return self._fast.begin_building()
 
     def token_id(self, text: str) -> int | None:
         return self.control_tokens.get(text, self._ranks.get(text.encode()))
