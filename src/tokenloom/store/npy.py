@@ -4,9 +4,9 @@ import ctypes
 import math
 import mmap
 import os
-import sys
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Annotated
 
@@ -58,6 +58,7 @@ class Writer:
         self._room = 0
         self._file = path.open("wb")
         self._held, self._filled = np.empty(_HUGE_PAGE, np.uint8).data, 0
+        self._sync: Future[None] | None = None
         self._write(bytes(HEADER))
         self._hash = xxhash.xxh3_128()
         self._like: Array | None = None
@@ -85,12 +86,24 @@ class Writer:
             data, self._filled = data[size:], (self._filled + size) % _HUGE_PAGE
             if not self._filled:
                 self._file.write(self._held)
-                _begin_write_back(self._file.fileno())
+                self._begin_sync()
+
+    def _begin_sync(self) -> None:
+        """Keeps the disk busy on a thread, so that the fsync at the end has little left to wait for."""
+        if self._sync is not None:
+            if not self._sync.done():
+                return
+            self._sync.result()  # the system reports a failed write only once
+        pool = ThreadPoolExecutor(1, "tokenloom-sync")
+        self._sync = pool.submit(os.fsync, self._file.fileno())
+        pool.shutdown(wait=False)
 
     def finish(self) -> ArrayInfo:
         assert self._like is not None
         shape = (self.rows, *self._like.shape[1:])
         with self._file as file:
+            if self._sync is not None:
+                self._sync.result()
             file.write(self._held[: self._filled])
             file.seek(0)
             file.write(header(self._like.dtype, shape))
@@ -100,6 +113,7 @@ class Writer:
         return ArrayInfo(self._like.dtype.name, shape, self._hash.hexdigest(), blocks)
 
     def abandon(self) -> None:
+        wait([self._sync] if self._sync else [])
         # Closing the buffered file would try again to write what a full disk has just refused.
         self._file.raw.close()
 
@@ -192,12 +206,6 @@ def open_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
 def map_range(descriptor: int, start: int, size: int) -> Array:
     before = start % mmap.ALLOCATIONGRANULARITY
     return _map(descriptor, before + size, start - before)[before:]
-
-
-def _begin_write_back(descriptor: int) -> None:
-    """Has Linux start on the disk now, without waiting, so that the fsync at the end has little left to do."""
-    if sys.platform == "linux" and hasattr(_libc, "sync_file_range"):
-        _libc.sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), 2)
 
 
 if os.name == "posix":
