@@ -56,6 +56,13 @@ def test_every_allowed_pattern_gives_the_reference_ids(tiny, from_json, rows, te
     assert tokenizer.engine == "fastokens"
 
 
+@pytest.mark.parametrize("splits", [(), (patterns.TEKKEN,), patterns.DEEPSEEK], ids=["GPT-2", "Tekken", "DeepSeek"])
+def test_a_long_s_is_safe_where_the_pattern_heeds_case(tiny, splits):
+    content, batch = tiny(*splits), ["a'ſa", "'ſ", "A'ſ ſt 'ſſ's", " 'ſ'S"]
+    engine = fastokens.Tokenizer.from_json_str(content)
+    assert [engine.encode(text).ids for text in batch] == reference(content, batch)
+
+
 @pytest.mark.parametrize("control", ["<end>", "<extra_1>"])
 def test_numerals_that_stand_alone_give_the_reference_ids(tiny, from_json, rows, texts, control):
     file = json.loads(tiny(added=[{"content": control, "special": True}]))

@@ -27,7 +27,7 @@ from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
 # This many blocks may be read and parsed while the tokenizer's engine is built.
-_EARLY_BLOCKS = 32
+_EARLY_BLOCKS = 48
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError
+from tokenloom.preparing.heap import Heap
 from tokenloom.preparing.work import Result, Work
 from tokenloom.read import Block
 from tokenloom.tokenizer import load
@@ -15,7 +16,7 @@ from tokenloom.tokenizer import load
 _WORTH_PROCESSES = 24 << 20
 # Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
 _MOST_THREADS = 4
-_WORTH_WARMING, _ARENA = 1 << 20, 16 << 20
+_WORTH_WARMING = 1 << 20
 
 _KILLED = (
     "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS if it recurs. "
@@ -42,6 +43,7 @@ class Workers:
         possible = work.encoder.portable and not multiprocessing.current_process().daemon
         self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES
         self._pool: Executor
+        self._heap = Heap()
         self._engine: Future[object] | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
@@ -54,8 +56,6 @@ class Workers:
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
             if size >= _WORTH_WARMING:
                 self._engine = load(work.definition).warm_up()
-                # Once glibc has freed this much at a time, it stops handing each block's memory back to the kernel.
-                bytes(_ARENA)
 
     @property
     def held_up(self) -> bool:
@@ -63,6 +63,7 @@ class Workers:
         return self._engine is not None and not self._engine.done()
 
     def submit(self, block: Block, take: int | None) -> Future[Result]:
+        self._heap.passed(block.size)
         if self.held_up:  # a core is idle
             return self._pool.submit(self._work, block.parse(), take)
         try:

@@ -1,0 +1,23 @@
+"""Steers glibc's allocator while blocks pass through this process. Does nothing with another one."""
+
+import ctypes
+import sys
+
+_KEPT = 16 << 20
+# The first trim returns what the start needed: the engine's scratch and the blocks that were parsed early. The later
+# ones return the gaps that open in each thread's heap. Each costs about 10 ms, as pages in use are faulted in again.
+_FIRST_TRIM, _BETWEEN_TRIMS = 96 << 20, 512 << 20
+
+
+class Heap:
+    def __init__(self) -> None:
+        # Once glibc has freed this much at a time, it stops handing each block's memory back to the kernel.
+        bytes(_KEPT)
+        self._until_trim = _FIRST_TRIM
+
+    def passed(self, size: int) -> None:
+        self._until_trim -= size
+        if self._until_trim <= 0:
+            self._until_trim = _BETWEEN_TRIMS
+            if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+                trim(0)
