@@ -40,6 +40,8 @@ class Queue(Executor):
         future = Future[T]()
 
         def job() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
             try:
                 future.set_result(function(*arguments, **keys))
             except BaseException as error:
