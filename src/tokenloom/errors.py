@@ -20,6 +20,10 @@ class BadRecord(TokenloomError):
     """One record cannot be used. The message has cause and remedy; whoever catches it adds file and line."""
 
 
+def changed_while_read(name: str) -> TokenloomError:
+    return TokenloomError(f"{name}: changed while it was read. Run again once nothing writes to it.")
+
+
 def printable(text: str) -> str:
     """The text with everything that a terminal would act on spelled out as an escape."""
     return _UNSAFE.sub(lambda found: found.group().encode("unicode_escape").decode(), text)

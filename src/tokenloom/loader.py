@@ -69,10 +69,7 @@ class Loader:
             "device": device,
             "augment": augment,
         }
-        self._training, self._steps = members.training, members.run.steps
-        # Even an endless run ends where its tokens could no longer be counted in 64 bits.
-        largest = max(stage.batch_size for stage in members.run.stages) * members.run.seq_len
-        self._end = min(self._steps, (1 << 56) // largest)
+        self._training, self._steps, self._end = members.training, members.run.steps, members.run.end
         self._skipped = self._recipe.skip_steps if members.training else frozenset()
         self._step, self._finished, self._resumed = 0, False, False
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()

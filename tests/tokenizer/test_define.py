@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import tokenloom
+from tokenloom.encode.chat.choice import choose
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.tokenizer import define, load
 
@@ -46,11 +47,11 @@ def test_the_fingerprint_follows_settings_and_templates(folder):
 
 def test_template_files_win_over_the_settings(folder):
     listed = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
-    assert load(configured(folder, chat_template=listed)).chat_templates == {"default": "a", "tool_use": "b"}
+    assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "a", "tool_use": "b"}
     (folder / "chat_template.jinja").write_text("c")
     (folder / "additional_chat_templates").mkdir()
-    (folder / "additional_chat_templates/rag.jinja").write_text("d")
-    assert load(configured(folder, chat_template=listed)).chat_templates == {"default": "c", "rag": "d"}
+    (folder / "additional_chat_templates/tool_use.jinja").write_text("d")
+    assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "c", "tool_use": "d"}
 
 
 def test_tokens_listed_only_in_the_settings_are_added(folder):

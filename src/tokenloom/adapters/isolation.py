@@ -1,8 +1,7 @@
 """Tells whether a model keeps the documents of a packed row apart, by trying it on one."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from tokenloom.adapters.feeds import holds_tokens
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
+from tokenloom.encode.evaluating import evaluating
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
 
@@ -31,7 +31,8 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
     ids = changed["input_ids"][row, :middle]
     # One id throughout, since attention that averages over many would hide a change that averages out.
     ids[:] = next((other for other in inputs["input_ids"][row] if other != ids[0]), ids[0] == 0)
-    with _evaluating(model):
+    torch = sys.modules.get("torch")
+    with evaluating(list(model.modules()) if torch and isinstance(model, torch.nn.Module) else []):
         plain, again, beside, moved = (
             _run(model, given, batch["input_ids"])[row, :end]
             for given in (inputs, inputs, changed, _swapped(inputs, row, middle, end))
@@ -116,20 +117,3 @@ def _change(one: Any, other: Any) -> Array:
     # Logits may share a large offset, which says nothing.
     size = one.std(axis=1) if one.shape[1] > 1 else np.abs(one[:, 0])
     return np.sqrt(np.square(one - other).mean(axis=1)) / np.maximum(size, 1e-30)
-
-
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    torch = sys.modules.get("torch")
-    if torch is None:
-        yield
-        return
-    modes = {module: module.training for module in model.modules()} if isinstance(model, torch.nn.Module) else {}
-    try:
-        if modes:
-            model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

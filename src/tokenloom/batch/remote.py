@@ -85,7 +85,7 @@ class RemoteReader(TokenReader):
             self._unkept = 0
             shards, blocks = (part[: room // 4] for part in self._seams.open())
             jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
-            self._queue.add([*jobs], True)
+            self._queue.add([*jobs], urgent=True)
 
     def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
         assert isinstance(located, InUnits)

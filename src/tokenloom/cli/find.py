@@ -34,7 +34,7 @@ def find(
     as_json: Json = False,
 ) -> int:
     """Say at which steps a record or a text is trained."""
-    from tokenloom.cli.plan_progress import counted
+    from tokenloom.cli.counting import counted
     from tokenloom.inspect.find import Finder
 
     if (record is None) == (text is None):

@@ -25,7 +25,7 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Count what the run will train on, before it starts."""
-    from tokenloom.cli.plan_progress import counted
+    from tokenloom.cli.counting import counted
     from tokenloom.inspect.plan import make_plan
 
     with counted("counted {:,} rows") as progress:

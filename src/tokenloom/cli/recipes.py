@@ -11,7 +11,7 @@ import yaml
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe import Recipe, Source, load_recipe
 from tokenloom.recipe.keys import BATCH_KEYS
-from tokenloom.recipe.load import _read
+from tokenloom.recipe.load import read_keys
 from tokenloom.urls import is_url
 
 DATA_SOURCE = "data"
@@ -23,7 +23,7 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
     recipes = [path for path in paths if _is_recipe(Path(path))]
     if recipes and len(paths) > 1:
         raise TokenloomError(f"{recipes[0]} is a recipe, and comes alone. Give one recipe, or only data files.")
-    keys = _read(Path(recipes[0]).expanduser()) if recipes else {"sources": _sources(paths)}
+    keys = read_keys(Path(recipes[0]).expanduser()) if recipes else {"sources": _sources(paths)}
 
     edits = [([key], value) for key, value in flags.items()]
     edits += [(["fields", role], spec) for role, spec in (_pair("--field", "text=body", item) for item in fields)]

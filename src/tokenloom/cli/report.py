@@ -24,7 +24,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one page that shows what the run trains on."""
-    from tokenloom.cli.plan_progress import counted
+    from tokenloom.cli.counting import counted
     from tokenloom.inspect.report_figures import make_report
     from tokenloom.inspect.report_page import render
 

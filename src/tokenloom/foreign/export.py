@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.foreign import bare, llmc, megatron
 from tokenloom.store.copy import folder_name
-from tokenloom.store.publish import _sync, scratch
+from tokenloom.store.publish import scratch, sync_folder
 from tokenloom.store.store import Folder, Store
 
 _TYPES = {"megatron": megatron.WRITES, "llmc": llmc.WRITES, "bin": bare.WRITES}
@@ -74,12 +74,12 @@ class Export:
                     stores = folder.stores().items()
                     splits = {split: self._write(store, split, dtype, draft, inner) for split, store in stores}
                     results[name] = Exported(dtype, self._lost(name, folder), splits)
-                    _sync(draft / inner)
-                _sync(draft)
+                    sync_folder(draft / inner)
+                sync_folder(draft)
                 if place.is_dir():
                     place.rmdir()  # fails if anything has appeared in it
                 draft.rename(place)
-                _sync(place.parent)
+                sync_folder(place.parent)
         except OSError as error:
             cause = error.strerror or error
             raise TokenloomError(f"{self.out}: cannot be written ({cause}). Check the space and the rights.") from None

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, changed_while_read
 from tokenloom.read import InputFile
 
 # How many tokens, and how many entries of an index, are in memory at once.
@@ -54,7 +54,7 @@ def read_bytes(file: InputFile, offset: int, size: int) -> bytes:
 def read_array(file: InputFile, offset: int, dtype: DTypeLike, count: int) -> Array:
     size = count * np.dtype(dtype).itemsize
     if len(data := read_bytes(file, offset, size)) != size:
-        raise TokenloomError(f"{file.name}: changed while it was read. Run again once nothing writes to it.")
+        raise changed_while_read(file.name)
     return np.frombuffer(data, dtype)
 
 

@@ -77,13 +77,11 @@ class Finder:
         run = members.run
         if until_step is None:
             until_step = from_step + HORIZON if run.steps == FOREVER else run.steps
-        # As the loader, stop where tokens could no longer be counted in 64 bits.
-        last = min(run.steps, (1 << 56) // (max(stage.batch_size for stage in run.stages) * run.seq_len))
-        if not 0 <= from_step < last:
-            raise TokenloomError(f"There is no step {from_step:,}: the run has steps 0 to {last - 1:,}.")
+        if not 0 <= from_step < run.end:
+            raise TokenloomError(f"There is no step {from_step:,}: the run has steps 0 to {run.end - 1:,}.")
         if until_step <= from_step:
             raise TokenloomError(f"No step lies from {from_step:,} until {until_step:,}. Raise the latter.")
-        self._first, self._end, self._world_size = from_step, min(until_step, last), world_size
+        self._first, self._end, self._world_size = from_step, min(until_step, run.end), world_size
         self._max_matches, self._max_rows = max_matches, max_rows
         self._tracer = Tracer(run, self._first, self._end, world_size)
         self._records = {name: Records(members.recipe.sources[name], found) for name, found in members.folders.items()}

@@ -5,7 +5,6 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from tokenloom import read
 from tokenloom.errors import BadRecord, printable
 from tokenloom.preparing.job import Job
 from tokenloom.recipe import Source
+from tokenloom.store.select import is_held_out
 from tokenloom.store.shard import CONTENT, GROUP, Shard
 from tokenloom.store.store import Folder, Store
 
@@ -83,7 +83,7 @@ class Records:
         if sampled and capped and counts.get("over_max_validation"):
             if not self.source.holdout:  # a store does not say at which hash its holdout ends
                 return LeftOut("not_sampled", "sample or max_validation did not choose it.")
-            sampled = int(hashes[GROUP]) >= int(Fraction(str(self.source.holdout)) * (1 << 64))
+            sampled = not is_held_out(hashes, self.source.holdout)
         if sampled:
             return LeftOut("not_sampled", "sample did not choose it.")
         return LeftOut("over_max_validation", "It is held out, and max_validation did not choose it.")

@@ -6,6 +6,7 @@ are grouped, so it comes from a table with an entry for each id.
 """
 
 import bisect
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.compiled import kernel
-from tokenloom.inspect.show import _shared_length
+from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
 from tokenloom.store import choices
 from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
@@ -23,7 +24,6 @@ from tokenloom.tokenizer import Tokenizer
 WINDOW = 1 << 13
 # The table costs about as much as decoding this many tokens for each id.
 TOKENS_PER_ID = 20
-_BROKEN, _REACH = "\ufffd", 4
 _AROUND = 30
 
 
@@ -63,10 +63,10 @@ class Searcher:
         return np.frombuffer(b"".join(parts), np.uint8), bounds(list(map(len, parts)))
 
     def _in_tokens(self, number: int, tokens: Array, offsets: Ints, text: str) -> Iterator[Occurrence]:
-        skeleton, reach = _skeleton(text), len(text.encode()) + 2 * _REACH
+        skeleton, reach = _skeleton(text), len(text.encode()) + 2 * MOST_TOKENS
         for start in range(0, len(tokens), WINDOW):
             stop = min(start + WINDOW, len(tokens))
-            low, high = max(0, start - 2 * _REACH - _AROUND), min(stop + reach + _AROUND, len(tokens))
+            low, high = max(0, start - 2 * MOST_TOKENS - _AROUND), min(stop + reach + _AROUND, len(tokens))
             self._progress(stop - start)
             if self._table and skeleton not in _spell(tokens[low:high].astype(np.int64), *self._table).tobytes():
                 continue
@@ -83,21 +83,12 @@ class Searcher:
         """A character belongs to the token that ends it."""
         # Some decoders spoil a whole run of bytes of which one character is cut, so such ends are trimmed.
         whole, skipped = self._decode(ids), 0
-        if (cut_before and whole.startswith(_BROKEN)) or (cut_after and whole.endswith(_BROKEN)):
-            heads, tails = (range(_REACH if cut else 1) for cut in (cut_before, cut_after))
+        if (cut_before and whole.startswith(BROKEN)) or (cut_after and whole.endswith(BROKEN)):
+            heads, tails = (range(MOST_TOKENS if cut else 1) for cut in (cut_before, cut_after))
             tried = {(a, b): self._decode(ids[a : len(ids) - b]) for a in heads for b in tails}
-            (skipped, trimmed), whole = min(tried.items(), key=lambda item: (item[1].count(_BROKEN), sum(item[0])))
+            (skipped, trimmed), whole = min(tried.items(), key=lambda item: (item[1].count(BROKEN), sum(item[0])))
             ids = ids[skipped : len(ids) - trimmed]
-
-        def characters(stop: int) -> int:
-            best = 0
-            for end in range(stop, max(0, stop - _REACH), -1):
-                part = self._decode(ids[:end])
-                best = max(best, _shared_length(part, whole))
-                if not part.endswith(_BROKEN):
-                    break
-            return best
-
+        characters = functools.partial(count_characters, self._decode, ids, whole)
         first, stops = 0, range(1, len(ids) + 1)
         for found in re.finditer(f"(?={re.escape(text)})", whole) if text in whole else ():
             at = found.start()

@@ -3,6 +3,7 @@
 All text here is the user's own and is not escaped. Whoever prints it does that.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,13 +16,13 @@ from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.members import Member
 from tokenloom.batch.segments import Segment
 from tokenloom.errors import TokenloomError
+from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
 from tokenloom.inspect.show_choices import ShownChoices, show_choices
 from tokenloom.loader import Loader
 
 Decode = Callable[[list[int]], str]
-_BROKEN = "\ufffd"
-# A character has at most four bytes, so at most this many of its tokens lie beyond a cut.
-_REACH = 3
+# The tokens of a character that may lie beyond a cut.
+_REACH = MOST_TOKENS - 1
 
 
 @dataclass(frozen=True)
@@ -179,28 +180,11 @@ def _neighbours(member: Member, part: Segment, size: int) -> tuple[list[int], li
 def _texts(decode: Decode, ids: list[int], edges: list[int], before: list[int], after: list[int]) -> list[str]:
     """The text between each two edges. All is decoded at once, with the neighbours that complete a cut character."""
     whole, lead, trail = decode(ids), 0, 0
-    if whole.startswith(_BROKEN) or whole.endswith(_BROKEN):
+    if whole.startswith(BROKEN) or whole.endswith(BROKEN):
         reaches = itertools.product(range(len(before) + 1), range(len(after) + 1))
         tried = {(a, b): decode(before[len(before) - a :] + ids + after[:b]) for a, b in reaches}
-        (lead, trail), whole = min(tried.items(), key=lambda item: (item[1].count(_BROKEN), sum(item[0])))
+        (lead, trail), whole = min(tried.items(), key=lambda item: (item[1].count(BROKEN), sum(item[0])))
     tokens = before[len(before) - lead :] + ids
-
-    def characters(stop: int) -> int:
-        """How many end within tokens[:stop]. Some decoders spoil a whole run of bytes whose last character is cut."""
-        best = 0
-        for end in range(stop, max(0, stop - _REACH - 1), -1):
-            text = decode(tokens[:end])
-            best = max(best, _shared_length(text, whole))
-            if not text.endswith(_BROKEN):
-                break
-        return best
-
+    characters = functools.partial(count_characters, decode, tokens, whole)
     cuts = [characters(lead + edge) for edge in edges[:-1]] + [characters(len(tokens)) + 1 if trail else len(whole)]
     return [whole[start:stop] for start, stop in itertools.pairwise(itertools.accumulate(cuts, max))]
-
-
-def _shared_length(start: str, whole: str) -> int:
-    """How many leading characters are the same."""
-    if whole.startswith(start):
-        return len(start)
-    return next((at for at, (one, other) in enumerate(zip(start, whole, strict=False)) if one != other), len(whole))

@@ -1,11 +1,9 @@
 """choice_dropout: which choices a row keeps in a pass."""
 
-from fractions import Fraction
-
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.shuffle import draw
+from tokenloom.order.shuffle import draw, last_hit
 
 
 def kept_choices(present: Array, protected: Array, probability: float, key: int, passes: Ints, rows: Ints) -> Array:
@@ -13,7 +11,7 @@ def kept_choices(present: Array, protected: Array, probability: float, key: int,
     width = present.shape[1]
     indexes = (rows[:, None] << 20) + np.arange(width)
     luck = draw(indexes.reshape(-1), key, passes.repeat(width)).reshape(-1, width)
-    kept = present & (protected | (luck > int(Fraction(str(probability)) * (1 << 63)) - 1))
+    kept = present & (protected | (luck > last_hit(probability)))
     for _ in range(2):
         short = np.flatnonzero(kept.sum(axis=1) < np.minimum(2, present.sum(axis=1)))
         kept[short, np.where(present[short] & ~kept[short], luck[short], -1).argmax(axis=1)] = True

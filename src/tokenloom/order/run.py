@@ -73,6 +73,8 @@ class Run:
         """FOREVER for a run without an end."""
         if not self.by_epochs and isinstance(recipe.steps, int):
             self.steps = recipe.steps
+        self.end = min(self.steps, (1 << 56) // (max(stage.batch_size for stage in self.stages) * self.seq_len))
+        """Even an endless run ends where its tokens could no longer be counted in 64 bits."""
 
     def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
         def origin() -> list[int]:

@@ -1,5 +1,7 @@
 """Keyed permutations and draws. Each is a pure function of a key, a pass and an index."""
 
+from fractions import Fraction
+
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
@@ -93,3 +95,8 @@ def permute(indexes: Ints, size: int | Ints, key: int, passes: Ints, inverse: bo
 def draw(indexes: Ints, key: int, passes: Ints) -> Ints:
     """A number below 2**63 for each index, new in each pass."""
     return _draw(indexes, np.uint64(key), passes)
+
+
+def last_hit(probability: float) -> int:
+    """A draw is at most this with that probability, which is read as an exact decimal."""
+    return int(Fraction(str(probability)) * (1 << 63)) - 1

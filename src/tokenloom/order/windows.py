@@ -1,14 +1,13 @@
 """layout: windows. One piece of one document in each row. A document's first window may be cropped at its start."""
 
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
 from tokenloom.order.layout import Layout, Setting, Spans, count_targets, overlapping
 from tokenloom.order.pieces import Cutter, named_losses
-from tokenloom.order.shuffle import draw
+from tokenloom.order.shuffle import draw, last_hit
 from tokenloom.recipe import Crop
 
 
@@ -51,8 +50,7 @@ class Windows(Layout):
             counts, first = np.abs(signed), signed < 0
         cuts = np.zeros_like(counts)
         if self._crop is not None:
-            last_hit = int(Fraction(str(self._crop.probability)) * (1 << 63)) - 1
-            hit = draw(rows, self._keys[0], passes) <= last_hit
+            hit = draw(rows, self._keys[0], passes) <= last_hit(self._crop.probability)
             at = np.flatnonzero(first & hit & (counts > self._crop.min_remaining))
             cut = 1 + draw(rows[at], self._keys[1], passes[at]) % (counts[at] - self._crop.min_remaining)
             if self.documents.masked:  # a crop that would leave no target is not made

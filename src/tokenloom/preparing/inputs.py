@@ -14,9 +14,8 @@ from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.memo import Memo, Signature, signature
 from tokenloom.read.block import BLOCK_BYTES
+from tokenloom.read.files import SPLIT_NAMES
 from tokenloom.recipe import Source
-
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,9 +94,9 @@ def find_inputs(
 def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
     if not isinstance(records, Mapping) or not records:
         return [("train", "records", records)]
-    if not (set(records) <= set(_SPLITS) or all(hasattr(part, "features") for part in records.values())):
+    if not (set(records) <= set(SPLIT_NAMES) or all(hasattr(part, "features") for part in records.values())):
         return [("train", "records", records)]
-    splits = [(_SPLITS.get(name, str(name)), f"records[{name}]", part) for name, part in records.items()]
+    splits = [(SPLIT_NAMES.get(name, str(name)), f"records[{name}]", part) for name, part in records.items()]
     if len({split for split, _, _ in splits}) < len(splits):
         raise TokenloomError(f"records: more than one of {', '.join(map(str, records))} means validation. Keep one.")
     return splits
@@ -109,11 +108,11 @@ def _identified(item: Input, reader: Reader, memo: Memo) -> Input:
         return replace(item, content=f"{read.format_of(file, reader.options)}:{file.remote.identify()}")
     if file is None or item.signature is None:
         return replace(item, content=read.memory_digest(item.records))
-    content = memo.recall(file, item.signature, "content", lambda: _hash_file(file))
+    content = memo.recall(file, item.signature, "content", lambda: hash_file(file))
     return replace(item, content=f"{read.format_of(file, reader.options)}:{content}")
 
 
-def _hash_file(file: read.InputFile) -> str:
+def hash_file(file: read.InputFile) -> str:
     found, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(file.size + 1, 1 << 20)))
     try:
         with open(file.path, "rb", buffering=0) as stream:

@@ -45,7 +45,7 @@ class Job:
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
         inputs = find_inputs(source, recipe._base, reader, Memo(cache), found)
-        _check_splits(name, source, inputs)
+        check_splits(name, source, inputs)
         encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         if source.where:
             encoding["where"] = _ordered_json(source.where)
@@ -94,7 +94,7 @@ class Job:
         return []
 
 
-def _check_splits(name: str, source: Source, inputs: dict[str, list[Input]]) -> None:
+def check_splits(name: str, source: Source, inputs: dict[str, list[Input]]) -> None:
     if source.holdout and "validation" in inputs:
         raise TokenloomError(
             f'Source "{name}" has both a holdout and validation files ({inputs["validation"][0].name}). Keep one.'

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, changed_while_read
 from tokenloom.hashing import digest
 from tokenloom.read import InputFile
 from tokenloom.store.cache import Cache
@@ -33,11 +33,7 @@ def signature(file: InputFile) -> Signature:
 
 def check_unchanged(file: InputFile, before: Signature) -> None:
     if signature(file) != before or before[1] != file.size:
-        raise changed(file)
-
-
-def changed(file: InputFile) -> TokenloomError:
-    return TokenloomError(f"{file.name}: changed while it was read. Run again once nothing writes to it.")
+        raise changed_while_read(file.name)
 
 
 class Memo:

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, changed_while_read
 from tokenloom.preparing.build import Builder
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
-from tokenloom.preparing.memo import changed, signature
+from tokenloom.preparing.memo import signature
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.work import Work
 from tokenloom.store.cache import Cache
@@ -135,5 +135,7 @@ def _as_seen_here(item: Input, host: str) -> Input:
         )
     here = signature(item.file)
     if here[1:] != item.signature[1:]:  # each mount may number its inodes in its own way
-        raise TokenloomError(f"{changed(item.file)} If {host} has a copy of its own, share one file instead.")
+        raise TokenloomError(
+            f"{changed_while_read(item.name)} If {host} has a copy of its own, share one file instead."
+        )
     return replace(item, signature=here)

@@ -51,7 +51,8 @@ def plan_tasks(job: Job) -> list[Task]:
             Task(digest(job.encoding, item.content), split, [item], number, None, False, size)
             for number, (split, item, size) in enumerate(files)
         ]
-    encoding = digest(job.encoding, job.encoder.kind, job.encoder.detected)
+    # A task that was interrupted goes on after a number of blocks, so their size is part of its name.
+    encoding = digest(job.encoding, job.reader.block_bytes, job.encoder.kind, job.encoder.detected)
     tasks, first = [], 0
     for split, items in job.inputs.items():
         groups = list(_grouped(items, job.recipe.shard_bytes))

@@ -11,8 +11,8 @@ from tokenloom.foreign.find import find_token_files
 from tokenloom.foreign.formats import read_token_file
 from tokenloom.foreign.scan import Separator
 from tokenloom.hashing import digest
-from tokenloom.preparing.inputs import Input, Reader, _hash_file
-from tokenloom.preparing.job import Job, _check_splits
+from tokenloom.preparing.inputs import Input, Reader, hash_file
+from tokenloom.preparing.job import Job, check_splits
 from tokenloom.preparing.memo import Memo, Signature, check_unchanged, signature
 from tokenloom.preparing.tokenizers import NO_TOKENIZER
 from tokenloom.read import InputFile
@@ -64,7 +64,7 @@ class TokenJob(Job):
         selection |= {"tokenizer": definition.fingerprint} | ({"seed": recipe.seed} if source.sample else {})
         if source.bos is not None:
             selection["bos"] = _token(name, "bos", source.bos, definition)
-        _check_splits(name, source, {split: [Input(part[0].name)] for split, part in found.items()})
+        check_splits(name, source, {split: [Input(part[0].name)] for split, part in found.items()})
 
         with ThreadPoolExecutor(8) as pool:
             pinned = list(pool.map(lambda tokens: _pin(tokens, memo), files))
@@ -90,7 +90,7 @@ class TokenJob(Job):
 
 def _pin(tokens: TokenFile, memo: Memo) -> Pinned:
     def part(file: InputFile) -> tuple[InputFile, Signature, str]:
-        return file, (now := signature(file)), memo.recall(file, now, "content", lambda: _hash_file(file))
+        return file, (now := signature(file)), memo.recall(file, now, "content", lambda: hash_file(file))
 
     return Pinned(tokens, [part(file) for file in (tokens.data, tokens.index) if file is not None])
 

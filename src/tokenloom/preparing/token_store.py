@@ -13,7 +13,7 @@ from tokenloom.arrays import bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.foreign.scan import Scanned, scan
 from tokenloom.preparing.assemble import keep_tokenizer, write_store
-from tokenloom.preparing.inputs import _hash_file
+from tokenloom.preparing.inputs import hash_file
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.token_job import TokenJob
@@ -162,7 +162,7 @@ def verify_token_files(job: TokenJob, verifier: Verifier) -> None:
     for pinned in job.pinned:
         for file, _, content in pinned.parts:
             verifier.files, verifier.bytes = verifier.files + 1, verifier.bytes + file.size
-            if _hash_file(file) != content:
+            if hash_file(file) != content:
                 path, problem = Path(file.path), "its content has changed, although its size and times have not"
                 verifier.faults.append(Fault("tokens", path.parent, path.name, problem))
             verifier.advance(file.size)

@@ -17,7 +17,7 @@ from tokenloom.urls import is_url, shown
 if TYPE_CHECKING:
     from tokenloom.read.remote.finding import Found
 
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
+SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
 _NOT_DATA = re.compile(
     r"(?i:(readme|licen[cs]e|copying|notice|citation)(\.(txt|md|markdown|rst|cff))?)"
     r"|(README|LICEN[CS]E)[-_.][\w.-]*(?<!\.csv)(?<!\.tsv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"
@@ -35,7 +35,7 @@ def find_files(
     root = os.path.abspath(base)
     any_type = options is not None and options.format is not None
     groups: list[tuple[str | None, str | Sequence[str]]] = (
-        [(_SPLITS.get(split, split), entries) for split, entries in files.items()]
+        [(SPLIT_NAMES.get(split, split), entries) for split, entries in files.items()]
         if isinstance(files, Mapping)
         else [(None, files)]
     )
@@ -179,7 +179,7 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
 def _marked_split(inside: str, name: str) -> str:
     """The outermost mark decides, so train/test_cases.txt is for training."""
     for part in inside.lower().split(os.sep):
-        marks = {_SPLITS[word] for word in re.split(r"[\W\d_]+", part) if word in _SPLITS}
+        marks = {SPLIT_NAMES[word] for word in re.split(r"[\W\d_]+", part) if word in SPLIT_NAMES}
         if len(marks) == 1:
             return marks.pop()
         if marks and part == os.path.basename(inside).lower():

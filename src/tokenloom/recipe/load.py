@@ -24,7 +24,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
         keys = dict(recipe)
     elif isinstance(recipe, str | os.PathLike):
         file = Path(os.path.expanduser(recipe))
-        keys, base = _read(file), file.absolute().parent
+        keys, base = read_keys(file), file.absolute().parent
     else:
         raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
 
@@ -41,7 +41,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     return result
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read_keys(file: Path) -> dict[str, Any]:
     import yaml
 
     class Loader(yaml.SafeLoader):

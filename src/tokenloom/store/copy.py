@@ -13,7 +13,7 @@ from tokenloom.hashing import digest
 from tokenloom.store import npy
 from tokenloom.store.manifest import TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
-from tokenloom.store.publish import _sync, publish, published, scratch, upload, write_synced
+from tokenloom.store.publish import publish, published, scratch, sync_folder, upload, write_synced
 from tokenloom.store.remote import Place, Url, is_file
 from tokenloom.store.sealed import seal, unseal
 from tokenloom.store.shard import Shard
@@ -112,7 +112,7 @@ def _fill(copy: Path, folder: Folder) -> None:
     for name, write in _parts(folder).items():
         write(copy / name)
     for name in ("shards", "tokenizers"):
-        _sync(copy / name)
+        sync_folder(copy / name)
     _own_files(copy, folder, copy)
 
 
@@ -142,8 +142,8 @@ def _copy_part(place: Place, target: Path) -> None:
         files = unseal(place / "info.json", TokenizerInfo)[0].files
         for name in ["info.json", "token_bytes.npy", *(f"files/{file}" for file in files)]:
             _copy_file(place / name, target / name)
-        _sync(target / "files")
-    _sync(target)
+        sync_folder(target / "files")
+    sync_folder(target)
     (verifier := Verifier()).parts([target] * is_shard, [target] * (not is_shard))
     for fault in verifier.faults:
         raise Damaged(place / fault.file, fault.problem)

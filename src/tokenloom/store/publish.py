@@ -22,7 +22,7 @@ def write_synced(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Windows and some network file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -66,14 +66,14 @@ def publish(folder: Path, target: Place) -> None:
         if not published(target):
             upload(folder, target)
         return
-    _sync(folder)
+    sync_folder(folder)
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         folder.rename(target)
     except OSError:
         if not target.is_dir():
             raise
-    _sync(target.parent)
+    sync_folder(target.parent)
 
 
 def withdraw(target: Place, parent: Path) -> None:

@@ -55,9 +55,8 @@ class Fates:
         return removed
 
     def hold_out(self, fraction: float) -> None:
-        threshold = np.uint64(int(Fraction(str(fraction)) * (1 << 64)))
         for fates, hashes in self._with_hashes():
-            fates[(fates == KEPT) & (hashes[:, GROUP] < threshold)] = HELD_OUT
+            fates[(fates == KEPT) & is_held_out(hashes, fraction)] = HELD_OUT
 
     def cap(self, fate: int, most: int, key: int) -> int:
         """Of the documents with this fate, keeps those with the smallest keyed hashes. Returns how many went."""
@@ -83,6 +82,10 @@ class Fates:
             fates[at[rank > threshold]] = fates[equal[ties:]] = REMOVED
             ties = max(0, ties - len(equal))
         return int(before[-1]) - most
+
+
+def is_held_out(hashes: Array, fraction: float) -> Array:
+    return hashes[..., GROUP] < np.uint64(int(Fraction(str(fraction)) * (1 << 64)))
 
 
 def _scramble(values: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.hashing import digest
 from tokenloom.store import npy
 from tokenloom.store.manifest import Manifest
-from tokenloom.store.publish import _sync, write_synced
+from tokenloom.store.publish import sync_folder, write_synced
 from tokenloom.store.remote import Place
 from tokenloom.store.sealed import seal
 from tokenloom.store.shard import Shard
@@ -45,7 +45,7 @@ def write_whole(folder: Folder, number: int, target: Path) -> None:
     finally:
         writer.abandon()
     write_synced(target / "shard.json", seal(msgspec.structs.replace(shard.info, arrays=arrays))[0])
-    _sync(target)
+    sync_folder(target)
 
 
 def whole_manifest(folder: Folder, root: Place) -> Manifest:

@@ -40,7 +40,6 @@ class Tokenizer(ABC):
         self.definition = definition
         self.control_tokens: dict[str, int] = {}
         self.named_tokens: dict[str, str] = {}
-        self.chat_templates: dict[str, str] = {}
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.definition.name}: {self.vocab_size} ids, {self.engine}>"

@@ -136,7 +136,6 @@ class HuggingFaceTokenizer(Tokenizer):
             for key in ("bos_token", "eos_token")
         )
         self.adds_bos = self.bos_id is not None and (self.wrap[0][:1] == (self.bos_id,) or "add_bos_token" in config)
-        self.chat_templates = {entry["name"]: entry["template"] for entry in config.get("chat_template", ())}
         package = "tokenloom" if pipeline.spacing else "fastokens"
         self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks, package)
 

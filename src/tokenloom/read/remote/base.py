@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, changed_while_read
 from tokenloom.urls import Transient, retried, time_limit
 
 PIECE_BYTES = 1 << 20
@@ -87,7 +87,7 @@ class Remote(ABC):
         """One try at these bytes; at the whole object where `stop` is None."""
 
     def changed(self) -> TokenloomError:
-        return TokenloomError(f"{self.name}: changed while it was read. Run again once nothing writes to it.")
+        return changed_while_read(self.name)
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly these bytes. After a dropped connection it asks only for the rest."""
