@@ -139,7 +139,9 @@ def test_a_cached_model_is_defined_without_any_heavy_import(fake_hub, tmp_path):
 def test_a_partly_cached_model_is_completed(fake_hub, tmp_path):
     fake_hub.download("me/model", "tokenizer.json")
     tokenizer = load(define("me/model", tmp_path))
-    assert (tokenizer.named_tokens["eos_token"], tokenizer.chat_templates) == ("<s>", {"tool_use": "tools"})
+    assert tokenizer.named_tokens["eos_token"] == "<s>"
+    settings = json.loads(tokenizer.definition.files["tokenizer_config.json"])
+    assert settings["chat_template"] == [{"name": "tool_use", "template": "tools"}]
 
 
 def test_offline_a_partly_cached_model_is_used_with_a_warning(fake_hub, tmp_path):
