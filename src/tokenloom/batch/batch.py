@@ -13,10 +13,13 @@ if TYPE_CHECKING:
 _KNOWN = ("soft", "teacher_logits", "score")
 _ANSWERS = {"targets", "shift_labels", "labels", "num_items_in_batch", "target", "row_present", *_KNOWN}
 _ANSWERS |= {f"{name}_present" for name in _KNOWN}
+_PLACE = ("step", "_maker", "_chunk", "_start", "_stop")  # slots, which spare each batch a dict of its own
 _KEPT = ("epoch", "num_targets", "lengths", "sources")
 
 
 class Batch(dict[str, Any]):
+    __slots__ = ("__dict__", "__weakref__", *_PLACE)
+
     step: int
     _maker: "Maker | None"
     _chunk: "Chunk"
@@ -87,10 +90,13 @@ class Batch(dict[str, Any]):
     def __copy__(self) -> "Batch":
         other = Batch(self)
         vars(other).update(vars(self))
+        for name in _PLACE:
+            if hasattr(self, name):
+                setattr(other, name, getattr(self, name))
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not vars(self):  # trainers make these, as type(batch)(items)
+        if not hasattr(self, "_maker"):  # trainers make these, as type(batch)(items)
             return Batch, (dict(self),)
         kept = {name: getattr(self, name) for name in _KEPT}
-        return Batch, (dict(self),), {"step": self.step, "_maker": None, "_kept": kept}
+        return Batch, (dict(self),), ({"_kept": kept}, {"step": self.step, "_maker": None})

@@ -31,6 +31,17 @@ def allocate(planes: int, rows: int, width: int) -> Ints:
 
 
 @kernel
+def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: Ints) -> Ints:
+    """A table of pieces whose last targets lie right after them. `base` is added to each shard."""
+    table = np.empty((len(shards), 7), np.int64)
+    for i in range(len(shards)):
+        table[i, SHARD] = table[i, NEXT_SHARD] = base + shards[i]
+        table[i, OFFSET], table[i, COUNT], table[i, NEXT_OFFSET] = offsets[i], counts[i], offsets[i] + counts[i]
+        table[i, POSITION], table[i, FIRST] = positions[i], -1
+    return table
+
+
+@kernel
 def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int) -> None:
     """Leaves the last target unset: it may lie in another shard.
 

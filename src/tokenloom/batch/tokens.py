@@ -66,10 +66,8 @@ class TokenReader:
         owners, tables = [], []
         while len(span):
             shard, offset, room = self._place(source, start)
-            count, table = np.minimum(left, room), np.empty((len(span), 7), np.int64)
-            table[:, fill.SHARD] = table[:, fill.NEXT_SHARD] = shard + self._bases[source]
-            table[:, fill.OFFSET], table[:, fill.COUNT], table[:, fill.NEXT_OFFSET] = offset, count, offset + count
-            table[:, fill.POSITION], table[:, fill.FIRST] = position, -1
+            count = np.minimum(left, room)
+            table = fill.tabulate(shard, self._bases[source], offset, count, position)
             owners.append(span)
             tables.append(table)
             ends = np.flatnonzero(room <= left)
@@ -99,6 +97,8 @@ class TokenReader:
         """`edges` are those of the rows to fill."""
         maps, pieces = self._atlas.maps, located.pieces
         fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
+        if not fault:
+            return
         if fault == 1:
             used = pieces[edges[0] : edges[-1]]
             shards = used[:, fill.SHARD]

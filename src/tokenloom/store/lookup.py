@@ -86,8 +86,7 @@ class Lookup:
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
         extents, shards = self._find(positions, 0, 1)
-        offsets = positions + self._extents[extents, FIRST_TOKEN] - self._extents[extents, TOKENS]
-        return shards, offsets, self._extents[extents + 1, TOKENS] - positions
+        return shards, *_places(self._extents, extents, positions)
 
     def home(self, documents: Ints) -> tuple[Ints, Ints]:
         """For each document: its shard, and its number there."""
@@ -149,6 +148,15 @@ def _find_extents(table: Ints, sizes: Ints, values: Ints, per_document: int, per
                 return extents, shards, False
         extents[i], shards[i] = low, shard
     return extents, shards, True
+
+
+@kernel
+def _places(table: Ints, extents: Ints, positions: Ints) -> tuple[Ints, Ints]:
+    offsets, room = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
+    for i, extent in enumerate(extents):
+        offsets[i] = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
+        room[i] = table[extent + 1, TOKENS] - positions[i]
+    return offsets, room
 
 
 @kernel
