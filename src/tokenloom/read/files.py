@@ -78,9 +78,14 @@ def _look_up(urls: list[str]) -> dict[str, "Found"]:
 def _files(entry: str, root: str, any_type: bool) -> Iterator[tuple[str, InputFile, str]]:
     """Each file with what it is sorted by, and its path inside the entry where that is a folder."""
     for path, inside in _expand(entry, root, any_type):
-        relative = os.path.relpath(path, root).replace(os.sep, "/")
+        relative = _relative(path, root).replace(os.sep, "/")
         name = path.replace(os.sep, "/") if os.path.isabs(entry) else relative
         yield relative, InputFile(path, name, _size(path, name)), inside
+
+
+def _relative(path: str, folder: str) -> str:
+    """Of two absolute, normal paths. `relpath` alone takes a third of the time to list many files."""
+    return path[len(folder) + 1 :] if path.startswith(folder + os.sep) else os.path.relpath(path, folder)
 
 
 def _objects(url: str, found: "Found", any_type: bool) -> Iterator[tuple[str, InputFile, str]]:
@@ -109,7 +114,7 @@ def _expand(entry: str, root: str, any_type: bool) -> list[tuple[str, str]]:
     """Each file's absolute path and, where the entry is a folder, its path inside that folder."""
     path = os.path.abspath(os.path.join(root, entry))
     if os.path.isdir(path):
-        return [(file, os.path.relpath(file, path)) for file in _folder_files([path], entry, any_type)]
+        return [(file, _relative(file, path)) for file in _folder_files([path], entry, any_type)]
     if os.path.lexists(path):
         return [(path, "")]
     looked = "" if os.path.isabs(entry) else f" in {root}"
@@ -144,7 +149,7 @@ def _folder_files(folders: list[str], entry: str, any_type: bool) -> list[str]:
             if any_type or named_type(path)[0]:
                 known.append(path)
             else:
-                unknown.append(os.path.relpath(path, folder))
+                unknown.append(_relative(path, folder))
     _report_unknown(entry, unknown, bool(known))
     return known
 
