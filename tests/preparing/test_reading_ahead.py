@@ -6,8 +6,7 @@ import pytest
 from corpora import jsonl, origins, sentences, texts, train
 
 import tokenloom as tl
-from tokenloom.preparing import work, workers
-from tokenloom.read import Records
+from tokenloom.preparing import workers
 from tokenloom.tokenizer.byte import ByteTokenizer
 
 TEXTS = sentences(400)
@@ -15,19 +14,18 @@ TEXTS = sentences(400)
 
 @pytest.fixture(params=[3, 1000], ids=["ready midway", "never ready"])
 def parsed_early(request, monkeypatch):
-    """For each block, whether it came to its worker parsed. The engine is ready after so many blocks."""
-    engine, seen, call = Future(), [], work.Work.__call__
+    """For each block, whether the engine was still being built. It is ready after so many blocks."""
+    engine, seen, submit = Future(), [], workers.Workers.submit
 
     def watched(self, block, take):
-        seen.append(isinstance(block, Records))
+        seen.append(self.held_up)
         if len(seen) == request.param:
             engine.set_result(None)
-        return call(self, block, take)
+        return submit(self, block, take)
 
-    monkeypatch.setenv("TOKENLOOM_WORKERS", "1")
     monkeypatch.setattr(workers, "_WORTH_WARMING", 0)
     monkeypatch.setattr(ByteTokenizer, "warm_up", lambda self: engine)
-    monkeypatch.setattr(work.Work, "__call__", watched)
+    monkeypatch.setattr(workers.Workers, "submit", watched)
     return seen
 
 

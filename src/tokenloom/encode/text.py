@@ -1,5 +1,6 @@
 """kind: text. One field of each record is one document, with BOS before it and EOS after it."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +59,23 @@ class TextEncoder:
         self._eos_id = frame_token("eos", source.eos, tokenizer)
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        plain = self._plain(records)
+        return self._one_by_one(records) if plain is None else iter([plain])
+
+    def _plain(self, records: list[Any]) -> Encoded | None:
+        """Without a loop in Python, for records that all have a short text under the field's very name."""
+        try:
+            texts = list(map(operator.itemgetter(self._field.spec), records))
+            if set(map(type, texts)) != {str} or not all(texts) or max(map(len, texts)) > _LONG // 4:
+                return None
+            encoded = list(map(str.encode, texts))
+        except (KeyError, UnicodeEncodeError):
+            return None
+        digests, sizes = list(map(xxhash.xxh3_128_digest, encoded)), list(map(len, encoded))
+        del encoded
+        return self._short(texts, np.arange(len(texts)), digests, sizes)
+
+    def _one_by_one(self, records: list[Any]) -> Iterator[Encoded]:
         texts: list[str] = []
         kept: list[int] = []
         digests: list[bytes] = []
@@ -91,7 +109,7 @@ class TextEncoder:
     def _short(
         self,
         texts: list[str],
-        kept: list[int],
+        kept: list[int] | Ints,
         digests: list[bytes],
         sizes: list[int],
         problems: list[tuple[int, str]] | None = None,

@@ -64,10 +64,10 @@ class Workers:
 
     def submit(self, block: Block, take: int | None) -> Future[Result]:
         self._heap.passed(block.size)
-        if self.held_up:  # a core is idle
+        if not self._processes:  # parsing holds the GIL in any case, and here it need not wait for the engine
             return self._pool.submit(self._work, block.parse(), take)
         try:
-            return self._pool.submit(_run if self._processes else self._work, block, take)
+            return self._pool.submit(_run, block, take)
         except BrokenExecutor:
             raise TokenloomError(_KILLED) from None
 

@@ -17,12 +17,12 @@ from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, Stream, open_bytes
 class Parser(Protocol):
     """How the bytes of one block become records. Its repr goes into the block's digest."""
 
-    def parse(self, data: bytes, first_line: int) -> Records: ...
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextBlock(Block):
-    data: bytes
+    data: bytes | bytearray
     parser: Parser
 
     def digest(self) -> bytes:
@@ -34,7 +34,7 @@ class TextBlock(Block):
         return self.parser.parse(self.data, self.first_line)
 
 
-def count_newlines(data: bytes) -> int:
+def count_newlines(data: bytes | bytearray) -> int:
     if len(data) < 4096:
         return data.count(b"\n")
     codes = np.frombuffer(data, np.uint8)  # several times as fast as bytes.count
@@ -90,10 +90,10 @@ def cut_blocks(
         if not (end or last):
             continue
         end = len(buffer) if last else end
-        data = bytes(memoryview(buffer)[:end])
-        del buffer[:end]
+        data, buffer = buffer, buffer[end:]
+        del data[end:]
         newlines, progress = count_newlines(data), stream.advance(last)
-        lines = newlines + (last and data[-1:] not in (b"", b"\n"))
+        lines = newlines + (last and bool(data) and not data.endswith(b"\n"))
         if data or progress:
             yield TextBlock(size=end, progress=progress, first_line=line, lines=lines, data=data, parser=parser)
         line += newlines

@@ -24,8 +24,8 @@ class JsonSpans:
     starts: Ints = field(repr=False)
     stops: Ints = field(repr=False)
 
-    def parse(self, data: bytes, first_line: int) -> Records:
-        texts, firsts = [], []
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records:
+        texts, firsts, data = [], [], bytes(data)
         for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True):
             texts.append(text := data[start:stop].lstrip())
             firsts.append(stop - len(text))

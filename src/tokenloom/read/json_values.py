@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tokenloom.errors import BadRecord
 from tokenloom.read.block import MAX_DEPTH, Records
@@ -16,7 +17,27 @@ from tokenloom.read.encoding import not_utf8, without_surrogates
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _KINDS = {list: "a list", bool: "true or false", type(None): "null"}
 
-_decode = msgspec.json.Decoder().decode
+_decode, _decode_lines = msgspec.json.Decoder().decode, msgspec.json.Decoder().decode_lines
+
+
+def parse_lines(data: bytes | bytearray, first_line: int) -> Records | None:
+    """All lines in one call, if each is one sound object and nothing else. Otherwise None.
+
+    msgspec does not mind where lines end. But `}` and `{` with only a line break between them cannot lie inside a
+    value, so where all breaks are like that and there are as many values as lines, each line has one.
+    """
+    codes = np.frombuffer(data, np.uint8)
+    breaks = np.flatnonzero(codes[:-1] == 10)
+    ends = codes[breaks - 1 - (codes[breaks - 1] == 13)] if data[:1] == b"{" else None
+    if ends is None or (ends != ord("}")).any() or (codes[breaks + 1] != ord("{")).any():
+        return None
+    try:
+        values = _decode_lines(data)
+    except (ValueError, RecursionError):
+        return None
+    if len(values) != len(breaks) + 1 or _too_deep(values):
+        return None
+    return Records(values, np.arange(first_line, first_line + len(values)), ahead=[])
 
 
 def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from tokenloom.read.block import Block, Records
 from tokenloom.read.cutting import line_blocks
-from tokenloom.read.json_values import is_json, parse_each
+from tokenloom.read.json_values import is_json, parse_each, parse_lines
 from tokenloom.read.stream import Stream
 
 
 @dataclass(frozen=True)
 class JsonLines:
-    def parse(self, data: bytes, first_line: int) -> Records:
-        return parse_each(io.BytesIO(data), itertools.count(first_line))
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records:
+        return parse_lines(data, first_line) or parse_each(io.BytesIO(data), itertools.count(first_line))
 
 
 def holds_lines(head: bytes, named_jsonl: bool) -> bool:

@@ -42,11 +42,11 @@ class Table:
     data_line: int = 1
     last: bool = False  # the block ends the file
 
-    def rows(self, data: bytes, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
+    def rows(self, data: bytes | bytearray, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
         """Each row with its line. A line whose quotes are broken gives None, and reading goes on from the next."""
         if csv.field_size_limit() < MAX_RECORD_BYTES:
             csv.field_size_limit(MAX_RECORD_BYTES)  # the module has no limit per reader
-        data = data.replace(b"\r\n", b"\n") if b"\r" in data else data
+        data = bytes(data.replace(b"\r\n", b"\n") if b"\r" in data else data)
         ahead, behind = io.BytesIO(data), io.BytesIO(data)  # the second stays put, to find a broken line again
         done = 0
         while ahead.seek(behind.tell()) < len(data):
@@ -68,7 +68,7 @@ class Table:
                 yield first_line + done, broken.split("\t") if self.delimiter == "\t" else None
                 done += 1
 
-    def parse(self, data: bytes, first_line: int) -> Records:
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         try:
             valid = data.isascii() or bool(data.decode())
         except UnicodeDecodeError:

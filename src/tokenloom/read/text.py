@@ -60,7 +60,7 @@ class LongTextBlock(Block):
 
 @dataclass(frozen=True)
 class WholeText:
-    def parse(self, data: bytes, first_line: int) -> Records:
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         try:
             return Records([{"text": _decode(data, "strict")}], [first_line])
         except UnicodeDecodeError as error:
@@ -71,7 +71,7 @@ class WholeText:
 class TextPieces:
     paragraphs: bool
 
-    def parse(self, data: bytes, first_line: int) -> Records:
+    def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         try:
             text, valid = _decode(data, "strict"), True
         except UnicodeDecodeError:
@@ -139,7 +139,7 @@ def _paragraphs(text: str, line: int) -> Iterator[tuple[int, str]]:
         yield line, found.group()
 
 
-def _decode(data: bytes, errors: str) -> str:
+def _decode(data: bytes | bytearray, errors: str) -> str:
     return (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(errors=errors)
 
 
