@@ -26,8 +26,8 @@ from tokenloom.store.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
-# This many blocks may be read and parsed while the tokenizer's engine is built.
-_EARLY_BLOCKS = 48
+# This much may be read and parsed while the tokenizer's engine is built.
+_EARLY_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Builder:
         ):
             drivers = min(len(missing), max(2, self._workers.count // 2))
             self._ahead = max(3, (self._workers.count + 2) // drivers)
-            self._early = max(self._ahead, _EARLY_BLOCKS // drivers)
+            self._early = _EARLY_BYTES // drivers
             with ThreadPoolExecutor(drivers, "tokenloom-task") as pool, ThreadPoolExecutor(1) as aside:
                 # Building the engine leaves a core idle now. `assemble` meets any failure of this again.
                 aside.submit(keep_tokenizer, self._job.definition, self._job.cache)
@@ -171,7 +171,9 @@ class Builder:
                 pending.append(
                     (_Done(place, block.size, block.progress, block.lines), self._workers.submit(block, take))
                 )
-                while len(pending) >= (self._early if self._workers.held_up else self._ahead):
+                if self._workers.held_up and sum(done.size for done, _ in pending) < self._early:
+                    continue
+                while len(pending) >= self._ahead:
                     done, future = pending.popleft()
                     yield done, self._workers.result(future)
             while pending:
