@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NOT_RUN = {
     ("README.md", "pip install ."): "installs the project and runs these tests",
     ("development.md", "make test"): "runs these tests",
+    ("performance.md", "make bench"): "installs the peers and takes minutes",
     ("compatibility.md", "pytest"): "runs these tests",
     ("choices.md", "examples/chooser.py"): "needs banking77: test_the_example_learns_a_tiny_file",
     ("cluster.md", "sbatch"): "needs Slurm: test_the_parts_leave_the_last_prepare_nothing_to_tokenize",
