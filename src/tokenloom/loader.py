@@ -154,16 +154,16 @@ class Loader:
                 step += 1
             return step if step < end else None
 
-        last = (
-            next((step for step in reversed(range(end)) if step not in skipped), None) if end == self._steps else None
-        )
+        last = self._steps - 1
+        while last in skipped:
+            last -= 1
         remote = any(member.remote for member in maker.members.all)
         with contextlib.closing(Prefetcher(maker.make, lambda step: served_from(step + 1), remote)) as prefetcher:
             self._prefetchers.add(prefetcher)
             while (step := served_from(self._step)) is not None:
                 batch = self._maker.deliver(prefetcher.get(step))
                 self._step = step + 1
-                if step == last:  # the caller may never ask for another
+                if step == last and end == self._steps:  # the caller may never ask for another
                     self._finished = self._training
                 yield batch
         self._step = max(self._step, end)

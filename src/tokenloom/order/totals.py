@@ -7,12 +7,13 @@ from typing import Protocol
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.order.layout import Build
 from tokenloom.order.stream import Stream
 
 # Sparse totals are kept for every _STRIDE rows, in laps of whole passes that have at least _LAP rows.
 _STRIDE, _LAP = 256, 1 << 16
 
-Cached = Callable[[object, Callable[[Callable[[int], Array]], dict[str, Array]]], dict[str, Array]]
+Cached = Callable[[object, Build], dict[str, Array]]
 
 
 class Totals(Protocol):

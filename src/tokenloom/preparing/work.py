@@ -1,4 +1,4 @@
-"""The work on one block, which runs on any thread or process: parse, filter, encode."""
+"""The work on one parsed block, which runs on any thread or process: filter and encode."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -41,9 +41,8 @@ class Work:
             return self.encoder.wanted
         return self.encoder.wanted | read.Where(self.where).roots
 
-    def __call__(self, block: read.Block | read.Records, take: int | None) -> Result:
+    def __call__(self, parsed: read.Records, take: int | None) -> Result:
         """`take` ends the block after this many records."""
-        parsed = block.parse() if isinstance(block, read.Block) else block
         parsed = parsed if take is None else parsed.first(take)
         values, lines, problems = parsed.values, np.asarray(parsed.lines, np.int64), list(parsed.problems)
         records, mended = len(values) + len(problems), set(parsed.mended)

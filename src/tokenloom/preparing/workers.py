@@ -99,4 +99,4 @@ def _end_with(parent: int) -> None:
 
 def _run(block: Block, take: int | None) -> Result:
     assert _work is not None
-    return _work(block, take)
+    return _work(block.parse(), take)

@@ -26,10 +26,12 @@ def parse_lines(data: bytes | bytearray, first_line: int) -> Records | None:
     msgspec does not mind where lines end. But `}` and `{` with only a line break between them cannot lie inside a
     value, so where all breaks are like that and there are as many values as lines, each line has one.
     """
+    if not data.startswith(b"{"):
+        return None
     codes = np.frombuffer(data, np.uint8)
     breaks = np.flatnonzero(codes[:-1] == 10)
-    ends = codes[breaks - 1 - (codes[breaks - 1] == 13)] if data[:1] == b"{" else None
-    if ends is None or (ends != ord("}")).any() or (codes[breaks + 1] != ord("{")).any():
+    ends = codes[breaks - 1 - (codes[breaks - 1] == 13)]
+    if (ends != ord("}")).any() or (codes[breaks + 1] != ord("{")).any():
         return None
     try:
         values = _decode_lines(data)
