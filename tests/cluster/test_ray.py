@@ -130,6 +130,18 @@ def test_a_bad_record_gives_the_message_of_a_local_run(cluster, run, make_recipe
     assert err == run(recipe, "--cache-dir", tmp_path / "alone")[2]
 
 
+def test_a_bad_record_ends_the_tasks_that_wait(cluster, run, make_recipe, tmp_path, cache):
+    """They are many and short, so that some finish at the very moment when the driver stops them."""
+    jsonl(tmp_path / "in/first.jsonl", [b"{broken" + b" " * 3000])  # the longest task, which starts first
+    jsonl(tmp_path / "in/rest.jsonl", [f"{number} " * 500 for number in range(100, 1000)])
+    status, _, err = run(make_recipe({"web": {"files": "in"}}, shard_bytes=2000), "--ray", cluster.address)
+    assert (status, err.count("\n")) == (2, 1), err
+    assert "first.jsonl:1: " in err
+    until(lambda: not busy(cluster))
+    assert len(shards(cache)) < 450
+    assert not list(cache.glob("tmp/*"))
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, for a path that each process sees differently")
 @pytest.mark.parametrize(
     ("keys", "message"),

@@ -106,12 +106,15 @@ class _Run:
             self._shown[key] = done
 
     def _stop(self) -> None:
-        """Gives interrupted tasks a moment to remove their unfinished shards."""
+        """Asks the tasks that are left to end, and gives them a moment to remove their unfinished shards.
+
+        Not by ray.cancel: Ray aborts this process if a task finishes just as it is cancelled.
+        """
         with contextlib.suppress(self._ray.exceptions.RayError):
-            for running in self._running:
-                self._ray.cancel(running)
             if self._running:
-                self._ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
+                self._tally.stop.remote()
+                if self._ray.cluster_resources().get("CPU"):
+                    self._ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
             self._ray.kill(self._tally)
 
 

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import socket
 import time
+from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from tokenloom.store.cache import Cache
 
 # A network file system may take this long to show what another machine has made.
 _LAG_SECONDS = 3.0
+# A task begins without the tally's answer after this long, since the tally may be starting on a new node.
+_ANSWER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -45,29 +48,47 @@ class Outcome:
 
 
 class Tally:
-    """An actor that holds how far running tasks have come."""
+    """An actor that holds how far running tasks have come, and whether they should go on."""
 
     def __init__(self) -> None:
         self._done: dict[str, int] = {}
+        self._stopped = False
 
-    def note(self, key: str, done: int) -> None:
+    def note(self, key: str, done: int) -> bool:
+        """Returns whether to stop."""
         self._done[key] = done
+        return self._stopped
 
     def take(self) -> dict[str, int]:
         done, self._done = self._done, {}
         return done
 
+    def stop(self) -> None:
+        self._stopped = True
+
 
 class _Reporter:
+    """Tells the tally of a task's progress, and ends the task if that is the answer."""
+
     def __init__(self, tally: Any, key: str) -> None:
-        self._tally, self._key = tally, key
-        self._done, self._sent = 0, time.monotonic()
+        self._tally, self._key, self._done = tally, key, 0
+        self._send()
+        # Not ray.get, which lends this task's CPU to another while it waits.
+        futures.wait([self._answer], _ANSWER_SECONDS)
+        self.advance(0)
 
     def advance(self, size: int) -> None:
         self._done += size
-        if (now := time.monotonic()) - self._sent >= 1:
-            self._sent = now
-            self._tally.note.remote(self._key, self._done)
+        if not self._answer.done():
+            return
+        if not self._answer.exception() and self._answer.result():  # a tally that died with its node starts again
+            raise TokenloomError("The driver stopped this task.")
+        if time.monotonic() - self._sent >= 1:
+            self._send()
+
+    def _send(self) -> None:
+        self._sent = time.monotonic()
+        self._answer: futures.Future[bool] = self._tally.note.remote(self._key, self._done).future()
 
     def close(self) -> None:
         pass
@@ -78,6 +99,7 @@ def run_task(order: Order, task: Task, tally: Any) -> Outcome:
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray has granted one core
     os.environ["TOKENLOOM_PATIENCE"] = str(order.patience)
     try:
+        reporter = _Reporter(tally, task.key)
         if len({order.version, version()} - {None}) > 1:
             raise TokenloomError(
                 f"The Ray worker on {host} has tokenloom {version()}, and this machine {order.version}. "
@@ -85,7 +107,7 @@ def run_task(order: Order, task: Task, tally: Any) -> Outcome:
             )
         job = replace(order.job, cache=_cache(order, host))
         task = replace(task, inputs=[_as_seen_here(item, host) for item in task.inputs])
-        builder = Builder(job, order.work, cores=1, meter=_Reporter(tally, task.key))
+        builder = Builder(job, order.work, cores=1, meter=reporter)
         with job.cache.writing():
             built = builder.run([task])
     except TokenloomError as error:
