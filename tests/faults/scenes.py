@@ -23,7 +23,7 @@ from tokenloom.store.copy import copy_store
 CACHE = Path("cache")
 # The innermost of these functions that is running names the stage.
 STAGES = {
-    "find_inputs": "hashing",
+    "identify": "hashing",
     "_attempt": "shards",
     "write_store": "manifest",
     "_select": "selection",

@@ -54,6 +54,13 @@ def test_template_files_win_over_the_settings(folder):
     assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "c", "tool_use": "d"}
 
 
+def test_a_template_of_any_name_is_kept(folder):
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/rag.jinja").write_text("a")
+    settings = json.loads(configured(folder).files["tokenizer_config.json"])
+    assert settings["chat_template"] == [{"name": "rag", "template": "a"}]
+
+
 def test_tokens_listed_only_in_the_settings_are_added(folder):
     plain = load(configured(folder))
     size = plain.vocab_size

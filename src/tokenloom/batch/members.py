@@ -17,6 +17,7 @@ from tokenloom.order.totals import Cached
 from tokenloom.preparing.sources import Sources
 from tokenloom.preparing.tokenizers import shared_vocabulary
 from tokenloom.recipe import Recipe
+from tokenloom.splits import train_first
 from tokenloom.store.lookup import Lookup
 from tokenloom.store.remote import Url
 from tokenloom.store.store import Folder, Store
@@ -68,9 +69,7 @@ class Members:
         self.vocabulary = shared_vocabulary(self._sources.definition, self.folders)
         offered = {name: ["train"] for name, _ in recipe.ordered()}
         offered |= {name: list(folder.manifest.splits) for name, folder in self.folders.items()}
-        self.splits = sorted(
-            {split for splits in offered.values() for split in splits}, key=lambda s: (s != "train", s)
-        )
+        self.splits = train_first(split for splits in offered.values() for split in splits)
         if split not in self.splits:
             hint = "Set holdout on a source, or give it validation files." * (split == "validation")
             raise TokenloomError(f'No source has a "{split}" split. {hint or nearest(split, self.splits)}')

@@ -1,7 +1,7 @@
 """Finds a source's inputs and names each by its content. With `limit`, only the part that is used gets read."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +14,8 @@ from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.memo import Memo, Signature, signature
 from tokenloom.read.block import BLOCK_BYTES
-from tokenloom.read.files import SPLIT_NAMES
 from tokenloom.recipe import Source
+from tokenloom.splits import SPLIT_NAMES, train_first
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,21 +62,20 @@ class Reader:
         return read.blocks(item.file, self.options, portion, self.block_bytes, wanted)
 
 
-def find_inputs(
-    source: Source, base: Path, reader: Reader, memo: Memo, told: Callable[[int], None] | None = None
-) -> dict[str, list[Input]]:
-    """The inputs of each split, with `train` first. `told` gets the bytes of the files before they are hashed."""
-    if source.files is not None:
-        found = {
-            split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
-            for split, files in read.find_files(source.files, base, reader.options).items()
-        }
-    else:
-        found = {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
-    if told:
-        told(sum(item.file.size for items in found.values() for item in items if item.file))
+def list_inputs(source: Source, base: Path, reader: Reader) -> dict[str, list[Input]]:
+    """The inputs of each split, as yet without their `content`."""
+    if source.files is None:
+        return {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
+    return {
+        split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
+        for split, files in read.find_files(source.files, base, reader.options).items()
+    }
+
+
+def identify(found: dict[str, list[Input]], source: Source, reader: Reader, memo: Memo) -> dict[str, list[Input]]:
+    """Those of them that are used, each with its `content`, and `train` first."""
     result = {}
-    for split in sorted(found, key=lambda split: (split != "train", split)):
+    for split in train_first(found):
         if source.limit is not None:
             result[split] = list(_limited(found[split], source, reader, memo))
         elif len(found[split]) == 1:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +10,17 @@ from tokenloom.encode.base import Encoder
 from tokenloom.encode.kinds import SELECTION_KEYS, make_encoder, settings
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.preparing.inputs import Input, Reader, find_inputs
+from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
 from tokenloom.preparing.memo import Memo
 from tokenloom.read import Where
 from tokenloom.recipe import Recipe, Source
 from tokenloom.store.cache import Cache
+from tokenloom.store.publish import published
 from tokenloom.store.remote import Place
 from tokenloom.store.sealed import FORMAT
-from tokenloom.tokenizer import Definition
+from tokenloom.tokenizer import Definition, load
+
+_MUCH = 16 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +38,20 @@ class Job:
     """What decides which of their documents go to which split."""
 
     @classmethod
-    def of(
-        cls, name: str, recipe: Recipe, definition: Definition, cache: Cache, found: Callable[[int], None] | None = None
-    ) -> "Job":
+    def of(cls, name: str, recipe: Recipe, definition: Definition, cache: Cache, building: bool) -> "Job":
+        """`building` says that a miss will be built by this process."""
         source = recipe.sources[name]
         try:
             reader = Reader.of(source, recipe.shard_bytes)
             Where(source.where or {})
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
-        inputs = find_inputs(source, recipe._base, reader, Memo(cache), found)
+        found = list_inputs(source, recipe._base, reader)
+        size = sum(item.file.size for items in found.values() for item in items if item.file)
+        # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
+        if building and size >= _MUCH and not published(cache.shared / "tokenizers" / definition.fingerprint):
+            load(definition).warm_up()
+        inputs = identify(found, source, reader, Memo(cache))
         check_splits(name, source, inputs)
         encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         if source.where:

@@ -23,7 +23,7 @@ from tokenloom.store.lease import Lease
 from tokenloom.store.publish import published, write_note
 from tokenloom.store.remote import Place, inside, is_file
 from tokenloom.store.store import Folder, Store
-from tokenloom.tokenizer import Definition, define, load
+from tokenloom.tokenizer import Definition, define
 from tokenloom.urls import is_url
 
 if TYPE_CHECKING:
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from tokenloom.preparing.tasks import Task
     from tokenloom.tables.frozen import FrozenEncoder
     from tokenloom.tables.source import Tables
-
-_MUCH = 16 << 20
 
 
 def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
@@ -74,23 +72,17 @@ class Sources:
         """The names of the sources that have a store, in their order."""
         return [name for name, source in self.recipe.ordered() if source.synthetic is None]
 
-    def job(self, name: str, found: Callable[[int], None] | None = None) -> Job | None:
-        """None for a source that is a store already. `found` is told the bytes of its files before they are hashed."""
+    def job(self, name: str, building: bool = False) -> Job | None:
+        """None for a source that is a store already. `building` says that this process will build it on a miss."""
         if self.recipe.sources[name].store is not None:
             return None
         if self.recipe.sources[name].tokens is not None:
-            return TokenJob.of(name, self.recipe, self.definition, self.cache)
+            return TokenJob.find(name, self.recipe, self.definition, self.cache)
         if self.definition is None:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
             )
-        return Job.of(name, self.recipe, self.definition, self.cache, found)
-
-    def _begin_engine(self, size: int) -> None:
-        """A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed."""
-        definition = self.definition
-        if size >= _MUCH and definition and not published(self.cache.shared / "tokenizers" / definition.fingerprint):
-            load(definition).warm_up()
+        return Job.of(name, self.recipe, self.definition, self.cache, building)
 
     def store_place(self, name: str) -> Place:
         written = self.recipe.sources[name].store or ""
@@ -110,7 +102,7 @@ class Sources:
     def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
         if isinstance(records := self.recipe.sources[name].records, StandIn):
             opened = Opened(Folder.cached(self.cache, records.key, records.files, self.lease), hit=True)
-        elif (job := self.job(name, self._begin_engine if build else None)) is None:
+        elif (job := self.job(name, build)) is None:
             path = self.store_path(name)
             opened = Opened(Folder.open(path, path, lease=self.lease), hit=True)
         else:

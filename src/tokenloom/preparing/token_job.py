@@ -50,9 +50,7 @@ class TokenJob(Job):
     separator: Separator | None
 
     @classmethod
-    def of(
-        cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache, found: object = None
-    ) -> "TokenJob":
+    def find(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache) -> "TokenJob":
         source, cache, definition = recipe.sources[name], replace(cache, remote=None), definition or NO_TOKENIZER
         keys = source.tokens
         assert keys is not None

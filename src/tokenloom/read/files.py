@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.read.inputs import InputFile, ReadOptions, named_type
+from tokenloom.splits import SPLIT_NAMES, train_first
 from tokenloom.urls import is_url, shown
 
 if TYPE_CHECKING:
     from tokenloom.read.remote.finding import Found
 
-SPLIT_NAMES = {"train": "train", "test": "test"} | dict.fromkeys(("val", "valid", "dev", "validation"), "validation")
 _NOT_DATA = re.compile(
     r"(?i:(readme|licen[cs]e|copying|notice|citation)(\.(txt|md|markdown|rst|cff))?)"
     r"|(README|LICEN[CS]E)[-_.][\w.-]*(?<!\.csv)(?<!\.tsv)(?<!\.json)(?<!\.jsonl)(?<!\.parquet)"
@@ -59,7 +59,7 @@ def find_files(
     for path in sorted(found, key=os.fsencode):
         split, file = found[path]
         result.setdefault(split, []).append(file)
-    return dict(sorted(result.items(), key=lambda item: (item[0] != "train", item[0])))
+    return {split: result[split] for split in train_first(result)}
 
 
 def _without_file_scheme(entry: str) -> str:

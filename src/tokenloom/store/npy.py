@@ -6,7 +6,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.store.remote import Place, Url
+from tokenloom.threads import aside
 
 HEADER = 128
 # Files are written in aligned pieces of this size. Linux can then cache and map them as huge pages, and reading rows at
@@ -94,9 +95,7 @@ class Writer:
             if not self._sync.done():
                 return
             self._sync.result()  # the system reports a failed write only once
-        pool = ThreadPoolExecutor(1, "tokenloom-sync")
-        self._sync = pool.submit(os.fsync, self._file.fileno())
-        pool.shutdown(wait=False)
+        self._sync = aside("sync", os.fsync, self._file.fileno())
 
     def finish(self) -> ArrayInfo:
         assert self._like is not None

@@ -12,6 +12,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.errors import TokenloomError
+from tokenloom.splits import train_first
 from tokenloom.store import npy
 from tokenloom.store.blocks import Blocks
 from tokenloom.store.cache import Cache
@@ -126,7 +127,7 @@ class Folder:
         return npy.open_listed(self.tokenizer_path / "token_bytes.npy", self.manifest.tokenizer.token_bytes)
 
     def stores(self) -> dict[str, "Store"]:
-        return {split: Store(self, split) for split in sorted(self.manifest.splits, key=lambda s: (s != "train", s))}
+        return {split: Store(self, split) for split in train_first(self.manifest.splits)}
 
     def left_out(self, name: str = "left_out") -> Iterator[tuple[str, int, str]]:
         """(file, line, why) of each record that was bad or gave no document; under "changed", was kept in part."""

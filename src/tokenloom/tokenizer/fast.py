@@ -5,13 +5,14 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
 
 from tokenloom.arrays import bounds
 from tokenloom.errors import TokenloomWarning
+from tokenloom.threads import aside
 from tokenloom.tokenizer.base import Encoded
 from tokenloom.tokenizer.guards import Risks
 
@@ -80,9 +81,7 @@ class FastEngine:
         """Returns at once. fastokens builds without the GIL, so the reference and the first blocks go on meanwhile."""
         with self._lock:
             if self._building is None and not self.refusal:
-                pool = ThreadPoolExecutor(1)
-                self._building = pool.submit(self._build_alone)
-                pool.shutdown(wait=False)
+                self._building = aside("engine", self._build_alone)
                 wait([self._building], timeout=0.02)  # lets it through the part that needs the GIL
             return self._building
 
