@@ -47,3 +47,36 @@ def _prefetch(context: Any, address: Any) -> Any:
 
 prefetch = cast(Callable[[int], None], intrinsic(_prefetch))
 """For kernels: asks the processor to load an address into its cache. Any address is harmless."""
+
+LANES = 8
+"""How many int64 the next two write at a time: a cache line. LLVM divides that among the processor's registers."""
+_LINE = ir.VectorType(ir.IntType(64), LANES)
+
+
+def _store_line(builder: Any, line: Any, address: Any) -> None:
+    builder.store(line, builder.inttoptr(address, _LINE.as_pointer()), align=8)
+
+
+def _widen(context: Any, address: Any, source: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        narrow = ir.VectorType(context.get_value_type(source.dtype), LANES)
+        first = builder.bitcast(builder.gep(arguments[1], [arguments[2]]), narrow.as_pointer())
+        _store_line(builder, builder.zext(builder.load(first, align=1), _LINE), arguments[0])
+
+    return types.void(types.int64, source, types.int64), generate
+
+
+def _count_up(context: Any, address: Any, start: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        line = ir.Constant(_LINE, ir.Undefined)
+        for lane in range(LANES):
+            line = builder.insert_element(line, arguments[1], ir.IntType(32)(lane))
+        _store_line(builder, builder.add(line, ir.Constant(_LINE, list(range(LANES)))), arguments[0])
+
+    return types.void(types.int64, types.int64), generate
+
+
+widen = cast(Callable[[int, Any, int], None], intrinsic(_widen))
+"""For kernels: writes source[start:start + LANES] to an address as int64. Narrower types are taken as unsigned."""
+count_up = cast(Callable[[int, int], None], intrinsic(_count_up))
+"""For kernels: writes range(start, start + LANES) to an address as int64."""

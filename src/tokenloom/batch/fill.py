@@ -3,9 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tokenloom.arrays import Ints
-from tokenloom.compiled import int64s, kernel, prefetch, uint8s, uint16s, uint32s
+from tokenloom.compiled import LANES, count_up, int64s, kernel, prefetch, uint8s, uint16s, uint32s, widen
 
 IGNORE = -100
 
@@ -15,19 +16,24 @@ IGNORE = -100
 SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
 # The columns of a table of shards. RUNS is negative where there is no mask.
 ITEMSIZE, RUNS = range(2)
-# The planes of the result. The last is filled if it is there: with segment ids, or with labels.
+# The planes of the result, and what the last one holds.
 INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
-# Tokens that are copied, and bytes that are fetched ahead, at a time.
-_STRETCH, _FETCHED = 256, 576
+NOTHING, SEGMENTS, LABELS = range(3)
+FLAT = -1
+# Why `fill` gave up.
+NOT_OPEN, OVERFLOW = 1, 2
+_LINE_BYTES = 64
+# Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
+_GAP = 21 * LANES
 
 
 @kernel
-def allocate(planes: int, rows: int, width: int) -> Ints:
-    """Starts on a cache line, which numpy's arrays do not. Vector stores are then a tenth faster."""
-    size = planes * rows * width
-    memory = np.empty(size + 8, np.int64)
+def _allocate(planes: int, rows: int, width: int) -> Ints:
+    """Each plane is contiguous and starts on a cache line, where vector stores are a tenth faster."""
+    step = -(-rows * width // LANES) * LANES + _GAP
+    memory = np.empty(planes * step, np.int64)
     skip = -(np.int64(memory.ctypes.data) >> 3) & 7
-    return memory[skip : skip + size].reshape(planes, rows, width)
+    return as_strided(memory[skip:], (planes, rows, width), (8 * step, 8 * width, 8))
 
 
 @kernel
@@ -42,19 +48,25 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
 
 
 @kernel
-def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int) -> None:
+def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int, pace: int) -> None:
     """Leaves the last target unset: it may lie in another shard.
 
-    The next piece is anywhere in memory, so its addresses ahead:ahead_end are fetched meanwhile. That goes a few lines
-    at a time, since the processor stalls when asked for more.
+    The next piece is anywhere in memory, so its addresses ahead:ahead_end are fetched meanwhile: a line for each `pace`
+    tokens, since the processor stalls when asked for many at once.
     """
+    done = 0
+    while done + LANES < count:
+        if not done & (pace - 1):
+            prefetch(min(ahead, ahead_end))
+            ahead += _LINE_BYTES
+        widen(here + 8 * done, tokens, done)
+        widen(here + plane + 8 * done, tokens, done + 1)
+        count_up(here + 2 * plane + 8 * done, position + done)
+        done += LANES
+    prefetch(min(ahead, ahead_end))
     inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
-    for first in range(0, count, _STRETCH):
-        for line in range(ahead, min(ahead + _FETCHED, ahead_end), 64):
-            prefetch(line)
-        ahead += _FETCHED
-        for i in range(np.uint64(first), np.uint64(min(first + _STRETCH, count - 1))):
-            inputs[i], targets[i], positions[i] = tokens[i], tokens[i + np.uint64(1)], position + np.int64(i)
+    for i in range(done, count - 1):
+        inputs[i], targets[i], positions[i] = tokens[i], tokens[i + 1], position + i
     inputs[count - 1], positions[count - 1] = tokens[count - 1], position + count - 1
 
 
@@ -87,54 +99,60 @@ def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
 
 
 @kernel
-def fill(result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, labels: bool, flat: bool) -> int:
-    """Fills (planes, rows, width) from pieces edges[r]:edges[r + 1] for row r; `flat` puts them all in one row.
+def fill(
+    pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, first: int, stop: int, width: int, extra: int
+) -> tuple[Ints, int]:
+    """Rows first:stop as a new array of (planes, rows, width). Row r has pieces edges[r]:edges[r + 1].
 
-    `addresses` has each shard's tokens and then its mask. Returns 0; 1 if a map is not open; 2 if a row overflows.
+    A `width` of FLAT puts them all in one row. `addresses` has each shard's tokens and then its mask. Also returns 0,
+    or else NOT_OPEN for a map or OVERFLOW for a row.
     """
-    planes, rows, width = result.shape
-    plane, base = rows * width * 8, result.ctypes.data
+    flat, rows = width == FLAT, stop - first
+    if flat:  # a rank without rows still needs something to run its model on
+        rows, width = 1, max(1, pieces[edges[first] : edges[stop], COUNT].sum())
+    result = _allocate(3 if extra == NOTHING else 4, rows, width)
+    plane, base = result.strides[0], int(np.int64(result.ctypes.data))
     for row in range(rows):
-        done, segment, start = 0, 0, np.int64(base) + row * width * 8
-        for at in range(edges[0 if flat else row], edges[len(edges) - 1 if flat else row + 1]):
+        done, segment, start = 0, 0, base + row * width * 8
+        for at in range(edges[first + row], edges[stop if flat else first + row + 1]):
             shard, offset, count = pieces[at, SHARD], pieces[at, OFFSET], pieces[at, COUNT]
             following, position, runs = pieces[at, NEXT_SHARD], pieces[at, POSITION], shards[shard, RUNS]
             address, itemsize = addresses[2 * shard], shards[shard, ITEMSIZE]
             if not (address and addresses[2 * following] and (runs < 0 or addresses[2 * shard + 1])):
-                return 1
+                return result, NOT_OPEN
             if not 0 < count <= width - done:
-                return 2
+                return result, OVERFLOW
             coming = min(at + 1, len(pieces) - 1)
             size = shards[pieces[coming, SHARD], ITEMSIZE]
             ahead = addresses[2 * pieces[coming, SHARD]] + pieces[coming, OFFSET] * size
-            ahead_end = ahead + pieces[coming, COUNT] * size + 64
+            ahead_end, pace = ahead + pieces[coming, COUNT] * size, _LINE_BYTES // size
             here, address = start + done * 8, address + offset * itemsize
             inputs, targets = int64s(here), int64s(here + plane)
             if itemsize == 2:
-                _copy(uint16s(address), count, position, here, plane, ahead, ahead_end)
+                _copy(uint16s(address), count, position, here, plane, ahead, ahead_end, pace)
             elif itemsize == 1:
-                _copy(uint8s(address), count, position, here, plane, ahead, ahead_end)
+                _copy(uint8s(address), count, position, here, plane, ahead, ahead_end, pace)
             elif itemsize == 8:  # only in other tools' files
-                _copy(int64s(address), count, position, here, plane, ahead, ahead_end)
+                _copy(int64s(address), count, position, here, plane, ahead, ahead_end, pace)
             else:
-                _copy(uint32s(address), count, position, here, plane, ahead, ahead_end)
+                _copy(uint32s(address), count, position, here, plane, ahead, ahead_end, pace)
             targets[count - 1] = _token(addresses[2 * following], shards[following, ITEMSIZE], pieces[at, NEXT_OFFSET])
             if pieces[at, FIRST] >= 0:
                 inputs[0] = pieces[at, FIRST]
             if runs >= 0:
                 _mask(int64s(addresses[2 * shard + 1]), runs, offset + 1, count, targets)
-            if planes > EXTRA and not labels:
+            if extra == SEGMENTS:
                 segment += position == 0
                 segments = int64s(here + 3 * plane)
                 for i in range(count):
                     segments[i] = segment
             done += count
-        _finish(start, plane, done, width, planes > EXTRA, labels)
-    return 0
+        _finish(start, plane, done, width, extra)
+    return result, 0
 
 
 @kernel
-def _finish(start: int, plane: int, done: int, width: int, extra: bool, labels: bool) -> None:
+def _finish(start: int, plane: int, done: int, width: int, extra: int) -> None:
     """Pads a row. The padding's positions count from 0, so a model takes it for one more document."""
     inputs, targets, positions, last = (
         int64s(start),
@@ -144,10 +162,10 @@ def _finish(start: int, plane: int, done: int, width: int, extra: bool, labels: 
     )
     for i in range(done, width):
         inputs[i], targets[i], positions[i] = 0, IGNORE, i - done
-    if extra and labels:
+    if extra == LABELS:
         last[0] = IGNORE
         for i in range(1, width):
             last[i] = targets[i - 1]
-    elif extra:
+    elif extra == SEGMENTS:
         for i in range(done, width):
             last[i] = 0

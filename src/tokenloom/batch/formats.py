@@ -15,21 +15,14 @@ FORMATS = ("shifted", "hf", "flat")
 class Formatter:
     def __init__(self, reader: TokenReader, name: str, segmented: bool) -> None:
         self._reader, self._hf, self._flat = reader, name != "shifted", name == "flat"
-        self._planes = 4 if self._hf or segmented else 3
+        self._extra = fill.LABELS if self._hf else fill.SEGMENTS if segmented else fill.NOTHING
 
     def arrays(self, located: Located, start: int, stop: int, width: int, items: float) -> dict[str, Any]:
         """Rows start:stop in one new allocation, so a batch that the caller holds is never written again."""
-        edges = located.edges[start : stop + 1]
-        if self._flat:
-            pieces = located.pieces[edges[0] : edges[-1]]
-            # A rank without rows still needs something to run its model on.
-            result = fill.allocate(4, 1, max(1, int(pieces[:, fill.COUNT].sum())))
-        else:
-            result = fill.allocate(self._planes, stop - start, width)
-        self._reader.fill(result, located, edges, self._hf, self._flat)
+        result = self._reader.fill(located, start, stop, fill.FLAT if self._flat else width, self._extra)
         if not self._hf:
             arrays = {"input_ids": result[0], "targets": result[1], "position_ids": result[2]}
-            if self._planes == 4:
+            if self._extra == fill.SEGMENTS:
                 arrays["segment_ids"] = result[3]
             return arrays
         found = {
@@ -40,7 +33,9 @@ class Formatter:
             "use_cache": False,
             "num_items_in_batch": items,
         }
-        return found | _sequences(pieces, result.shape[2]) if self._flat else found
+        if self._flat:
+            found |= _sequences(located.pieces[located.edges[start] : located.edges[stop]], result.shape[2])
+        return found
 
 
 class PairFormatter(Formatter):

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.choices import ChoiceFormatter
-from tokenloom.batch.fill import COUNT, IGNORE, TARGETS
+from tokenloom.batch.fill import FLAT, IGNORE, NOTHING, TARGETS
 from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
@@ -144,8 +144,5 @@ class Maker:
         size = chunk.steps.batch_size
         start = (step - chunk.steps.first) * size
         rows = chunk.steps.rows[start : start + size]
-        located = self._reader.locate(rows)
-        result = np.empty((3, 1, max(1, int(located.pieces[:, COUNT].sum()))), np.int64)
-        self._reader.fill(result, located, located.edges, labels=False, flat=True)
-        targets = result[TARGETS, 0]
+        targets = self._reader.fill(self._reader.locate(rows), 0, size, FLAT, NOTHING)[TARGETS, 0]
         return int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))

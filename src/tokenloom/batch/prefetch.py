@@ -27,8 +27,7 @@ class Prefetcher:
 
     def get(self, step: int) -> Batch:
         away = time.perf_counter() - self._left > AWAY_SECONDS
-        future = self._ready.pop(step, None)
-        batch = self._make(step) if future is None else future.result()
+        batch = self._ready.pop(step).result() if step in self._ready else self._make(step)
         if away:
             self._pool = self._pool or (Queue(1) if self._remote else ThreadPoolExecutor(1, "tokenloom-prefetch"))
             ready, self._ready = self._ready, {}

@@ -87,12 +87,13 @@ class RemoteReader(TokenReader):
             jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
             self._queue.add([*jobs], urgent=True)
 
-    def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
+    def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
         assert isinstance(located, InUnits)
-        arguments = result, located.pieces, edges, located.shards, located.maps.addresses, labels, flat
-        fault = fill.fill(*arguments)
-        if fault == 1:
-            maps, used = located.maps, np.unique(located.pieces[edges[0] : edges[-1], [fill.SHARD, fill.NEXT_SHARD]])
+        maps, pieces, edges = located.maps, located.pieces, located.edges
+        arguments = pieces, edges, located.shards, maps.addresses, start, stop, width, extra
+        result, fault = fill.fill(*arguments)
+        if fault == fill.NOT_OPEN:
+            used = np.unique(pieces[edges[start] : edges[stop], [fill.SHARD, fill.NEXT_SHARD]])
             # From the end, to meet the background threads, which start at the beginning.
             for at in used[maps.addresses[2 * used] == 0].tolist()[::-1]:
                 shard, block = divmod(int(located.units[at]), 1 << _BITS)
@@ -102,8 +103,8 @@ class RemoteReader(TokenReader):
                 tokens = maps.arrays.setdefault(2 * at, self._unit(shard, block))
                 # Where the shard would start, so that offsets stay those of the shard and its mask.
                 maps.addresses[2 * at] = tokens.ctypes.data - block * npy.BLOCK
-            fault = fill.fill(*arguments)
-        self._check(fault)
+            result, fault = fill.fill(*arguments)
+        return self._checked(result, fault)
 
     def _unit(self, shard: int, block: int) -> Array:
         if self._per_block[shard] > npy.BLOCK:

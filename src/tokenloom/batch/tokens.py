@@ -93,20 +93,21 @@ class TokenReader:
     def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
         return self._members[source].lookup.place(positions)
 
-    def fill(self, result: Ints, located: Located, edges: Ints, labels: bool, flat: bool) -> None:
-        """`edges` are those of the rows to fill."""
-        maps, pieces = self._atlas.maps, located.pieces
-        fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
+    def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
+        """The planes of rows start:stop."""
+        maps, pieces, edges = self._atlas.maps, located.pieces, located.edges
+        result, fault = fill.fill(pieces, edges, self._shards, maps.addresses, start, stop, width, extra)
         if not fault:
-            return
-        if fault == 1:
-            used = pieces[edges[0] : edges[-1]]
+            return result
+        if fault == fill.NOT_OPEN:
+            used = pieces[edges[start] : edges[stop]]
             shards = used[:, fill.SHARD]
             masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
             maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
-            fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, labels, flat)
-        self._check(fault)
+            result, fault = fill.fill(pieces, edges, self._shards, maps.addresses, start, stop, width, extra)
+        return self._checked(result, fault)
 
-    def _check(self, fault: int) -> None:
+    def _checked(self, result: Ints, fault: int) -> Ints:
         if fault:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")
+        return result
