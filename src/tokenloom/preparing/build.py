@@ -26,8 +26,8 @@ from tokenloom.store.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
-# This much may be read and parsed while the tokenizer's engine is built.
-_EARLY_BYTES = 48 << 20
+# This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
+_EARLY_BYTES, _RECORD_BYTES = 96 << 20, 256
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class _Done:
     size: int
     progress: int
     lines: int
+
+    @property
+    def parsed_size(self) -> int:
+        return self.size + _RECORD_BYTES * self.lines
 
 
 class _Stopped(Exception):
@@ -171,7 +175,7 @@ class Builder:
                 pending.append(
                     (_Done(place, block.size, block.progress, block.lines), self._workers.submit(block, take))
                 )
-                if self._workers.held_up and sum(done.size for done, _ in pending) < self._early:
+                if self._workers.held_up and sum(done.parsed_size for done, _ in pending) < self._early:
                     continue
                 while len(pending) >= self._ahead:
                     done, future = pending.popleft()

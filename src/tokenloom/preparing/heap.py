@@ -10,10 +10,12 @@ _FIRST_TRIM, _BETWEEN_TRIMS = 96 << 20, 512 << 20
 
 
 class Heap:
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        """`size` is about how many bytes will pass."""
         # Once glibc has freed this much at a time, it stops handing each block's memory back to the kernel.
         bytes(_KEPT)
-        self._until_trim = _FIRST_TRIM
+        # A job that ends soon after the first trim would only pay for it.
+        self._until_trim = _FIRST_TRIM if size > 2 * _FIRST_TRIM else _BETWEEN_TRIMS
 
     def passed(self, size: int) -> None:
         self._until_trim -= size

@@ -43,7 +43,7 @@ class Workers:
         possible = work.encoder.portable and not multiprocessing.current_process().daemon
         self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES
         self._pool: Executor
-        self._heap = Heap()
+        self._heap = Heap(size)
         self._engine: Future[object] | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
@@ -64,8 +64,10 @@ class Workers:
 
     def submit(self, block: Block, take: int | None) -> Future[Result]:
         self._heap.passed(block.size)
-        if not self._processes:  # parsing holds the GIL in any case, and here it need not wait for the engine
+        if self.held_up:  # parsing need not wait for the engine
             return self._pool.submit(self._work, block.parse(), take)
+        if not self._processes:
+            return self._pool.submit(lambda: self._work(block.parse(), take))
         try:
             return self._pool.submit(_run, block, take)
         except BrokenExecutor:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
 import xxhash
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import MAX_RECORD_BYTES, Block, Portion, Records
 from tokenloom.read.inputs import InputFile
+from tokenloom.read.newlines import count_newlines
 from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, Stream, open_bytes
 
 
@@ -32,13 +32,6 @@ class TextBlock(Block):
 
     def parse(self) -> Records:
         return self.parser.parse(self.data, self.first_line)
-
-
-def count_newlines(data: bytes | bytearray) -> int:
-    if len(data) < 4096:
-        return data.count(b"\n")
-    codes = np.frombuffer(data, np.uint8)  # several times as fast as bytes.count
-    return sum(int(np.count_nonzero(codes[at : at + CHUNK_BYTES] == 10)) for at in range(0, len(data), CHUNK_BYTES))
 
 
 def newlines_before(file: InputFile, offset: int) -> int:

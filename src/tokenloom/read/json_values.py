@@ -13,6 +13,7 @@ import numpy as np
 from tokenloom.errors import BadRecord
 from tokenloom.read.block import MAX_DEPTH, Records
 from tokenloom.read.encoding import not_utf8, without_surrogates
+from tokenloom.read.newlines import find_newlines
 
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _KINDS = {list: "a list", bool: "true or false", type(None): "null"}
@@ -29,7 +30,8 @@ def parse_lines(data: bytes | bytearray, first_line: int) -> Records | None:
     if not data.startswith(b"{"):
         return None
     codes = np.frombuffer(data, np.uint8)
-    breaks = np.flatnonzero(codes[:-1] == 10)
+    breaks = find_newlines(data)
+    breaks = breaks[breaks < len(data) - 1]
     ends = codes[breaks - 1 - (codes[breaks - 1] == 13)]
     if (ends != ord("}")).any() or (codes[breaks + 1] != ord("{")).any():
         return None

@@ -9,9 +9,10 @@ import xxhash
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Block, Records
-from tokenloom.read.cutting import Parser, TextBlock, count_newlines, cut_blocks, line_blocks
+from tokenloom.read.cutting import Parser, TextBlock, cut_blocks, line_blocks
 from tokenloom.read.encoding import escaped_byte, not_utf8, unix_newlines
 from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.newlines import count_newlines
 from tokenloom.read.stream import Stream, open_stream
 
 LONG_TEXT_BYTES = 8 << 20

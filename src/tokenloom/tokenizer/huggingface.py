@@ -36,6 +36,8 @@ _USUAL = {
     "sep_token": ("[SEP]",),
 }
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+# So little text is encoded sooner than the reference's threads wake up.
+_FEW_TEXTS, _FEW_CHARACTERS = 4, 1000
 
 
 def from_folder(folder: Path, name: str) -> Definition:
@@ -244,8 +246,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return tuple(ids[:place]), tuple(ids[place + 1 :])
 
     def _encode_by_reference(self, texts: list[str], parse_special: bool) -> Encoded:
+        reference = self._reference(parse_special)
         try:
-            encodings = self._reference(parse_special).encode_batch_fast(texts, add_special_tokens=False)
+            if len(texts) <= _FEW_TEXTS and sum(map(len, texts)) <= _FEW_CHARACTERS:
+                encodings = [reference.encode(text, add_special_tokens=False) for text in texts]
+            else:
+                encodings = reference.encode_batch_fast(texts, add_special_tokens=False)
         except TypeError:
             refuse_surrogates(texts)
             raise
