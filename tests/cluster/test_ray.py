@@ -20,7 +20,7 @@ from corpora import jsonl, sentences, shards
 
 from benchmarks import s3_server
 from tokenloom.cli.prepare import with_ray_address
-from tokenloom.preparing import ray_session
+from tokenloom.preparing import ray_driver, ray_session
 from tokenloom.preparing.progress import Progress
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
@@ -130,15 +130,21 @@ def test_a_bad_record_gives_the_message_of_a_local_run(cluster, run, make_recipe
     assert err == run(recipe, "--cache-dir", tmp_path / "alone")[2]
 
 
-def test_a_bad_record_ends_the_tasks_that_wait(cluster, run, make_recipe, tmp_path, cache):
+@pytest.mark.parametrize("outlive_the_run", [False, True])
+def test_a_bad_record_ends_the_tasks_that_wait(
+    cluster, run, make_recipe, tmp_path, cache, monkeypatch, outlive_the_run
+):
     """They are many and short, so that some finish at the very moment when the driver stops them."""
+    import ray
+
+    monkeypatch.setattr(ray_driver, "_STOP_SECONDS", 0 if outlive_the_run else 120)
     jsonl(tmp_path / "in/first.jsonl", [b"{broken" + b" " * 3000])  # the longest task, which starts first
-    jsonl(tmp_path / "in/rest.jsonl", [f"{number} " * 500 for number in range(100, 1000)])
+    jsonl(tmp_path / "in/rest.jsonl", [f"{number} " * 500 for number in range(100, 400)])
     status, _, err = run(make_recipe({"web": {"files": "in"}}, shard_bytes=2000), "--ray", cluster.address)
     assert (status, err.count("\n")) == (2, 1), err
     assert "first.jsonl:1: " in err
-    until(lambda: not busy(cluster))
-    assert len(shards(cache)) < 450
+    until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"] and not busy(cluster))
+    assert len(shards(cache)) < 150
     assert not list(cache.glob("tmp/*"))
 
 
@@ -188,6 +194,26 @@ def busy(cluster):
     return None
 
 
+def tally(cluster):
+    for process in processes(cluster):
+        with contextlib.suppress(psutil.Error):
+            if "ray::Tally" in " ".join(process.cmdline()):
+                return process
+    return None
+
+
+def test_a_killed_tally_stops_no_task(cluster, run, make_recipe, tmp_path, cache):
+    """Tasks begin all the time here, and each begins by asking it."""
+    jsonl(tmp_path / "a.jsonl", [f"{number} " * 500 for number in range(100, 200)])
+    with ThreadPoolExecutor(1) as pool:
+        recipe = make_recipe({"web": {"files": "a.jsonl"}}, shard_bytes=2000)
+        running = pool.submit(run, recipe, "--ray", cluster.address)
+        until(lambda: shards(cache) and tally(cluster)).kill()
+        assert len(shards(cache)) < 100
+        status, result, err = running.result(120)
+    assert (status, built(result)) == (0, 100), err
+
+
 @pytest.mark.parametrize("victim", ["worker", "node"])
 def test_a_killed_worker_loses_only_unfinished_shards(cluster, run, stalled, cache, tmp_path, contents, victim):
     with ThreadPoolExecutor(1) as pool:
@@ -224,8 +250,16 @@ def test_a_killed_driver_loses_only_unfinished_shards(cluster, run, stalled, cac
 def test_progress_moves_while_a_task_runs(cluster, run, stalled, monkeypatch):
     steps = []
     monkeypatch.setattr(Progress, "advance", lambda self, size: steps.append(size))
-    stall = stalled.before
-    stalled.before = lambda handler: time.sleep(0.6) or stall(handler)  # workers report once a second
+    heard, show, stall = threading.Event(), ray_driver._Run._show, stalled.before
+    monkeypatch.setattr(ray_driver._Run, "_show", lambda *arguments: heard.set() or show(*arguments))
+
+    def slowly(handler):
+        if busy(cluster):  # a worker reports once a second, from when its first report has been answered
+            heard.wait(120)
+            time.sleep(1)
+        stall(handler)
+
+    stalled.before = slowly
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(run, stalled.recipe, "--ray", cluster.address)
         until(lambda: steps)

@@ -21,6 +21,7 @@ _RETRIES = 5
 # Tasks handed over at a time, at least. Those that wait tell an autoscaler to add nodes.
 _QUEUED = 1024
 _IDLE_SECONDS = 30
+_STOP_SECONDS = 10
 
 
 class OnRay(contextlib.ExitStack):
@@ -108,13 +109,14 @@ class _Run:
     def _stop(self) -> None:
         """Asks the tasks that are left to end, and gives them a moment to remove their unfinished shards.
 
+        Any that begin later find the tally gone, and end at once.
         Not by ray.cancel: Ray aborts this process if a task finishes just as it is cancelled.
         """
         with contextlib.suppress(self._ray.exceptions.RayError):
             if self._running:
                 self._tally.stop.remote()
                 if self._ray.cluster_resources().get("CPU"):
-                    self._ray.wait(list(self._running), num_returns=len(self._running), timeout=10)
+                    self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_STOP_SECONDS)
             self._ray.kill(self._tally)
 
 

@@ -32,12 +32,12 @@ def session(address: str) -> Iterator[Any]:
         if ray.is_initialized():
             yield ray
             return
-        try:
-            with notices_on_stderr():
+        with notices_on_stderr():
+            try:
                 _connect(ray, address)
                 yield ray
-        finally:
-            ray.shutdown()
+            finally:
+                ray.shutdown()
 
 
 @contextlib.contextmanager

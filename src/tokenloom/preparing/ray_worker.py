@@ -24,6 +24,7 @@ from tokenloom.store.cache import Cache
 _LAG_SECONDS = 3.0
 # A task begins without the tally's answer after this long, since the tally may be starting on a new node.
 _ANSWER_SECONDS = 1.0
+_STOPPED = "The driver stopped this task."
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,25 @@ class _Reporter:
 
     def __init__(self, tally: Any, key: str) -> None:
         self._tally, self._key, self._done = tally, key, 0
+        # The driver removes the tally when it leaves. One that dies by accident starts again, and fails one call so.
+        if self._finds_it_dead() and self._finds_it_dead():
+            raise TokenloomError(_STOPPED)
+        self.advance(0)
+
+    def _finds_it_dead(self) -> bool:
+        from ray.exceptions import ActorDiedError
+
         self._send()
         # Not ray.get, which lends this task's CPU to another while it waits.
         futures.wait([self._answer], _ANSWER_SECONDS)
-        self.advance(0)
+        return self._answer.done() and isinstance(self._answer.exception(), ActorDiedError)
 
     def advance(self, size: int) -> None:
         self._done += size
         if not self._answer.done():
             return
         if not self._answer.exception() and self._answer.result():  # a tally that died with its node starts again
-            raise TokenloomError("The driver stopped this task.")
+            raise TokenloomError(_STOPPED)
         if time.monotonic() - self._sent >= 1:
             self._send()
 
