@@ -1,13 +1,16 @@
 # Each target sets up the environment that it needs, and again when pyproject.toml changes.
 PYTHON ?= python3
+# Or each of the many processes that tests and benchmarks start would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
 
+# xdist's own order leaves the slow files, which have few tests, to the end.
 test: .venv/.installed
-	@.venv/bin/python -m pytest -n auto --dist loadfile $(ARGS)
+	@.venv/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
@@ -19,9 +22,10 @@ lint: .venv/.installed
 bench: .venv-bench/.installed
 	@.venv-bench/bin/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(if $(DATA),--data "$(DATA)") $(ARGS)
 
+# Tests import few of the installed modules, and Python compiles those on first use.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet -e ".[dev]"
+	$(@D)/bin/python -m pip install --quiet --no-compile -e ".[dev]"
 	touch $@
 
 .venv-demo/.installed: pyproject.toml
