@@ -23,7 +23,7 @@ def test_pieces_of_any_size_make_the_array(tmp_path, sizes):
     assert npy.fault(tmp_path / "a.npy", info) is None
 
 
-@pytest.mark.parametrize("pages", [1, 20])
+@pytest.mark.parametrize("pages", [4, 20])
 def test_a_failure_that_only_an_early_sync_sees_is_raised(tmp_path, monkeypatch, pages):
     failures = [OSError(errno.EIO, "Input/output error")]
 

@@ -22,12 +22,14 @@ from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task, unfinished
 from tokenloom.preparing.work import Result, Work
 from tokenloom.preparing.workers import Workers
+from tokenloom.read.block import BLOCK_BYTES
 from tokenloom.store.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
 # This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
 _EARLY_BYTES, _RECORD_BYTES = 96 << 20, 256
+_SPARE_BLOCKS = 3
 
 
 @dataclass(frozen=True)
@@ -177,7 +179,8 @@ class Builder:
                 )
                 if self._workers.held_up and sum(done.parsed_size for done, _ in pending) < self._early:
                     continue
-                while len(pending) >= self._ahead:
+                # A few more keep the workers busy while this thread writes. Not so for huge records.
+                while len(pending) >= self._ahead + (_SPARE_BLOCKS if block.size <= 2 * BLOCK_BYTES else 0):
                     done, future = pending.popleft()
                     yield done, self._workers.result(future)
             while pending:

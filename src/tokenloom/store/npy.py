@@ -24,6 +24,7 @@ HEADER = 128
 # Files are written in aligned pieces of this size. Linux can then cache and map them as huge pages, and reading rows at
 # random is a sixth faster.
 _HUGE_PAGE = 2 << 20
+_BETWEEN_SYNCS = 4 * _HUGE_PAGE
 # Remote tokens are fetched and checked in blocks of this many bytes, counted from the end of the header.
 # Smaller ones waste less at the seams of `shuffle: blocks` and on many machines, but each costs a file and a map.
 BLOCK = 256 << 10
@@ -87,7 +88,8 @@ class Writer:
             data, self._filled = data[size:], (self._filled + size) % _HUGE_PAGE
             if not self._filled:
                 self._file.write(self._held)
-                self._begin_sync()
+                if self._file.tell() % _BETWEEN_SYNCS == 0:
+                    self._begin_sync()
 
     def _begin_sync(self) -> None:
         """Keeps the disk busy on a thread, so that the fsync at the end has little left to wait for."""
