@@ -184,21 +184,19 @@ def stalled(make_recipe, monkeypatch):
         server.go.set()
 
 
-def busy(cluster):
-    """The node and the process that run a task."""
-    for node in cluster.worker_nodes:
-        for process in processes(cluster, node):
-            with contextlib.suppress(psutil.Error):
-                if "ray::run_task" in " ".join(process.cmdline()):
-                    return node, process
+def titled(started, title):
+    for process in started:
+        with contextlib.suppress(psutil.Error):
+            if title in " ".join(process.cmdline()):
+                return process
     return None
 
 
-def tally(cluster):
-    for process in processes(cluster):
-        with contextlib.suppress(psutil.Error):
-            if "ray::Tally" in " ".join(process.cmdline()):
-                return process
+def busy(cluster):
+    """The node and the process that run a task."""
+    for node in cluster.worker_nodes:
+        if process := titled(processes(cluster, node), "ray::run_task"):
+            return node, process
     return None
 
 
@@ -208,7 +206,7 @@ def test_a_killed_tally_stops_no_task(cluster, run, make_recipe, tmp_path, cache
     with ThreadPoolExecutor(1) as pool:
         recipe = make_recipe({"web": {"files": "a.jsonl"}}, shard_bytes=2000)
         running = pool.submit(run, recipe, "--ray", cluster.address)
-        until(lambda: shards(cache) and tally(cluster)).kill()
+        until(lambda: shards(cache) and titled(processes(cluster), "ray::Tally")).kill()
         assert len(shards(cache)) < 100
         status, result, err = running.result(120)
     assert (status, built(result)) == (0, 100), err

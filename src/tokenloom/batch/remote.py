@@ -104,7 +104,8 @@ class RemoteReader(TokenReader):
                 # Where the shard would start, so that offsets stay those of the shard and its mask.
                 maps.addresses[2 * at] = tokens.ctypes.data - block * npy.BLOCK
             result, fault = fill.fill(*arguments)
-        return self._checked(result, fault)
+        self._check(fault)
+        return result
 
     def _unit(self, shard: int, block: int) -> Array:
         if self._per_block[shard] > npy.BLOCK:

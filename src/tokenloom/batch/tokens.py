@@ -105,9 +105,9 @@ class TokenReader:
             masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
             maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
             result, fault = fill.fill(pieces, edges, self._shards, maps.addresses, start, stop, width, extra)
-        return self._checked(result, fault)
+        self._check(fault)
+        return result
 
-    def _checked(self, result: Ints, fault: int) -> Ints:
+    def _check(self, fault: int) -> None:
         if fault:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")
-        return result

@@ -11,6 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Block, Records
 from tokenloom.read.cutting import Parser, cut_blocks
 from tokenloom.read.json_values import parse_each
+from tokenloom.read.newlines import find_newlines
 from tokenloom.read.stream import Stream
 
 _WINDOW = 512 << 10  # bounds the scanner's arrays, and keeps them in the processor's cache
@@ -29,8 +30,7 @@ class JsonSpans:
         for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True):
             texts.append(text := data[start:stop].lstrip())
             firsts.append(stop - len(text))
-        newlines = np.flatnonzero(np.frombuffer(data, np.uint8) == 10)
-        return parse_each(texts, (first_line + np.searchsorted(newlines, firsts)).tolist())
+        return parse_each(texts, (first_line + np.searchsorted(find_newlines(data), firsts)).tolist())
 
 
 class _Scanner:
