@@ -7,7 +7,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.order.layout import Layout, Setting, Spans
 from tokenloom.order.ring import Ring
-from tokenloom.order.shuffle import draw
+from tokenloom.order.shuffle import turn
 
 
 class Concat(Layout):
@@ -40,7 +40,7 @@ class Concat(Layout):
         offsets = (rows if self._kept is None else self._kept[rows]) * seq_len
         counts = np.minimum(seq_len, size - offsets)
         if self._key is not None:
-            offsets = (offsets + draw(np.zeros_like(rows), self._key, passes) % size) % size
+            offsets = turn(offsets, size, self._key, passes)
         return self._ring.spans(offsets, counts)
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
@@ -49,7 +49,7 @@ class Concat(Layout):
         if not count:
             return np.zeros(0, np.int64)
         if self._key is not None:
-            offset = (offset - int(draw(np.array([0]), self._key, np.array([number]))[0])) % size
+            offset = (offset - int(turn(np.array([0]), size, self._key, np.array([number]))[0])) % size
         arcs = (offset, min(offset + count, size)), (0, max(0, offset + count - size))
         edges = np.array([(low // seq_len, -(-high // seq_len)) for low, high in arcs])
         if self._kept is not None:

@@ -16,11 +16,12 @@ class Ring:
     def spans(self, offsets: Ints, counts: Ints) -> Spans:
         """The rows that start at these offsets. None is longer than the ring."""
         row = np.arange(len(offsets))
-        over = offsets + counts - self.size
-        if (over > 0).any():
-            row, wrapped = expand(1 + (over > 0))
-            offsets = np.where(wrapped, 0, offsets[row])
-            counts = np.where(wrapped, over[row], counts[row] - np.maximum(over[row], 0))
+        if len(wrapped := np.flatnonzero(offsets + counts > self.size)):
+            room = self.size - offsets[wrapped]
+            row = np.sort(np.concatenate([row, wrapped]), kind="stable")
+            offsets, counts, firsts = offsets[row], counts[row], wrapped + np.arange(len(wrapped))
+            counts[firsts], offsets[firsts + 1] = room, 0
+            counts[firsts + 1] -= room
         if not self._less:
             return Spans(row, offsets, counts)
         first = self._documents.locate(offsets, 1)

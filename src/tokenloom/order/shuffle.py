@@ -87,6 +87,16 @@ def _draw(indexes: Ints, key: np.uint64, passes: Ints) -> Ints:
     return result
 
 
+@kernel
+def _turn(offsets: Ints, size: int, key: np.uint64, passes: Ints) -> Ints:
+    result, by = np.empty(len(offsets), np.int64), 0
+    for i in range(len(offsets)):
+        if not i or passes[i] != passes[i - 1]:
+            by = _draw(np.zeros(1, np.int64), key, passes[i : i + 1])[0] % size
+        result[i] = offsets[i] + by - (size if offsets[i] + by >= size else 0)
+    return result
+
+
 def permute(indexes: Ints, size: int | Ints, key: int, passes: Ints, inverse: bool = False) -> Ints:
     """Where each index goes in its pass's permutation of range(size). `size` may differ from index to index."""
     return _permute(indexes, np.array(size, np.int64, ndmin=1), np.uint64(key), passes, inverse)
@@ -95,6 +105,11 @@ def permute(indexes: Ints, size: int | Ints, key: int, passes: Ints, inverse: bo
 def draw(indexes: Ints, key: int, passes: Ints) -> Ints:
     """A number below 2**63 for each index, new in each pass."""
     return _draw(indexes, np.uint64(key), passes)
+
+
+def turn(offsets: Ints, size: int, key: int, passes: Ints) -> Ints:
+    """Offsets on a ring of this size, each moved on by its pass's first draw."""
+    return _turn(offsets, size, np.uint64(key), passes)
 
 
 def last_hit(probability: float) -> int:

@@ -77,7 +77,9 @@ class Stream:
         return number * block + inside
 
     def rows(self, start: int, stop: int, shuffled: bool = True) -> Rows:
-        passes, rows = np.divmod(np.arange(start, stop), self.size)
+        rows = np.arange(start, stop)
+        passes = rows // self.size
+        rows -= passes * self.size  # several times as fast as numpy's remainder
         if shuffled:
             rows = self.order(passes, rows)
         if len(self.layouts) == 1:
