@@ -19,6 +19,11 @@ def kernel(function: F) -> F:
         return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
 
 
+def inlined(function: F) -> F:
+    """A part of kernels that is compiled into each of them, since a call passes its arguments through memory."""
+    return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
+
+
 def _pointer_to(element: Any) -> Callable[[int], Any]:
     """A function for kernels that turns an address into a pointer. Nothing checks what is read through it."""
     pointer = types.CPointer(element)
@@ -40,13 +45,13 @@ def _prefetch(context: Any, address: Any) -> Any:
         pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
         shape = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], shape)
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(2), number(1)])
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(3), number(1)])
 
     return types.void(types.int64), generate
 
 
 prefetch = cast(Callable[[int], None], intrinsic(_prefetch))
-"""For kernels: asks the processor to load an address into its cache. Any address is harmless."""
+"""For kernels: asks the processor to load an address into its nearest cache. Any address is harmless."""
 
 LANES = 8
 """How many int64 the next two write at a time: a cache line. LLVM divides that among the processor's registers."""

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tokenloom.batch import fill
+from tokenloom.batch.planes import Planes
 
 WIDTH = 83
 
@@ -16,8 +17,10 @@ def test_pieces_of_every_length_at_every_place_in_a_row(dtype):
     pieces = fill.tabulate(np.zeros_like(offsets), 0, offsets, counts, positions)
     shards, addresses = np.array([[tokens.itemsize, -1]]), np.array([tokens.ctypes.data, 0])
     edges = np.arange(0, len(pieces) + 1, 2)
+    result = Planes().take((3, len(rows), WIDTH))
+    result[:] = -1
 
-    result, fault = fill.fill(pieces, edges, shards, addresses, 0, len(rows), WIDTH, fill.NOTHING)
+    fault = fill.fill(result, pieces, edges, shards, addresses, 0, len(rows), fill.NOTHING)
 
     assert fault == 0
     assert all(plane.flags.c_contiguous and plane.flags.writeable for plane in result)

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from tokenloom.arrays import Ints
-from tokenloom.compiled import LANES, count_up, int64s, kernel, prefetch, uint8s, uint16s, uint32s, widen
+from tokenloom.compiled import LANES, count_up, inlined, int64s, kernel, prefetch, uint8s, uint16s, uint32s, widen
 
 IGNORE = -100
 
@@ -19,21 +18,9 @@ ITEMSIZE, RUNS = range(2)
 # The planes of the result, and what the last one holds.
 INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
 NOTHING, SEGMENTS, LABELS = range(3)
-FLAT = -1
 # Why `fill` gave up.
 NOT_OPEN, OVERFLOW = 1, 2
 _LINE_BYTES = 64
-# Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
-_GAP = 21 * LANES
-
-
-@kernel
-def _allocate(planes: int, rows: int, width: int) -> Ints:
-    """Each plane is contiguous and starts on a cache line, where vector stores are a tenth faster."""
-    step = -(-rows * width // LANES) * LANES + _GAP
-    memory = np.empty(planes * step, np.int64)
-    skip = -(np.int64(memory.ctypes.data) >> 3) & 7
-    return as_strided(memory[skip:], (planes, rows, width), (8 * step, 8 * width, 8))
 
 
 @kernel
@@ -47,7 +34,7 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
     return table
 
 
-@kernel
+@inlined
 def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int, pace: int) -> None:
     """Leaves the last target unset: it may lie in another shard.
 
@@ -64,13 +51,19 @@ def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: 
         count_up(here + 2 * plane + 8 * done, position + done)
         done += LANES
     prefetch(min(ahead, ahead_end))
+    if done:  # the rest in one go, overlapping what is written
+        done = count - LANES
+        widen(here + 8 * done, tokens, done)
+        widen(here + plane + 8 * (done - 1), tokens, done)
+        count_up(here + 2 * plane + 8 * done, position + done)
+        return
     inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
-    for i in range(done, count - 1):
+    for i in range(count - 1):
         inputs[i], targets[i], positions[i] = tokens[i], tokens[i + 1], position + i
     inputs[count - 1], positions[count - 1] = tokens[count - 1], position + count - 1
 
 
-@kernel
+@inlined
 def _token(address: int, itemsize: int, offset: int) -> Any:
     if itemsize == 2:
         return np.int64(uint16s(address)[offset])
@@ -100,28 +93,25 @@ def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
 
 @kernel
 def fill(
-    pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, first: int, stop: int, width: int, extra: int
-) -> tuple[Ints, int]:
-    """Rows first:stop as a new array of (planes, rows, width). Row r has pieces edges[r]:edges[r + 1].
+    result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, first: int, stop: int, extra: int
+) -> int:
+    """Writes rows first:stop over all of `result`, which is (planes, rows, width). If it has one row, all go there.
 
-    A `width` of FLAT puts them all in one row. `addresses` has each shard's tokens and then its mask. Also returns 0,
-    or else NOT_OPEN for a map or OVERFLOW for a row.
+    Row r has pieces edges[r]:edges[r + 1]. `addresses` has each shard's tokens and then its mask. Returns 0, or else
+    NOT_OPEN for a map or OVERFLOW for a row.
     """
-    flat, rows = width == FLAT, stop - first
-    if flat:  # a rank without rows still needs something to run its model on
-        rows, width = 1, max(1, pieces[edges[first] : edges[stop], COUNT].sum())
-    result = _allocate(3 if extra == NOTHING else 4, rows, width)
+    _, rows, width = result.shape
     plane, base = result.strides[0], int(np.int64(result.ctypes.data))
     for row in range(rows):
         done, segment, start = 0, 0, base + row * width * 8
-        for at in range(edges[first + row], edges[stop if flat else first + row + 1]):
+        for at in range(edges[first + row], edges[stop if rows == 1 else first + row + 1]):
             shard, offset, count = pieces[at, SHARD], pieces[at, OFFSET], pieces[at, COUNT]
             following, position, runs = pieces[at, NEXT_SHARD], pieces[at, POSITION], shards[shard, RUNS]
             address, itemsize = addresses[2 * shard], shards[shard, ITEMSIZE]
             if not (address and addresses[2 * following] and (runs < 0 or addresses[2 * shard + 1])):
-                return result, NOT_OPEN
+                return NOT_OPEN
             if not 0 < count <= width - done:
-                return result, OVERFLOW
+                return OVERFLOW
             coming = min(at + 1, len(pieces) - 1)
             size = shards[pieces[coming, SHARD], ITEMSIZE]
             ahead = addresses[2 * pieces[coming, SHARD]] + pieces[coming, OFFSET] * size
@@ -148,10 +138,10 @@ def fill(
                     segments[i] = segment
             done += count
         _finish(start, plane, done, width, extra)
-    return result, 0
+    return 0
 
 
-@kernel
+@inlined
 def _finish(start: int, plane: int, done: int, width: int, extra: int) -> None:
     """Pads a row. The padding's positions count from 0, so a model takes it for one more document."""
     inputs, targets, positions, last = (

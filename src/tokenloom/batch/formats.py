@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints, bounds
 from tokenloom.batch import fill
-from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.batch.tokens import FLAT, Located, TokenReader
 
 FORMATS = ("shifted", "hf", "flat")
 
@@ -18,8 +18,8 @@ class Formatter:
         self._extra = fill.LABELS if self._hf else fill.SEGMENTS if segmented else fill.NOTHING
 
     def arrays(self, located: Located, start: int, stop: int, width: int, items: float) -> dict[str, Any]:
-        """Rows start:stop in one new allocation, so a batch that the caller holds is never written again."""
-        result = self._reader.fill(located, start, stop, fill.FLAT if self._flat else width, self._extra)
+        """Rows start:stop as views of one array, which is not written again while the caller holds any of them."""
+        result = self._reader.fill(located, start, stop, FLAT if self._flat else width, self._extra)
         if not self._hf:
             arrays = {"input_ids": result[0], "targets": result[1], "position_ids": result[2]}
             if self._extra == fill.SEGMENTS:

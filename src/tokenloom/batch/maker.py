@@ -9,14 +9,14 @@ import numpy as np
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.choices import ChoiceFormatter
-from tokenloom.batch.fill import FLAT, IGNORE, NOTHING, TARGETS
+from tokenloom.batch.fill import IGNORE, NOTHING, TARGETS
 from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
 from tokenloom.batch.remote import RemoteReader
 from tokenloom.batch.scout import Scout
 from tokenloom.batch.tensors import Tensors
-from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.batch.tokens import FLAT, Located, TokenReader
 from tokenloom.errors import TokenloomError
 from tokenloom.order.run import Steps
 from tokenloom.order.stream import Rows

@@ -87,11 +87,11 @@ class RemoteReader(TokenReader):
             jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
             self._queue.add([*jobs], urgent=True)
 
-    def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
+    def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
         assert isinstance(located, InUnits)
         maps, pieces, edges = located.maps, located.pieces, located.edges
-        arguments = pieces, edges, located.shards, maps.addresses, start, stop, width, extra
-        result, fault = fill.fill(*arguments)
+        arguments = result, pieces, edges, located.shards, maps.addresses, start, stop, extra
+        fault = fill.fill(*arguments)
         if fault == fill.NOT_OPEN:
             used = np.unique(pieces[edges[start] : edges[stop], [fill.SHARD, fill.NEXT_SHARD]])
             # From the end, to meet the background threads, which start at the beginning.
@@ -103,9 +103,8 @@ class RemoteReader(TokenReader):
                 tokens = maps.arrays.setdefault(2 * at, self._unit(shard, block))
                 # Where the shard would start, so that offsets stay those of the shard and its mask.
                 maps.addresses[2 * at] = tokens.ctypes.data - block * npy.BLOCK
-            result, fault = fill.fill(*arguments)
-        self._check(fault)
-        return result
+            fault = fill.fill(*arguments)
+        return fault
 
     def _unit(self, shard: int, block: int) -> Array:
         if self._per_block[shard] > npy.BLOCK:

@@ -8,11 +8,14 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.batch import fill
 from tokenloom.batch.members import Member
+from tokenloom.batch.planes import Planes
 from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store.atlas import Atlas
 from tokenloom.store.lookup import Lookup
 from tokenloom.store.npy import Damaged
+
+FLAT = -1
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Located:
 
 class TokenReader:
     def __init__(self, members: list[Member]) -> None:
-        self._members = members
+        self._members, self._planes = members, Planes()
         self._bases = bases = bounds([len(member.lookup.sizes) for member in members]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
         for member, base, end in zip(members, bases, bases[1:], strict=False):
@@ -62,7 +65,8 @@ class TokenReader:
         span, start, left = np.arange(len(spans.row)), spans.start, spans.count
         position = np.zeros_like(left)
         if not layout.isolated:  # only the end of the ring divides such a row
-            position[1:] = np.where(spans.row[1:] == spans.row[:-1], left[:-1], 0)
+            before = np.flatnonzero(spans.row[1:] == spans.row[:-1])
+            position[before + 1] = left[before]
         owners, tables = [], []
         while len(span):
             shard, offset, room = self._place(source, start)
@@ -94,20 +98,23 @@ class TokenReader:
         return self._members[source].lookup.place(positions)
 
     def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
-        """The planes of rows start:stop."""
-        maps, pieces, edges = self._atlas.maps, located.pieces, located.edges
-        result, fault = fill.fill(pieces, edges, self._shards, maps.addresses, start, stop, width, extra)
-        if not fault:
-            return result
-        if fault == fill.NOT_OPEN:
-            used = pieces[edges[start] : edges[stop]]
-            shards = used[:, fill.SHARD]
-            masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
-            maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
-            result, fault = fill.fill(pieces, edges, self._shards, maps.addresses, start, stop, width, extra)
-        self._check(fault)
+        """The planes of rows start:stop. A `width` of FLAT puts them all in one row."""
+        pieces, edges, rows = located.pieces, located.edges, stop - start
+        if width == FLAT:  # a rank without rows still needs something to run its model on
+            rows, width = 1, max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
+        result = self._planes.take((3 if extra == fill.NOTHING else 4, rows, width))
+        if self._write(result, located, start, stop, extra):
+            raise Damaged("The cache", "an index gives a row more tokens than it holds")
         return result
 
-    def _check(self, fault: int) -> None:
-        if fault:
-            raise Damaged("The cache", "an index gives a row more tokens than it holds")
+    def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
+        """Opens what it needs, and returns the kernel's fault."""
+        maps, pieces, edges = self._atlas.maps, located.pieces, located.edges
+        fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
+        if fault != fill.NOT_OPEN:
+            return fault
+        used = pieces[edges[start] : edges[stop]]
+        shards = used[:, fill.SHARD]
+        masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
+        maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
+        return fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)

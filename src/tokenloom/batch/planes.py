@@ -1,0 +1,49 @@
+"""Memory for batches. A batch's is used again once nothing refers to it, and never before."""
+
+import sys
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tokenloom.arrays import Ints
+from tokenloom.batch.forks import fork_safe_lock
+from tokenloom.compiled import kernel
+
+_LINE = 8
+# Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
+_GAP = 21 * _LINE
+# Enough for both sides of the pairs that a loop holds and that are prefetched.
+_MOST_KEPT = 10
+
+
+@kernel
+def _allocate(planes: int, rows: int, width: int) -> Ints:
+    """Each plane is contiguous and starts on a cache line, where vector stores are a tenth faster.
+
+    What owns the memory is no array, so numpy makes the result the base of every view that descends from it.
+    """
+    step = -(-rows * width // _LINE) * _LINE + _GAP
+    memory = np.empty(planes * step, np.int64)
+    skip = -(np.int64(memory.ctypes.data) >> 3) & 7
+    return as_strided(memory[skip:], (planes, rows, width), (8 * step, 8 * width, 8))
+
+
+class Planes:
+    """Left to itself, the allocator returns large batches to the system, and new pages cost many times a fill."""
+
+    def __init__(self) -> None:
+        self._lock = fork_safe_lock()
+        self._kept: list[Ints] = []
+        self._shape = 0, 0, 0
+
+    def take(self, shape: tuple[int, int, int]) -> Ints:
+        """An array of (planes, rows, width) that only the caller refers to. Its content is arbitrary."""
+        with self._lock:
+            if shape != self._shape:
+                self._shape, self._kept = shape, []
+            kept = self._kept
+            for at in range(len(kept)):
+                if sys.getrefcount(kept[at]) == 2:  # the list's reference, and this call's
+                    return kept[at]
+            self._kept = [*kept[1 - _MOST_KEPT :], _allocate(*shape)]
+            return self._kept[-1]
