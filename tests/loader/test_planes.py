@@ -1,5 +1,6 @@
 """A batch's memory is used again once it is let go, and never while anything can still read it."""
 
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,12 +13,12 @@ SHAPE = 3, 4, 10
 
 
 def in_torch(array):
-    return pytest.importorskip("torch").from_numpy(array)[1:]
+    return pytest.importorskip("torch").from_numpy(array)[:, 1:]
 
 
 HOLDERS = {
     "the array": lambda array: array,
-    "a view of a view": lambda array: array.T[2:].T,
+    "a view of a view": lambda array: array.T[1:].T,
     "another type": lambda array: array.view(np.uint8),
     "a memoryview": memoryview,
     "a buffer": lambda array: np.frombuffer(array, np.int64),
@@ -26,10 +27,11 @@ HOLDERS = {
 }
 
 
+@pytest.mark.parametrize("format", ["hf", "flat"])
 @pytest.mark.parametrize("holder", HOLDERS)
-def test_any_part_of_a_batch_keeps_its_memory(corpora, holder):
-    loader = corpora.loader({"a": {"synthetic": 100_000}}, steps=60, tokenizer=None)
-    held = [(part := HOLDERS[holder](batch["targets"]), part.tolist()) for batch in loader if batch.step % 7 == 0]
+def test_any_part_of_a_batch_keeps_its_memory(corpora, holder, format):
+    loader = corpora.loader({"a": corpora.stock[3] | {"layout": "windows"}}, steps=60, format=format)
+    held = [(part := HOLDERS[holder](batch["labels"]), part.tolist()) for batch in loader if batch.step % 7 == 0]
     assert len(held) == 9
     assert all(part.tolist() == then for part, then in held)
 
@@ -49,8 +51,24 @@ def test_little_is_kept_of_what_a_caller_hoarded():
     seen = list(map(weakref.ref, hoard))
     del hoard
     assert sum(reference() is not None for reference in seen) == 10
-    assert planes.take((4, 1, 7)).shape == (4, 1, 7)
-    assert not any(reference() is not None for reference in seen)
+
+
+def test_batches_of_changing_shape_share_memory_that_grows_to_the_largest():
+    planes, rng, shapes, owners = Planes(), random.Random(0), set(), []
+    before = planes.take(SHAPE)[0]
+    for number in range(500):
+        before[:] = number
+        array = planes.take(shape := (rng.choice([3, 4]), rng.randint(1, 4), rng.randint(1, 50)))
+        array[:] = -1
+        assert array.shape == shape
+        assert all(plane.flags.c_contiguous and plane.ctypes.data % 64 == 0 for plane in array)
+        assert (before == number).all()
+        before = array[0]
+        shapes.add(shape)
+        owners.append(weakref.ref(before.base))
+    assert len(shapes) > 200
+    assert len(set(map(id, owners))) < 50
+    assert len({id(owner()) for owner in owners if owner() is not None}) == 2
 
 
 def test_threads_never_share_an_array():

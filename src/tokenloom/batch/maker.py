@@ -143,6 +143,8 @@ class Maker:
             raise TokenloomError("num_bytes counts the text under targets, and choices have none.")
         size = chunk.steps.batch_size
         start = (step - chunk.steps.first) * size
-        rows = chunk.steps.rows[start : start + size]
-        targets = self._reader.fill(self._reader.locate(rows), 0, size, FLAT, NOTHING)[TARGETS, 0]
-        return int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))
+        located, total = self._reader.locate(chunk.steps.rows[start : start + size]), 0
+        for first in range(0, size, chunk.per_step):  # in the memory that this rank's own rows need
+            targets = self._reader.fill(located, first, min(size, first + chunk.per_step), FLAT, NOTHING)[TARGETS, 0]
+            total += int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))
+        return total

@@ -34,16 +34,23 @@ class Planes:
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
         self._kept: list[Ints] = []
-        self._shape = 0, 0, 0
 
     def take(self, shape: tuple[int, int, int]) -> Ints:
         """An array of (planes, rows, width) that only the caller refers to. Its content is arbitrary."""
         with self._lock:
-            if shape != self._shape:
-                self._shape, self._kept = shape, []
             kept = self._kept
             for at in range(len(kept)):
                 if sys.getrefcount(kept[at]) == 2:  # the list's reference, and this call's
-                    return kept[at]
+                    found = kept[at] if kept[at].shape == shape else _inside(kept[at], *shape)
+                    if found is not None:
+                        return found
+                    del kept[at]  # a larger one takes its place
+                    break
             self._kept = [*kept[1 - _MOST_KEPT :], _allocate(*shape)]
             return self._kept[-1]
+
+
+def _inside(array: Ints, planes: int, rows: int, width: int) -> Ints | None:
+    if planes > len(array) or rows * width > array[0].size:
+        return None
+    return array.reshape(len(array), -1)[:planes, : rows * width].reshape(planes, rows, width)
