@@ -92,7 +92,9 @@ def run_suite(name: str, workspace: Workspace, arguments: argparse.Namespace) ->
             budget_seconds=math.inf if arguments.repeat else DEFAULT_BUDGET_SECONDS,
         )
     shutil.rmtree(workspace.shared)
-    print(f"\n{report.results_table(suite, results)}\n\n{report.goals_table(suite, results)}", flush=True)
+    print(f"\n{report.results_table(suite, results)}", flush=True)
+    if suite.goals:
+        print(f"\n{report.goals_table(suite, results)}", flush=True)
     for problem in report.problems(results):
         print(f"\n**{problem}**", flush=True)
     return results

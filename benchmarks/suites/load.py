@@ -18,23 +18,26 @@ from benchmarks.workspace import Workspace
 
 BATCH_SIZE = 32
 SEQ_LEN = 2048
-WARM_UP_STEPS = 500
-TIMED_STEPS = 4000
+SHAPE = BATCH_SIZE, SEQ_LEN
+WARM_UP_TOKENS = 500 * BATCH_SIZE * SEQ_LEN
+TIMED_TOKENS = 4000 * BATCH_SIZE * SEQ_LEN
 POSITIONS = np.tile(np.arange(SEQ_LEN, dtype=np.int64), (BATCH_SIZE, 1))
 
+Shape = tuple[int, int]
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Inputs, targets and positions."""
 
 
-def time_batches(serve: Callable[[Workspace], Iterator[Arrays]], workspace: Workspace) -> Sample:
+def time_batches(serve: Callable[[Workspace], Iterator[Arrays]], shape: Shape, workspace: Workspace) -> Sample:
+    """As many tokens whatever the shape."""
     # Until a large block has been freed, as it has in any training process, glibc returns each batch's pages to the
     # kernel and faults them in again. That slows even the floor tenfold, and hits contestants by luck.
     np.empty(16 << 20, np.uint8)
-    batches = serve(workspace)
-    for arrays in islice(batches, WARM_UP_STEPS):
-        assert all(array.dtype == np.int64 and array.shape == (BATCH_SIZE, SEQ_LEN) for array in arrays)
+    batches, size = serve(workspace), shape[0] * shape[1]
+    for arrays in islice(batches, WARM_UP_TOKENS // size):
+        assert all(array.dtype == np.int64 and array.shape == shape for array in arrays)
     with Stopwatch() as watch:
-        tokens = sum(inputs.size for inputs, _, _ in islice(batches, TIMED_STEPS))
+        tokens = sum(inputs.size for inputs, _, _ in islice(batches, TIMED_TOKENS // size))
     return watch.sample(tokens)
 
 
@@ -73,31 +76,32 @@ def write_store(workspace: Workspace) -> None:
     tl.prepare(workspace.recipe())
 
 
-def from_tokenloom(workspace: Workspace) -> Iterator[Arrays]:
+def from_tokenloom(workspace: Workspace, shape: Shape = SHAPE) -> Iterator[Arrays]:
     """`concat`: a global shuffle without replacement, cut anew in each pass, into three contiguous arrays."""
     import tokenloom as tl
 
-    recipe = workspace.recipe(seq_len=SEQ_LEN, batch_size=BATCH_SIZE, steps="forever")
+    recipe = workspace.recipe(batch_size=shape[0], seq_len=shape[1], steps="forever")
     with tl.Loader(recipe, tensors="numpy") as loader:
         for batch in loader:
             yield batch["input_ids"], batch["targets"], batch["position_ids"]
 
 
-def from_memmap_loop(workspace: Workspace) -> Iterator[Arrays]:
+def from_memmap_loop(workspace: Workspace, shape: Shape = SHAPE) -> Iterator[Arrays]:
     """nanoGPT's way: random offsets with replacement, each row sliced, widened and stacked. No epochs or resume.
 
     nanoGPT itself maps the file again for each batch and stacks with torch. This maps it once and stays in numpy.
     """
-    return memmap_loop(open_tokens(workspace))
+    return memmap_loop(open_tokens(workspace), shape)
 
 
-def memmap_loop(tokens: np.ndarray) -> Iterator[Arrays]:
-    random = np.random.default_rng(0)
+def memmap_loop(tokens: np.ndarray, shape: Shape = SHAPE) -> Iterator[Arrays]:
+    random, (rows, width) = np.random.default_rng(0), shape
+    positions = np.tile(np.arange(width, dtype=np.int64), (rows, 1))
     while True:
-        starts = random.integers(len(tokens) - SEQ_LEN, size=BATCH_SIZE).tolist()
-        inputs = np.stack([tokens[start : start + SEQ_LEN].astype(np.int64) for start in starts])
-        targets = np.stack([tokens[start + 1 : start + 1 + SEQ_LEN].astype(np.int64) for start in starts])
-        yield inputs, targets, POSITIONS
+        starts = random.integers(len(tokens) - width, size=rows).tolist()
+        inputs = np.stack([tokens[start : start + width].astype(np.int64) for start in starts])
+        targets = np.stack([tokens[start + 1 : start + 1 + width].astype(np.int64) for start in starts])
+        yield inputs, targets, positions
 
 
 def litdata_folder(workspace: Workspace) -> Path:
@@ -163,6 +167,16 @@ def from_datasets(workspace: Workspace) -> Iterator[Arrays]:
             yield shifted(table["ids"].combine_chunks().flatten().to_numpy().reshape(BATCH_SIZE, -1))
 
 
+def from_datasets_as_numpy(workspace: Workspace) -> Iterator[Arrays]:
+    """The same in the `numpy` format, which hands out arrays itself."""
+    import datasets
+
+    dataset = datasets.load_from_disk(workspace.shared / "datasets").with_format("numpy")
+    for epoch in count():
+        for batch in dataset.shuffle(seed=epoch, keep_in_memory=True).iter(BATCH_SIZE, drop_last_batch=True):
+            yield shifted(batch["ids"])
+
+
 def from_contiguous_copy(workspace: Workspace) -> Iterator[Arrays]:
     """The floor for a loader that writes inputs and targets: uint16 widened into two new arrays, with no shuffle."""
     tokens = open_tokens(workspace)
@@ -175,7 +189,7 @@ def from_contiguous_copy(workspace: Workspace) -> Iterator[Arrays]:
 
 
 def contestant(name: str, serve: Callable[[Workspace], Iterator[Arrays]], *setup: Setup) -> Contestant:
-    return Contestant(name, partial(time_batches, serve), setup)
+    return Contestant(name, partial(time_batches, serve, SHAPE), setup)
 
 
 MEMMAP_LOOP = contestant("nanoGPT-style memmap loop", from_memmap_loop, write_tokens)
@@ -186,7 +200,8 @@ def build(workspace: Workspace) -> Suite:
     libraries = [
         contestant("LitData", from_litdata, write_tokens, write_litdata),
         contestant("Grain", from_grain, write_tokens),
-        contestant("datasets", from_datasets, write_tokens, write_datasets),
+        contestant("datasets, arrow format", from_datasets, write_tokens, write_datasets),
+        contestant("datasets, numpy format", from_datasets_as_numpy, write_tokens, write_datasets),
     ]
     floor = contestant("floor: a contiguous copy", from_contiguous_copy, write_tokens)
     return Suite(
