@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import tokenizers
 from corpora import BOS, jsonl, recipe, sentences, splits, train, word_tokenizer
@@ -39,6 +41,17 @@ def test_a_frame_that_the_tokenizer_lacks_is_refused(keys, message):
 def test_one_bos_never_two():
     assert ids("<|bos|>a", special_tokens="parse") == ids("a", special_tokens="parse") == [BOS, 97]
     assert ids("<|bos|>a") == [BOS, *b"<|bos|>a"]
+
+
+@pytest.mark.parametrize("bos", [True, False])
+@pytest.mark.parametrize("eos", [10, False])
+def test_neighbours_do_not_change_how_a_text_is_framed(bos, eos):
+    rng = random.Random(0)
+    rows = [rng.choices([BOS, 97, 98], k=rng.randint(1, 4)) for _ in range(200)]
+    texts = ["".join("<|bos|>" if token == BOS else chr(token) for token in row) for row in rows]
+    store = train(records=texts, special_tokens="parse", bos=bos, eos=eos)
+    expected = [[BOS] * (bos and row[0] != BOS) + row + [eos] * bool(eos) for row in rows]
+    assert [store[number].tolist() for number in range(len(store))] == expected
 
 
 def test_a_tokenizer_that_adds_its_own_bos_gets_one(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.encode.base import SURROGATE, frame_token, hash_pairs, hash_tokens, id_type
 from tokenloom.errors import BadRecord
 from tokenloom.read import Field, LongText
@@ -134,14 +134,20 @@ class TextEncoder:
 
     def _frame(self, ids: Array, offsets: Ints) -> tuple[Array, Ints]:
         """The ids of each text between BOS and EOS, and how many each then has."""
-        starts, stops = offsets[:-1].copy(), offsets[1:]
+        lengths = np.diff(offsets)
         if self._parse and self.bos_id is not None:  # one BOS, never two
-            starts[starts < stops] += ids[starts[starts < stops]] == self.bos_id
-        bos, eos = (b"" if token is None else token.to_bytes(4, "little") for token in (self.bos_id, self._eos_id))
-        data = np.ascontiguousarray(ids, "<u4").data
-        parts: list[bytes | memoryview] = [bos, b"", eos] * len(starts)
-        parts[1::3] = [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
-        return np.frombuffer(b"".join(parts), "<u4"), stops - starts + len(bos + eos) // 4
+            texts = np.flatnonzero(lengths)
+            texts = texts[ids[offsets[texts]] == self.bos_id]
+            ids = np.delete(ids, offsets[texts])
+            lengths[texts] -= 1
+        lengths += (self.bos_id is not None) + (self._eos_id is not None)
+        edges = bounds(lengths)
+        tokens, is_text = np.empty(edges[-1], "<u4"), np.ones(edges[-1], bool)
+        for token, places in ((self.bos_id, edges[:-1]), (self._eos_id, edges[1:] - 1)):
+            if token is not None:
+                tokens[places], is_text[places] = token, False
+        tokens[is_text] = ids
+        return tokens, lengths
 
     def _long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
         """The same document as `_short` would make, in pieces."""
