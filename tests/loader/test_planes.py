@@ -53,12 +53,21 @@ def test_little_is_kept_of_what_a_caller_hoarded():
     assert sum(reference() is not None for reference in seen) == 10
 
 
-def test_batches_of_changing_shape_share_memory_that_grows_to_the_largest():
+def test_a_small_batch_that_is_kept_does_not_hold_a_large_one_s_memory():
+    planes, rng, held = Planes(), random.Random(0), []
+    for _ in range(200):
+        planes.take((4, 8, 63))
+        held.append(planes.take((rng.choice([3, 4]), rng.randint(1, 8), rng.randint(1, 64)))[0])
+    assert all(plane.base[0].size <= 2 * plane.size for plane in held)
+    assert any(plane.base[0].size > plane.size for plane in held)
+
+
+def test_batches_of_changing_shape_share_memory():
     planes, rng, shapes, owners = Planes(), random.Random(0), set(), []
     before = planes.take(SHAPE)[0]
     for number in range(500):
         before[:] = number
-        array = planes.take(shape := (rng.choice([3, 4]), rng.randint(1, 4), rng.randint(1, 50)))
+        array = planes.take(shape := (rng.choice([3, 4]), rng.randint(4, 7), rng.randint(32, 63)))
         array[:] = -1
         assert array.shape == shape
         assert all(plane.flags.c_contiguous and plane.ctypes.data % 64 == 0 for plane in array)
@@ -68,7 +77,7 @@ def test_batches_of_changing_shape_share_memory_that_grows_to_the_largest():
         owners.append(weakref.ref(before.base))
     assert len(shapes) > 200
     assert len(set(map(id, owners))) < 50
-    assert len({id(owner()) for owner in owners if owner() is not None}) == 2
+    assert len({id(owner()) for owner in owners if owner() is not None}) == 8  # two for each of four classes
 
 
 def test_threads_never_share_an_array():
@@ -81,3 +90,9 @@ def test_threads_never_share_an_array():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(alone, range(1000)))
+
+
+@pytest.mark.parametrize("shapes", [[(3, 0, 5), (3, 0, 9)], [(3, 2, 0), (3, 0, 2)]])
+def test_empty_batches_keep_their_shapes(shapes):
+    planes = Planes()
+    assert [planes.take(shape).shape for shape in shapes] == shapes

@@ -1,6 +1,7 @@
 """Memory for batches. A batch's is used again once nothing refers to it, and never before."""
 
 import sys
+from collections import defaultdict
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -12,7 +13,7 @@ from tokenloom.compiled import kernel
 _LINE = 8
 # Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
 _GAP = 21 * _LINE
-# Enough for both sides of the pairs that a loop holds and that are prefetched.
+# Of each size class. Enough for both sides of the pairs that a loop holds and that are prefetched.
 _MOST_KEPT = 10
 
 
@@ -33,24 +34,22 @@ class Planes:
 
     def __init__(self) -> None:
         self._lock = fork_safe_lock()
-        self._kept: list[Ints] = []
+        self._kept: defaultdict[tuple[int, int], list[Ints]] = defaultdict(list)
 
     def take(self, shape: tuple[int, int, int]) -> Ints:
         """An array of (planes, rows, width) that only the caller refers to. Its content is arbitrary."""
+        planes, rows, width = shape
         with self._lock:
-            kept = self._kept
+            # A batch that the caller keeps holds its whole array, so only sizes within a factor of two share one.
+            kept = self._kept[planes, (rows * width).bit_length()]
             for at in range(len(kept)):
                 if sys.getrefcount(kept[at]) == 2:  # the list's reference, and this call's
-                    found = kept[at] if kept[at].shape == shape else _inside(kept[at], *shape)
-                    if found is not None:
-                        return found
+                    if kept[at].shape == shape:
+                        return kept[at]
+                    if kept[at][0].size >= rows * width:
+                        return kept[at].reshape(planes, -1)[:, : rows * width].reshape(shape)
                     del kept[at]  # a larger one takes its place
                     break
-            self._kept = [*kept[1 - _MOST_KEPT :], _allocate(*shape)]
-            return self._kept[-1]
-
-
-def _inside(array: Ints, planes: int, rows: int, width: int) -> Ints | None:
-    if planes > len(array) or rows * width > array[0].size:
-        return None
-    return array.reshape(len(array), -1)[:planes, : rows * width].reshape(planes, rows, width)
+            kept.append(_allocate(*shape))
+            del kept[:-_MOST_KEPT]
+            return kept[-1]
