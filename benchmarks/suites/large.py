@@ -5,7 +5,7 @@ Batches of this size are beyond the processor's inner caches, and the allocator 
 
 from functools import partial
 
-from benchmarks.suite import TOKEN_RATE, Contestant, Suite
+from benchmarks.suite import TOKEN_RATE, Suite
 from benchmarks.suites import load
 from benchmarks.workspace import Workspace
 
@@ -13,11 +13,8 @@ SHAPE = 64, 8192
 
 
 def build(workspace: Workspace) -> Suite:
-    ours, loop = (
-        Contestant(name, partial(load.time_batches, partial(serve, shape=SHAPE), SHAPE), [setup])
-        for name, serve, setup in (
-            ("tokenloom", load.from_tokenloom, load.write_store),
-            (load.MEMMAP_LOOP.name, load.from_memmap_loop, load.write_tokens),
-        )
+    ours = load.contestant("tokenloom", partial(load.from_tokenloom, shape=SHAPE), load.write_store, shape=SHAPE)
+    loop = load.contestant(
+        load.MEMMAP_LOOP.name, partial(load.from_memmap_loop, shape=SHAPE), load.write_tokens, shape=SHAPE
     )
     return Suite(contestants=[ours, loop], metrics=[TOKEN_RATE], goals=[], one_core=True)

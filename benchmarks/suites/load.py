@@ -188,8 +188,10 @@ def from_contiguous_copy(workspace: Workspace) -> Iterator[Arrays]:
             yield inputs, targets, POSITIONS
 
 
-def contestant(name: str, serve: Callable[[Workspace], Iterator[Arrays]], *setup: Setup) -> Contestant:
-    return Contestant(name, partial(time_batches, serve, SHAPE), setup)
+def contestant(
+    name: str, serve: Callable[[Workspace], Iterator[Arrays]], *setup: Setup, shape: Shape = SHAPE
+) -> Contestant:
+    return Contestant(name, partial(time_batches, serve, shape), setup)
 
 
 MEMMAP_LOOP = contestant("nanoGPT-style memmap loop", from_memmap_loop, write_tokens)

@@ -8,11 +8,10 @@ from numpy.lib.stride_tricks import as_strided
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.forks import fork_safe_lock
-from tokenloom.compiled import kernel
+from tokenloom.compiled import LANES, kernel
 
-_LINE = 8
 # Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
-_GAP = 21 * _LINE
+_GAP = 21 * LANES
 # Of each size class. Enough for both sides of the pairs that a loop holds and that are prefetched.
 _MOST_KEPT = 10
 
@@ -23,7 +22,7 @@ def _allocate(planes: int, rows: int, width: int) -> Ints:
 
     What owns the memory is no array, so numpy makes the result the base of every view that descends from it.
     """
-    step = -(-rows * width // _LINE) * _LINE + _GAP
+    step = -(-rows * width // LANES) * LANES + _GAP
     memory = np.empty(planes * step, np.int64)
     skip = -(np.int64(memory.ctypes.data) >> 3) & 7
     return as_strided(memory[skip:], (planes, rows, width), (8 * step, 8 * width, 8))

@@ -18,7 +18,7 @@ class Ring:
         row = np.arange(len(offsets))
         if len(wrapped := np.flatnonzero(offsets + counts > self.size)):
             room = self.size - offsets[wrapped]
-            row = np.sort(np.concatenate([row, wrapped]), kind="stable")
+            row = np.sort(np.concatenate([row, wrapped]), kind="stable")  # at least twice as fast as with `expand`
             offsets, counts, firsts = offsets[row], counts[row], wrapped + np.arange(len(wrapped))
             counts[firsts], offsets[firsts + 1] = room, 0
             counts[firsts + 1] -= room
