@@ -6,6 +6,7 @@ sequences, each of which counts its positions from 0, and a sequence is a list o
 
 import functools
 import itertools
+import math
 import json
 from fractions import Fraction
 from typing import NamedTuple
@@ -226,11 +227,12 @@ class Stream:
 
 
 class Clock:
-    """Serves the rows of one phase."""
+    """Serves the rows of one set of shares. `owed` is what the streams lack from earlier ones."""
 
-    def __init__(self, streams, shares, by_rows):
+    def __init__(self, streams, shares, by_rows, owed=None):
         self.shares = {stream: shares[stream.name] for stream in streams if shares[stream.name]}
         self.spent, self.by_rows = dict.fromkeys(self.shares, 0), by_rows
+        self.owed_before = owed or dict.fromkeys(streams, 0)
         self.next = {stream: stream.peek() for stream in self.shares}
 
     def cost(self, stream):
@@ -239,7 +241,15 @@ class Clock:
     def due(self, stream):
         equals = [other for other, share in self.shares.items() if share == self.shares[stream]]
         part = (equals.index(stream) + Fraction(1, 2)) / len(equals)
-        return (self.spent[stream] + part * self.cost(stream)) / self.shares[stream]
+        credit = math.floor(self.owed_before[stream] + Fraction(1, 2))
+        return (self.spent[stream] + part * self.cost(stream) - credit) / self.shares[stream]
+
+    def owed(self):
+        rate = Fraction(sum(self.spent.values()), sum(self.shares.values()))
+        return {
+            stream: before + rate * self.shares.get(stream, 0) - self.spent.get(stream, 0)
+            for stream, before in self.owed_before.items()
+        }
 
     def take(self):
         stream = min(self.shares, key=self.due)
@@ -296,9 +306,14 @@ def run(recipe, data, training=True, bos_id=None):
         return steps
 
     phases = {0: {}} | {phase["from_step"]: phase for phase in recipe.get("phases", [])}
+    clock = shares = None
     for first, end in itertools.pairwise([*phases, None]):
         asked, size = asked | phases[first].get("shares", {}), phases[first].get("batch_size", size)
-        clock, batches, epochs = Clock(streams, exact_shares(asked, pooled), by_rows), [], []
+        before, shares, batches, epochs = shares, exact_shares(asked, pooled), [], []
+        if clock is None or recipe.get("order_version") == 1:
+            clock = Clock(streams, shares, by_rows)
+        elif shares != before:
+            clock = Clock(streams, shares, by_rows, clock.owed())
         # A group does not depend on `steps`, so the last one is completed.
         for _ in range(first, recipe["steps"] + recipe.get("bucket", 0) if end is None else end):
             epochs.append(streams[0].place // streams[0].size if pooled else 0)

@@ -197,3 +197,18 @@ def test_a_source_without_a_train_split_is_no_pool(corpora):
 def test_a_recipe_that_cannot_be_met_is_refused_at_once(corpora, a, b, keys, message):
     with pytest.raises(tl.TokenloomError, match=message):
         corpora.loader({"a": corpora.source([20, 30], **a), "b": corpora.source([20], **b)}, **keys)
+
+
+@pytest.mark.parametrize("share_of", ["targets", "rows"])
+def test_a_small_share_is_not_lost_in_short_phases(share_of):
+    def rows(phases, **keys):
+        sources = {"big": {"synthetic": 10**7}, "other": {"synthetic": 10**7, "share": 0.1}}
+        sources["small"] = {"synthetic": 10**6, "share": 0.002}
+        recipe = {"seq_len": 8, "batch_size": 8, "steps": 1000, "share_of": share_of, "sources": sources}
+        return [name for batch in tl.Loader(recipe, phases=phases, tensors="numpy", **keys) for name in batch.sources]
+
+    idle = [{"from_step": step} for step in range(25, 1000, 25)]
+    moving = [phase | {"shares": {"other": 0.1 + phase["from_step"] / 5000}} for phase in idle]
+    assert rows(idle) == rows([])
+    assert (rows(idle).count("small"), rows(moving).count("small")) == (16, 16)
+    assert rows(idle, order_version=1).count("small") == 0

@@ -1,4 +1,4 @@
-"""Order version 1, as literal values. If one of these fails, the change breaks every run that is under way."""
+"""The order, as literal values. If one of these fails, the change breaks every run that is under way."""
 
 import pytest
 

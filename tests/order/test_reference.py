@@ -25,8 +25,8 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(mix, "_NEAR", 4)
 
 
-def compare(corpora, seed):
-    recipe, rng = corpora.random_recipe(seed), random.Random(seed)
+def compare(corpora, seed, recipe=None):
+    recipe, rng = recipe or corpora.random_recipe(seed), random.Random(seed)
     has_validation = any("holdout" in source for source in recipe["sources"].values())
     for split in ["train", "validation"][: 1 + has_validation]:
         data = corpora.data(recipe, split)
@@ -63,3 +63,21 @@ def test_batches_equal_the_reference(corpora, seed):
 @pytest.mark.parametrize("seed", range(1000, 1110))
 def test_batches_equal_the_reference_across_blocks_and_laps(corpora, small_blocks, seed):
     compare(corpora, seed)
+
+
+@pytest.mark.parametrize("order_version", [1, 2])
+@pytest.mark.parametrize("seed", range(12))
+def test_many_phases_equal_the_reference_in_both_orders(corpora, small_blocks, seed, order_version):
+    """Rows of 1 to 40 targets, so that one long row leaves many short ones owed."""
+    rng = random.Random(seed)
+    sources = {
+        name: corpora.source(lengths, first=first, layout="windows", share=0.25)
+        for name, lengths, first in (("a", [41] * 3, 10), ("b", [2] * 9, 200), ("c", [2, 9, 30], 300))
+    }
+    del sources["c"]["share"]
+    phases = [
+        {"from_step": step, "shares": {name: rng.choice([0, 0.001, 0.25, 0.25, 0.45]) for name in "ab"}}
+        for step in sorted(rng.sample(range(1, 60), 12))
+    ]
+    keys = {"share_of": rng.choice(["targets", "targets", "rows"]), "order_version": order_version, "phases": phases}
+    compare(corpora, seed, corpora.recipe(sources, seq_len=40, batch_size=3, steps=60, **keys))

@@ -127,9 +127,9 @@ class Tracer:
             # Looking far ahead in a mix sums the other streams that far, so look no further than needed.
             rows = (min(stretch.end, end) - stretch.first) * stretch.batch_size
             reach = min(rows, 1024)
-            while self._places(stretch.mix, reach)[stream] <= place and reach < rows:
+            while self._places(stretch.mix, stretch.start + reach)[stream] <= place and reach < rows:
                 reach = min(rows, 2 * reach)
-            if self._places(stretch.mix, reach)[stream] > place:
+            if self._places(stretch.mix, stretch.start + reach)[stream] > place:
                 row = stretch.mix.row_of(stream, place)
                 return None if row is None else (stretch, row)
         return None

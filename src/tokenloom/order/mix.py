@@ -1,12 +1,13 @@
 """Merges streams by the time at which each row is due, in exact integers.
 
-A row is due at (its stream's cost so far + a fraction of its own) / share. The fraction is a half; among m streams of
-equal share, number j has (2j + 1) / 2m. Ties go to the earlier stream.
+A row is due at (its stream's cost so far + a fraction of its own - what the stream is owed) / share. The fraction is a
+half; among m streams of equal share, number j has (2j + 1) / 2m. Ties go to the earlier stream.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -20,8 +21,17 @@ from tokenloom.order.totals import Totals
 _NEAR = 256
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where every stream stands when a mix begins."""
+
+    places: list[int]
+    owed: list[Fraction]
+    """The cost by which each has fallen short of its shares so far. Negative for one that is ahead."""
+
+
 class Mix:
-    """The rows of one phase. Its clock starts from wherever each stream stood when the phase began."""
+    """The rows that follow from one set of shares. Its clock starts from wherever each stream stood."""
 
     def __init__(
         self,
@@ -29,10 +39,10 @@ class Mix:
         totals: list[Totals],
         shares: list[int],
         by_rows: bool,
-        origin: Callable[[], list[int]],
+        origin: Callable[[], Origin],
     ) -> None:
-        """`shares` are whole numbers in proportion, 0 for a stream that rests. `origin` gives every stream's place."""
-        self._streams, self._totals, self._by_rows, self._origin = streams, totals, by_rows, functools.cache(origin)
+        """`shares` are whole numbers in proportion, 0 for a stream that rests. `origin` is called once needed."""
+        self._streams, self._totals, self._by_rows, self._start = streams, totals, by_rows, functools.cache(origin)
         self._active = [number for number, share in enumerate(shares) if share]
         self._shares = [shares[number] // math.gcd(*shares) for number in self._active]
         self._scales = np.array([2 * self._shares.count(share) for share in self._shares])
@@ -41,9 +51,33 @@ class Mix:
         """The part of recent rows that each stream gave. Only decides how far to look ahead."""
         self._cursor: tuple[int, Ints, Ints] | None = None
 
+    def _origin(self) -> list[int]:
+        return self._start().places
+
+    @functools.cached_property
+    def _credits(self) -> list[int]:
+        """What each active stream is owed, to the nearest whole cost."""
+        return [math.floor(self._start().owed[number] + Fraction(1, 2)) for number in self._active]
+
+    @functools.cached_property
+    def _floors(self) -> list[int]:
+        """The cost of the rows that each active stream gave before this mix."""
+        return [self._totals[number].before(self._origin()[number]) for number in self._active]
+
     @functools.cached_property
     def _bases(self) -> list[int]:
-        return [self._totals[number].before(self._origin()[number]) for number in self._active]
+        """The cost that each active stream has at time 0."""
+        return [floor + credit for floor, credit in zip(self._floors, self._credits, strict=True)]
+
+    def owed(self, row: int) -> list[Fraction]:
+        """What every stream is owed after this many rows."""
+        owed = list(self._start().owed)
+        if len(self._active) > 1:
+            places = self.places(row)
+            costs = [self._totals[n].before(places[n]) - floor for n, floor in zip(self._active, self._floors, strict=True)]
+            for number, share, cost in zip(self._active, self._shares, costs, strict=True):
+                owed[number] += Fraction(share * sum(costs), sum(self._shares)) - cost
+        return owed
 
     def places(self, row: int) -> list[int]:
         """Where every stream stands after this many rows."""
@@ -91,7 +125,7 @@ class Mix:
         places, spent = [], []
         for at, number in enumerate(self._active):
             amount, base, scale = time.numerator * self._shares[at], self._bases[at], int(self._scales[at])
-            place, before, cost = self._totals[number].find(base + amount // time.denominator)
+            place, before, cost = self._totals[number].find(max(self._floors[at], base + amount // time.denominator))
             due = (scale * (before - base) + int(self._fractions[at]) * cost) * time.denominator
             served = due < amount * scale + (at < ties)
             places.append(place + served)
@@ -105,10 +139,18 @@ class Mix:
             done, places, spent = self._cursor[0], self._cursor[1].copy(), self._cursor[2].copy()
         else:
             places = np.array([self._origin()[number] for number in self._active])
-            done, spent = 0, np.zeros_like(places)
+            done, spent = 0, -np.array(self._credits)
             early, late, goal = Fraction(0), None, row - near // 2
             # The first guess is far too early, so that no totals are summed beyond those that the seek needs.
             time, turn = Fraction(max(near, goal // 64), sum(self._shares)), 0
+            if row > near and max(self._credits) > 0:  # rows that are owed are due before time 0
+                count, *state = self._due_before(early)
+                if count <= row:
+                    done, (places, spent) = count, state
+                else:
+                    late = early, count
+                    early = -max(map(Fraction, self._credits, self._shares))
+                    time = early / 2
             while row - done > near:
                 count, *state = self._due_before(time)
                 if count <= row:
@@ -154,16 +196,25 @@ def _product(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
 
 
 @kernel
+def _is_less(a: int, times: np.uint64, b: int, other_times: np.uint64) -> bool:
+    """Whether a * times < b * other_times, where both factors are above 0."""
+    if (a < 0) != (b < 0):
+        return a < 0
+    left, right = _product(np.uint64(abs(a)), times), _product(np.uint64(abs(b)), other_times)
+    return right < left if a < 0 else left < right
+
+
+@kernel
 def _merge(
     costs: Ints, heads: Ints, ends: Ints, spent: Ints, scales: Ints, fractions: Ints, weights: Array, count: int
 ) -> Ints:
     """Picks rows by due time until it has `count` or a stream has no more on offer. Moves `heads` and `spent`."""
     picks = np.empty(count, np.int64)
-    dues = (scales * spent + fractions * costs[heads]).astype(np.uint64)
+    dues = scales * spent + fractions * costs[heads]
     for done in range(count):
         first = 0
         for other in range(1, len(heads)):
-            if _product(dues[other], weights[first]) < _product(dues[first], weights[other]):
+            if _is_less(dues[other], weights[first], dues[first], weights[other]):
                 first = other
         picks[done] = heads[first]
         spent[first] += costs[heads[first]]

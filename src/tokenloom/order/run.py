@@ -4,13 +4,14 @@ import bisect
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.hashing import key
 from tokenloom.order.layout import Layout
-from tokenloom.order.mix import Mix
+from tokenloom.order.mix import Mix, Origin
 from tokenloom.order.schedule import ONE, POOL, Stage, stages
 from tokenloom.order.shuffle import permute
 from tokenloom.order.stream import Rows, Stream
@@ -67,6 +68,7 @@ class Run:
         order = sorted(members, key=lambda name: name != POOL)
         self.streams = [Stream(name, members[name], self.seed, recipe.shuffle) for name in order]
         self.totals = [make_totals(stream, recipe.share_of, cached(stream)) for stream in self.streams]
+        self._carries_over = recipe.order_version >= 2
         self.by_epochs = not training or recipe.steps is None
         self.stretches = self._epochs() if self.by_epochs else self._phases()
         self.steps = self.stretches[-1].end
@@ -77,12 +79,14 @@ class Run:
         """Even an endless run ends where its tokens could no longer be counted in 64 bits."""
 
     def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
-        def origin() -> list[int]:
+        def origin() -> Origin:
+            nothing = [Fraction(0)] * len(self.streams)
             if previous is None:
-                return [0] * len(self.streams)
+                return Origin([0] * len(self.streams), nothing)
             for earlier in self.stretches[: self.stretches.index(previous)]:
                 earlier.mix.places(0)  # in order, so that many phases do not nest many calls
-            return previous.mix.places(previous.stop)
+            owed = previous.mix.owed(previous.stop) if self._carries_over else nothing
+            return Origin(previous.mix.places(previous.stop), owed)
 
         shares = [stage.shares.get(stream.name, 0) for stream in self.streams]
         return Mix(self.streams, self.totals, shares, self.recipe.share_of == "rows", origin)
@@ -99,14 +103,23 @@ class Run:
 
     def _phases(self) -> list[Stretch]:
         stretches: list[Stretch] = []
-        for stage, end in zip(self.stages, [stage.from_step for stage in self.stages[1:]] + [FOREVER], strict=True):
-            mix, size = self._mix(stage, stretches[-1] if stretches else None), stage.batch_size
-            stretches.append(Stretch(stage.from_step, end, size, mix, 0, (end - stage.from_step) * size))
+        ends = [stage.from_step for stage in self.stages[1:]] + [FOREVER]
+        for number, (stage, end) in enumerate(zip(self.stages, ends, strict=True)):
+            previous, size = stretches[-1] if stretches else None, stage.batch_size
+            if previous and self._carries_over and stage.shares == self.stages[number - 1].shares:
+                mix, start = previous.mix, previous.stop
+            else:
+                mix, start = self._mix(stage, previous), 0
+            stretches.append(Stretch(stage.from_step, end, size, mix, start, start + (end - stage.from_step) * size))
         return stretches
 
     @functools.cached_property
     def _firsts(self) -> list[int]:
         return [stretch.first for stretch in self.stretches]
+
+    @property
+    def differs_from_order_1(self) -> bool:
+        return self._carries_over and len(self.streams) > 1 and len(self.stages) > 1
 
     def stretch_number(self, step: int) -> int:
         return bisect.bisect_right(self._firsts, step) - 1
@@ -126,7 +139,7 @@ class Run:
             return 0
         stretch = self.stretches[number]
         rows = (step - stretch.first) * stretch.batch_size if POOL in self.stages[number].shares else 0
-        return stretch.mix.places(rows)[0] // self.streams[0].size
+        return stretch.mix.places(stretch.start + rows)[0] // self.streams[0].size
 
     def plan(self, step: int, most_rows: int) -> Steps:
         """Whole groups from the one that holds `step`: at least that one, and about `most_rows` rows."""

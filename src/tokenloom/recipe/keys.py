@@ -64,6 +64,10 @@ class _Keys(BaseModel):
                 raise ValueError(f'unknown key "{name}". {nearest(str(name), cls.model_fields)}')
         return given
 
+    def wrote(self, key: str) -> bool:
+        """Whether the user gave this key. For some, writing even the default answers a question."""
+        return key in self.model_fields_set and getattr(self, key) is not None
+
     def given(self) -> dict[str, Any]:
         """The keys whose values are not the default."""
         defaults = {name: field.default for name, field in type(self).model_fields.items()}
@@ -217,7 +221,7 @@ class Recipe(_Keys):
     skip_steps: frozenset[Whole] = frozenset()
     encoder: Frozen | None = None
     fixed_width: bool = False
-    order_version: Literal[1] = 1
+    order_version: Literal[1, 2] = 2
     cache_dir: Text | None = None
     download_bytes: Annotated[Count, Field(ge=1 << 20)] | None = None
     shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20

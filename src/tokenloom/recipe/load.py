@@ -19,7 +19,8 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     """Paths in a file are relative to that file. Overriding one of `epochs` and `steps` clears the other."""
     base, file = Path.cwd(), None
     if isinstance(recipe, Recipe):
-        keys, base, file = recipe.given(), recipe._base, recipe._file
+        keys = {key: getattr(recipe, key) for key in Recipe.model_fields if recipe.wrote(key)}
+        base, file = recipe._base, recipe._file
     elif isinstance(recipe, Mapping):
         keys = dict(recipe)
     elif isinstance(recipe, str | os.PathLike):
