@@ -6,8 +6,8 @@ sequences, each of which counts its positions from 0, and a sequence is a list o
 
 import functools
 import itertools
-import math
 import json
+import math
 from fractions import Fraction
 from typing import NamedTuple
 

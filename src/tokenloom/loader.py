@@ -15,8 +15,10 @@ from tokenloom.batch.maker import Maker
 from tokenloom.batch.members import Members
 from tokenloom.batch.prefetch import Prefetcher
 from tokenloom.batch.ranks import find_rank, process_group
+from tokenloom.batch.recorded import as_recorded, hint_about_copies
+from tokenloom.batch.repeats import about_repeats
 from tokenloom.batch.tensors import Tensors
-from tokenloom.errors import TokenloomError, TokenloomWarning, nearest
+from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
@@ -58,10 +60,12 @@ class Loader:
             raise TokenloomError(f'There is no format "{format}". {nearest(str(format), FORMATS)}')
         self.rank, self.world_size = find_rank(rank, world_size)
         self._rank_given = rank is not None or world_size is not None
-        handover = Tensors(tensors, device)
-        self._recipe, self._split = load_recipe(recipe, **overrides), split
+        self._format, self._handover, self._split = format, Tensors(tensors, device), split
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._open: Maker | None = None
+        self._recipe = load_recipe(recipe, **overrides)
         members = Members(self._recipe, split, prepare, augment)
-        self._open: Maker | None = Maker(members, self.rank, self.world_size, format, handover)
+        self._adopt(members)
         self._arguments: dict[str, Any] = {
             "split": split,
             "format": format,
@@ -69,13 +73,21 @@ class Loader:
             "device": device,
             "augment": augment,
         }
-        self._training, self._steps, self._end = members.training, members.run.steps, members.run.end
+        self._training = members.training
         self._skipped = self._recipe.skip_steps if members.training else frozenset()
         self._step, self._finished, self._resumed = 0, False, False
-        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        for message in about_repeats(members):
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
         if uneven := sorted({stage.batch_size for stage in members.run.stages if stage.batch_size % self.world_size}):
             message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
             warnings.warn(message, TokenloomWarning, stacklevel=2)
+
+    def _adopt(self, members: Members) -> None:
+        """Serves these from now on."""
+        self.close()
+        self._open = Maker(members, self.rank, self.world_size, self._format, self._handover)
+        self._steps, self._end = members.run.steps, members.run.end
+        vars(self).pop("fingerprint", None)
 
     @property
     def _maker(self) -> Maker:
@@ -199,16 +211,31 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, on any number of ranks. Refuses it if the steps before it would now be other ones."""
-        members = self._maker.members
-        self.seek(states.restore(members.run, members.facts, self._split, state))
+        members, recipe = self._maker.members, as_recorded(self._recipe, self._maker.members, state)
+        if recipe is not self._recipe:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", TokenloomWarning)  # they were given when the loader was made
+                members = Members(recipe, self._split, False, self._arguments["augment"], like=members)
+        try:
+            step = states.restore(members.run, members.facts, self._split, state)
+        except states.PastChanged as error:
+            raise TokenloomError(f"{error}{hint_about_copies(members, state)}") from None
+        if recipe is not self._recipe:
+            for name in recipe.sources:
+                if recipe.sources[name].held_out_copies != self._recipe.sources[name].held_out_copies:
+                    message = f'Source "{name}" goes on with its copies of held-out documents, as this run began.'
+                    warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
+            self._recipe = recipe
+            self._adopt(members)
+        self.seek(step)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Stands for all the global batches of the run. Ranks that differ in it have different recipes or data."""
         members = self._maker.members
-        return digest(
-            self._split, self._steps, sorted(self._skipped), states.past(members.run, members.facts, self._steps)
-        )
+        past = states.past(members.run, members.facts, self._steps)
+        order = [self._recipe.order_version] if members.run.differs_from_order_1 else []
+        return digest(self._split, self._steps, sorted(self._skipped), past, *order)
 
     @property
     def splits(self) -> list[str]:

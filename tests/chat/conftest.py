@@ -9,6 +9,7 @@ TERSE = (
     "{% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}{{ m.content }}"
     "{% for call in m.tool_calls or [] %}{{ call.function.name }}{{ call.function.arguments | tojson }}{% endfor %}"
     "<e>{% endfor %}{% if add_generation_prompt %}<a>{% endif %}"
+    "{# The tokenizer also has the tags of ChatML: <|im_start|> <|im_end|> #}"
 ).replace("<{{ m.role[0] }}>", "{{ {'s': '<y>', 'u': '<u>', 'a': '<a>', 't': '<t>', 'd': '<d>'}[m.role[0]] }}")
 
 

@@ -49,7 +49,11 @@ def test_an_epoch_trains_each_masked_token_once(recipe, tokenizer, keys, seq_len
 
 @pytest.mark.parametrize(
     "keys",
-    [{"layout": "random", "bos": True}, {"layout": "windows", "crop": {"probability": 1}}, {"overflow": "truncate"}],
+    [
+        {"layout": "random", "bos": True},
+        {"layout": "windows", "crop": {"probability": 1}, "overflow": "drop"},
+        {"overflow": "truncate"},
+    ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore")

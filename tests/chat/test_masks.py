@@ -1,4 +1,5 @@
 import io
+import re
 
 import pytest
 from chat_cases import CASES, TOOLS, calls, result, thinks
@@ -69,7 +70,7 @@ def test_records_with_control_strings_are_counted(recipe):
 
 
 def test_records_with_an_empty_message_are_counted(recipe):
-    records = [{"prompt": "A", "completion": " "}, {"prompt": "", "completion": "B"}, CASES["call last"]]
+    records = [CASES["empty answer"], {"prompt": "", "completion": "B"}, CASES["call last"]]
     assert tl.prepare(recipe(records))["chat"]["train"].counts["with an empty message"] == 2
 
 
@@ -80,12 +81,12 @@ def test_think_tags_are_tokens_in_an_answer_and_text_in_a_question():
     assert [flag for token, flag in zip(document.ids, document.mask, strict=True) if token == think] == [True]
 
 
-def test_a_template_without_tags_ends_turns_at_its_separator():
+def test_a_template_without_tags_ends_turns_at_its_separator_and_the_last_with_eos():
     template = (
         "{% for m in messages %}{{ m.role }}:{{ m.content }}\n\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     )
     messages = chat("u:assistant:A", "a:B\n\nuser:b", "u:C", "a:D")
-    expected = "user:assistant:A\n\nassistant:⟦B\n\nuser:b\n\n⟧user:C\n\nassistant:⟦D\n\n⟧"
+    expected = "user:assistant:A\n\nassistant:⟦B\n\nuser:b\n\n⟧user:C\n\nassistant:⟦D\n\n</s>⟧"
     assert Encoder(tokenizer_for(template)).marked(messages) == expected
 
 
@@ -126,12 +127,24 @@ def test_a_template_that_loses_something_is_refused_by_name(tokenizer, tmp_path,
         Encoder(tokenizer, template=str(tmp_path / "mine.jinja")).documents(record)
 
 
-def test_lost_earlier_reasoning_is_warned_about_and_per_turn_keeps_it(recipe, rendered):
+def test_a_turn_whose_reasoning_the_template_would_lose_ends_a_document_of_its_own(rendered):
+    def said(answer, thought=None):
+        return {"role": "assistant", "content": answer, "reasoning_content": thought}
+
+    messages = chat(
+        "u:1", said("A"), "u:2", said("B", "b"), "u:3", said("C", "c"), "u:4", said("D"), "u:5", said("E", "e")
+    )
+    documents = rendered(messages, template=FORGETFUL).replace("<|im_end|>", "").split(" | ")
+    assert [re.findall("⟦(.*?)⟧", document) for document in documents] == [["A", "bB"], ["cC"], ["D", "eE"]]
+    with pytest.raises(Refused, match="remove loss: all"):
+        rendered(messages, template=FORGETFUL, loss="all")
+
+
+def test_with_per_turn_false_lost_reasoning_is_counted(recipe, rendered):
     source = {"records": [CASES["early reasoning"], CASES["reasoning"]], "template": FORGETFUL}
-    with pytest.warns(UserWarning, match="1 of 2 records are not kept whole.*per_turn: true"):
-        tl.prepare(recipe(source))
-    assert "changed" not in tl.prepare(recipe(source | {"per_turn": True}))["chat"]["train"].counts
-    assert "⟦QearlyQone" in rendered(CASES["early reasoning"], template=FORGETFUL, per_turn=True)
+    assert [len(tl.prepare(recipe(source | keys))["chat"]["train"]) for keys in ({}, {"per_turn": True})] == [3, 4]
+    with pytest.warns(UserWarning, match="1 of 2 records are not kept whole.*remove per_turn: false"):
+        assert len(tl.prepare(recipe(source | {"per_turn": False}))["chat"]["train"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -154,6 +167,7 @@ def test_published_tokenizers_give_the_ids_of_transformers(hub, name):
         assert document.ids == by_transformers(reference, CASES[case], chat_template=template)["input_ids"], case
         trained = reference.decode([token for token, flag in zip(document.ids, document.mask, strict=True) if flag])
         answers = [message["content"] for message in CASES[case]["messages"] if message["role"] == "assistant"]
+        answers = list(filter(None, answers))
         assert (trained.count("Q"), trained.count(reference.eos_token)) == (str(answers).count("Q"), len(answers)), case
         assert not {"Z", "#"} & set(trained) and "assistant" not in trained, case
 

@@ -55,7 +55,7 @@ def test_overflow_treats_a_pair_as_one(recipe, tokenizer):
         with pytest.warns(UserWarning):
             return read(tl.Loader(recipe({"records": records, **keys}, seq_len=8), tensors="numpy"), tokenizer)
 
-    assert served() == [("Q<e>", "XX<e>", "Z")]
+    assert served(overflow="drop") == [("Q<e>", "XX<e>", "Z")]
     assert served(overflow="truncate") == [("Q<e>", "XX<e>", "Z"), ("Q<e>", "XXXXX", "Z")]
     for overflow, why in (("error", ":2"), ("split", "a pair is one row")):
         with pytest.raises(tl.TokenloomError, match=why):

@@ -30,6 +30,8 @@ DIFFERENCES = {
 # Each template takes these. Others it may refuse.
 EVERYWHERE = ("plain", "single", "unanswered", "non-ascii", "echo", "empty question")
 FEW = ("plain", "spaces", "non-ascii", "parallel calls")
+# No stop is added, and no document for lost reasoning.
+AS_THE_TEMPLATE_HAS_IT = {"eos": False, "per_turn": False}
 OTHER_TOKENIZERS = (("metaspace", True), ("prepend", True), ("byte-level", False), ("metaspace", False))
 
 
@@ -63,7 +65,7 @@ def outcome(encoder, record, tagged):
 def outcomes(name, style="byte-level", tags=True, cases=tuple(CASES)):
     template = shipped()[name]
     try:
-        encoder = Encoder(tokenizer_for(template, style, tags))
+        encoder = Encoder(tokenizer_for(template, style, tags), **AS_THE_TEMPLATE_HAS_IT)
     except TokenloomError as error:
         return dict.fromkeys(cases, str(error))
     tagged = bool(re.search(r"\{%-?\s*generation", template))
@@ -90,12 +92,27 @@ def test_ids_equal_those_of_transformers_and_just_the_assistant_is_trained(name)
     check(outcomes(name, *OTHER_TOKENIZERS[list(shipped()).index(name) % len(OTHER_TOKENIZERS)], FEW))
 
 
+@pytest.mark.parametrize("name", shipped())
+def test_by_default_all_reasoning_is_trained_and_the_last_answer_ends_in_a_control_token(name):
+    tokenizer = tokenizer_for(shipped()[name])
+    encoder, controls = Encoder(tokenizer), set(tokenizer.get_added_vocab().values())
+    (document,) = encoder.documents(CASES["plain"])
+    trained = list(itertools.compress(document.ids, document.mask))
+    assert trained[-1] in controls, marked(tokenizer, document.ids, document.mask)
+    try:
+        text = encoder.marked(CASES["early reasoning"])
+    except Refused as refusal:
+        assert "the template of " in str(refusal)
+    else:
+        assert " ".join(re.findall("⟦(.*?)⟧", text, re.S)).count("Qearly") == 1
+
+
 def test_masks_differ_from_generation_tags_only_in_the_listed_ways():
     unlisted = {
         (name, case, who, text)
         for name in shipped()
         for case, result in outcomes(name).items()
-        if isinstance(result, Outcome)
+        if isinstance(result, Outcome) and case != "empty answer"  # which only the tags train
         for who, text in result.differences
         if not any(
             who == side and re.fullmatch(pattern, text) and re.match(families, name)

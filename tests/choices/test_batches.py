@@ -42,7 +42,14 @@ def test_each_distinct_text_is_tokenized_once(monkeypatch):
         ByteTokenizer, "encode_batch", lambda self, texts, *rest: seen.update(texts) or encode(self, texts, *rest)
     )
     for split in ("train", "test"):
-        list(tl.Loader(recipe({"train": [ROW] * 50, "test": [ROW]}), split=split, shard_bytes=256, tensors="numpy"))
+        list(
+            tl.Loader(
+                recipe({"train": [ROW] * 50, "test": [ROW]}, held_out_copies="keep"),
+                split=split,
+                shard_bytes=256,
+                tensors="numpy",
+            )
+        )
     assert [seen[text] for text in ("Which?", "red", "green", "blue")] == [1] * 4
 
 
@@ -80,7 +87,7 @@ def test_truncation_keeps_cls_and_sep_and_is_counted(bert, tmp_path, command):
 def test_control_strings_stay_text_unless_they_are_parsed(bert):
     records = [{"state": "[SEP]", "question": "[SEP]", "choices": ["[SEP]"]}]
     for way, separators in (("text", 1), ("parse", 2)):
-        batch = load(records, {"tokenizer": bert}, special_tokens=way)[0]
+        batch = load(records, {"tokenizer": bert}, special_tokens=way, unknown_tokens="keep")[0]
         assert [(batch[f"{name}_ids"] == 3).sum() for name in ("state", "question", "choice")] == [separators] * 3
 
 
@@ -111,7 +118,7 @@ def test_dropout_draws_as_the_order_specifies():
 
 
 def test_only_training_drops_choices():
-    keys = recipe({"train": quiz(20), "test": quiz(20)}, choice_dropout=0.9)
+    keys = recipe({"train": quiz(20), "test": quiz(20)}, choice_dropout=0.9, held_out_copies="keep")
     for arguments in ({"split": "test"}, {"augment": False}):
         assert_same(tl.Loader(keys, tensors="numpy", **arguments), load(quiz(20)))
 

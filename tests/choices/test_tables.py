@@ -167,8 +167,8 @@ def test_the_example_learns_a_tiny_file(bert, tmp_path, monkeypatch, capsys):
         for k in range(6)
         for n in range(6)
     ]
-    for split in ("train", "test"):
-        (tmp_path / f"{split}.csv").write_text("\n".join(["text,category", *lines]))
+    for split, own in (("train", [line for at, line in enumerate(lines) if at % 5]), ("test", lines[::5])):
+        (tmp_path / f"{split}.csv").write_text("\n".join(["text,category", *own]))
     monkeypatch.setattr(sys, "argv", ["chooser.py", str(tmp_path), "--model", bert, "--epochs", "30", "--test"])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "chooser.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split("test accuracy")[1].strip("% \n")) > 80

@@ -42,7 +42,7 @@ def test_set_reaches_one_source_and_wins_over_flags(make_recipe, tmp_path):
     [
         (["prepare", "missing.yaml"], "cannot read the recipe"),
         (["prepare", "a.jsonl"], "needs a tokenizer"),
-        (["show", "a.jsonl", "--tokenizer", "bytes", "--seq-len", "8"], "--batch-size"),
+        (["plan", "a.jsonl", "--tokenizer", "bytes", "--seq-len", "8"], "--batch-size"),
         (["prepare", "recipe.yaml", "a.jsonl"], "comes alone"),
         (["prepare", "recipe.yaml", "--set", "seqlen=3"], '"seq_len"'),
         (["prepare", "recipe.yaml", "--set", "sources.wbe.limit=3"], '"web"'),

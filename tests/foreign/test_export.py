@@ -57,10 +57,12 @@ def test_the_type_is_one_that_the_format_has_and_the_ids_fit(tmp_path, run, to, 
     assert listed(stores({"files": "out", "dtype": dtype})["train"]) == [[1, largest]]
 
 
-def test_several_sources_get_folders_and_a_lost_mask_is_announced(tmp_path, run, text):
+def test_several_sources_get_folders_and_a_mask_is_lost_only_on_request(tmp_path, run, text):
     (tmp_path / "chat.jsonl").write_text(json.dumps(CHAT))
     text["sources"] |= {"../chat": {"files": "chat.jsonl"}, "fake": {"synthetic": 100}}
     outcome = run("export", text, "--to", "megatron", "-o", "out")
+    assert outcome.status == 2 and "pass --without-mask" in outcome.err and not (tmp_path / "out").exists()
+    outcome = run("export", text, "--to", "megatron", "-o", "out", "--without-mask")
     assert 'Source "../chat": megatron cannot keep its loss mask' in outcome.err and "synthetic" in outcome.err
     assert [len(list(folder.iterdir())) for folder in (tmp_path / "out").iterdir()] == [2, 2]
 

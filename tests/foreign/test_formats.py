@@ -86,7 +86,8 @@ def test_names_in_a_folder_mark_splits_and_other_files_are_passed_over(tmp_path)
 
 
 def test_a_map_of_splits_needs_no_files_key(tmp_path):
-    assert list(stores({name: tf.llmc(tmp_path / name, [[3, 4]]) for name in ("train", "test")})) == ["train", "test"]
+    files = {name: tf.llmc(tmp_path / name, [[3, len(name)]]) for name in ("train", "test")}
+    assert list(stores(files)) == ["train", "test"]
 
 
 @pytest.mark.parametrize("write", [tf.megatron, tf.llmc, tf.datatrove, tf.npy])

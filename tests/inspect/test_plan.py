@@ -188,17 +188,18 @@ def test_validation_documents_that_any_source_trains_on_are_found(tmp_path, monk
         "idle": texts("idle") | {"share": 0},
         "held": {"files": {"validation": str(path)}},
     }
-    plan = make_plan(recipe_of(sources))
+    plan = make_plan(recipe_of({name: source | {"held_out_copies": "keep"} for name, source in sources.items()}))
     [found] = plan.overlaps
     assert (found.source, found.split, found.documents, found.trained_on) == ("held", "validation", 6, 3)
     assert (found.by_source, found.line) == ({"a": 3, "b": 2}, 2)
     assert "3 of 6 validation documents" in plan.warnings[-1]
 
 
-def test_a_holdout_overlaps_only_with_another_source():
+def test_a_holdout_overlaps_only_with_another_source_that_keeps_its_copies():
     source = {"records": records(0, 60), "holdout": 0.3}
     assert not make_plan(recipe_of({"a": source})).overlaps
-    [found] = make_plan(recipe_of({"a": source, "b": {"records": records(0, 60)}})).overlaps
+    assert not make_plan(recipe_of({"a": source, "b": {"records": records(0, 60)}})).overlaps
+    [found] = make_plan(recipe_of({"a": source, "b": {"records": records(0, 60), "held_out_copies": "keep"}})).overlaps
     assert found.by_source == {"b": found.documents}
 
 

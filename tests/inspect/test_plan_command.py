@@ -33,7 +33,7 @@ def test_json_has_the_steps_and_targets_of_the_loader(write_recipe, capsys):
 def test_text_names_what_is_cut_and_what_overlaps(write_recipe, capsys):
     assert main(["plan", write_recipe(skip_steps=[1])]) == 0
     text = " ".join(capsys.readouterr().out.split())
-    for words in ("notes, by crop", "web, by skip_steps", "documents split", "validation documents", "1 epoch of"):
+    for words in ("notes, by crop", "web, by skip_steps", "documents split", "held out too", "1 epoch of"):
         assert words in text
 
 

@@ -127,7 +127,7 @@ def test_ranks_of_torch_come_before_the_environment(corpora, sources, monkeypatc
         ({"tensors": "jax"}, "tensors should be"),
         ({"device": "cpu"}, "needs torch tensors"),
         ({"rank": 2, "world_size": 2}, "rank should be"),
-        ({"seq_length": 2}, 'Did you mean "seq_len"'),
+        ({"seqlen": 2}, 'Did you mean "seq_len"'),
         ({"prepare": False}, "tokenloom prepare"),
     ],
 )

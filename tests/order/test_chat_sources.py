@@ -15,7 +15,12 @@ def test_chat_beside_text_equals_the_reference(layout):
     rng = random.Random(0)
     pairs = [("q" * rng.randint(1, 14), "A" * rng.randint(1, 9)) for _ in range(40)]
     chat = {"records": [{"prompt": prompt, "completion": answer} for prompt, answer in pairs], "template": "none"}
-    sources = {"chat": chat | {"share": 0.3, "layout": layout}, "web": {"records": [{"text": "some text"}] * 9}}
+    sources = {
+        "chat": chat | {"share": 0.3, "layout": layout},
+        "web": {"records": [{"text": "some text"}] * 9},
+    }
+    if layout not in ("concat", "random"):
+        sources["chat"]["overflow"] = "drop"
     recipe = {"tokenizer": "bytes", "seq_len": 16, "batch_size": 3, "steps": 30, "sources": sources}
     stores = {name: splits["train"] for name, splits in tl.prepare(recipe).items()}
     data = {

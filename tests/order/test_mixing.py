@@ -126,6 +126,7 @@ def test_cached_indexes_serve_only_the_recipe_that_made_them(corpora, monkeypatc
         "b": corpora.source([9, 4, 17] * 15, layout="pack", share=0.3),
         "c": corpora.stock[7] | {"share": 0.1},
     }
+    sources = {name: source | {"held_out_copies": "keep"} for name, source in sources.items()}
     keys = {"steps": 300, "cache_dir": str(tmp_path / "own")}
 
     def late_batches(**change):

@@ -25,7 +25,7 @@ def ids(text, **keys):
     [({}, [BOS, 97]), ({"bos": False}, [97]), ({"eos": "\n"}, [BOS, 97, 10]), ({"bos": 0, "eos": 1}, [0, 97, 1])],
 )
 def test_bos_and_eos_frame_every_split_alike(keys, expected):
-    stores = splits(records={"train": ["a"], "validation": ["a"]}, **keys)
+    stores = splits(records={"train": ["a"], "validation": ["a"]}, held_out_copies="keep", **keys)
     assert [store[0].tolist() for store in stores.values()] == [expected] * 2
 
 
@@ -40,7 +40,7 @@ def test_a_frame_that_the_tokenizer_lacks_is_refused(keys, message):
 
 def test_one_bos_never_two():
     assert ids("<|bos|>a", special_tokens="parse") == ids("a", special_tokens="parse") == [BOS, 97]
-    assert ids("<|bos|>a") == [BOS, *b"<|bos|>a"]
+    assert ids("<|bos|>a", special_tokens="text") == [BOS, *b"<|bos|>a"]
 
 
 @pytest.mark.parametrize("bos", [True, False])

@@ -17,11 +17,11 @@ def parsed_early(request, monkeypatch):
     """For each block, whether the engine was still being built. It is ready after so many blocks."""
     engine, seen, submit = Future(), [], workers.Workers.submit
 
-    def watched(self, block, take):
+    def watched(self, *block):
         seen.append(self.held_up)
         if len(seen) == request.param:
             engine.set_result(None)
-        return submit(self, block, take)
+        return submit(self, *block)
 
     monkeypatch.setattr(workers, "_WORTH_WARMING", 0)
     monkeypatch.setattr(ByteTokenizer, "warm_up", lambda self: engine)

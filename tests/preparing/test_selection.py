@@ -79,7 +79,9 @@ def test_selection_tokenizes_nothing_again(encoded):
 
 
 def test_max_validation_caps_validation_files_and_leaves_test_alone():
-    stores = splits(records=dict.fromkeys(("train", "validation", "test"), TEXTS), max_validation=7)
+    stores = splits(
+        records=dict.fromkeys(("train", "validation", "test"), TEXTS), max_validation=7, held_out_copies="keep"
+    )
     assert {name: len(store) for name, store in stores.items()} == {"train": 300, "validation": 7, "test": 300}
 
 

@@ -12,6 +12,8 @@ from tokenloom.cli import main
 FIXTURES = sorted((freeze.HERE / "fixtures").iterdir())
 STORES = [(fixture.name, path.name) for fixture in FIXTURES for path in sorted((fixture / "stores").iterdir())]
 RUNS = [(fixture.name, name) for fixture in FIXTURES for name in json.loads((fixture / "runs.json").read_bytes())]
+# What CHANGELOG.md says to add to a recipe that prepares the raw files of a run in progress.
+UPGRADE_STEPS = {("store1-state1-order1", "chat"): ["--set", "holdout_by=conversation"]}
 
 
 @pytest.fixture
@@ -24,7 +26,6 @@ def frozen(version, tmp_path, monkeypatch):
 @pytest.fixture
 def run(frozen, name):
     run = json.loads((frozen / "runs.json").read_bytes())[name]
-    run["recipe"]["order_version"] = run["states"][0]["order_version"]
     return run | {"batches": observed.load(frozen / "batches.json.gz")[name]}
 
 
@@ -52,7 +53,7 @@ def test_an_old_store_verifies_and_holds_its_documents_without_its_raw_files(fro
 
 @pytest.mark.parametrize(("version", "name"), RUNS)
 def test_an_old_recipe_gets_the_same_batches(run):
-    with observed.loader(run) as loader:
+    with observed.loader(run, order_version=run["states"][0]["order_version"]) as loader:
         assert loader.fingerprint == run["fingerprint"]
         assert_served(loader, run["batches"])
 
@@ -68,10 +69,11 @@ def test_an_old_state_resumes_with_the_same_batches(run):
 
 
 @pytest.mark.parametrize(("version", "name"), RUNS)
-def test_an_old_state_resumes_on_stores_prepared_again_from_the_raw_files(frozen, run):
+def test_an_old_state_resumes_on_stores_prepared_again_from_the_raw_files(frozen, run, version):
     shutil.rmtree(frozen / "stores")
     for source in run["recipe"]["sources"]:
-        assert main(["prepare", f"{source}.yaml", "--out", f"stores/{source}"]) == 0
+        steps = UPGRADE_STEPS.get((version, source), [])
+        assert main(["prepare", f"{source}.yaml", "--out", f"stores/{source}", *steps]) == 0
     with observed.loader(run) as loader:
         loader.load_state_dict(state := run["states"][-1])
         assert_served(loader, [batch for batch in run["batches"] if batch["step"] >= state["step"]])

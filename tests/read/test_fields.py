@@ -54,7 +54,9 @@ def test_what_is_not_text_is_a_bad_record(spec, message):
 def test_a_missing_field_names_those_that_are_there():
     with pytest.raises(BadRecord) as caught:
         Field("text", "text").text({"body": "some words", "url": "u"})
-    assert str(caught.value) == 'no "text" field (found: body, url). Set fields: {text: body}.'
+    assert str(caught.value) == 'no "text" field (found: body, url). Check the name under fields.'
+    with pytest.raises(BadRecord, match=r"Set fields: \{text: body\}"):
+        Field("bodyy", "text").text({"body": "some words", "url": "u"})
 
 
 def test_a_field_that_is_null_or_ambiguous_is_not_present():

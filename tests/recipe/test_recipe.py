@@ -35,7 +35,13 @@ def test_the_example_in_the_docs_is_a_recipe(tmp_path):
         ("sources: {}", "sources: .*at least 1 item"),
         ("sources:\n  s: {files: [a}", "2: not valid YAML"),
         ("sources:\n  s: {files: a}\n  s: {files: b}", '3: "s" is given twice'),
-        ("sources: {s: a.jsonl}", r"sources.s: a source is a map of keys. Write \{files: PATH\}"),
+        ("sources: {s: }", r"sources.s: a source is a path or a map of keys. Write \{files: PATH\}"),
+        ("sources: {s: {path: a.jsonl}}", 'unknown key "path". Use "files"'),
+        ("sources: {s: {files: a.jsonl, weight: 2}}", 'unknown key "weight". Use "share"'),
+        ("sources: {s: {files: a.jsonl, packing: true}}", 'Use "layout": pack, windows or concat'),
+        ("sources: {s: {files: a.jsonl, max_length: 8}}", 'Use "seq_len", at the top'),
+        ("sources: a.jsonl\npacking: true", 'Use "layout".*under sources'),
+        ("sources: a.jsonl\nmax_length: 512", 'unknown key "max_length". Use "seq_len"'),
         ("sources: {s: {file: a}}", 'sources.s: unknown key "file". Did you mean "files"'),
         ("sources: {s: {limit: 3}}", "needs exactly one of files.*found: none"),
         ("sources: {s: {files: a, store: b}}", "found: files, store"),
@@ -81,7 +87,7 @@ def test_a_mistake_in_a_source_says_where(tmp_path, tokenizer, keys, message):
 
 
 def test_what_is_no_recipe_is_told_so(tmp_path):
-    data = jsonl(tmp_path / "a.jsonl", ["a", "b"])
+    (data := tmp_path / "a.dump").write_bytes(bytes(17 << 20))
     for given, message in ((data, "data, not a recipe"), (tmp_path / "no.yaml", "Check the path"), (3, "got int")):
         with pytest.raises(tl.TokenloomError, match=message):
             tl.prepare(given)

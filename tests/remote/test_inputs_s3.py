@@ -45,6 +45,7 @@ NAMES = [
     "dev/c.jsonl",
     "sub/deep/d.jsonl",
     "sub/e_test.jsonl",
+    "sub/e_train.jsonl",
     "sub/.f.jsonl",
     "README.md",
 ]
@@ -60,12 +61,16 @@ def test_urls_find_what_the_same_paths_find_on_a_disk(service, request, tmp_path
     put(f"{root}/sub2.jsonl", ["sub2"])
     put(f"{tmp_path}/data/sub2.jsonl", ["sub2"])
     paths = ["", "/", "/sub", "/a.jsonl", "/b [1].jsonl.gz", "/*.jsonl", "/**/*.jsonl", "/*/*.jsonl", "/d*", "/?.jsonl"]
+
+    def found(files):
+        try:
+            return {split: texts(store) for split, store in splits(files=files).items()}
+        except tl.TokenloomError as error:
+            assert "it would be trained on" in str(error)
+            return texts(splits(files={"train": files})["train"])
+
     for path in [*paths, "/**", "/s*/"]:
-        here, there = (
-            {split: texts(store) for split, store in splits(files=base + path).items()}
-            for base in (f"{tmp_path}/data", root)
-        )
-        assert here == there, path
+        assert found(f"{tmp_path}/data{path}") == found(root + path), path
 
 
 def test_portions_and_row_groups_are_downloaded_once(s3, fetched):

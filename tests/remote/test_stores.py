@@ -1,6 +1,7 @@
 """Stores and caches on a real S3 server."""
 
 import collections
+import dataclasses
 import gc
 import json
 import os
@@ -123,7 +124,8 @@ def test_other_kinds_are_served_from_a_remote_store(s3, tmp_path, small_blocks, 
     raw = {"files": str(tmp_path / "a.jsonl"), "kind": kind}
     copy_to(s3, tmp_path, raw)
     assert batches(recipe({"store": s3})) == batches(recipe(raw))
-    assert tl.Loader(recipe({"store": s3}))[1].segments == tl.Loader(recipe(raw))[1].segments
+    expected = [dataclasses.replace(segment, file="a.jsonl") for segment in tl.Loader(recipe(raw))[1].segments]
+    assert tl.Loader(recipe({"store": s3}))[1].segments == expected
 
 
 def test_remote_local_and_synthetic_sources_share_a_batch(s3, tmp_path, small_blocks):

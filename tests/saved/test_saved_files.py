@@ -14,7 +14,6 @@ import pytest
 import zstandard
 
 import tokenloom as tl
-from tokenloom import read
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.errors.TokenloomWarning")
 
@@ -148,12 +147,12 @@ def test_a_glob_that_matches_nothing_is_named(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", SAMPLES)
 @pytest.mark.parametrize("indent", [None, 1])
-def test_records_wrapped_in_one_object_are_named(saved, kind, indent):
+def test_records_wrapped_in_one_object_are_read_and_columns_are_named(saved, expected, kind, indent):
     records = SAMPLES[kind]
+    for whole in ({"data": records}, {"version": "1.1", "tags": ["a"], "examples": records}):
+        assert saved(kind, "a.json", json.dumps(whole, indent=indent).encode()) == expected(kind)
     by_row = {name: {str(n): record[name] for n, record in enumerate(records)} for name in records[0]}
     for whole, cause in [
-        ({"data": records}, 'records inside "data"'),
-        ({"version": "1.1", "examples": records}, 'records inside "examples"'),
         (by_row, "a column in each field"),
         ({name: list(column.values()) for name, column in by_row.items()}, "a column in each field"),
     ]:
@@ -166,23 +165,9 @@ def test_one_bad_conversation_is_not_taken_for_wrapped_records(saved):
         saved("chat", "a.json", json.dumps({"messages": [{"role": "narrator", "content": "Hi"}]}).encode())
 
 
-@pytest.mark.parametrize("kind", SAMPLES)
-@pytest.mark.parametrize("row", ["Total,,8", "TOTAL:,8,8\r\n,,", '"Grand Total",,"1,234.5"\n\n'])
-def test_a_row_of_totals_is_named_and_can_be_skipped(saved, expected, kind, row):
-    row = row.replace(",,", ",", 1).replace("8,8", "8") if kind == "text" else row
-    data = written(SAMPLES[kind], "csv") + row.encode()
-    with pytest.raises(tl.TokenloomError, match=r"a\.csv:10: .*totals"):
-        saved(kind, "a.csv", data)
-    assert saved(kind, "a.csv", data, on_error="skip") == expected(kind)
-
-
-def test_only_the_last_row_is_taken_for_totals_wherever_blocks_end(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(data := b"text;label\ntotal;1\nb;2\nsum;3\nSumme;6,0\n;\n")
-    file, options = read.InputFile(str(path), "a.csv", len(data)), read.ReadOptions()
-    for size in range(1, len(data) + 2):
-        parsed = [block.parse() for block in read.blocks(file, options, read.Portion(0, len(data)), size)]
-        assert [value["text"] for records in parsed for value in records.values] == ["total", "b", "sum"]
-        assert [line for records in parsed for line, _ in records.problems] == [5]
+def test_a_last_row_is_data_whatever_its_text(saved):
+    found = saved("text", "a.csv", b"text,label\nproduct,0\ntotal,0\nsum,1\n")
+    assert found == served("text", records=["product", "total", "sum"])
 
 
 def test_a_space_after_each_comma_is_not_text_though_quoted_values_hold_commas(saved):

@@ -1,8 +1,10 @@
 """A batch: a dict of what the model takes. All else about it is an attribute, computed when asked for."""
 
+import itertools
 from typing import TYPE_CHECKING, Any
 
 from tokenloom.arrays import Ints
+from tokenloom.batch import slicing
 from tokenloom.batch.segments import Segment, list_segments
 from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import EMPTY, Rows
@@ -58,8 +60,13 @@ class Batch(dict[str, Any]):
 
     @property
     def num_bytes(self) -> int:
-        """Bytes of text under those targets. Reads the rows of all ranks."""
+        """Bytes of text under those targets: of the whole step, also in a micro-batch. Reads the rows of all ranks."""
         return self._source("num_bytes").count_bytes(self._chunk, self.step)
+
+    @property
+    def row_bytes(self) -> Ints:
+        """Bytes of text under the targets of each of these rows."""
+        return self._source("row_bytes").row_bytes(self._rows)
 
     @property
     def lengths(self) -> Ints:
@@ -80,12 +87,28 @@ class Batch(dict[str, Any]):
         return list_segments(self._source("segments").members.all, self._rows)
 
     def split(self, parts: int) -> "list[Batch]":
-        """Micro-batches of consecutive rows. Each keeps `num_items_in_batch`, so their losses add up to the batch's."""
+        """Micro-batches of consecutive rows, with any changes made to the batch.
+
+        Each keeps `num_items_in_batch`, so their losses add up to the batch's.
+        """
         maker, rows = self._source("split"), self._stop - self._start
         if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
-        edges = [self._start - (-rows * part // int(parts)) for part in range(parts + 1)]
-        return [maker.deliver(maker.part(self._chunk, self.step, *edges[at : at + 2])) for at in range(parts)]
+        edges = [-(-rows * part // int(parts)) for part in range(parts + 1)]
+        cuts = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        micros = [self.__copy__() for _ in cuts]
+        for micro, cut in zip(micros, cuts, strict=True):
+            micro._start, micro._stop = self._start + cut.start, self._start + cut.stop
+        if maker.is_flat:
+            for micro in micros:
+                micro.clear()
+                micro.update(maker.deliver(maker.part(self._chunk, self.step, micro._start, micro._stop)))
+            slicing.flat_parts(self, [*micros], cuts, [not micro.lengths.any() for micro in micros])
+        else:
+            slicing.require_rows(self, rows)
+            for micro, cut in zip(micros, cuts, strict=True):
+                micro.update({key: slicing.rows_of(value, rows, cut) for key, value in self.items()})
+        return micros
 
     def __copy__(self) -> "Batch":
         other = Batch(self)

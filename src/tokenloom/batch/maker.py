@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tokenloom.arrays import Array
+from tokenloom.arrays import Ints
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.choices import ChoiceFormatter
-from tokenloom.batch.fill import IGNORE, NOTHING, TARGETS
 from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.formats import Formatter, PairFormatter
 from tokenloom.batch.members import Members
 from tokenloom.batch.remote import RemoteReader
 from tokenloom.batch.scout import Scout
 from tokenloom.batch.tensors import Tensors
-from tokenloom.batch.tokens import FLAT, Located, TokenReader
+from tokenloom.batch.text_bytes import TextBytes
+from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.errors import TokenloomError
 from tokenloom.order.run import Steps
 from tokenloom.order.stream import Rows
@@ -44,6 +44,7 @@ class Maker:
 
     def __init__(self, members: Members, rank: int, world_size: int, format: str, tensors: Tensors) -> None:
         self.members, self._rank, self._world_size, self._tensors = members, rank, world_size, tensors
+        self._format = format
         self._reader, self._scout = TokenReader(members.all), None
         if members.kind != "choices" and any(member.remote for member in members.all):
             self._reader = RemoteReader(members.all)
@@ -133,18 +134,23 @@ class Maker:
             return Chunk(steps, rows, per_step, self._reader.locate(rows), steps.widths.tolist(), targets.tolist())
 
     @functools.cached_property
-    def _token_bytes(self) -> Array:
+    def text_bytes(self) -> TextBytes:
+        if self.choices:
+            raise TokenloomError("num_bytes and row_bytes count the text under targets, and choices have none.")
         if self.members.vocabulary is None or not self.members.vocabulary.has_tokenizer:
             raise TokenloomError("num_bytes needs a tokenizer, and this recipe has none. Set tokenizer.")
-        return self.members.vocabulary.token_bytes()
+        return TextBytes(self.members.all, self._reader, self.members.vocabulary.token_bytes())
 
     def count_bytes(self, chunk: Chunk, step: int) -> int:
-        if self.choices:
-            raise TokenloomError("num_bytes counts the text under targets, and choices have none.")
         size = chunk.steps.batch_size
         start = (step - chunk.steps.first) * size
-        located, total = self._reader.locate(chunk.steps.rows[start : start + size]), 0
-        for first in range(0, size, chunk.per_step):  # in the memory that this rank's own rows need
-            targets = self._reader.fill(located, first, min(size, first + chunk.per_step), FLAT, NOTHING)[TARGETS, 0]
-            total += int(self._token_bytes[targets[targets != IGNORE]].sum(dtype=np.int64))
-        return total
+        with self._lock:
+            return int(self.text_bytes.of_rows(chunk.steps.rows[start : start + size]).sum())
+
+    def row_bytes(self, rows: Rows) -> Ints:
+        with self._lock:
+            return self.text_bytes.of_rows(rows)
+
+    @property
+    def is_flat(self) -> bool:
+        return self._format == "flat"

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Array
+from tokenloom.batch.overflow import ask_about_overflow
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
 from tokenloom.order.layout import Build, Layout, Setting, TooLong
@@ -14,11 +15,12 @@ from tokenloom.order.layouts import Options, make_layout
 from tokenloom.order.run import Run
 from tokenloom.order.stream import Stream
 from tokenloom.order.totals import Cached
-from tokenloom.preparing.sources import Sources
+from tokenloom.preparing.sources import Opened, Sources
 from tokenloom.preparing.tokenizers import shared_vocabulary
 from tokenloom.recipe import Recipe
 from tokenloom.splits import train_first
 from tokenloom.store.lookup import Lookup
+from tokenloom.store.manifest import BY_FIELD
 from tokenloom.store.remote import Url
 from tokenloom.store.store import Folder, Store
 from tokenloom.store.synthetic import TOKEN, Synthetic
@@ -55,7 +57,8 @@ class Member:
 
 
 class Members:
-    def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool) -> None:
+    def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool, like: "Members | None" = None) -> None:
+        """`like` lends its open stores to a recipe that differs from its own only in keys that act on rows."""
         # Before any work, where the kinds are known already.
         _require(recipe, "batch_size")
         if all(source.synthetic or source.kind not in (None, "choices") for source in recipe.sources.values()):
@@ -63,7 +66,10 @@ class Members:
         self.recipe, self.split, self.training = recipe, split, split == "train"
         self._sources, self._augment = Sources(recipe), augment
         self.cache = self._sources.cache
-        opened = {name: self._sources.open(name, build) for name in self._sources.stored()}
+        if like is not None:
+            self._sources.definition = like._sources.definition
+        opened = self._sources.open_all(build) if like is None else self._sources.narrow(like.opened, quiet=True)
+        self.opened: dict[str, Opened] = opened
         self.folders = {name: found.folder for name, found in opened.items()}
         self._tables = {name: found.tables for name, found in opened.items()}
         self.vocabulary = shared_vocabulary(self._sources.definition, self.folders)
@@ -72,6 +78,8 @@ class Members:
         self.splits = train_first(split for splits in offered.values() for split in splits)
         if split not in self.splits:
             hint = "Set holdout on a source, or give it validation files." * (split == "validation")
+            if any(BY_FIELD in folder.manifest.counts for folder in self.folders.values()) and self.training:
+                hint = "The split field of each record holds it out. To ignore that, set fields: {split: null}."
             raise TokenloomError(f'No source has a "{split}" split. {hint or nearest(split, self.splits)}')
         for name, splits in offered.items():
             if self.training and split not in splits and recipe.sources[name].share is not None:
@@ -95,7 +103,7 @@ class Members:
         def cached(what: object, build: Build) -> dict[str, Array]:
             if lookup.tokens < _WORTH_KEEPING or store is None:
                 return build(lambda size: np.empty(size, np.int64))
-            return self.cache.index(fingerprint, [recipe.order_version, what], build)
+            return self.cache.index(self._owner(name, fingerprint), [fingerprint, what], build)
 
         setting = Setting(
             name=name,
@@ -115,8 +123,17 @@ class Members:
                 f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {recipe.seq_len}). "
                 "Raise seq_len, or set overflow to split, truncate or drop."
             ) from None
+        if folder and source.overflow is None and layout.losses.get("documents_dropped"):
+            # A small held-out split is judged with the rest, so that one long document in it asks nothing.
+            judged = ["train"] if self.training else list(folder.manifest.splits)
+            ask_about_overflow(name, folder, judged, setting)
         self._report(name, layout, lookup.count)
         return Member(name, store, lookup, fingerprint, options, layout, self._tables.get(name))
+
+    def _owner(self, name: str, fingerprint: str) -> str:
+        """The fingerprint by which the cache ties an index to its store, which is that of the split as it is stored."""
+        folder = self.folders.get(name)
+        return fingerprint if folder is None else folder.whole.manifest.splits[self.split].fingerprint
 
     def _report(self, name: str, layout: Layout, documents: int) -> None:
         losses, found = layout.losses, []
@@ -139,9 +156,9 @@ class Members:
         recipe = self.recipe
 
         def cached(what: object, build: Build) -> dict[str, Array]:
-            order = [recipe.order_version, recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
+            order = [recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
             facts = [[member.name, member.facts] for member in members]
-            return self.cache.index(members[0].fingerprint, [order, facts, what], build)
+            return self.cache.index(self._owner(members[0].name, members[0].fingerprint), [order, facts, what], build)
 
         return cached
 

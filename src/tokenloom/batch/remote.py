@@ -56,9 +56,8 @@ class RemoteReader(TokenReader):
         size = self._per_block[self._bases[source]]
         return shard, offset, np.minimum(room, size - offset % size)
 
-    def locate(self, rows: Rows) -> InUnits:
-        located = super().locate(rows)
-        pieces, columns = located.pieces, [fill.SHARD, fill.NEXT_SHARD]
+    def _located(self, pieces: Ints, edges: Ints) -> InUnits:
+        columns = [fill.SHARD, fill.NEXT_SHARD]
         shards, offsets = pieces[:, columns], pieces[:, [fill.OFFSET, fill.NEXT_OFFSET]]
         named = shards << _BITS | offsets // self._per_block[shards]
         units, firsts, places = np.unique(named, return_index=True, return_inverse=True)
@@ -66,7 +65,7 @@ class RemoteReader(TokenReader):
         remote = units[np.argsort(firsts)]
         remote = remote[self._per_block[remote >> _BITS] <= npy.BLOCK]
         maps = Maps(np.zeros(2 * len(units), np.int64))
-        return InUnits(pieces, located.edges, units, self._shards[units >> _BITS], maps, remote)
+        return InUnits(pieces, edges, units, self._shards[units >> _BITS], maps, remote)
 
     def request(self, units: Ints, urgent: bool = False) -> None:
         """Fetches these in the background, neighbours together. Whoever needs one later meets any error itself."""

@@ -57,7 +57,16 @@ class TokenReader:
         else:
             row, table = np.concatenate(owners), np.concatenate(tables)
             table = table.take(np.argsort(row, kind="stable"), axis=0)
-        return Located(table, bounds(np.bincount(row, minlength=len(rows))))
+        return self._located(table, bounds(np.bincount(row, minlength=len(rows))))
+
+    def _located(self, pieces: Ints, edges: Ints) -> Located:
+        return Located(pieces, edges)
+
+    def read(self, source: int, starts: Ints, counts: Ints) -> Ints:
+        """The tokens of these spans of a source, end to end. No count is 0."""
+        _, table = self._pieces(source, Spans(np.arange(len(starts)), starts, counts))
+        table[:, fill.FIRST] = -1
+        return self.fill(self._located(table, np.array([0, len(table)])), 0, 1, FLAT, fill.NOTHING)[fill.INPUTS, 0]
 
     def _pieces(self, source: int, spans: Spans) -> tuple[Ints, Ints]:
         """Cuts spans where their tokens stop lying together. Returns each piece's row, and the table."""

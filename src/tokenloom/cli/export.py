@@ -21,6 +21,7 @@ def export(
     out: Annotated[str, typer.Option("--out", "-o", metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[str | None, typer.Option(metavar="TYPE", help="Default: uint16, or else 32 bits.")] = None,
     file_tokens: Annotated[int | None, typer.Option(metavar="N", help="The most tokens in one llmc file.")] = None,
+    without_mask: Annotated[bool, typer.Option("--without-mask", help="Export chat, and lose its loss mask.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write the tokens for Megatron, llm.c or nanoGPT."""
@@ -30,14 +31,14 @@ def export(
 
     if "://" in out:
         raise TokenloomError(f"{out}: export writes to a local folder. Name one, and upload it afterwards.")
-    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens), Sources(recipe)
+    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens, without_mask), Sources(recipe)
     if not sources.stored():
         raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
     for name, source in recipe.ordered():
         refuse_kind(name, source.kind)
         if source.synthetic is not None:
             tell(f'warning: Source "{name}" is synthetic, and is left out.')
-    folders = {name: sources.open(name).folder for name in sources.stored()}
+    folders = {name: opened.folder for name, opened in sources.open_all().items()}
     shared_vocabulary(sources.definition, folders)
     results = job.run(folders)
     if as_json:

@@ -17,7 +17,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.urls import is_url
 
 if TYPE_CHECKING:
-    from tokenloom.preparing.sources import Sources
+    from tokenloom.preparing.sources import Opened, Sources
     from tokenloom.recipe import Recipe
     from tokenloom.store.remote import Place
     from tokenloom.store.store import Folder
@@ -89,7 +89,15 @@ def _part(sources: "Sources", text: str, as_json: bool) -> int:
 
 
 def _whole(sources: "Sources", out: str | None, left_out: bool, as_json: bool) -> int:
+    from tokenloom.store.copy import copy_store
+
     recipe, targets = sources.recipe, _targets(sources, out)
+    opened, seconds = {}, {}
+    for name in sources.stored():
+        began = time.perf_counter()
+        opened[name] = sources.open(name, quiet=left_out)
+        seconds[name] = time.perf_counter() - began
+    opened = sources.narrow(opened)
     results: dict[str, dict[str, Any]] = {}
     for name, source in recipe.ordered():
         if source.synthetic is not None:
@@ -97,7 +105,9 @@ def _whole(sources: "Sources", out: str | None, left_out: bool, as_json: bool) -
             if not as_json:
                 say(f"{name}: synthetic, {count(source.synthetic, 'token')}")
             continue
-        folder, results[name] = _prepare(sources, name, targets.get(name), quiet=left_out)
+        folder, results[name] = opened[name].folder, _describe(opened[name], seconds[name])
+        if name in targets:
+            results[name] |= {"out": targets[name], "out_written": copy_store(folder, targets[name])}
         if not as_json:
             _print(name, results[name])
             for file, line, why in _listed(folder) if left_out else ():
@@ -134,17 +144,15 @@ def _targets(sources: "Sources", written: str | None) -> "dict[str, Place]":
     return targets
 
 
-def _prepare(sources: "Sources", name: str, target: "Place | None", quiet: bool) -> tuple["Folder", dict[str, Any]]:
-    began = time.perf_counter()
-    opened = sources.open(name, quiet=quiet)
-    seconds, folder, manifest = time.perf_counter() - began, opened.folder, opened.folder.manifest
+def _describe(opened: "Opened", seconds: float) -> dict[str, Any]:
+    folder, manifest = opened.folder, opened.folder.manifest
     splits = {
-        split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token or None}
+        split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}
         for split, store in folder.stores().items()
     }
     # Where shards were reused, the time belongs to an unknown part of the text.
     whole = opened.built == len(manifest.shards) and seconds > 0
-    result = {
+    return {
         "status": "hit" if opened.hit else "built",
         "store": folder.path,
         "kind": manifest.kind,
@@ -160,11 +168,6 @@ def _prepare(sources: "Sources", name: str, target: "Place | None", quiet: bool)
         "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts | (opened.tables.counts if opened.tables else {}),
         "notes": manifest.notes,
     }
-    if target is not None:
-        from tokenloom.store.copy import copy_store
-
-        result |= {"out": target, "out_written": copy_store(folder, target)}
-    return folder, result
 
 
 def _print(name: str, result: dict[str, Any]) -> None:

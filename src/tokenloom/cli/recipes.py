@@ -1,7 +1,6 @@
 """Makes a recipe of a command's paths and flags."""
 
 import copy
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,20 @@ import yaml
 
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe import Recipe, Source, load_recipe
-from tokenloom.recipe.keys import BATCH_KEYS
+from tokenloom.recipe.keys import BATCH_KEYS, written_out
 from tokenloom.recipe.load import read_keys
+from tokenloom.recipe.paths import is_recipe, sources_at
 from tokenloom.urls import is_url
-
-DATA_SOURCE = "data"
-_LARGEST_JSON_RECIPE = 1 << 20
 
 
 def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], settings: list[str]) -> Recipe:
     """Flags replace the recipe's keys, and `settings` replace both. A source's key goes to every source."""
-    recipes = [path for path in paths if _is_recipe(Path(path))]
+    recipes = [path for path in paths if is_recipe(path, otherwise=False)]
     if recipes and len(paths) > 1:
         raise TokenloomError(f"{recipes[0]} is a recipe, and comes alone. Give one recipe, or only data files.")
     keys = read_keys(Path(recipes[0]).expanduser()) if recipes else {"sources": _sources(paths)}
+    if "sources" in keys:
+        keys["sources"] = written_out(keys["sources"])
 
     edits = [([key], value) for key, value in flags.items()]
     edits += [(["fields", role], spec) for role, spec in (_pair("--field", "text=body", item) for item in fields)]
@@ -44,50 +43,20 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
     return load_recipe(recipes[0] if recipes else keys, **{key: keys[key] for key in edited if key in keys})
 
 
-def _is_recipe(path: Path) -> bool:
-    """YAML is a recipe. So is JSON that is one object whose `sources` is a map of maps."""
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return True
-    try:
-        if path.suffix.lower() != ".json" or not path.is_file() or path.stat().st_size > _LARGEST_JSON_RECIPE:
-            return False
-        sources = json.loads(path.read_bytes())["sources"]
-    except (OSError, ValueError, TypeError, KeyError, RecursionError):
-        return False
-    return isinstance(sources, dict) and all(isinstance(source, dict) for source in sources.values())
-
-
-def _is_store(path: Path) -> bool:
-    """Also where its manifest or its shards are lost."""
-    parts = [(path / "manifest.json").is_file(), (path / "shards").is_dir(), (path / "tokenizers").is_dir()]
-    return sum(parts) >= 2 and not (path / "stores").is_dir()
-
-
 def _sources(paths: list[str]) -> dict[str, Any]:
-    """Data files together are one source, and each store is one more."""
-    sources: dict[str, Any] = {}
-    files = []
+    stores: dict[str, Any] = {}
+    others = []
     for text in paths:
+        urls = []
         if is_url(text):
             from tokenloom.cli.remote_stores import stores_at
 
-            for url in (urls := stores_at(text)):
-                sources[str(url) if url.name in sources else url.name] = {"store": url.text}
-            files += [] if urls else [text]
-            continue
-        path = Path(text)
-        inner = sorted(found for found in path.glob("[!.]*") if found.is_dir()) if os.path.isdir(path) else []
-        stores = [path] if inner and _is_store(path) else list(filter(_is_store, inner))
-        if not stores:
-            files.append(text)
-        for store in stores:
-            name = store.resolve().name
-            sources[str(store) if name in sources else name] = {"store": str(store)}
-    if files and sources:
-        raise TokenloomError(f"{files[0]} is not a store, and other paths are. To mix the two, write a recipe.")
-    if files and all(text.endswith((".bin", ".idx", ".ds", ".npy")) or os.path.isfile(f"{text}.idx") for text in files):
-        return {DATA_SOURCE: {"tokens": {"files": files}}}
-    return sources or {DATA_SOURCE: {"files": files}}
+            urls = stores_at(text)
+        for url in urls:
+            stores[str(url) if url.name in stores else url.name] = {"store": url.text}
+        if not urls:
+            others.append(text)
+    return sources_at(others, stores)
 
 
 def _pair(flag: str, example: str, item: str) -> tuple[str, str]:

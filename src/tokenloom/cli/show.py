@@ -3,10 +3,11 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tokenloom.cli.failures import tell
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say_json
 from tokenloom.cli.passages import Style
@@ -17,6 +18,9 @@ from tokenloom.errors import TokenloomError
 if TYPE_CHECKING:
     from tokenloom.inspect.show import ShownRow, ShownStep
     from tokenloom.recipe import Recipe
+
+# For a look at data whose sizes have not been chosen yet. Conversations get a width that fits them.
+_ROWS, _WIDTH = 4, 512
 
 
 @takes_recipe
@@ -32,6 +36,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print what the model sees at one step."""
+    from tokenloom.batch.overflow import TooMuchOverflow
     from tokenloom.inspect.show import show_step
     from tokenloom.loader import Loader
 
@@ -39,7 +44,19 @@ def show(
         show_templates(recipe, as_json)
         return
     wanted = None if rows is None else itertools.chain(*map(_range, rows.split(",")))
-    with Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy") as loader:
+    sizes: dict[str, Any] = {"batch_size": recipe.batch_size or _ROWS * world_size, "seq_len": recipe.seq_len or _WIDTH}
+    while True:
+        try:
+            loader = Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy", **sizes)
+            break
+        except TooMuchOverflow as error:
+            if recipe.seq_len:
+                raise
+            sizes["seq_len"] = error.seq_len
+    needed = ["batch_size"] if loader._maker.choices else list(sizes)
+    if guessed := [f"{key} {sizes[key]}" for key in needed if getattr(recipe, key) is None]:
+        tell(f"Showing rows with {' and '.join(guessed)}. A run with other sizes has other steps.")
+    with loader:
         shown = show_step(loader, step, wanted)
     if as_json:
         say_json(shown)

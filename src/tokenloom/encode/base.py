@@ -9,11 +9,14 @@ import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import TokenloomError
+from tokenloom.read import Where
+from tokenloom.read.names import squashed
+from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Tokenizer
 
 # Raise this when any encoder's output changes: every shard is then made anew.
-VERSION = 1
+VERSION = 2
 SURROGATE = "the text has a lone surrogate, which is half of a character and cannot be tokenized. Mend or remove it."
 
 
@@ -36,6 +39,17 @@ class Encoder(Protocol):
     """JSON for all that it learned from the first records. Part of each shard's name."""
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]: ...
+
+    def review(self, records: list[Any], opening: bool) -> list[str]:
+        """The fields of these records that no sample uses. Raises BadFile where one of them should be.
+
+        `opening` says that they start a file. Later records are held to what the source's first ones showed.
+        """
+
+
+def fields_in_use(source: Source) -> frozenset[str]:
+    """The squashed names of the fields that `where` tests."""
+    return frozenset(map(squashed, Where(source.where or {}).roots))
 
 
 def id_type(vocab_size: int) -> np.dtype[Any]:

@@ -17,20 +17,30 @@ from tokenloom.recipe import Source
 from tokenloom.recipe.keys import BATCH_KEYS, CHOICE_BATCH_KEYS, ORIGINS
 from tokenloom.tokenizer import Definition
 
+SPLIT = "split"
 SELECTION_KEYS = ("limit", "dedupe", "holdout", "sample", "max_validation")
 _CONVERSATION_KEYS = ("template", "template_args", "date", "system", "loss", "images", "reasoning")
 # For each kind: the roles that `fields` may name, and the source keys that not every kind takes.
 _KINDS = {
     "text": (text.ROLES, ()),
-    "chat": (tuple(role for role in shapes.ROLES if role != "rejected"), (*_CONVERSATION_KEYS, "per_turn")),
-    "pairs": (tuple(role for role in shapes.ROLES if role not in ("completion", "label")), _CONVERSATION_KEYS),
+    "chat": (
+        tuple(role for role in shapes.ROLES if role != "rejected"),
+        (*_CONVERSATION_KEYS, "per_turn", "holdout_by"),
+    ),
+    "pairs": (
+        tuple(role for role in shapes.ROLES if role not in ("completion", "label", "reasoning")),
+        _CONVERSATION_KEYS,
+    ),
     "choices": (roles.ROLES, ("question", "choices", "answer_as", "state_dtype", "state_encoder", *CHOICE_BATCH_KEYS)),
 }
 
 
 def settings(source: Source, definition: Definition, base: Path) -> dict[str, Any]:
     """JSON for all but the input that decides what a shard holds. Reads no record and loads no tokenizer."""
-    given = {key: value for key, value in source.given().items() if key not in {*BATCH_KEYS, *ORIGINS, *SELECTION_KEYS}}
+    idle = {*BATCH_KEYS, *ORIGINS, *SELECTION_KEYS, "unknown_tokens"}
+    given = {key: value for key, value in source.given().items() if key not in idle}
+    if source.wrote("per_turn"):
+        given["per_turn"] = source.per_turn
     if source.template is not None:
         given["template"] = digest(choose(source.template, definition, base).sources)
     if source.state_encoder is not None:
@@ -42,6 +52,9 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
 
 def make_encoder(source: Source, definition: Definition, base: Path, first: list[Any]) -> Encoder:
     """`first` are some of the source's first records, from which the kind and the fields may be detected."""
+    if SPLIT in (source.fields or {}):  # every kind has it, and no encoder reads it
+        fields = {role: spec for role, spec in (source.fields or {}).items() if role != SPLIT}
+        source = source.model_copy(update={"fields": fields or None})
     kind = source.kind or _detect(source, first)
     if misfit := _misfit(source, kind):
         raise TokenloomError(misfit)
@@ -68,7 +81,7 @@ def _misfit(source: Source, kind: str) -> str | None:
     known, keys = _KINDS[kind]
     for role in source.fields or {}:
         if role not in known:
-            return f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, known)}'
+            return f'fields: "{role}" means nothing to kind: {kind}. {nearest(role, [*known, SPLIT])}'
     for key in source.given():
         if key not in keys and (takers := [name for name, (_, own) in _KINDS.items() if key in own]):
             return f'"{key}" means nothing to kind: {kind}. Remove it, or set kind: {takers[0]}.'
@@ -87,12 +100,13 @@ def _detect(source: Source, first: list[Any]) -> str:
             found = finder.find(record)
         except BadRecord:
             continue
-        listed = roles.find_roles(record, {}, False)
+        listed = roles.find_roles(roles.lifted(record), {}, False)
         if "choices" in possible and listed.has_choices and listed.fields.keys() & {"question", "state"}:
             seen.add("choices")
         elif found.is_chat:
             seen.add("pairs" if found.is_pair and "pairs" in possible else "chat")
-        if text.guess_field(record) and "text" in possible:
+        # A table's only column is text, unless it spells a conversation.
+        if text.guess_field(record) and "text" in possible and not (found.is_chat and len(record) == 1):
             seen.add("text")
     if len(seen) > 1:
         raise TokenloomError(f"its records can be read as {' or as '.join(sorted(seen))}. Set kind to one of these.")

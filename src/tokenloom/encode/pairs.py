@@ -5,9 +5,10 @@ The shard array `divide` has the length of the chosen one. The messages that the
 
 from collections import Counter
 
-from tokenloom.encode.chat.encoder import ChatEncoder, Draft, Dropped, content_hash
+from tokenloom.encode import advice
+from tokenloom.encode.chat.encoder import BLANK, ChatEncoder, Draft, Dropped, content_hash, is_empty
 from tokenloom.encode.chat.shapes import Found
-from tokenloom.errors import BadRecord, printable
+from tokenloom.errors import BadRecord
 
 
 class PairsEncoder(ChatEncoder):
@@ -17,13 +18,17 @@ class PairsEncoder(ChatEncoder):
     def _drafts(self, found: Found, counts: Counter[str]) -> list[Draft]:
         if not found.is_pair:
             raise BadRecord(
-                f"no chosen and rejected answers found (fields: {printable(', '.join(list(found.loose)[:20]))}). "
+                f"no chosen and rejected answers found (fields: {advice.listed(found.record)}). "
                 "Set fields: {chosen: NAME, rejected: NAME}."
             )
+        if not self._shapes.has_weight(found):
+            raise Dropped("its weight is 0")
         chosen = self._shapes.conversation(found, "chosen", counts)
         rejected = self._shapes.conversation(found, "rejected", Counter())
         if chosen.messages == rejected.messages:
             raise Dropped("chosen and rejected are the same")
+        if chosen.messages and chosen.trained[-1] and is_empty(chosen.messages[-1]):
+            raise Dropped(BLANK)
         pairs = enumerate(zip(chosen.messages, rejected.messages, strict=False))
         shorter = min(len(chosen.messages), len(rejected.messages))
         prompt = next((number for number, (one, other) in pairs if one != other), shorter)
@@ -34,6 +39,12 @@ class PairsEncoder(ChatEncoder):
                 raise Dropped("one side has no assistant's turn after the prompt that both share")
             first = turns[-1] if self._source.loss == "last" else prompt
             samples.append(self._renderer.sample(side.upto(len(side.messages), first), side.trained))
+        if any(sample.lost_reasoning is not None for sample in samples):
+            raise BadRecord(
+                "the template leaves out the reasoning of an earlier turn of an answer. Set loss: last to compare only "
+                "the last turns, or reasoning: drop."
+            )
         # Pairs with one prompt go to the same split.
         group = content_hash(chosen.messages[:prompt], chosen.tools)
-        return [Draft(tuple(samples), group, content_hash(chosen.messages, rejected.messages, chosen.arguments))]
+        content = content_hash(chosen.messages, rejected.messages, chosen.arguments)
+        return [Draft(tuple(samples), group, content, self._count_controls(samples, chosen))]

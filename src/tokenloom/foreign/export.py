@@ -39,6 +39,7 @@ class Export:
     out: Path
     dtype: str | None = None
     file_tokens: int | None = None
+    without_mask: bool = False
 
     def __post_init__(self) -> None:
         if self.format not in _TYPES:
@@ -65,6 +66,11 @@ class Export:
         """One source's files go in the folder itself, and those of several each in a folder of its name."""
         for name, folder in folders.items():
             refuse_kind(name, folder.manifest.kind)
+            if _has_mask(folder) and not self.without_mask:
+                raise TokenloomError(
+                    f'Source "{name}" has a loss mask, which {self.format} cannot keep. Whatever read the files would '
+                    "train on every token, prompts included. If that is meant, pass --without-mask."
+                )
         dtype, place, results = self._dtype(folders), self.out.resolve(), {}
         try:
             with scratch(place.parent, ".tokenloom") as draft:
@@ -112,7 +118,7 @@ class Export:
 
     def _lost(self, name: str, folder: Folder) -> list[str]:
         lost = {}
-        if folder.manifest.masked:
+        if _has_mask(folder):
             lost["loss mask"] = "Whatever reads these files trains on every token, prompts included."
         if self.format != "megatron" and any(split.documents > 1 for split in folder.manifest.splits.values()):
             lost["document boundaries"] = "Only BOS or EOS ids mark them. --to megatron keeps them."
@@ -120,6 +126,12 @@ class Export:
             message = f'Source "{name}": {self.format} cannot keep its {what}. {effect}'
             warnings.warn(printable(message), TokenloomWarning, stacklevel=3)
         return list(lost)
+
+
+def _has_mask(folder: Folder) -> bool:
+    """Whether more than the first token of each document is without loss."""
+    shards = folder.manifest.shards
+    return folder.manifest.masked and any(shard.trained < shard.tokens - shard.documents for shard in shards)
 
 
 def refuse_kind(name: str, kind: str | None) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.read import InputFile, ReadOptions, find_files
+from tokenloom.read.split_names import refuse_mixed
 
 _DATA = (".bin", ".ds", ".npy")
 # The endings of files that stand for the one beside them.
@@ -33,7 +34,10 @@ def find_token_files(
         for entry in [entries] if isinstance(entries, str) else entries:
             for split, name in _expand(entry, given, base):
                 names.setdefault(split, []).append(os.path.join(".", name))
-    return find_files(names, base, _ANY_TYPE)
+    found = find_files(names, base, _ANY_TYPE)
+    if not isinstance(files, Mapping | str):
+        refuse_mixed([file.name for file in found.get("train", ())], of_records=True)
+    return found
 
 
 def _expand(entry: str, split: str | None, base: Path) -> list[tuple[str, str]]:

@@ -33,10 +33,17 @@ class Scanned:
     firsts: Array
     """Each one's first id."""
     largest: int
+    sizes: Ints
+    """The bytes of text that each one's ids stand for."""
 
 
-def scan(tokens: TokenFile, separator: Separator | None, most: int) -> Iterator[Scanned]:
-    """Holds at most `most` documents and a bounded number of tokens at once, however long a document is."""
+def scan(
+    tokens: TokenFile, separator: Separator | None, most: int, token_bytes: Array | None = None
+) -> Iterator[Scanned]:
+    """Holds at most `most` documents and a bounded number of tokens at once, however long a document is.
+
+    Without `token_bytes`, which has the bytes of each id, all sizes are 0.
+    """
     start = seen = 0
     for ends in _ends(tokens, separator):
         while len(ends):
@@ -44,9 +51,9 @@ def scan(tokens: TokenFile, separator: Separator | None, most: int) -> Iterator[
             edges, ends = np.r_[start, ends[:count]] - start, ends[count:]
             kept = np.flatnonzero(np.diff(edges))
             edges, stop = np.r_[edges[kept], edges[-1]], start + int(edges[-1])
-            digests, firsts, largest = (_long if len(kept) == 1 else _short)(tokens, start, edges)
+            digests, firsts, largest, sizes = (_long if len(kept) == 1 else _short)(tokens, start, edges, token_bytes)
             hashes = np.frombuffer(digests, ">u8").reshape(-1, 3).astype(np.uint64)
-            yield Scanned(count, np.diff(edges), seen + 1 + kept, hashes, firsts, largest)
+            yield Scanned(count, np.diff(edges), seen + 1 + kept, hashes, firsts, largest, sizes)
             start, seen = stop, seen + count
 
 
@@ -61,21 +68,31 @@ def _ends(tokens: TokenFile, separator: Separator | None) -> Iterator[Ints]:
     yield np.array([tokens.count], np.int64)
 
 
-def _short(tokens: TokenFile, start: int, edges: Ints) -> tuple[bytes, Array, int]:
+def _short(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> tuple[bytes, Array, int, Ints]:
     ids, largest = _checked(tokens, start, tokens.read(start, start + int(edges[-1])))
+    sizes = _sizes(ids, edges[:-1], token_bytes)
     data, wide, narrow = ids.data, xxhash.xxh3_128_digest, xxhash.xxh3_64_digest
     parts = (data[first:stop] for first, stop in itertools.pairwise(edges.tolist()))
-    return b"".join([wide(part) + narrow(part) for part in parts]), ids[edges[:-1]], largest
+    return b"".join([wide(part) + narrow(part) for part in parts]), ids[edges[:-1]], largest, sizes
 
 
-def _long(tokens: TokenFile, start: int, edges: Ints) -> tuple[bytes, Array, int]:
+def _long(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> tuple[bytes, Array, int, Ints]:
     wide, narrow, largest = xxhash.xxh3_128(), xxhash.xxh3_64(), 0
+    size = np.zeros(1, np.int64)
     for at, piece in tokens.pieces(start, start + int(edges[-1])):
         ids, top = _checked(tokens, at, piece)
         wide.update(ids.data)
         narrow.update(ids.data)
         largest = max(largest, top)
-    return wide.digest() + narrow.digest(), tokens.read(start, start + 1), largest
+        size += _sizes(ids, np.zeros(1, np.int64), token_bytes)
+    return wide.digest() + narrow.digest(), tokens.read(start, start + 1), largest, size
+
+
+def _sizes(ids: Array, starts: Ints, token_bytes: Array | None) -> Ints:
+    if token_bytes is None or not len(ids):
+        return np.zeros(len(starts), np.int64)
+    # An id beyond the vocabulary is refused once all are known.
+    return np.add.reduceat(token_bytes.take(ids, mode="clip"), starts, dtype=np.int64)
 
 
 def _checked(tokens: TokenFile, start: int, ids: Array) -> tuple[Array, int]:

@@ -31,6 +31,8 @@ class Records:
     def __init__(self, source: Source, folder: Folder) -> None:
         self.source, self.folder, self._manifest = source, folder, folder.manifest
         self._stores: dict[str, Store] = folder.stores()
+        self._narrowed = {split: Store(folder.whole, split) for split in folder.narrowed}
+        """The splits that lost copies of held-out documents, as they are stored."""
 
     def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
         """The files that have this name or path, and those whose names end with it."""
@@ -70,8 +72,14 @@ class Records:
         for split, store in self._stores.items():
             if (document := store._lookup.document_at(shard, row)) is not None:
                 return split, document
+        for split, store in self._narrowed.items():
+            if store._lookup.document_at(shard, row) is not None:
+                fate = "is held out, so it is not trained" if split == "train" else "is evaluated in another source"
+                return LeftOut("held_out_copy", f"A copy of it, or a record with its prompt, {fate}.")
         counts, hashes = self._manifest.counts, self.folder.shard(shard).array("hashes")[row]
-        drawing = {name: info for name, info in self._manifest.splits.items() if shard in range(*info.shards)}
+        drawing = {
+            name: info for name, info in self.folder.whole.manifest.splits.items() if shard in range(*info.shards)
+        }
         if counts.get("duplicates"):
             for number in range(next(iter(drawing.values())).shards[0], shard + 1):
                 others = self.folder.shard(number).array("hashes")[: row if number == shard else None]

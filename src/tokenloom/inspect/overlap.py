@@ -1,4 +1,4 @@
-"""Finds held-out documents that are also trained on, by the hash of their content. It reads no token.
+"""Finds the held-out documents that `held_out_copies: keep` trains on, by the hash of their content.
 
 Held-out hashes are taken a bounded number at a time, and the training hashes stream past them.
 """
@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, bounds
+from tokenloom.store.held_out import HashSet
 from tokenloom.store.shard import CONTENT
 from tokenloom.store.store import Store
 
 # Held-out documents in memory at once, at about 40 bytes each, and documents read at once.
 AT_ONCE, CHUNK = 1 << 21, 1 << 18
-# A table of the hashes' leading bits spares most training documents the binary search.
-_BITS = 24
 
 Split = tuple[str, str]
 """The names of a source and of one of its splits."""
@@ -44,12 +43,12 @@ def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]
     firsts: dict[Split, int] = {}
     for parts in _loads(held_out):
         edges = bounds([len(hashes) for _, _, hashes in parts])
-        wanted, place = np.unique(np.concatenate([hashes for _, _, hashes in parts]), return_inverse=True)
-        possible = np.zeros(1 << _BITS, bool)
-        possible[wanted >> (64 - _BITS)] = True
+        loaded = np.concatenate([hashes for _, _, hashes in parts])
+        wanted = HashSet(loaded)
+        place = np.searchsorted(wanted.sorted, loaded)
         anywhere = np.zeros(len(place), bool)
         for name, store in training.items():
-            hits = _found_in(store, wanted, possible)[place]
+            hits = _found_in(store, wanted)[place]
             for (split, _, _), count in zip(parts, np.add.reduceat(hits, edges[:-1]).tolist(), strict=True):
                 by_source[split][name] += count
             anywhere |= hits
@@ -94,11 +93,9 @@ def _loads(held_out: Mapping[Split, Store]) -> Iterator[list[tuple[Split, int, A
         yield parts
 
 
-def _found_in(store: Store, wanted: Array, possible: Array) -> Array:
-    """Whether the store has each of these sorted hashes."""
-    found = np.zeros(len(wanted), bool)
+def _found_in(store: Store, wanted: HashSet) -> Array:
+    """Whether the store has each of these hashes, in their sorted order."""
+    found = np.zeros(len(wanted.sorted), bool)
     for _, hashes in _hashes(store):
-        hashes = hashes[possible[hashes >> (64 - _BITS)]]
-        at = np.minimum(np.searchsorted(wanted, hashes), len(wanted) - 1)
-        found[at[wanted[at] == hashes]] = True
+        found[wanted.find(hashes)[1]] = True
     return found

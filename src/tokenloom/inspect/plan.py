@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.members import Member, Members
+from tokenloom.batch.repeats import MANY_PASSES
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Part, Period, PhasePlan, Plan, SourcePlan, SplitSize
@@ -16,9 +17,6 @@ from tokenloom.order.run import FOREVER, Run, Stretch
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
 from tokenloom.recipe import RecipeLike, load_recipe
-
-# More passes than this over one source get a warning.
-MANY_PASSES = 4
 
 
 def make_plan(
@@ -143,9 +141,7 @@ def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> Source
     splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
     if folder is not None:
         splits = {
-            split: SplitSize(
-                documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token or None
-            )
+            split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
             for split, store in folder.stores().items()
         }
     number = members.run.names.index(name) if "train" in splits else None
@@ -177,8 +173,10 @@ def _overlaps(members: Members, total: Period) -> list[Overlap]:
         for split, store in folder.stores().items()
         if split != "train"
     }
-    used = (member for member in members.all if total.sources[member.name].served.rows)
-    return find_overlaps(held_out, {member.name: member.store for member in used if member.store is not None})
+    keeping = (member for member in members.all if members.recipe.sources[member.name].held_out_copies == "keep")
+    used = (member for member in keeping if total.sources[member.name].served.rows)
+    training = {member.name: member.store for member in used if member.store is not None}
+    return find_overlaps(held_out, training) if training else []
 
 
 def _warnings(members: Members, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
@@ -197,5 +195,6 @@ def _warnings(members: Members, total: Period, overlaps: list[Overlap]) -> Itera
         where = ", ".join(f'{count:,} in "{name}"' for name, count in overlap.by_source.items())
         yield (
             f'Source "{overlap.source}": {overlap.trained_on:,} of {overlap.documents:,} {overlap.split} documents are '
-            f"also training data ({where}). The first is {overlap.file}:{overlap.line}. Remove them from one side."
+            f"also training data ({where}). The first is {overlap.file}:{overlap.line}. "
+            "To leave them out, remove held_out_copies: keep."
         )

@@ -5,7 +5,7 @@ All text here is the user's own and is not escaped. Whoever prints it does that.
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,16 @@ from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.plan_tally import Progress
 from tokenloom.inspect.show import ShownRow, show_step
 from tokenloom.loader import Loader
+from tokenloom.private import public_name, public_names
 from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.store.choices import text_parts
+from tokenloom.store.held_out import EVALUATED_ELSEWHERE, HELD_OUT_COPIES
 
 PERIODS, CHUNK = 60, 1 << 16
 _BINS_PER_DOUBLING = 3
 _LEFT_OUT_RECORDS = {"filtered": "Filtered by where", "skipped": "Bad records", "dropped": "Gave no document"}
 _UNCHOSEN = {"duplicates": "dedupe", "not_sampled": "sample", "over_max_validation": "max_validation"}
+_UNCHOSEN |= dict.fromkeys((HELD_OUT_COPIES, EVALUATED_ELSEWHERE), "held_out_copies")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,14 +92,32 @@ def make_report(
             steps = [show_step(loader, at, [row]) for at, row in seats]
         else:
             steps = [show_step(loader, step)]
-        return Report(
+        report = Report(
             title=recipe._file.name if recipe._file else ", ".join(recipe.sources),
-            tokenizer=members.vocabulary.name if members.vocabulary else None,
+            tokenizer=public_name(members.vocabulary.name) if members.vocabulary else None,
             plan=plan,
             lengths={member.name: _lengths(member, plan) for member in members.all if member.store is not None},
             losses=[loss for name in plan.sources for loss in _losses(members, plan, name) if loss.amount],
             samples=[Sample(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
         )
+        files = sorted({name for folder in members.folders.values() for name in folder.manifest.files})
+        return _renamed(report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new})
+
+
+def _renamed(value: Any, names: dict[str, str], field: str = "") -> Any:
+    """The report with the public names of files, wherever it names one. The text of samples stays as it is."""
+    if not names:
+        return value
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(
+            value, **{own.name: _renamed(getattr(value, own.name), names, own.name) for own in fields(value)}
+        )
+    if isinstance(value, list):
+        return [_renamed(item, names, field) for item in value]
+    if field == "warnings":
+        for old in sorted((old for old in names if old in value), key=len, reverse=True):
+            value = value.replace(old, names[old])
+    return names.get(value, value) if field == "file" else value
 
 
 def _lengths(member: Member, plan: Plan) -> Lengths:
@@ -153,7 +174,7 @@ def _losses(members: Members, plan: Plan, name: str) -> Iterator[Loss]:
         yield Loss(name, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
     if folder is not None:
         stored = sum(shard.tokens for shard in folder.manifest.shards)
-        keys = ", ".join(key for what, key in _UNCHOSEN.items() if source.preparing.get(what))
+        keys = ", ".join(dict.fromkeys(key for what, key in _UNCHOSEN.items() if source.preparing.get(what)))
         unchosen = stored - sum(split.tokens for split in source.splits.values())
         yield Loss(name, f"Removed by {keys}", unchosen, stored, "tokens")
         held_out = sum(split.tokens for split_name, split in source.splits.items() if split_name != "train")

@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Iterator
 from importlib import resources
 
+from tokenloom.batch.repeats import MANY_PASSES
 from tokenloom.inspect import report_charts as charts
 from tokenloom.inspect.markup import Content, Markup, tag
-from tokenloom.inspect.plan import MANY_PASSES
 from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.report_charts import percent, short
 from tokenloom.inspect.report_figures import Report, Sample

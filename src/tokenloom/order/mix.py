@@ -74,7 +74,9 @@ class Mix:
         owed = list(self._start().owed)
         if len(self._active) > 1:
             places = self.places(row)
-            costs = [self._totals[n].before(places[n]) - floor for n, floor in zip(self._active, self._floors, strict=True)]
+            costs = [
+                self._totals[n].before(places[n]) - floor for n, floor in zip(self._active, self._floors, strict=True)
+            ]
             for number, share, cost in zip(self._active, self._shares, costs, strict=True):
                 owed[number] += Fraction(share * sum(costs), sum(self._shares)) - cost
         return owed

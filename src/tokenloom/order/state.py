@@ -13,6 +13,16 @@ VERSION = 1
 _GROUP = "bucket group"
 
 
+class PastChanged(TokenloomError):
+    """The recipe or the data would give other steps than those that the state has behind it."""
+
+
+def data_of(state: object, source: str) -> object:
+    """The start of the fingerprint that a state records for a source, if it has one."""
+    saved = state.get("past") if isinstance(state, Mapping) else None
+    return saved.get(f'data of source "{source}"') if isinstance(saved, Mapping) else None
+
+
 def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any]:
     """By name, all that decided the steps before `step`. `facts` has what each source contributes."""
     if not step:
@@ -84,7 +94,7 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
         )
     if changed:
         listed = "; ".join(_change(name, saved.get(name), now.get(name)) for name in (causes or derived)[:6])
-        raise TokenloomError(
+        raise PastChanged(
             f"The state is at step {step:,}, and what shaped the steps before it has changed: {listed}. Undo that, "
             "and put changes in a phase that starts later. To go on regardless, use seek(step)."
         )

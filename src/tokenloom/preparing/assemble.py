@@ -3,26 +3,31 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
+from tokenloom.arrays import Array, bounds
 from tokenloom.encode.base import id_type
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.hashing import key
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
+from tokenloom.read.split_field import MARKED_SPLITS
 from tokenloom.store import npy, select
 from tokenloom.store.cache import Cache
-from tokenloom.store.manifest import Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
+from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
 from tokenloom.store.publish import publish, published, write_synced
 from tokenloom.store.sealed import seal, unseal
-from tokenloom.store.shard import Shard
+from tokenloom.store.shard import GROUP, HELD_OUT, MOST_UNUSED, Shard
 from tokenloom.store.split import describe
 from tokenloom.tokenizer import Definition, load
+
+_FEW = 20
 
 
 def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
@@ -63,18 +68,23 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
         splits: dict[str, SplitInfo] = {}
         tables: dict[str, Path] = {}
-        first = 0
-        for number, (split, members) in enumerate(shards.items()):
-            (room := spill / str(number)).mkdir()
-            for name, taken in _select(job, split, members, room, counts).items():
-                tables[name] = room / f"{len(tables)}.npy"
-                splits[name] = describe(members, first, taken, tables[name])
-                if not splits[name].documents:
-                    raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
-            first += len(members)
+        everything = list(itertools.chain(*shards.values()))
+        for name, (first, stop, taken) in _select(job, shards, spill, counts).items():
+            members = everything[first:stop]
+            if taken is None:
+                splits[name] = describe(members, first)
+            else:
+                tables[name] = spill / f"{len(tables)}.npy"
+                writer = npy.Writer(tables[name])
+                splits[name] = replace(describe(members, first, taken, writer.append), extents=writer.finish())
+            if not splits[name].documents:
+                raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
+        known = facts()
+        if unused := _unused(job, everything):
+            known["notes"].append(printable(f"These fields are not used: {', '.join(unused[:MOST_UNUSED])}."))
         manifest = Manifest(
             source=printable(job.name),
-            **facts(),
+            **known,
             files=[printable(item.name) for item in job.all_inputs],
             shards=entries,
             splits=splits,
@@ -87,27 +97,63 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
         publish(folder, job.path)
 
 
-def _select(job: Job, split: str, shards: list[Shard], room: Path, counts: Counter[str]) -> dict[str, Any]:
-    """The splits that come from these shards, each with flags for its documents, or None where it takes all."""
-    source = job.source
-    holdout = source.holdout if split == "train" else 0
-    most = {"train": source.sample, "validation": source.max_validation}.get(split)
-    if not (source.dedupe or holdout or most):
-        return {split: None}
-    fates = select.Fates(shards, room)
+def _unused(job: Job, shards: list[Shard]) -> list[str]:
+    if job.source.tokens is not None:
+        return []
+    names = dict.fromkeys([*job.unused, *(name for shard in shards for name in shard.info.unused)])
+    return [name[:60] for name in names if not job.work.split_field.reads(name)]
+
+
+def _select(
+    job: Job, shards: dict[str, list[Shard]], room: Path, counts: Counter[str]
+) -> dict[str, tuple[int, int, Iterator[Array] | None]]:
+    """For each split: the range of shards that it draws on, and flags for their documents, or None for all."""
+    source, edges = job.source, bounds(list(map(len, shards.values()))).tolist()
+    ranges = dict(zip(shards, itertools.pairwise(edges), strict=True))
+    trains = shards.get("train", [])
+    marks = {int(mark) for shard in trains if shard.rows(HELD_OUT) for mark in np.unique(shard.checked(HELD_OUT)[:, 1])}
+    # These take documents from the training files.
+    takers = [MARKED_SPLITS[mark] for mark in sorted(marks)] + (["validation"] if source.holdout else [])
+    for name in takers:
+        ranges[name] = 0, ranges.get(name, ranges["train"])[1]
+    if source.max_validation and "validation" not in ranges:
+        raise TokenloomError(
+            f'Source "{job.name}": max_validation caps validation, and there is no such split. '
+            "Set holdout, or remove it."
+        )
+    caps = {"train": source.sample, "validation": source.max_validation}
+    partial = {
+        name for name in ranges if source.dedupe or caps.get(name) or name in takers or (takers and name == "train")
+    }
+    if not partial:
+        return {name: (*span, None) for name, span in ranges.items()}
+    if len(ranges) >= select.REMOVED:
+        raise TokenloomError(f'Source "{job.name}" has {len(ranges)} splits, and the limit is {select.REMOVED - 1}.')
+
+    number = {name: place for place, name in enumerate(ranges)}
+    starting = [number[name] for name, members in shards.items() for _ in members]
+    fates = select.Fates(list(itertools.chain(*shards.values())), starting, room)
+    if marks:
+        counts[BY_FIELD] = fates.follow_marks(number["train"], [number.get(name, 0) for name in MARKED_SPLITS])
+        if counts[BY_FIELD] == sum(shard.rows("hashes") for shard in trains) and not (source.holdout or source.sample):
+            del ranges["train"]
+    if source.holdout:
+        fates.hold_out(number["train"], source.holdout, number["validation"])
+        if source.tokens is None and job.encoder.kind == "chat" and source.holdout_by == "prompt" and not marks:
+            # One prompt may have more conversations than the whole holdout is meant to.
+            most = max(_FEW, source.holdout * sum(shard.rows("hashes") for shard in trains))
+            fates.return_crowds(number["validation"], most, number["train"])
     if source.dedupe:
-        counts["duplicates"] += fates.dedupe()
-    if holdout:
-        fates.hold_out(holdout)
-    if most and split == "train":
-        counts["not_sampled"] += fates.cap(select.KEPT, most, key(job.recipe.seed, "sample"))
-    if source.max_validation and (holdout or split == "validation"):
-        fate = select.HELD_OUT if holdout else select.KEPT
-        counts["over_max_validation"] += fates.cap(fate, source.max_validation, key("max_validation"))
-    taken = {split: (flags == select.KEPT for flags in fates.of_shards())}
-    if holdout:
-        taken["validation"] = (flags == select.HELD_OUT for flags in fates.of_shards())
-    return taken
+        counts["duplicates"] += sum(map(fates.dedupe, number.values()))
+    if source.sample:
+        counts["not_sampled"] += fates.cap(number["train"], source.sample, key(job.recipe.seed, "sample"))
+    if source.max_validation:
+        counts["over_max_validation"] += fates.cap(number["validation"], source.max_validation, key("max_validation"))
+
+    def taken(name: str) -> Iterator[Array]:
+        return (own == number[name] for own in itertools.islice(fates.of_shards(), *ranges[name]))
+
+    return {name: (*span, taken(name) if name in partial else None) for name, span in ranges.items()}
 
 
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
@@ -115,8 +161,14 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
     if documents := sum(shard.rows("hashes") for shard in shards):
         if job.source.tokens is not None and documents <= len(job.inputs["train"]):
             return f"{start}: each file is one document. Set tokens: {{separator: ID}}, or give validation files."
+        if counts[BY_FIELD] == documents:
+            return f"{start}: each record's split field holds it out. To train on them, set fields: {{split: null}}."
         change = "Raise" if split == "validation" else "Lower"
-        return f"{start}: holdout: {job.source.holdout} of {documents:,} leaves none there. {change} it, or add data."
+        remedy = f"{change} it, or add data."
+        prompts = len(np.unique(np.concatenate([shard.array("hashes")[:10_000, GROUP] for shard in shards[:100]])))
+        if job.source.tokens is None and job.encoder.kind == "chat" and 2 * prompts < min(documents, 10_000):
+            remedy += " Few prompts differ, and each stays in one split. To divide them, set holdout_by: conversation."
+        return f"{start}: holdout: {job.source.holdout} of {documents:,} leaves none there. {remedy}"
     notes = ((entry, note) for shard, entry in zip(shards, entries, strict=False) for note in shard.left_out())
     for entry, (file, line, why) in itertools.islice(notes, 1):
         place = f"{job.all_inputs[entry.file + file].name}:{entry.line + line}"

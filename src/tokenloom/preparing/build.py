@@ -4,7 +4,7 @@ results in order, so that reading, tokenizing and writing overlap."""
 import contextlib
 import itertools
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenloom import read
 from tokenloom.encode.base import id_type
+from tokenloom.encode.losses import question
 from tokenloom.errors import TokenloomError
 from tokenloom.preparing.assemble import keep_tokenizer
 from tokenloom.preparing.job import Job
@@ -30,6 +31,9 @@ from tokenloom.tokenizer import load
 # This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
 _EARLY_BYTES, _RECORD_BYTES = 96 << 20, 256
 _SPARE_BLOCKS = 3
+# Bad records are few, and leaving them out is a remedy, up to one in this many.
+_FEW_IN = 10
+_TELLING = 100  # records
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class _Done:
     size: int
     progress: int
     lines: int
+    opening: bool
+    """Whether it starts its file."""
 
     @property
     def parsed_size(self) -> int:
@@ -75,7 +81,7 @@ class Builder:
     ) -> None:
         """With `work`, it looks at no inputs but those of its tasks."""
         self._job, self._cores, self._meter, self._stop = job, cores, meter, threading.Event()
-        self._work = work or Work(job.encoder, job.definition, job.source.where)
+        self._work = work or job.work
         self._engines: set[str] = set()
         self._built = 0
 
@@ -138,7 +144,7 @@ class Builder:
                     self._start(writer)
                     while upcoming is not None and size < self._job.recipe.shard_bytes:
                         done, result = upcoming
-                        self._write(task, done.input, result, writer)
+                        self._write(task, done, result, writer)
                         self._progress.advance(done.progress)
                         size, blocks, lines = size + done.size, blocks + 1, lines + done.lines
                         upcoming = next(results, None)
@@ -156,27 +162,26 @@ class Builder:
         runs = np.zeros((0, 2), np.int64) if self._work.encoder.masked else None
         writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
 
-    def _blocks(self, task: Task) -> Iterator[tuple[int, read.Block, int | None]]:
+    def _blocks(self, task: Task) -> Iterator[tuple[_Done, read.Block, int | None]]:
         wanted = self._work.wanted
         for place, item in enumerate(task.inputs):
             for number, block in enumerate(self._job.reader.blocks(item, task.portion, wanted), 1):
+                done = _Done(place, block.size, block.progress, block.lines, number == 1 and not task.continues)
                 if item.cut and number == item.cut[0]:
-                    yield place, block, item.cut[1]
+                    yield done, block, item.cut[1]
                     break
-                yield place, block, None
+                yield done, block, None
 
     def _results(self, task: Task, skip: int) -> Generator[tuple[_Done, Result]]:
         pending: deque[tuple[_Done, Future[Result]]] = deque()
         try:
-            for number, (place, block, take) in enumerate(self._blocks(task)):
+            for number, (done, block, take) in enumerate(self._blocks(task)):
                 if self._stop.is_set():
                     raise _Stopped
                 if number < skip:
                     self._progress.advance(block.progress)
                     continue
-                pending.append(
-                    (_Done(place, block.size, block.progress, block.lines), self._workers.submit(block, take))
-                )
+                pending.append((done, self._workers.submit(block, take, done.opening)))
                 if self._workers.held_up and sum(done.parsed_size for done, _ in pending) < self._early:
                     continue
                 # A few more keep the workers busy while this thread writes. Not so for huge records.
@@ -190,27 +195,51 @@ class Builder:
             for _, future in pending:
                 future.cancel()
 
-    def _write(self, task: Task, place: int, result: Result, writer: ShardWriter) -> None:
+    def _write(self, task: Task, done: _Done, result: Result, writer: ShardWriter) -> None:
+        place, source = done.input, self._job.source
+        if result.refusal:
+            raise TokenloomError(f"{self._where(task, place, result.refusal[0])}: {result.refusal[1]}")
         bad, dropped, changed = list(result.problems), [], []
+        counts, tokens = Counter(records=result.records, filtered=result.filtered), 0
         for piece in self._work.pieces(result):
             if self._stop.is_set():
                 raise _Stopped
             bad += [(int(result.lines[record]), why) for record, why in piece.problems]
             dropped += [(int(result.lines[record]), why) for record, why in piece.dropped]
             changed += [(int(result.lines[record]), why) for record, why in piece.changed]
-            writer.add(piece, place, result.lines[piece.records])
-        if bad and self._job.source.on_error == "stop":
+            marks = None if result.marks is None else result.marks[piece.records]
+            writer.add(piece, place, result.lines[piece.records], marks)
+            counts.update(piece.counts)
+            tokens += len(piece.tokens)
+        if bad and source.on_error == "stop":
             line, why = min(bad)
-            item = task.inputs[place]
-            if item.file and task.portion:
-                line += read.lines_before(item.file, self._job.reader.options, task.portion)
-            name = item.name if item.file else f'Source "{self._job.name}": {item.name}'
-            raise TokenloomError(f"{name}:{line}: {why} To leave such records out, set on_error: skip.")
+            # A file of one document is one record among those of all the files.
+            seen = result.records - result.filtered + writer.counts["records"]
+            few = len(bad) * _FEW_IN <= seen or (len(bad) == 1 and (seen > 1 or self._several_documents(task)))
+            remedy = " To leave such records out, set on_error: skip." if few else ""
+            raise TokenloomError(f"{self._where(task, place, line)}: {why}{remedy}")
+        # The whole source is asked about when it is opened. This spares the wait, where its start shows enough.
+        is_start = done.opening and not (task.first_input or place) and result.records >= _TELLING
+        if is_start and self._work.encoder.kind != "choices" and (asked := question(source, counts, tokens)):
+            raise TokenloomError(f'Source "{self._job.name}", at the start of {task.inputs[0].name}: {asked}')
+        writer.unused |= dict.fromkeys(result.unused)
         writer.leave_out(place, bad + dropped)
         writer.leave_out(place, changed, "changed")
         writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
         writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
         self._engines.add(result.engine or load(self._job.definition).engine)
+
+    def _several_documents(self, task: Task) -> bool:
+        """Whether each file is one record, and there are others."""
+        file, options = task.inputs[0].file, self._job.reader.options
+        is_text = file is not None and read.format_of(file, options).startswith("text")
+        return is_text and options.document == "file" and len(self._job.all_inputs) != 1
+
+    def _where(self, task: Task, place: int, line: int) -> str:
+        item = task.inputs[place]
+        if item.file and task.portion:
+            line += read.lines_before(item.file, self._job.reader.options, task.portion)
+        return f"{item.name}:{line}" if item.file else f'Source "{self._job.name}": {item.name}:{line}'
 
 
 def _release(task: Task) -> None:

@@ -10,10 +10,12 @@ from typing import Any
 import xxhash
 
 from tokenloom import read
+from tokenloom.encode.names import CONTENT
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.memo import Memo, Signature, signature
 from tokenloom.read.block import BLOCK_BYTES
+from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.splits import SPLIT_NAMES, train_first
 
@@ -41,12 +43,17 @@ class Reader:
 
     @classmethod
     def of(cls, source: Source, shard_bytes: int) -> "Reader":
+        roots = [root for role, spec in (source.fields or {}).items() if spec for root in read.Field(spec, role).roots]
+        roots += [column for root in roots for column in root.split(",")]  # choices may be several columns
         options = read.ReadOptions(
             format=source.format,
             document=source.document,
             encoding=source.encoding,
             delimiter=source.delimiter,
             columns=source.columns,
+            records_key=source.records_key,
+            named=frozenset(map(squashed, [*roots, *read.Where(source.where or {}).roots])),
+            usual=CONTENT,
             quiz=source.kind == "choices",
         )
         return cls(options, min(BLOCK_BYTES, shard_bytes // 4))
@@ -62,13 +69,13 @@ class Reader:
         return read.blocks(item.file, self.options, portion, self.block_bytes, wanted)
 
 
-def list_inputs(source: Source, base: Path, reader: Reader) -> dict[str, list[Input]]:
-    """The inputs of each split, as yet without their `content`."""
+def list_inputs(source: Source, base: Path, reader: Reader, notes: list[str]) -> dict[str, list[Input]]:
+    """The inputs of each split, as yet without their `content`. Files that are taken for notes go to `notes`."""
     if source.files is None:
         return {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
     return {
         split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
-        for split, files in read.find_files(source.files, base, reader.options).items()
+        for split, files in read.find_files(source.files, base, reader.options, notes).items()
     }
 
 

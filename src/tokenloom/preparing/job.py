@@ -1,18 +1,21 @@
 """One source to prepare: its inputs, its settings, and the key that they give its store."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.encode.base import Encoder
 from tokenloom.encode.kinds import SELECTION_KEYS, make_encoder, settings
-from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
 from tokenloom.preparing.memo import Memo
+from tokenloom.preparing.work import Work
 from tokenloom.read import Where
+from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe, Source
 from tokenloom.store.cache import Cache
 from tokenloom.store.publish import published
@@ -36,6 +39,8 @@ class Job:
     """What decides the shards, besides the inputs."""
     selection: dict[str, Any]
     """What decides which of their documents go to which split."""
+    notes: list[str] = field(default_factory=list, kw_only=True)
+    """The files beside its inputs that are taken for notes, and not read."""
 
     @classmethod
     def of(cls, name: str, recipe: Recipe, definition: Definition, cache: Cache, building: bool) -> "Job":
@@ -46,7 +51,8 @@ class Job:
             Where(source.where or {})
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
-        found = list_inputs(source, recipe._base, reader)
+        notes: list[str] = []
+        found = list_inputs(source, recipe._base, reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if building and size >= _MUCH and not published(cache.shared / "tokenizers" / definition.fingerprint):
@@ -59,7 +65,7 @@ class Job:
         selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
         if source.sample:
             selection["seed"] = recipe.seed
-        return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection)
+        return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection, notes=notes)
 
     @functools.cached_property
     def key(self) -> str:
@@ -77,11 +83,28 @@ class Job:
     def all_inputs(self) -> list[Input]:
         return list(itertools.chain.from_iterable(self.inputs.values()))
 
-    @functools.cached_property
+    @property
     def encoder(self) -> Encoder:
-        first = self._first_records()
+        return self.work.encoder
+
+    @property
+    def unused(self) -> list[str]:
+        """The fields of its first records that no document uses. Of a table, later blocks have only those in use."""
+        return self._from_first_records[1]
+
+    @property
+    def work(self) -> Work:
+        return self._from_first_records[0]
+
+    @functools.cached_property
+    def _from_first_records(self) -> tuple[Work, list[str]]:
+        source, first, unused = self.source, self._first_records(), []
         try:
-            return make_encoder(self.source, self.definition, self.recipe._base, first)
+            split_field = SplitField(source.fields or {}, Where(source.where or {}).specs, first)
+            encoder = make_encoder(source, self.definition, self.recipe._base, first)
+            with contextlib.suppress(BadFile):  # reported with its line when the block is encoded
+                unused = encoder.review(first, opening=True)
+            return Work(encoder, self.definition, source.where, split_field), unused
         except BadRecord as error:
             raise TokenloomError(f"{self.all_inputs[0].name}: {error}") from None
         except TokenloomError as error:
@@ -110,10 +133,6 @@ def check_splits(name: str, source: Source, inputs: dict[str, list[Input]]) -> N
         raise TokenloomError(
             f'Source "{name}": {"holdout" if source.holdout else "sample"} takes from train, and there is no such '
             f"split (found: {', '.join(inputs)}). Remove it, or name the files under files: {{train: ...}}."
-        )
-    if source.max_validation and not (source.holdout or "validation" in inputs):
-        raise TokenloomError(
-            f'Source "{name}": max_validation caps validation, and there is no such split. Set holdout, or remove it.'
         )
 
 

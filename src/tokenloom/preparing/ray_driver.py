@@ -14,7 +14,6 @@ from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.ray_session import session
 from tokenloom.preparing.ray_worker import Order, Outcome, Tally, not_shared, run_task, version
 from tokenloom.preparing.tasks import Task, unfinished
-from tokenloom.preparing.work import Work
 from tokenloom.urls import patience
 
 _RETRIES = 5
@@ -46,8 +45,7 @@ class OnRay(contextlib.ExitStack):
             contextlib.nullcontext() if job.cache.remote else job.cache.scratch(job.key) as mark,
             contextlib.closing(Progress(job.name, size or records, bool(size))) as progress,
         ):
-            work = Work(job.encoder, job.definition, job.source.where)
-            order = Order(replace(job, inputs={}), work, mark, version(), patience())
+            order = Order(replace(job, inputs={}), job.work, mark, version(), patience())
             try:
                 return _Run(self._ray, order, progress).finish(missing)
             except self._ray.exceptions.RayError as error:

@@ -1,7 +1,6 @@
 """Opens each source of a recipe, and prepares those that the cache lacks."""
 
 import functools
-import itertools
 import os
 import shlex
 import warnings
@@ -14,11 +13,12 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.stand_in import StandIn
-from tokenloom.preparing.surprises import list_surprises
+from tokenloom.preparing.surprises import about_notes, about_removal, ask_about_losses, list_surprises, with_notes
 from tokenloom.preparing.token_job import TokenJob
 from tokenloom.preparing.tokenizers import stored_tokenizer
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.store.cache import Cache
+from tokenloom.store.held_out import without_copies
 from tokenloom.store.lease import Lease
 from tokenloom.store.publish import published, write_note
 from tokenloom.store.remote import Place, inside, is_file
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
     """Tokenizes what the cache lacks, and returns {source: {split: Store}}. Synthetic sources have no store."""
     sources = Sources(load_recipe(recipe, **overrides))
-    return {name: sources.open(name).folder.stores() for name in sources.stored()}
+    return {name: opened.folder.stores() for name, opened in sources.open_all().items()}
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,22 @@ class Sources:
             raise TokenloomError(f'Source "{name}": {path} is not a store (it has no manifest.json). {remedy}.')
         return path
 
+    def open_all(self, build: bool = True) -> dict[str, Opened]:
+        return self.narrow({name: self.open(name, build) for name in self.stored()})
+
+    def narrow(self, opened: dict[str, Opened], quiet: bool = False) -> dict[str, Opened]:
+        """Leaves out the copies of held-out documents. `opened` has every source that has a store."""
+        keeping = {name for name in opened if self.recipe.sources[name].held_out_copies == "keep"}
+        narrowed = without_copies({name: one.folder.whole for name, one in opened.items()}, keeping, self.cache)
+        for name, (folder, removals) in narrowed.items():
+            for removal in () if quiet else removals:
+                _warn(name, about_removal(removal, folder))
+        return {name: replace(one, folder=narrowed[name][0]) for name, one in opened.items()}
+
     def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
-        if isinstance(records := self.recipe.sources[name].records, StandIn):
+        """One source by itself, so its splits may still hold copies of what others hold out."""
+        source = self.recipe.sources[name]
+        if isinstance(records := source.records, StandIn):
             opened = Opened(Folder.cached(self.cache, records.key, records.files, self.lease), hit=True)
         elif (job := self.job(name, build)) is None:
             path = self.store_path(name)
@@ -108,16 +122,15 @@ class Sources:
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
-        surprises = list_surprises(self.recipe.sources[name], opened.folder)
         if opened.folder.manifest.kind == "choices":
             from tokenloom.tables.source import Tables
 
             tokenizer = functools.partial(stored_tokenizer, opened.folder)
             tables = Tables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen, build)
-            opened, surprises = replace(opened, tables=tables), itertools.chain(surprises, tables.surprises())
-        if not quiet:
-            for surprise in surprises:
-                warnings.warn(printable(f'Source "{name}": {surprise}'), TokenloomWarning, stacklevel=3)
+            opened = replace(opened, tables=tables)
+        ask_about_losses(name, source, opened.folder, opened.tables)
+        for surprise in () if quiet else list_surprises(source, opened.folder, opened.tables):
+            _warn(name, surprise)
         return opened
 
     def open_job(self, job: Job, build: bool = True) -> Opened:
@@ -135,6 +148,10 @@ class Sources:
         write_note(self.cache.root / "used" / job.key, b"")
         names = [printable(item.name) for item in job.all_inputs]
         folder = Folder.open(job.path, job.cache.shared, names, self.lease)
+        if job.notes:
+            folder = with_notes(folder, job)
+            if message := about_notes(job):
+                _warn(job.name, message)
         if isinstance(job, TokenJob):
             folder = replace(folder, outside=job.outside(folder.manifest))
         return Opened(folder, hit, built)
@@ -167,6 +184,10 @@ class Sources:
         with in_use(job.source.state_encoder, "state_encoder"), self.cache.writing():
             built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
             return len(mine), len({task.key for task in tasks}), built
+
+
+def _warn(source: str, message: str) -> None:
+    warnings.warn(printable(f'Source "{source}": {message}'), TokenloomWarning, stacklevel=4)
 
 
 def _run_here(job: Job, tasks: "list[Task]") -> "Built":

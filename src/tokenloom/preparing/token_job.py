@@ -43,7 +43,7 @@ class Pinned:
 
 @dataclass(frozen=True, eq=False)
 class TokenJob(Job):
-    """Has no encoder. Its shards do not depend on the tokenizer, and stay on this machine as its files do."""
+    """Has no encoder. Its shards stay on this machine, as its files do."""
 
     pinned: list[Pinned]
     """One for each of `all_inputs`."""
@@ -69,7 +69,9 @@ class TokenJob(Job):
         memo.save()
         remaining = iter(pinned)
         inputs = {split: [_input(next(remaining)) for _ in part] for split, part in found.items()}
-        encoding = {"tokens": _VERSION, "store": FORMAT, "shard_bytes": recipe.shard_bytes}
+        encoding: dict[str, object] = {"tokens": _VERSION, "store": FORMAT, "shard_bytes": recipe.shard_bytes}
+        if definition is not NO_TOKENIZER:  # it gives the bytes of each document's text
+            encoding |= {"tokenizer": definition.fingerprint}
         if separator is not None:
             encoding |= {"separator": separator.id, "separator_starts": separator.starts}
         reader = Reader.of(source, recipe.shard_bytes)

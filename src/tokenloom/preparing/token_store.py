@@ -25,6 +25,7 @@ from tokenloom.store.publish import publish, published, write_synced
 from tokenloom.store.sealed import seal
 from tokenloom.store.shard import ShardInfo
 from tokenloom.store.verify import Fault, Verifier
+from tokenloom.tokenizer import load
 
 # What a shard stores for each document, rounded up.
 _DOCUMENT_BYTES = 64
@@ -51,7 +52,8 @@ def build_token_shards(job: TokenJob, tasks: list[Task]) -> int:
 
 def _build(job: TokenJob, task: Task, progress: Progress) -> int:
     pinned, most = job.pinned[task.first_input], job.recipe.shard_bytes // _DOCUMENT_BYTES
-    found = scan(pinned.tokens, job.separator, most)
+    token_bytes = None if job.definition is NO_TOKENIZER else load(job.definition).token_bytes()
+    found = scan(pinned.tokens, job.separator, most, token_bytes)
     upcoming, number, built = next(found, None), 0, 0
 
     def of_one_shard() -> Iterator[Scanned]:
@@ -88,7 +90,7 @@ def _write(folder: Path, parts: Iterator[Scanned]) -> ShardInfo:
             offsets, zeros = tokens + bounds(part.lengths), np.zeros_like(part.numbers)
             writers["offsets"].append(offsets[1:])
             writers["hashes"].append(part.hashes)
-            writers["origins"].append(np.column_stack([zeros, part.numbers, zeros]))
+            writers["origins"].append(np.column_stack([zeros, part.numbers, part.sizes]))
             tokens, seen, largest = int(offsets[-1]), seen + part.seen, max(largest, part.largest)
             if len(part.firsts):
                 least, greatest = min(least, int(part.firsts.min())), max(greatest, int(part.firsts.max()))

@@ -1,14 +1,15 @@
 """The work on one parsed block, which runs on any thread or process: filter and encode."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.encode.base import Encoder
-from tokenloom.errors import BadRecord
+from tokenloom.errors import BadFile, BadRecord
+from tokenloom.read.split_field import SplitField
 from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
@@ -27,6 +28,11 @@ class Result:
     engine: str
     streamed: list[object] | None = None
     """Records too long to encode ahead. Whoever writes the shard encodes them as it goes."""
+    marks: Ints | None = None
+    """For the records of `lines`, the split that each names."""
+    unused: list[str] = field(default_factory=list)
+    refusal: tuple[int, str] | None = None
+    """(line, cause and remedy) where the file would be misread."""
 
 
 @dataclass(frozen=True)
@@ -34,15 +40,16 @@ class Work:
     encoder: Encoder
     definition: Definition
     where: dict[str, object] | None
+    split_field: SplitField
 
     @property
     def wanted(self) -> frozenset[str] | None:
-        if self.encoder.wanted is None or not self.where:
-            return self.encoder.wanted
-        return self.encoder.wanted | read.Where(self.where).roots
+        if self.encoder.wanted is None:
+            return None
+        return self.encoder.wanted | read.Where(self.where or {}).roots | self.split_field.roots
 
-    def __call__(self, parsed: read.Records, take: int | None) -> Result:
-        """`take` ends the block after this many records."""
+    def __call__(self, parsed: read.Records, take: int | None, opening: bool) -> Result:
+        """`take` ends the block after this many records. `opening` says that the block starts its file."""
         parsed = parsed if take is None else parsed.first(take)
         values, lines, problems = parsed.values, np.asarray(parsed.lines, np.int64), list(parsed.problems)
         records, mended = len(values) + len(problems), set(parsed.mended)
@@ -59,10 +66,15 @@ class Work:
         filtered = records - len(values) - len(problems)
         if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("text"), read.LongText):
             return Result(records, filtered, len(mended), lines, problems, [], "", values)
+        try:
+            unused = self.encoder.review(values, opening)
+        except BadFile as error:
+            return Result(records, filtered, 0, lines, [], [], "", refusal=(int(lines[error.record]), str(error)))
         pieces = list(self.encoder.encode(values))
         if records == len(values) == 1 and any(piece.problems for piece in pieces) and (cause := wrapping(values[0])):
             pieces = [replace(piece, problems=[(0, cause)]) if piece.problems else piece for piece in pieces]
-        return Result(records, filtered, len(mended), lines, problems, pieces, load(self.definition).engine)
+        engine, marks = load(self.definition).engine, self.split_field.marks(values)
+        return Result(records, filtered, len(mended), lines, problems, pieces, engine, marks=marks, unused=unused)
 
     def pieces(self, result: Result) -> Iterator[Encoded]:
         return iter(result.pieces) if result.streamed is None else self.encoder.encode(result.streamed)

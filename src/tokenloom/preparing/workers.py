@@ -62,14 +62,14 @@ class Workers:
         """Whether they wait for the tokenizer's engine to be built."""
         return self._engine is not None and not self._engine.done()
 
-    def submit(self, block: Block, take: int | None) -> Future[Result]:
+    def submit(self, block: Block, take: int | None, opening: bool) -> Future[Result]:
         self._heap.passed(block.size)
         if self.held_up:  # parsing need not wait for the engine
-            return self._pool.submit(self._work, block.parse(), take)
+            return self._pool.submit(self._work, block.parse(), take, opening)
         if not self._processes:
-            return self._pool.submit(lambda: self._work(block.parse(), take))
+            return self._pool.submit(lambda: self._work(block.parse(), take, opening))
         try:
-            return self._pool.submit(_run, block, take)
+            return self._pool.submit(_run, block, take, opening)
         except BrokenExecutor:
             raise TokenloomError(_KILLED) from None
 
@@ -99,6 +99,6 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _run(block: Block, take: int | None) -> Result:
+def _run(block: Block, take: int | None, opening: bool) -> Result:
     assert _work is not None
-    return _work(block.parse(), take)
+    return _work(block.parse(), take, opening)

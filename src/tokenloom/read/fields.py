@@ -60,6 +60,8 @@ class Field:
         parts, long = [self._literals[0]], None
         for path, literal in zip(self._paths, self._literals[1:], strict=True):
             value = self._find(record, path)
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+                value = "\n".join(value)
             text = str(value) if _is_number(value) else self._as_text(value, path)
             if isinstance(text, str):
                 parts += text, literal
@@ -88,7 +90,8 @@ class Field:
         elif isinstance(value, Mapping):
             kind, better = "an object", f"{path}.{_likeliest(value, self.role)}"
         elif isinstance(value, list | tuple | np.ndarray):
-            kind, better = "a list", f"{path}.0"
+            texts = len(value) > 1 and isinstance(value[0], str)  # a pattern takes all of them, one on a line
+            kind, better = "a list", f'"{{{path}}}"' if texts else f"{path}.0"
         else:
             kind, better = f"of type {type(value).__name__}", "NAME"
         raise BadRecord(f'the "{path}" field is {kind}, not text. Mend it, or set fields: {{{self.role}: {better}}}.')
@@ -102,10 +105,11 @@ class Field:
                 break
         names = [prefix + str(name)[:60] for name in level]
         found = printable(", ".join(names[:20]) + ", ..." * (len(names) > 20)) or "none"
-        if self.role == "where" or self._literals or not names:
+        close = difflib.get_close_matches(rest, [str(name)[:60] for name in level], n=1, cutoff=0.75)
+        if self.role == "where" or self._literals or not close:
             remedy = f"Check the name under {'where' if self.role == 'where' else 'fields'}."
         else:
-            remedy = f"Set fields: {{{self.role}: {printable(prefix + _likeliest(level, rest))}}}."
+            remedy = f"Set fields: {{{self.role}: {printable(prefix + close[0])}}}."
         return f'no "{path}" field (found: {found}). {remedy}'
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from tokenloom.read import json_array, jsonl, table, text
+from tokenloom.read import json_array, jsonl, table, text, wrapped
 from tokenloom.read.block import BLOCK_BYTES, Block, Portion
 from tokenloom.read.cutting import line_portions, newlines_before
 from tokenloom.read.inputs import InputFile, ReadOptions, format_of, named_type
@@ -54,10 +54,12 @@ def blocks(
             yield from text.blocks(stream, options, size)
         elif name in ("csv", "tsv"):
             yield from table.blocks(stream, options, "," if name == "csv" else "\t", size, wanted)
-        elif not stream.whole or jsonl.holds_lines(stream.head, name == "jsonl"):
+        elif not stream.whole:
             yield from jsonl.blocks(stream, size)
         else:
-            yield from json_array.blocks(stream, size)
+            by_lines = jsonl.holds_lines(stream.head, name == "jsonl")
+            found = jsonl.blocks(stream, size) if by_lines else json_array.blocks(stream, options, size)
+            yield from wrapped.unwrapped(found, file, options, size)
 
 
 def lines_before(file: InputFile, options: ReadOptions, portion: Portion) -> int:

@@ -2,10 +2,11 @@
 
 import codecs
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from tokenloom.errors import TokenloomError, nearest
+from tokenloom.read.names import squashed
 
 if TYPE_CHECKING:
     from tokenloom.read.remote.base import Remote
@@ -42,8 +43,18 @@ class ReadOptions:
     encoding: str | None = None
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
+    records_key: str | None = None
+    """In a JSON file that is one object, the key of the list of records."""
+    named: frozenset[str] = field(default=frozenset(), repr=False)
+    """The fields that the recipe names, squashed."""
+    usual: frozenset[str] = field(default=frozenset(), repr=False)
+    """The names under which records usually have their content, squashed. They tell a record from what surrounds it."""
     quiz: bool = False
     """Whether a table whose rows all end in the letter of one of their cells is question, A, B, ..., answer."""
+
+    def knows(self, name: object) -> bool:
+        """Whether a field of this name would be read."""
+        return squashed(name) in self.named or squashed(name) in self.usual
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in _ENDINGS:

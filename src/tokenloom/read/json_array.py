@@ -1,5 +1,6 @@
 """JSON whose records do not keep to lines: one array of them, or objects one after another."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,10 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Block, Records
 from tokenloom.read.cutting import Parser, cut_blocks
+from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.json_values import parse_each
+from tokenloom.read.messages import CONTENT_KEYS, role_of
+from tokenloom.read.names import squashed
 from tokenloom.read.newlines import find_newlines
 from tokenloom.read.stream import Stream
 
@@ -137,8 +141,20 @@ class _Scanner:
         return TokenloomError(f"{self.name}:{line}: {message}")
 
 
-def blocks(stream: Stream, size: int) -> Iterator[Block]:
-    scanner = _Scanner(stream.file.name, in_array=stream.head.lstrip().startswith(b"["))
+def _opens_conversation(head: bytes, options: ReadOptions) -> bool:
+    """Whether the array that starts here is one record. Where the recipe names a message's key, each message is one."""
+    try:
+        first, _ = json.JSONDecoder().raw_decode(head.lstrip()[1:].lstrip().decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return False
+    if role_of(first) is None or not options.named.isdisjoint(map(squashed, first)):
+        return False
+    return "text" not in first and not first.keys().isdisjoint(CONTENT_KEYS)
+
+
+def blocks(stream: Stream, options: ReadOptions, size: int) -> Iterator[Block]:
+    in_array = stream.head.lstrip().startswith(b"[") and not _opens_conversation(stream.head, options)
+    scanner = _Scanner(stream.file.name, in_array)
     return cut_blocks(
         stream, size, scanner.boundary, "Save the records as JSONL, or as one array with nothing around it."
     )

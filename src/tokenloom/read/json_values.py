@@ -13,6 +13,7 @@ import numpy as np
 from tokenloom.errors import BadRecord
 from tokenloom.read.block import MAX_DEPTH, Records
 from tokenloom.read.encoding import not_utf8, without_surrogates
+from tokenloom.read.messages import is_conversation
 from tokenloom.read.newlines import find_newlines
 
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it."
@@ -64,6 +65,8 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
                 mended.append(len(values))
         if type(value) is str:
             value = {"text": value}
+        elif type(value) is not dict and is_conversation(value):
+            value = {"messages": value}
         elif type(value) is not dict:
             kind = _KINDS.get(type(value), "a number")
             cause = f'the record is {kind}. Write each record as an object, such as {{"text": "..."}}.'

@@ -12,6 +12,7 @@ import xxhash
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import BLOCK_BYTES, Block, Records
 from tokenloom.read.encoding import without_surrogates
+from tokenloom.read.messages import is_conversation
 from tokenloom.read.names import wanted_columns
 
 _ROWS_AT_ONCE = 256
@@ -40,6 +41,9 @@ class MemoryBlock(Block):
                     if isinstance(record, str)
                     else dict(record)
                 )
+                lines.append(line)
+            elif is_conversation(record):
+                values.append({"messages": record})
                 lines.append(line)
             else:
                 problems.append((line, f"the record is of type {type(record).__name__}. Give a dict or a string."))

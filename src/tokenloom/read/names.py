@@ -1,5 +1,7 @@
 """Matching the names of fields as people type them."""
 
+import functools
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -9,7 +11,13 @@ def loose(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip().casefold())
 
 
+@functools.lru_cache(4096)
+def squashed(name: object) -> str:
+    """Also without what divides its words, so that `system_prompt` and `systemPrompt` are one usual name."""
+    return re.sub(r"[\s_-]+", "", loose(str(name)))
+
+
 def wanted_columns(names: Sequence[str], wanted: frozenset[str] | None) -> list[str]:
     """The columns to read. If none is wanted, all of them, so that the error can list what there is."""
-    keys = {loose(name) for name in wanted or ()}
-    return [name for name in names if loose(str(name)) in keys] or list(names)
+    keys = {squashed(name) for name in wanted or ()}
+    return [name for name in names if squashed(name) in keys] or list(names)

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.read.block import MAX_RECORD_BYTES, Block, Records
 from tokenloom.read.cutting import Parser, cut_blocks
 from tokenloom.read.encoding import escaped_byte, not_utf8
@@ -22,8 +22,9 @@ from tokenloom.read.stream import HEAD_BYTES, Stream
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _SNIFFED_ROWS = 60
 _MOST_TITLE_ROWS = 10
-_TOTAL = "(?:grand |sub)?totals?|totale|totaal|sum|summe|gesamt(?:ergebnis)?"
-_TAIL_BYTES = 4096
+_NAME = re.compile(r"[\w.#:/()-]{1,40}")
+_NAME_WORDS = frozenset({"text", "texts", "sentence", "sentences", "content", "review", "comment", "body", "message"})
+_SENTENCE_END = re.compile(r"""\w[.!?。！？]+["')]?\Z""")
 
 _decode = operator.methodcaller("decode", "utf-8", "surrogateescape")
 
@@ -40,7 +41,6 @@ class Table:
     names: tuple[str, ...] = ()
     header: tuple[str, ...] = ()
     data_line: int = 1
-    last: bool = False  # the block ends the file
 
     def rows(self, data: bytes | bytearray, first_line: int) -> Iterator[tuple[int, list[str] | None]]:
         """Each row with its line. A line whose quotes are broken gives None, and reading goes on from the next."""
@@ -48,7 +48,7 @@ class Table:
             csv.field_size_limit(MAX_RECORD_BYTES)  # the module has no limit per reader
         data = bytes(data.replace(b"\r\n", b"\n") if b"\r" in data else data)
         ahead, behind = io.BytesIO(data), io.BytesIO(data)  # the second stays put, to find a broken line again
-        done = 0
+        done, lines = 0, list[bytes]()
         while ahead.seek(behind.tell()) < len(data):
             start = done
             reader = csv.reader(
@@ -60,8 +60,16 @@ class Table:
             )
             try:
                 for cells in reader:
+                    count = start + reader.line_num - done
+                    if count > 1 and self.delimiter == "\t":
+                        lines = lines or data.split(b"\n")
+                        apart = [_decode(line).split("\t") for line in lines[done : done + count]]
+                        if _are_whole_rows(apart, len(self.header or self.names)):
+                            yield from enumerate(apart, first_line + done)
+                            done += count
+                            continue
                     yield first_line + done, cells
-                    done = start + reader.line_num
+                    done += count
                 return
             except csv.Error:
                 broken = _decode(next(itertools.islice(behind, done - start, None))).removesuffix("\n")
@@ -75,8 +83,6 @@ class Table:
             valid = False
         values, lines, problems = [], [], []
         names, header, width = self.names, list(self.header), len(self.names)
-        totals = self._totals(data, len(data)) if self.last else None
-        totals_line = None if totals is None else first_line + data.count(b"\n", 0, totals)
         for line, cells in self.rows(data, first_line):
             if line < self.data_line:
                 continue
@@ -90,10 +96,6 @@ class Table:
                 problems.append((line, not_utf8(byte)))
             elif len(cells) != width and not _width(cells) <= width <= len(cells):
                 problems.append((line, self._wrong_width(len(cells))))
-            elif line == totals_line:
-                problems.append(
-                    (line, "the last row looks like a row of totals. Remove it, or move it up if it is data.")
-                )
             elif cells == header and width > 1:
                 problems.append((line, "repeats the header, as files that were joined do. Remove the line."))
             else:
@@ -102,22 +104,7 @@ class Table:
         return Records(values, lines, problems)
 
     def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
-        if last:
-            return len(buffer), dataclasses.replace(self, last=True)
-        end = self._end_of_rows(buffer)
-        totals = self._totals(buffer, end)  # kept for the next block, which shows whether the file ends there
-        return end if totals is None else totals, self
-
-    def _totals(self, data: bytes | bytearray, end: int) -> int | None:
-        """Where the last row before `end` starts, if it holds a word such as Total and otherwise only numbers."""
-        delimiter = re.escape(self.delimiter)
-        gap = rf"(?: |{delimiter})"
-        number = rf"""(?:"[-$ ]*+\d[\d.,' %]*+"|[-$]*+\d(?:(?!{delimiter})[\d.,'%])*+)"""
-        row = (
-            rf'^{gap}*+(?:"(?:{_TOTAL}):?"|(?:{_TOTAL}):?)(?= *+{delimiter})(?:{gap}++{number})++(?:\s|{delimiter})*+\Z'
-        )
-        found = re.compile(row.encode(), re.IGNORECASE | re.MULTILINE).search(data, max(0, end - _TAIL_BYTES), end)
-        return found.start() if found else None
+        return len(buffer) if last else self._end_of_rows(buffer), self
 
     def _end_of_rows(self, buffer: bytearray) -> int:
         if not self.quotes or b'"' not in buffer:
@@ -139,11 +126,16 @@ class Table:
         )
 
 
+def _are_whole_rows(lines: list[list[str]], width: int) -> bool:
+    """Whether the lines between two quotes of a TSV file are each a row, so that the quotes are only text."""
+    return width > 1 and all(len(cells) == width and cells[0].strip() for cells in lines)
+
+
 def blocks(
     stream: Stream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
 ) -> Iterator[Block]:
     keys = {loose(name) for name in wanted or ()}
-    table = _sniff(stream, options, usual, keys)
+    table = _sniff(stream, options, usual, keys or {loose(name) for name in options.named | options.usual})
     names = [name for name in table.names if wanted is None or loose(name) in keys]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -177,6 +169,12 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
     line, cells = rows[index]
     if (byte := escaped_byte("".join(cells))) is not None:
         raise TokenloomError(f"{stream.file.name}:{line}: {not_utf8(byte)}")
+    if _is_data(cells[: _width(cells)], options):
+        names = "[text]" if _width(cells) == 1 else "[NAME, ...] with a name for each, such as text, prompt or label"
+        raise TokenloomError(
+            f"{stream.file.name}:{line}: {printable(table.delimiter.join(cells)[:80])!r} looks like data, and not like "
+            f"a header. If there is no header, set columns: {names}. If this is one, name a column under fields."
+        )
     if index:
         warnings.warn(
             f"{stream.file.name}: took line {line} for the header and left out the title above it. "
@@ -191,6 +189,21 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
         header=tuple(cells),
         data_line=line + 1 + "".join(cells).count("\n"),
     )
+
+
+def _is_data(header: list[str], options: ReadOptions) -> bool:
+    """A lone column is read as text whatever its name, so that name has to look like one."""
+    cells = [cell.strip() for cell in header]
+    if any(map(options.knows, cells)):
+        return False
+    if any(_SENTENCE_END.search(cell) and len(cell) > 4 for cell in cells):
+        return True
+    if len(cells) > 1:
+        return any(len(cell.split()) > 7 for cell in cells)
+    words = cells[0].lower().split()
+    if len(words) > 1:
+        return len(words) > 3 or _NAME_WORDS.isdisjoint(words)
+    return not _NAME.fullmatch(cells[0]) or (len(cells[0]) > 8 and min(map(ord, cells[0])) >= 0x2E80)
 
 
 def _quiz_letters(rows: list[Row]) -> list[str]:
@@ -209,7 +222,9 @@ def _dialect(head: str, delimiter: str) -> Table:
     # TSV comes with and without quoting. A writer that quotes leaves no quote outside a quoted value.
     cell = rf'(?:{_QUOTED}|[^"\t\n]*+)'
     plain = re.fullmatch(rf'(?:{cell}(?:\t|\r?\n))*+(?:{cell}|"[^"]*+(?:""[^"]*+)*+)', head) is None
-    return dataclasses.replace(table, quotes=not plain)
+    lines = [line.split("\t") for line in head.split("\n") if line.strip()]
+    spans_lines = any("\n" in found[0] for found in re.finditer(_QUOTED, head))
+    return dataclasses.replace(table, quotes=not (plain or (spans_lines and _are_whole_rows(lines, len(lines[0])))))
 
 
 def _sample(table: Table, head: str, first_line: int) -> list[Row]:

@@ -42,6 +42,7 @@ class Where:
                 raise TokenloomError(f'where: "{name}" has no condition. Give one, such as {{">=": 3}}.')
             field = Field(str(name), "where")
             self._tests += [(field, _test(field.spec, str(sign), operand)) for sign, operand in condition.items()]
+        self.specs = frozenset(field.spec for field, _ in self._tests)
         self.roots: frozenset[str] = frozenset(root for field, _ in self._tests for root in field.roots)
 
     def keeps(self, record: Mapping[str, Any]) -> bool:

@@ -1,30 +1,121 @@
-"""Recognises a whole data set that was saved as one JSON object, to say so when it fails as a record."""
+"""A whole data set that was saved as one JSON object: finds the list of records in it, or says why there is none."""
 
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from tokenloom.errors import printable
+import msgspec
+import numpy as np
 
-_USUAL_NAMES = ("data", "records", "rows", "items", "examples", "instances", "results", "documents", "train")
-_REMEDY = "Save the records as JSONL, or as one array with nothing around it"
+from tokenloom.errors import TokenloomError, nearest, printable
+from tokenloom.read.block import Block
+from tokenloom.read.cutting import TextBlock
+from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.json_array import JsonSpans
+from tokenloom.read.messages import is_conversation
+from tokenloom.read.newlines import count_newlines
+
+_USUAL_NAMES = ("data", "records", "rows", "items", "examples", "instances", "results", "documents", "texts", "train")
+_LIST = re.compile(rb'\[\s*([\[{"])')
+_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+
+def unwrapped(blocks: Iterator[Block], file: InputFile, options: ReadOptions, size: int) -> Iterator[Block]:
+    """The blocks of a JSON file as they are, or else those of the records inside its one object."""
+    if (first := next(blocks, None)) is None:
+        return
+    assert isinstance(first, TextBlock)
+    lists = _lists_of_records(first, options)
+    held: list[Block] = [first]
+    while lists and (block := next(blocks, None)) is not None:
+        held.append(block)
+        if isinstance(block, TextBlock) and block.data.strip():  # one record of several
+            lists = {}
+    if not lists:
+        del first  # it may be huge
+        while held:
+            yield held.pop(0)
+        yield from blocks
+        return
+    key = options.records_key or next(iter(lists))
+    if key not in lists:
+        raise TokenloomError(
+            f'{file.name}: records_key: it has no list of records named "{key}". {nearest(key, lists)}'
+        )
+    if options.records_key is None and len(lists) > 1:
+        choices = " or ".join(f"records_key: {json.dumps(name)}" for name in list(lists)[:8])
+        raise TokenloomError(f"{file.name}: is one object with several lists of records. Set {printable(choices)}.")
+    yield from _cut(first, lists[key], sum(block.progress for block in held), size)
+
+
+def _lists_of_records(block: TextBlock, options: ReadOptions) -> dict[str, msgspec.Raw]:
+    """Empty unless the block is one object that is no record itself."""
+    try:
+        members = _members(block.data)
+    except (ValueError, RecursionError):
+        return {}
+    if options.records_key is None and any(map(options.knows, members)):
+        return {}
+    lists = {}
+    for name, raw in members.items():
+        if not (found := _LIST.match(memoryview(raw))):
+            continue
+        if name == options.records_key:
+            lists[name] = raw
+        elif found[1] == b"{":
+            first = json.loads(bytes(_items(raw)[0]))
+            if not is_conversation([first]):
+                lists[name] = raw
+        elif name.lower() in _USUAL_NAMES and len(members) == 1:
+            lists[name] = raw
+    return lists
+
+
+def _cut(whole: TextBlock, records: msgspec.Raw, progress: int, size: int) -> Iterator[Block]:
+    """Blocks of about `size` bytes. The last one stands for all of the file's bytes on disk."""
+    # Each Raw is a view into the block, so its address says where it lies.
+    base = np.frombuffer(whole.data, np.uint8).ctypes.data
+    views = (np.frombuffer(memoryview(item), np.uint8) for item in _items(records))
+    starts, lengths = np.array([(view.ctypes.data - base, len(view)) for view in views], np.int64).T
+    stops, line, first, begin = starts + lengths, whole.first_line, 0, 0
+    while first < len(starts):
+        end = max(first + 1, int(np.searchsorted(stops, begin + size)))
+        data = whole.data[begin : stops[end - 1]]
+        spans, lines = JsonSpans(starts[first:end] - begin, stops[first:end] - begin), count_newlines(data)
+        last = end == len(starts)
+        yield replace(
+            whole,
+            size=len(data),
+            progress=progress * last,
+            first_line=line,
+            lines=lines + last,
+            data=data,
+            parser=spans,
+        )
+        line, first, begin = line + lines, end, int(stops[end - 1])
 
 
 def wrapping(record: Any) -> str | None:
-    """The cause and the remedy, if the record looks like many."""
+    """The cause and the remedy, if a file's only record looks like many."""
     if not isinstance(record, dict) or not record:
         return None
     for name, value in record.items():
-        if isinstance(value, list) and value and not any(map(_is_message, value)):
-            alone = len(record) == 1 and isinstance(value[0], dict)
-            if alone or str(name).lower() in _USUAL_NAMES:
-                return f'this is one object with its records inside "{printable(str(name)[:60])}". {_REMEDY}.'
+        if isinstance(value, list) and value and not is_conversation(value) and str(name).lower() in _USUAL_NAMES:
+            others = printable(", ".join(str(other) for other in record if other != name)[:200])
+            return (
+                f'this is one object with its records inside "{name}". To read those and leave out the rest '
+                f"({others or 'nothing'}), set records_key: {name}."
+            )
     columns = list(record.values())
     if all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
-        return f'this is one object with a column in each field. {_REMEDY}: in pandas, to_json(orient="records").'
+        return (
+            "this is one object with a column in each field. Save the records as JSONL, or as one array: "
+            'in pandas, to_json(orient="records").'
+        )
     return None
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(str(key).lower() in ("role", "from", "content", "value") for key in value)
 
 
 def _is_column(value: Any) -> bool:

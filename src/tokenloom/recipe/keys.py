@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError, model_validator
 
-from tokenloom.errors import TokenloomError, nearest
+from tokenloom.errors import TokenloomError, nearest, without_secrets
 
 
 def _path_as_text(value: object) -> object:
@@ -38,9 +38,47 @@ Share = Annotated[float, BeforeValidator(_no_flag), Field(ge=0, le=1)]
 ORIGINS = ("files", "records", "tokens", "store", "synthetic")
 # The keys that act when batches are made. All others shape the store.
 CHOICE_BATCH_KEYS = ("labels", "max_length", "choice_dropout")
-BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share", *CHOICE_BATCH_KEYS})
-_FILE_KEYS = ("format", "document", "encoding", "delimiter", "columns")
+BATCH_KEYS = frozenset({"layout", "isolate", "crop", "overflow", "share", "held_out_copies", *CHOICE_BATCH_KEYS})
+_FILE_KEYS = ("format", "document", "encoding", "delimiter", "columns", "records_key")
 _TOKEN_FILE_KEYS = ("bos", "dedupe", "holdout", "sample", "max_validation")
+# What other tools call our keys.
+_OTHER_NAMES = {
+    "files": ("path", "paths", "data", "data_files", "data_path", "data_dir", "dataset", "url"),
+    "share": ("weight", "weights", "ratio", "proportion", "probability", "fraction"),
+    "layout": ("packing", "pack", "sample_packing"),
+    "seq_len": ("max_length", "max_seq_length", "max_len", "sequence_len", "seq_length", "block_size", "cutoff_len"),
+    "holdout": ("val_set_size", "val_size", "test_size", "validation_split"),
+    "sources": ("datasets",),
+    "steps": ("max_steps",),
+    "epochs": ("num_epochs", "num_train_epochs"),
+}
+DATA_SOURCE = "data"
+"""The name of the source where files are given without one."""
+
+
+def _is_files(value: object) -> bool:
+    paths = value if isinstance(value, list | tuple) and value else [value]
+    return all(isinstance(path, str | os.PathLike) for path in paths)
+
+
+def written_out(sources: Any) -> Any:
+    """`sources`, with a map of keys wherever only files are given."""
+    if _is_files(sources):
+        sources = {DATA_SOURCE: sources}
+    if not isinstance(sources, dict):
+        return sources
+    return {name: {"files": source} if _is_files(source) else source for name, source in sources.items()}
+
+
+def _our_name(name: str, at_top: bool) -> str | None:
+    """Advice for a key that another tool has, with the place where ours belongs."""
+    for ours, others in _OTHER_NAMES.items():
+        if name.lower() in others:
+            place = "at the top" if ours in Recipe.model_fields else "under sources: {NAME: ...}"
+            here = at_top == (ours in Recipe.model_fields)
+            values = ": pack, windows or concat" if ours == "layout" else ""
+            return f'unknown key "{name}". Use "{ours}"{values}' + ("" if here else f", {place}")
+    return None
 
 
 class _Keys(BaseModel):
@@ -49,12 +87,17 @@ class _Keys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, given: Any) -> Any:
-        if cls is Source and isinstance(given, str | os.PathLike | list | None):
-            raise ValueError("a source is a map of keys. Write {files: PATH}")
+        if cls is Source and isinstance(given, list | None):
+            raise ValueError("a source is a path or a map of keys. Write {files: PATH}, or {records: LIST}")
+        if cls is Recipe and isinstance(given, dict) and "sources" in given:
+            given = given | {"sources": written_out(given["sources"])}
         if isinstance(given, dict):
-            for name in given:
-                if name in cls.model_fields:
+            for name, value in given.items():
+                if name in cls.model_fields and not (name == "max_length" and isinstance(value, int)):
                     continue
+                of_choices = name == "max_length" and isinstance(value, dict)
+                if cls in (Recipe, Source) and not of_choices and (advice := _our_name(str(name), cls is Recipe)):
+                    raise ValueError(advice)
                 if cls is Recipe and name in Source.model_fields:
                     raise ValueError(f'"{name}" is a key of a source. Move it under sources: {{NAME: ...}}')
                 if cls is Source and name in Recipe.model_fields:
@@ -146,12 +189,14 @@ class Source(_Keys):
     encoding: str | None = None
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
+    records_key: str | None = None
 
     kind: Literal["text", "chat", "pairs", "choices"] | None = None
-    fields: dict[str, Annotated[str, BeforeValidator(_with_commas)]] | None = None
+    fields: dict[str, Annotated[str | None, BeforeValidator(_with_commas)]] | None = None
     bos: bool | int | str | None = None
     eos: bool | int | str | None = None
     special_tokens: Literal["text", "parse"] = "text"
+    unknown_tokens: Literal["keep"] | None = None
 
     template: Text | None = None
     template_args: dict[str, Any] | None = None
@@ -176,8 +221,10 @@ class Source(_Keys):
     on_error: Literal["stop", "skip"] = "stop"
     dedupe: bool = False
     holdout: Annotated[float, BeforeValidator(_no_flag), Field(ge=0, lt=1)] = 0
+    holdout_by: Literal["prompt", "conversation"] = "prompt"
     sample: Count | None = None
     max_validation: Count | None = None
+    held_out_copies: Literal["remove", "keep"] = "remove"
 
     layout: Literal["concat", "pack", "windows", "random"] | None = None
     isolate: bool | None = None
@@ -273,7 +320,7 @@ def _explain(error: ValidationError, keys: dict[str, Any]) -> str:
     wishes = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for at, problem in found if at == place)
     wish = ", or ".join(w.split(" or instance of")[0].split(", unable to")[0] for w in wishes)
     verb = "should be " if first["msg"].startswith("Input should be ") else ""
-    return f"{prefix}{verb}{wish} (got {first['input']!r:.80})."
+    return f"{prefix}{verb}{wish} (got {without_secrets(repr(first['input'])):.80})."
 
 
 def _place(steps: tuple[int | str, ...], problem: str, value: Any) -> str:

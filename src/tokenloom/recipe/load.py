@@ -6,23 +6,29 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.recipe.keys import Recipe
+from tokenloom.recipe.keys import Recipe, Source
+from tokenloom.recipe.paths import is_recipe, sources_at
 from tokenloom.urls import is_url
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _LARGEST_FILE = 16 << 20
-_DATA_ENDINGS = (".jsonl", ".ndjson", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".bz2", ".xz")
 _TEXT, _FLAG, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "bool", "merge"))
 
 
 def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
-    """Paths in a file are relative to that file. Overriding one of `epochs` and `steps` clears the other."""
+    """Paths in a file are relative to that file. Overriding one of `epochs` and `steps` clears the other.
+
+    The path of data is a recipe of that one source, whose keys may then be among the overrides.
+    """
     base, file = Path.cwd(), None
     if isinstance(recipe, Recipe):
         keys = {key: getattr(recipe, key) for key in Recipe.model_fields if recipe.wrote(key)}
         base, file = recipe._base, recipe._file
     elif isinstance(recipe, Mapping):
         keys = dict(recipe)
+    elif isinstance(recipe, str | os.PathLike) and not is_recipe(os.fspath(recipe), otherwise=True):
+        own = {key: overrides.pop(key) for key in list(overrides) if key in Source.model_fields}
+        keys = {"sources": {name: source | own for name, source in sources_at([os.fspath(recipe)]).items()}}
     elif isinstance(recipe, str | os.PathLike):
         file = Path(os.path.expanduser(recipe))
         keys, base = read_keys(file), file.absolute().parent
@@ -74,7 +80,7 @@ def read_keys(file: Path) -> dict[str, Any]:
             node.tag = _TEXT
 
     try:
-        if file.stat().st_size > _LARGEST_FILE or file.suffix.lower() in _DATA_ENDINGS:
+        if file.stat().st_size > _LARGEST_FILE:
             raise TokenloomError(
                 f"{file}: this is data, not a recipe. Name it in one, under sources: {{NAME: {{files: PATH}}}}."
             )

@@ -17,7 +17,7 @@ from tokenloom.hashing import digest
 from tokenloom.store import npy
 from tokenloom.store.downloads import USUAL_LIMIT, Downloads
 from tokenloom.store.locks import locked
-from tokenloom.store.publish import publish, scratch, write_synced
+from tokenloom.store.publish import publish, published, scratch, write_synced
 from tokenloom.store.remote import Place, Url
 from tokenloom.store.sealed import seal, unseal
 from tokenloom.urls import is_url
@@ -41,13 +41,14 @@ class Cache:
         first = next(chosen for _, chosen in named if chosen)
         base, chosen = next((base, chosen) for base, chosen in named if chosen and not is_url(chosen))
         try:
-            return cls(
-                base / Path(chosen).expanduser(), first if is_url(first) else None, download_bytes or USUAL_LIMIT
-            )
+            root = base / Path(chosen).expanduser()
         except RuntimeError:  # a container's user may have no home
             raise TokenloomError(
                 f"{chosen}: there is no such home folder. Set cache_dir or TOKENLOOM_CACHE to a full path."
             ) from None
+        if chosen is named[-1][1]:
+            _make_private(root)
+        return cls(root, first if is_url(first) else None, download_bytes or USUAL_LIMIT)
 
     @functools.cached_property
     def _downloads(self) -> Downloads:
@@ -100,7 +101,24 @@ class Cache:
         listed, _ = unseal(target / "index.json", dict[str, npy.ArrayInfo])
         return {key: npy.open_array(target / f"{key}.npy", info.dtype, info.shape) for key, info in listed.items()}
 
-    def _build_index(self, target: Path, build: Build) -> None:
+    def shared_index(self, fingerprint: str, what: object, build: Build) -> dict[str, Array]:
+        """As `index`. A cache on object storage keeps it too, so that one machine builds it for all."""
+        if self.remote is None:
+            return self.index(fingerprint, what, build)
+        target = self.shared / "indexes" / f"{fingerprint}-{digest(what)}"
+
+        def fetch_or_build(allocate: Allocate) -> dict[str, Array]:
+            if published(target):
+                listed, _ = unseal(target / "index.json", dict[str, npy.ArrayInfo])
+                return {key: npy.open_listed(target / f"{key}.npy", info) for key, info in listed.items()}
+            arrays = build(allocate)
+            with contextlib.suppress(TokenloomError, OSError):  # the credentials may allow only reading
+                self._build_index(target, lambda _: arrays)
+            return arrays
+
+        return self.index(fingerprint, what, fetch_or_build)
+
+    def _build_index(self, target: Place, build: Build) -> None:
         with self.scratch(target.name) as folder, self.scratch(target.name) as spill:
 
             def allocate(size: int) -> Array:
@@ -115,3 +133,11 @@ class Cache:
             listed = {key: npy.write(folder / f"{key}.npy", array) for key, array in build(allocate).items()}
             write_synced(folder / "index.json", seal(listed)[0])
             publish(folder, target)
+
+
+def _make_private(root: Path) -> None:
+    """The default cache holds the tokens of files that others may not read. A link there is the user's own choice."""
+    with contextlib.suppress(OSError):  # whatever writes to it says why it cannot
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not root.is_symlink() and root.stat().st_mode & 0o077:
+            root.chmod(0o700)

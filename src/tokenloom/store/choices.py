@@ -17,7 +17,7 @@ import msgspec
 import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.store.shard import Shard
+from tokenloom.store.shard import HELD_OUT, Shard
 
 # The uses of a string.
 QUESTION, CHOICE, LABEL = range(3)
@@ -27,6 +27,8 @@ QUESTION_KEY, ANSWER, LABEL_KEY, CHOICES, SOFT, TEACHER = range(6)
 # The remarks. A name under `fields` is FOUND in some record, or MISSING from one; a field of an unlabelled record is
 # UNUSED; control strings in the texts are to be PARSED.
 FOUND, MISSING, UNUSED, PARSED = "found", "missing", "unused", "parsed"
+MINUS_ONE = "with the label -1"
+"""Counts the rows whose -1 is taken to mean that they have no label."""
 RAGGED = {"choices": CHOICES, "soft": SOFT, "teacher_logits": TEACHER}
 
 
@@ -35,7 +37,7 @@ def string_key(text: str) -> int:
 
 
 def strings(shard: Shard) -> Iterator[tuple[int, str]]:
-    if shard.rows("hashes") or shard.rows("strings"):
+    if shard.rows("strings"):
         yield from msgspec.json.Decoder(tuple[int, str]).decode_lines(shard.checked("strings").data)
 
 
@@ -57,7 +59,7 @@ class ChoiceShard:
 
     @classmethod
     def open(cls, shard: Shard) -> "ChoiceShard":
-        unused = ("strings", "remarks", "hashes", "origins", "left_out", "changed")
+        unused = ("strings", "remarks", "hashes", "origins", "left_out", "changed", HELD_OUT)
         places = ["rows", "choices", "offsets", *(f"length_{part}" for part in text_parts(shard))]
         arrays = {name: shard.checked(name) for name in places}
         for name in {"tokens", "score", *RAGGED, *shard.info.arrays}.difference(unused, places):

@@ -1,5 +1,6 @@
 """Writes a store as one folder that needs nothing outside it."""
 
+import bisect
 import contextlib
 import functools
 import os
@@ -8,18 +9,25 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
+from tokenloom.private import public_name, public_names
 from tokenloom.store import npy
-from tokenloom.store.manifest import TokenizerInfo, extents_file, read_manifest
+from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD, ShardEntry, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
 from tokenloom.store.publish import publish, published, scratch, sync_folder, upload, write_synced
 from tokenloom.store.remote import Place, Url, is_file
+from tokenloom.store.rewrite import narrowest, rewrite
 from tokenloom.store.sealed import seal, unseal
 from tokenloom.store.shard import Shard
+from tokenloom.store.split import before_documents, edges_of
 from tokenloom.store.store import Folder
 from tokenloom.store.verify import Verifier
-from tokenloom.store.whole import whole_manifest, whole_name, write_whole
 
 _LONGEST_NAME = 200
 
@@ -45,88 +53,143 @@ def refuse_foreign(target: Place) -> None:
 
 
 def copy_store(folder: Folder, target: Place) -> bool:
-    """Returns False where the same store is there already. Never replaces anything."""
+    """Returns False where the same store is there already. Never replaces anything.
+
+    The copy has no document that its splits leave out, and no path of this machine.
+    """
     refuse_foreign(target)
+    copy = _Copy(folder)
     if is_file(target / "manifest.json"):
-        _require_same(folder, target)
+        copy.require_same(target)
         (verifier := Verifier()).standalone(target)
         for fault in verifier.faults:
             raise TokenloomError(f"{fault.folder / fault.file}: {fault.problem}. Remove {target} and run again.")
         return False
     if isinstance(target, Url):
-        _upload(folder, target)
-        _require_same(folder, target)
+        copy.upload(target)
+        copy.require_same(target)
         return True
     place = target.resolve()
     if place == Path.cwd() or os.path.ismount(place):
         raise TokenloomError(f"{target}: a store is renamed into place, which cannot be done here. Name a subfolder.")
     try:
-        with scratch(place.parent, ".tokenloom") as copy:
-            _fill(copy, folder)
-            publish(copy, place)
+        with scratch(place.parent, ".tokenloom") as draft:
+            copy.fill(draft)
+            publish(draft, place)
     except OSError as error:
         cause = error.strerror or error
         raise TokenloomError(f"{target}: cannot write the store ({cause}). Check the space and the rights.") from None
-    _require_same(folder, target)  # another process may have been first
+    copy.require_same(target)  # another process may have been first
     return True
 
 
-def _require_same(folder: Folder, target: Place) -> None:
-    try:
-        found = read_manifest(target)
-    except Damaged:
-        raise TokenloomError(f"{target}: has a manifest.json that is no sound store's. Choose a new folder.") from None
-    manifest = folder.manifest
-    if folder.outside and [whole_name(folder, n) for n in range(len(manifest.shards))] == [
-        s.name for s in found.shards
-    ]:
-        manifest = whole_manifest(folder, target)
-    facts = [(one.shards, one.splits, one.tokenizer.fingerprint) for one in (manifest, found)]
-    if facts[0] != facts[1]:
-        raise TokenloomError(f"{target}: holds another store. Remove it, or choose a new folder.")
+class _Copy:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, manifest = folder, folder.manifest
+        self._taken = [folder.taken(split) for split in manifest.splits]
+        self._tokenizer = replace(manifest.tokenizer, name=public_name(manifest.tokenizer.name))
+        self._names = list(map(self._name, range(len(manifest.shards))))
 
+    def _kept(self, number: int) -> Array:
+        return np.logical_or.reduce([flags(number) for flags in self._taken])
 
-def _parts(folder: Folder) -> dict[str, Callable[[Path], None]]:
-    """What writes each shard and the tokenizer, by their paths in the copy."""
-    parts: dict[str, Callable[[Path], None]] = {}
-    for number, entry in enumerate(folder.manifest.shards):
-        if folder.outside:
-            parts[f"shards/{whole_name(folder, number)}"] = functools.partial(write_whole, folder, number)
+    def _name(self, number: int) -> str:
+        """A shard that is written again has other files, and so another name."""
+        name, kept = self._folder.manifest.shards[number].name, self._kept(number)
+        if kept.all() and self._folder.outside is None:
+            return name
+        task, _, place = name.partition("-")
+        chosen = [] if kept.all() else [xxhash.xxh3_128_hexdigest(np.packbits(kept).data)]
+        return f"{digest(task, narrowest(self._folder), *chosen)}-{place}"
+
+    def require_same(self, target: Place) -> None:
+        try:
+            found = read_manifest(target)
+        except Damaged:
+            raise TokenloomError(
+                f"{target}: has a manifest.json that is no sound store's. Choose a new folder."
+            ) from None
+        own = self._folder.manifest
+        splits = [{name: info.fingerprint for name, info in one.splits.items()} for one in (own, found)]
+        same_shards = [entry.name for entry in found.shards] == self._names
+        if not same_shards or splits[0] != splits[1] or own.tokenizer.fingerprint != found.tokenizer.fingerprint:
+            raise TokenloomError(f"{target}: holds another store. Remove it, or choose a new folder.")
+
+    def _parts(self) -> dict[str, Callable[[Path], None]]:
+        """What writes each shard and the tokenizer, by their paths in the copy."""
+        parts: dict[str, Callable[[Path], None]] = {
+            f"shards/{name}": functools.partial(self._write_shard, number) for number, name in enumerate(self._names)
+        }
+        return parts | {f"tokenizers/{self._tokenizer.fingerprint}": self._write_tokenizer}
+
+    def _write_shard(self, number: int, target: Path) -> None:
+        if self._names[number] == self._folder.manifest.shards[number].name:
+            _copy_part(self._folder.shard_path(number), target)
         else:
-            parts[f"shards/{entry.name}"] = functools.partial(_copy_part, folder.shard_path(number))
-    return parts | {f"tokenizers/{folder.tokenizer_path.name}": functools.partial(_copy_part, folder.tokenizer_path)}
+            rewrite(self._folder, number, self._kept(number), target)
 
+    def _write_tokenizer(self, target: Path) -> None:
+        _copy_part(self._folder.tokenizer_path, target)
+        info = unseal(target / "info.json", TokenizerInfo)[0]
+        write_synced(target / "info.json", seal(replace(info, name=self._tokenizer.name))[0])
 
-def _own_files(copy: Path, folder: Folder, root: Place) -> None:
-    """`root` has the copy's shards."""
-    for name, split in folder.manifest.splits.items():
-        if split.extents is not None:
-            file = extents_file(folder.manifest, name)
-            _copy_file(folder.path / file, copy / file)
-            if problem := npy.fault(copy / file, split.extents):
-                raise Damaged(folder.path / file, problem)
-    write_synced(copy / "manifest.json", seal(whole_manifest(folder, root) if folder.outside else folder.manifest)[0])
+    def _write_manifest(self, draft: Path, root: Place) -> None:
+        """With the tables of extents. `root` has the copy's shards."""
+        folder, entries = self._folder, []
+        for name, entry in zip(self._names, folder.manifest.shards, strict=True):
+            if name != entry.name:
+                shard = Shard.open(root / "shards" / name)
+                sizes = shard.rows("hashes"), shard.rows("tokens"), shard.info.trained, shard.rows("mask")
+                entry = ShardEntry(name, shard.checksum, *sizes, entry.file, entry.line)
+            entries.append(entry)
+        files = public_names(folder.manifest.files)
+        manifest = replace(
+            folder.manifest, shards=entries, files=files, tokenizer=self._tokenizer, dtype=narrowest(folder)
+        )
+        splits = {}
+        for name, info in manifest.splits.items():
+            extents = None
+            if info.documents < sum(entry.documents for entry in entries[slice(*info.shards)]):
+                extents = self._write_extents(name, draft / extents_file(manifest, name))
+            splits[name] = replace(info, extents=extents)
+        write_synced(draft / "manifest.json", seal(replace(manifest, splits=splits))[0])
 
+    def _write_extents(self, split: str, path: Path) -> npy.ArrayInfo:
+        """The split's own, each moved up in its shard by what was removed before it."""
+        folder, writer = self._folder, npy.Writer(path)
+        extents, info = folder.extents(split), folder.manifest.splits[split]
+        if split not in folder.narrowed and info.extents:
+            stored = folder.path / extents_file(folder.whole.manifest, split)
+            if problem := npy.fault(stored, info.extents):
+                raise Damaged(stored, problem)
+        for number in range(*info.shards):
+            rows = np.array(extents[slice(*(bisect.bisect_left(extents[:-1, SHARD], n) for n in (number, number + 1)))])
+            if len(rows) and not (kept := self._kept(number)).all():
+                gaps = before_documents(folder.shard(number), edges_of(~kept))
+                removed = np.cumsum(np.vstack([[0, 0, 0], gaps[1::2] - gaps[::2]]), axis=0)
+                rows[:, FIRST_DOCUMENT:] -= removed[np.searchsorted(gaps[::2, 0], rows[:, FIRST_DOCUMENT])]
+            writer.append(rows)
+        writer.append(extents[-1:])
+        return writer.finish()
 
-def _fill(copy: Path, folder: Folder) -> None:
-    for name, write in _parts(folder).items():
-        write(copy / name)
-    for name in ("shards", "tokenizers"):
-        sync_folder(copy / name)
-    _own_files(copy, folder, copy)
+    def fill(self, draft: Path) -> None:
+        for name, write in self._parts().items():
+            write(draft / name)
+        for name in ("shards", "tokenizers"):
+            sync_folder(draft / name)
+        self._write_manifest(draft, draft)
 
-
-def _upload(folder: Folder, target: Url) -> None:
-    """A part at a time and the manifest last, so a second run goes on where the first stopped."""
-    staging = target.downloads.folder.parent / "tmp"
-    for name, write in _parts(folder).items():
-        if not published(target / name):
-            with scratch(staging, "removed") as room:
-                write(room / name)
-                upload(room / name, target / name)
-    with scratch(staging, "removed") as room:
-        _own_files(room, folder, target)
-        upload(room, target)
+    def upload(self, target: Url) -> None:
+        """A part at a time and the manifest last, so a second run goes on where the first stopped."""
+        staging = target.downloads.folder.parent / "tmp"
+        for name, write in self._parts().items():
+            if not published(target / name):
+                with scratch(staging, "removed") as room:
+                    write(room / name)
+                    upload(room / name, target / name)
+        with scratch(staging, "removed") as room:
+            self._write_manifest(room, target)
+            upload(room, target)
 
 
 def _copy_part(place: Place, target: Path) -> None:

@@ -13,6 +13,9 @@ Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
 ShardName = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}-[0-9]{1,9}\Z")]
 FileName = Annotated[str, msgspec.Meta(pattern=r"^\w[\w.+-]{0,200}\Z")]
 
+BY_FIELD = "held_out_by_their_split_field"
+"""Counts the documents of training files whose records name another split."""
+
 # The columns of a table of extents. An extent is a run of consecutive documents in one shard. The first three count
 # what comes before it in the split, so a last row holds the totals; the others say where it starts in its shard.
 DOCUMENTS, TOKENS, TRAINED, SHARD, FIRST_DOCUMENT, FIRST_TOKEN, FIRST_TRAINED = range(7)
@@ -44,7 +47,7 @@ class ShardEntry(msgspec.Struct, frozen=True):
     """Add this to a line number in the shard."""
 
 
-class SplitInfo(msgspec.Struct, frozen=True):
+class SplitInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     shards: tuple[Size, Size]
     """The range of the manifest's shards that it draws on."""
     extents: ArrayInfo | None
@@ -53,6 +56,8 @@ class SplitInfo(msgspec.Struct, frozen=True):
     tokens: Size
     bytes: Size
     fingerprint: Digest
+    clear_of: tuple[Digest, ...] = ()
+    """The fingerprints of held-out splits of which it is known to hold no copy."""
 
 
 class Manifest(msgspec.Struct, frozen=True):

@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenloom.store.remote import Place, Url
 
 # On object storage a folder is published once its seal is there, which is written last.
-_SEALS = {"shards": "shard.json", "tokenizers": "info.json"}
+_SEALS = {"shards": "shard.json", "tokenizers": "info.json", "indexes": "index.json"}
 
 
 def write_synced(path: Path, data: bytes) -> None:
@@ -44,7 +44,7 @@ def scratch(parent: Path, label: str) -> Iterator[Path]:
 
 def _seal(target: Url) -> str:
     area, name = target.text.rstrip("/").split("/")[-2:]
-    return _SEALS.get(area, "manifest.json") if re.fullmatch(r"[0-9a-f]{16,64}(-[0-9]+)?", name) else "manifest.json"
+    return _SEALS.get(area, "manifest.json") if re.fullmatch(r"[0-9a-f]{16,64}(-[0-9a-f]+)?", name) else "manifest.json"
 
 
 def published(target: Place) -> bool:

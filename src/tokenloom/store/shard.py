@@ -18,6 +18,11 @@ from tokenloom.store.sealed import seal, unseal
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
 GROUP, CONTENT, TOKENS = range(3)
+TEXT_BYTES = "text_bytes"
+"""An array with the bytes of the text that each document's targets stand for, where that is not all of its text."""
+HELD_OUT = "held_out"
+"""An array of (document, place in MARKED_SPLITS), for the documents whose records say that they are held out."""
+MOST_UNUSED = 40
 ArrayName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_]{1,100}\Z")]
 
 
@@ -45,7 +50,7 @@ class Encoded:
     counts: dict[str, int] = field(default_factory=dict)
 
 
-class ShardInfo(msgspec.Struct, frozen=True):
+class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     arrays: dict[ArrayName, npy.ArrayInfo]
     trained: int
     counts: dict[str, int]
@@ -54,6 +59,8 @@ class ShardInfo(msgspec.Struct, frozen=True):
     lines: int
     """Lines in those blocks."""
     last: bool
+    unused: tuple[str, ...] = ()
+    """The fields of its records that no document uses."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,7 @@ class ShardWriter:
         self._writers: dict[str, npy.Writer] = {}
         self._tokens = self._ended = self._trained = 0
         self.counts: Counter[str] = Counter()
+        self.unused: dict[str, None] = {}
         self._append("offsets", np.zeros(1, np.int64))
         self._append("hashes", np.zeros((0, 3), np.uint64))
         self._append("origins", np.zeros((0, 3), np.int64))
@@ -105,8 +113,10 @@ class ShardWriter:
             self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=name == "tokens")
         self._writers[name].append(piece)
 
-    def add(self, encoded: Encoded, file: int, lines: Ints) -> None:
-        """`lines` has the line of each document."""
+    def add(self, encoded: Encoded, file: int, lines: Ints, marks: Ints | None = None) -> None:
+        """`lines` has the line of each document, and `marks` the split that its record names, 0 for train."""
+        if marks is not None and len(held_out := np.flatnonzero(marks)):
+            self._append(HELD_OUT, np.column_stack([held_out + self._writers["hashes"].rows, marks[held_out]]))
         if encoded.runs is not None:
             before = self._trained + bounds(encoded.runs[:, 1] - encoded.runs[:, 0])
             self._append("mask", np.column_stack([encoded.runs + self._tokens, before[:-1]]))
@@ -131,7 +141,7 @@ class ShardWriter:
     def finish(self, blocks: int, lines: int, last: bool) -> None:
         arrays = {name: writer.finish() for name, writer in self._writers.items()}
         trained = self._trained if "mask" in arrays else self._tokens
-        info = ShardInfo(arrays, trained, dict(+self.counts), blocks, lines, last)
+        info = ShardInfo(arrays, trained, dict(+self.counts), blocks, lines, last, tuple(self.unused)[:MOST_UNUSED])
         write_synced(self._folder / "shard.json", seal(info)[0])
 
     def abandon(self) -> None:

@@ -1,9 +1,10 @@
 """A store: the documents of one split of one source, in order."""
 
+import bisect
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,16 @@ from tokenloom.store.blocks import Blocks
 from tokenloom.store.cache import Cache
 from tokenloom.store.contained import require_inside
 from tokenloom.store.lease import Lease
-from tokenloom.store.manifest import DOCUMENTS, SHARD, TOKENS, TRAINED, Manifest, extents_file, read_manifest
+from tokenloom.store.manifest import (
+    DOCUMENTS,
+    FIRST_DOCUMENT,
+    SHARD,
+    TOKENS,
+    TRAINED,
+    Manifest,
+    extents_file,
+    read_manifest,
+)
 from tokenloom.store.outside import Outside
 from tokenloom.store.publish import published
 from tokenloom.store.remote import Place, Url
@@ -40,6 +50,10 @@ class Folder:
     """Held only to keep the cache from removing these files."""
     outside: list[Outside] | None = None
     """For each shard, where its tokens are, if they lie in another tool's files."""
+    stored: Manifest | None = None
+    """The manifest on disk, where `manifest` leaves out copies of held-out documents."""
+    narrowed: dict[str, Ints] = field(default_factory=dict)
+    """The extents of the splits that lost such copies."""
     _contained: set[int] = field(default_factory=set)
     """The shards whose links have been looked at."""
 
@@ -88,6 +102,19 @@ class Folder:
             raise npy.Damaged(path / "shard.json", "it is not the one that the manifest lists")
         return shard
 
+    def whole_shard(self, number: int) -> Shard:
+        """For work on all of its documents at once: its arrays must have a row for each that the manifest counts."""
+        shard, count = self.shard(number), self.manifest.shards[number].documents
+        shapes = {
+            "hashes": ("uint64", (count, 3)),
+            "origins": ("int64", (count, 3)),
+            "offsets": ("int64", (count + 1,)),
+        }
+        for name, expected in shapes.items():
+            if (info := shard.info.arrays.get(name)) is None or (info.dtype, info.shape) != expected:
+                raise npy.Damaged(shard.folder, f"its {name} are not what the manifest says")
+        return shard
+
     def array(self, number: int, name: str, dtype: str, *shape: int) -> Array:
         """An array of a shard, which must have the type and shape that follow from the manifest."""
         if name == "tokens" and self.outside is not None:
@@ -125,6 +152,45 @@ class Folder:
     def token_bytes(self) -> Array:
         """For each id, the bytes of text that it stands for."""
         return npy.open_listed(self.tokenizer_path / "token_bytes.npy", self.manifest.tokenizer.token_bytes)
+
+    @property
+    def whole(self) -> "Folder":
+        """With the splits as they are stored."""
+        return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={})
+
+    def extents(self, split: str) -> Ints:
+        if split in self.narrowed:
+            return self.narrowed[split]
+        manifest = self.stored or self.manifest
+        info = manifest.splits[split]
+        if info.extents is not None:
+            return npy.open_listed(self.path / extents_file(manifest, split), info.extents)
+        numbers = [number for number in range(*info.shards) if manifest.shards[number].documents]
+        entries = [manifest.shards[number] for number in numbers]
+        extents = np.zeros((len(numbers) + 1, 7), np.int64)
+        extents[:, DOCUMENTS] = bounds([entry.documents for entry in entries])
+        extents[:, TOKENS] = bounds([entry.tokens for entry in entries])
+        extents[:, TRAINED] = bounds([entry.trained for entry in entries])
+        extents[:-1, SHARD] = numbers
+        extents.flags.writeable = False  # as a map is, so that kernels are compiled once for both
+        return extents
+
+    def taken(self, split: str) -> Callable[[int], Array]:
+        """A function that flags the documents which the split takes of a shard."""
+        extents = self.extents(split)
+
+        def flags(number: int) -> Array:
+            first, stop = (bisect.bisect_left(extents[:-1, SHARD], shard) for shard in (number, number + 1))
+            starts, count = extents[first:stop, FIRST_DOCUMENT], self.manifest.shards[number].documents
+            stops = starts + np.diff(extents[first : stop + 1, DOCUMENTS])
+            if len(starts) and not 0 <= min(starts.min(), stops.min()) <= max(starts.max(), stops.max()) <= count:
+                raise npy.Damaged(self.path, "its extents lead outside its shards")
+            steps = np.zeros(count + 1, np.int8)
+            steps[starts] += 1
+            steps[stops] -= 1
+            return np.cumsum(steps[:-1], dtype=np.int8) > 0
+
+        return flags
 
     def stores(self) -> dict[str, "Store"]:
         return {split: Store(self, split) for split in train_first(self.manifest.splits)}
@@ -165,16 +231,17 @@ class Store:
 
     def __reduce__(self) -> tuple[Any, ...]:
         folder = self._folder
-        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split, folder.outside)
+        narrowed = (folder.manifest, np.array(folder.extents(self._split))) if folder.stored else None
+        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split, folder.outside, narrowed)
 
     @property
     def num_tokens(self) -> int:
         return self._info.tokens
 
     @property
-    def bytes_per_token(self) -> float:
-        """UTF-8 bytes of the text for each token, BOS and EOS included. 0 for other tools' token files."""
-        return self._info.bytes / self._info.tokens
+    def bytes_per_token(self) -> float | None:
+        """UTF-8 bytes of the text for each token, BOS and EOS included. None for token files without a tokenizer."""
+        return self._info.bytes / self._info.tokens if self._info.bytes else None
 
     @property
     def fingerprint(self) -> str:
@@ -216,23 +283,23 @@ class Store:
     def _lookup(self) -> "Lookup":
         from tokenloom.store.lookup import Lookup  # brings numba, which preparing does not need
 
-        folder, info = self._folder, self._info
-        folder.check_sizes()
-        if info.extents is not None:
-            path = folder.path / extents_file(folder.manifest, self._split)
-            return Lookup(folder, npy.open_listed(path, info.extents), info)
-        numbers = [number for number in range(*info.shards) if folder.manifest.shards[number].documents]
-        entries = [folder.manifest.shards[number] for number in numbers]
-        extents = np.zeros((len(numbers) + 1, 7), np.int64)
-        extents[:, DOCUMENTS] = bounds([entry.documents for entry in entries])
-        extents[:, TOKENS] = bounds([entry.tokens for entry in entries])
-        extents[:, TRAINED] = bounds([entry.trained for entry in entries])
-        extents[:-1, SHARD] = numbers
-        extents.flags.writeable = False  # as a map is, so that kernels are compiled once for both
-        return Lookup(folder, extents, info)
+        self._folder.check_sizes()
+        return Lookup(self._folder, self._folder.extents(self._split), self._info)
 
 
-def _reopen(path: Place, root: Place, files: list[str], split: str, outside: list[Outside] | None = None) -> Store:
+def _reopen(
+    path: Place,
+    root: Place,
+    files: list[str],
+    split: str,
+    outside: list[Outside] | None = None,
+    narrowed: tuple[Manifest, Ints] | None = None,
+) -> Store:
     if not isinstance(root, Url) and path == (cache := Cache(root)).store(path.name):
-        return Store(replace(Folder.cached(cache, path.name, files, Lease(cache)), outside=outside), split)
-    return Store(Folder.open(path, root, files), split)
+        folder = replace(Folder.cached(cache, path.name, files, Lease(cache)), outside=outside)
+    else:
+        folder = Folder.open(path, root, files)
+    if narrowed:
+        narrowed[1].flags.writeable = False
+        folder = replace(folder, manifest=narrowed[0], stored=folder.manifest, narrowed={split: narrowed[1]})
+    return Store(folder, split)

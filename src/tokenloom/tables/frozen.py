@@ -18,7 +18,11 @@ from tokenloom.recipe.keys import Frozen
 from tokenloom.store.cache import Allocate
 from tokenloom.tables.ids import padded
 
+OWN_POOLING = "own_pooling"
+"""Among the tables if the pooled vectors are the model's own, beside its states."""
 _KEY = "encoder.model"
+# The keys of a result that is a map. `pooler_output` is not among them, for the reason given in `_caller`.
+_STATES, _POOLED = ("last_hidden_state", "states", "token_embeddings"), ("pooled", "sentence_embedding")
 
 
 class FrozenEncoder:
@@ -53,6 +57,10 @@ class FrozenEncoder:
         keys = self.keys
         return [fingerprint(self._model, _KEY), keys.pooling, keys.pooled_only, keys.takes]
 
+    @property
+    def may_pool_itself(self) -> bool:
+        return not self.keys.wrote("pooling") and not isinstance(self.keys.model, str)
+
     def build(self, ids: Array, edges: Ints, texts: list[str], vocab_size: int, allocate: Allocate) -> dict[str, Array]:
         """`states` has a row for each of `ids`, and `pooled` one for each entry."""
 
@@ -72,19 +80,20 @@ class FrozenEncoder:
             for start in range(0, len(order), self.keys.batch_size):
                 entries = order[start : start + self.keys.batch_size]
                 inputs, mask = padded(ids, edges[entries], lengths[entries], int(lengths[entries].max()))
-                output = self._checked(call(inputs, mask, [texts[entry - 1] for entry in entries.tolist()]), mask)
-                if not tables:
-                    tables["pooled"] = zeros(len(lengths), output.shape[-1], np.float32)
-                    if output.ndim == 3 and not self.keys.pooled_only:
-                        tables["states"] = zeros(len(ids), output.shape[-1], np.float16)
-                if output.shape[-1] != tables["pooled"].shape[1]:
-                    widths = f"{tables['pooled'].shape[1]} and {output.shape[-1]}"
-                    raise TokenloomError(f"encoder: its outputs are {widths} wide. Make them equal.")
-                if "states" in tables:
-                    tables["states"][(edges[entries, None] + np.arange(mask.shape[1]))[mask]] = output[mask]
-                if output.ndim == 3:
-                    output = output[:, 0] if self.keys.pooling == "cls" else output.sum(1) / lengths[entries, None]
-                tables["pooled"][entries] = output
+                outputs = self._outputs(call(inputs, mask, [texts[entry - 1] for entry in entries.tolist()]), mask)
+                if outputs.pop(OWN_POOLING, None) is not None:
+                    tables[OWN_POOLING] = np.ones(1, np.int64)
+                for name, output in outputs.items():
+                    if name not in tables:
+                        rows, dtype = (len(ids), np.float16) if name == "states" else (len(lengths), np.float32)
+                        tables[name] = zeros(rows, output.shape[-1], dtype)
+                    if output.shape[-1] != tables[name].shape[1]:
+                        widths = f"{tables[name].shape[1]} and {output.shape[-1]}"
+                        raise TokenloomError(f"encoder: its outputs are {widths} wide. Make them equal.")
+                tables["pooled"][entries] = outputs["pooled"]
+                if "states" in outputs:
+                    places = (edges[entries, None] + np.arange(mask.shape[1]))[mask]
+                    tables["states"][places] = outputs["states"][mask]
                 progress.advance(len(entries))
         return tables
 
@@ -113,14 +122,32 @@ class FrozenEncoder:
 
         def call(ids: Array, mask: Array, texts: list[str]) -> Any:
             inputs, attended = (torch.from_numpy(array.astype(np.int64)).to(device) for array in (ids, mask))
-            return model(input_ids=inputs, attention_mask=attended) if hugging else model(inputs, attended)
+            # A transformers model's pooler is a head for another task, and is often untrained.
+            return model(input_ids=inputs, attention_mask=attended)[0] if hugging else model(inputs, attended)
 
         return call
 
+    def _outputs(self, result: Any, mask: Array) -> dict[str, Array]:
+        """`pooled`, and `states` if they are kept. The model's own pooled vectors stand unless `pooling` is written."""
+        pooled = None
+        if isinstance(result, Mapping):
+            pooled = next((result[key] for key in _POOLED if result.get(key) is not None), None)
+            result = next((result[key] for key in _STATES if result.get(key) is not None), pooled)
+        elif isinstance(result, tuple) and result:
+            pooled = next((part for part in result if getattr(part, "ndim", 0) == 2 and _is_float(part)), None)
+            result = next((part for part in result if getattr(part, "ndim", 0) == 3), result[0])
+        output = self._checked(result, mask)
+        if output.ndim == 2:
+            return {"pooled": output}
+        found = {} if self.keys.pooled_only else {"states": output}
+        if pooled is not None and self.may_pool_itself:
+            return found | dict.fromkeys(("pooled", OWN_POOLING), self._checked(pooled, mask))
+        if self.keys.pooling == "cls":
+            return found | {"pooled": output[:, 0]}
+        return found | {"pooled": output.sum(1) / mask.sum(1, keepdims=True)}
+
     def _checked(self, output: Any, mask: Array) -> Array:
         """One vector for each text, or for each token with zeros under the padding."""
-        if isinstance(output, Mapping | tuple):
-            output = output.get("last_hidden_state") if isinstance(output, Mapping) else output[0]
         try:
             found = np.asarray(output.detach().float().cpu() if hasattr(output, "detach") else output, np.float32)
         except (TypeError, ValueError):
@@ -136,6 +163,11 @@ class FrozenEncoder:
         if found.ndim == 3 and not self.keys.pooled_only and np.abs(found).max() > np.finfo(np.float16).max:
             raise TokenloomError("encoder: its token states overflow fp16. Scale them, or set pooled_only: true.")
         return found
+
+
+def _is_float(array: Any) -> bool:
+    """Unlike a mask."""
+    return "float" in str(array.dtype)
 
 
 def _check_fit(config: Any, largest: int, longest: int, vocab_size: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints
+from tokenloom.encode.losses import count_unknown
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.hashing import digest
 from tokenloom.recipe import Recipe
@@ -18,7 +19,7 @@ from tokenloom.store import choices
 from tokenloom.store.cache import Allocate, Cache
 from tokenloom.store.store import Folder
 from tokenloom.tables import strings
-from tokenloom.tables.frozen import FrozenEncoder
+from tokenloom.tables.frozen import OWN_POOLING, FrozenEncoder
 from tokenloom.tables.ids import Wrap, tokenize
 from tokenloom.tables.shelf import Shelf
 from tokenloom.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class Table:
     checksum: Array
     states: Array | None = None
     pooled: Array | None = None
+    own_pooling: Array | None = None
 
     def entries(self, keys: Ints) -> Ints:
         return np.searchsorted(self.keys, keys) + 1
@@ -143,7 +145,8 @@ class Tables:
             return encoder.build(table["ids"], table["edges"], self.texts(name), vocab_size, allocate)
 
         texts = digest(self.texts(name)) if encoder.keys.takes == "text" else None
-        return self._shelf.shared([table["checksum"].tobytes().hex(), texts, encoder.key], encode)
+        own = [OWN_POOLING] if encoder.may_pool_itself else []
+        return self._shelf.shared([table["checksum"].tobytes().hex(), texts, encoder.key, *own], encode)
 
     def _measure_state(self, allocate: object) -> dict[str, Array]:
         """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
@@ -174,6 +177,17 @@ class Tables:
         found["tokens_truncated"] = sum(tokens for _, tokens in cut.values())
         return {name: count for name, count in found.items() if count}
 
+    def unknown_tokens(self) -> tuple[int, int]:
+        """Among the tokens of the distinct questions and choices that a model gets: the unknown ones, and all."""
+        as_text = self._encoder.keys.of if self._encoder and self._encoder.keys.takes == "text" else frozenset()
+        tables = [t for name, t in (("questions", self.questions), ("choices", self.choices)) if name not in as_text]
+
+        def count(allocate: object) -> dict[str, Array]:
+            return {"count": np.array([sum(count_unknown(table.ids, self._tokenizer()) for table in tables)])}
+
+        found = self._shelf.own(["unknown", [table.checksum.tobytes().hex() for table in tables]], count)
+        return int(found["count"][0]), sum(len(table.ids) for table in tables)
+
     def surprises(self) -> Iterator[str]:
         manifest, unused = self.folder.manifest, self._strings["unused"].tobytes().decode()
         rows = sum(shard.documents for shard in manifest.shards)
@@ -191,5 +205,10 @@ class Tables:
         """All that decides its batches besides its rows. Saved states hold these, so they may never change."""
         texts = [table.checksum.tobytes().hex() for table in (self.questions, self.choices)]
         encoder = self._encoder and digest(self._encoder.key, sorted(self._encoder.keys.of))[:16]
-        found = {"wording": digest(texts, self._strings["labels"].tolist())[:16], "max_length": self.limits}
+        found: dict[str, Any] = {
+            "wording": digest(texts, self._strings["labels"].tolist())[:16],
+            "max_length": self.limits,
+        }
+        if self.questions.own_pooling is not None or self.choices.own_pooling is not None:
+            found["pooling"] = "the encoder's own"
         return found | {"encoder": encoder}

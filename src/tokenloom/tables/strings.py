@@ -17,12 +17,13 @@ from tokenloom.store.store import Folder
 def collect(source: str, folder: Folder) -> dict[str, Array]:
     """For questions and choices, their keys (rising) and texts. Also the labels' keys and the most choices."""
     found: list[dict[int, str]] = [{}, {}, {}]
-    shards = [folder.shard(n) for n, entry in enumerate(folder.manifest.shards) if entry.documents]
+    shards = [folder.shard(n) for n in range(len(folder.manifest.shards))]
     for shard in shards:
         for use, text in choices.strings(shard):
             if found[use].setdefault(choices.string_key(text), text) != text:
                 raise TokenloomError(f"{text!r:.80} has the same 63-bit hash as another text. Change it slightly.")
     remarked = _remarks(source, shards)
+    shards = [shard for shard in shards if shard.rows("hashes")]  # one without rows may still have labels
     labels = _sorted(found[choices.LABEL].values())
     most = max(len(labels), *(_check(folder, shard, len(labels)) for shard in shards))
     result = {"labels": np.array([choices.string_key(label) for label in labels], np.int64), "most": np.array([most])}

@@ -30,6 +30,8 @@ class Tokenizer(ABC):
     """The largest id plus one, added tokens included."""
     bos_id: int | None = None
     eos_id: int | None = None
+    unk_id: int | None = None
+    """The token that takes the place of text that the vocabulary cannot spell, if there is one."""
     adds_bos: bool = False
     """Whether the tokenizer, used on its own, puts BOS first."""
     wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())

@@ -137,6 +137,8 @@ class HuggingFaceTokenizer(Tokenizer):
             self.token_id(self.named_tokens[key]) if key in self.named_tokens else None
             for key in ("bos_token", "eos_token")
         )
+        unknown = pipeline.model.get("unk_id", self.token_id(pipeline.model.get("unk_token") or ""))
+        self.unk_id = None if unknown in (self.bos_id, self.eos_id) else unknown
         self.adds_bos = self.bos_id is not None and (self.wrap[0][:1] == (self.bos_id,) or "add_bos_token" in config)
         package = "tokenloom" if pipeline.spacing else "fastokens"
         self._fast = FastEngine(definition.name, self._build_fast, self._encode_by_reference, risks, package)

@@ -63,6 +63,7 @@ class SentencePieceTokenizer(Tokenizer):
         roles = {role: index for role, index in roles.items() if index >= 0}
         self.named_tokens = {f"{role}_token": self._pieces[index] for role, index in roles.items()}
         self.bos_id, self.eos_id = roles.get("bos"), roles.get("eos")
+        self.unk_id = roles.get("unk")
         self.adds_bos = settings["add_bos"]
         self.wrap = ((roles["bos"],) if settings["add_bos"] else (), (roles["eos"],) if settings["add_eos"] else ())
         longest_first = sorted(self.control_tokens, key=len, reverse=True)

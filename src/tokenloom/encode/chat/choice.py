@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.errors import TokenloomError
+from tokenloom.private import public_name
 from tokenloom.tokenizer import Definition, define
 
 
@@ -36,7 +37,7 @@ def choose(template: str | None, definition: Definition, base: Path) -> Choice:
             raise TokenloomError(
                 f"{path}: no chat template can be read from it ({error}). Give a .jinja file."
             ) from None
-        return Choice(f"the template {template}", found)
+        return Choice(f"the template {public_name(template)}", found)
     if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
         raise TokenloomError(f"template: there is no file {path}. Check the path.")
     if (choice := _of_model(define(template, base))) is None:
@@ -48,7 +49,7 @@ def choose(template: str | None, definition: Definition, base: Path) -> Choice:
 
 def _of_model(definition: Definition) -> Choice | None:
     listed = json.loads(definition.files.get("tokenizer_config.json", b"{}")).get("chat_template")
-    return Choice(f"the template of {definition.name}", _listed(listed)) if listed else None
+    return Choice(f"the template of {public_name(definition.name)}", _listed(listed)) if listed else None
 
 
 def _listed(templates: str | list[dict[str, str]]) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """kind: chat. A record gives one document, or one for each assistant's turn, with a mask of what is trained."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,19 +12,29 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array
-from tokenloom.encode.base import SURROGATE, frame_token, id_type
+from tokenloom.encode import names
+from tokenloom.encode.base import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.encode.chat.messages import Conversation, Message, Tidier
+from tokenloom.encode.chat.review import Reviewer
 from tokenloom.encode.chat.samples import Renderer, Sample
-from tokenloom.encode.chat.shapes import USUAL, Found, Shapes
+from tokenloom.encode.chat.shapes import Found, Shapes
 from tokenloom.encode.chat.template import ESCAPE
 from tokenloom.encode.chat.tokens import SampleTokenizer
+from tokenloom.encode.losses import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
-from tokenloom.store.shard import Encoded
+from tokenloom.store.shard import TEXT_BYTES, Encoded
 from tokenloom.tokenizer import Definition, load
 
 NO_TARGET = "it has no assistant's turn to train on"
-LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, set per_turn: true"
+BLANK = "its answer is empty"
+LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, remove per_turn: false"
+_GREETING = re.compile(
+    r"\W*(hi|hello|hey|good (morning|afternoon|evening)|hola|hallo|bonjour|ciao"
+    r"|привет|你好|您好|こんにちは|안녕하세요)( there)?\W*",
+    re.IGNORECASE,
+)
 
 
 class Dropped(Exception):
@@ -37,14 +48,29 @@ class Draft:
     samples: tuple[Sample, ...]
     group: int
     content: int
+    controls: list[str]
+    """The counts of control strings that its record adds to."""
 
 
 def content_hash(*values: object) -> int:
     return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True, default=str).encode())
 
 
-def _is_empty(message: Message) -> bool:
-    return message["role"] in ("user", "assistant") and not (message["content"].strip() or "tool_calls" in message)
+def is_empty(message: Message) -> bool:
+    said = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+    return message["role"] in ("user", "assistant") and not said
+
+
+def _prompt_of(whole: Conversation) -> list[Message]:
+    """What the record has before the first answer to more than a greeting. It decides the split."""
+    prompt, asked = [], False
+    for message in whole.messages[not whole.own_system :]:
+        if message["role"] != "assistant":
+            prompt.append({"role": message["role"], "content": message["content"]})
+            asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"][:40])
+        elif asked:
+            break
+    return prompt if any(message["content"].strip() for message in prompt) else whole.messages
 
 
 class ChatEncoder:
@@ -57,15 +83,21 @@ class ChatEncoder:
             raise TokenloomError("per_turn with loss: all would train the early turns many times. Keep one of them.")
         self._source, self._dtype = source, id_type(tokenizer.vocab_size)
         self._renderer = renderer = Renderer(source, tokenizer, base)
-        tidier = Tidier(source.images == "drop", source.reasoning == "drop")
-        self._shapes = Shapes(source.fields or {}, tidier, source.system, renderer.plain)
-        self.wanted: frozenset[str] | None = self._shapes.roots
+        fields = source.fields or {}
+        weights = frozenset([squashed(fields["weight"])]) if "weight" in fields else None
+        tidier = Tidier(source.images == "drop", source.reasoning == "drop", weights, renderer.result_tags)
+        self._shapes = Shapes(fields, tidier, source.system, renderer.plain, source.loss == "all")
+        self._reviewer = Reviewer(self._shapes, fields_in_use(source), not fields, first)
+        self._definition, self._controls = definition, ControlStrings(tokenizer, but="think")
+        # Without `fields`, every column has to be accounted for.
+        self.wanted: frozenset[str] | None = self._shapes.roots if fields else None
         self.detected: object = None
         # A template frames its own text.
         bos, eos = (
             frame_token(key, choice, tokenizer) if renderer.plain or choice is not None else None
             for key, choice in (("bos", source.bos), ("eos", source.eos))
         )
+        eos = tokenizer.eos_id if renderer.needs_eos else eos
         example = "An example." if renderer.plain else renderer.habits["default"].example
         self._tokenize = SampleTokenizer(definition, bos, eos, example)
         opens_with_bos = not renderer.plain and tokenizer.encode(example, True)[0] == tokenizer.bos_id
@@ -78,36 +110,74 @@ class ChatEncoder:
                 found = self._shapes.find(record)
             except BadRecord:
                 return
-            taken = found.taken(self.answers)
-            others = [name for name in USUAL["completion"] if name in found.loose and name not in taken]
-            if found.names.get("completion") in taken and others and "completion" not in (self._source.fields or {}):
-                remedy = f'For "{others[0]}", set fields: {{completion: {others[0]}}}.'
-                yield f'The answer is taken from "{taken[-1]}". {remedy}'
+            usual = map(squashed, names.CHAT["completion"])
+            others = [key for name in usual for key in record if squashed(key) == name and key not in found.used]
+            if "completion" in found.specs and others and "completion" not in (self._source.fields or {}):
+                remedy = f'For "{others[0]}", set {self._shapes.line(found, completion=others[0])}.'
+                yield f'The answer is taken from "{found.specs["completion"]}". {remedy}'
+            for role in ("context", "reasoning"):
+                if role in found.specs and not (role == "reasoning" and found.is_pair):
+                    yield f'The {role} is taken from "{found.specs[role]}".'
+
+    def review(self, records: list[Any], opening: bool) -> list[str]:
+        return self._reviewer(records, opening)
+
+    def _count_controls(self, samples: list[Sample], conversation: Conversation) -> list[str]:
+        if not any(ESCAPE in sample.text for sample in samples):
+            return []
+        return self._controls.of_record(message["content"] for message in conversation.messages)
 
     def _drafts(self, found: Found, counts: Counter[str]) -> list[Draft]:
         if self._shapes.is_undesirable(found):
             raise Dropped("its label is false, which marks a bad answer")
+        if not self._shapes.has_weight(found):
+            raise Dropped("its weight is 0")
+        if "blank" in found.extras:
+            raise Dropped(BLANK)
         whole = self._shapes.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
-        turns = [number for number, flag in enumerate(whole.trained) if flag]
-        if not whole.messages or not (turns or self._source.loss == "all"):
+        if empty := [number for number, message in enumerate(whole.messages) if is_empty(message)]:
+            counts["with an empty message"] += 1
+            had_target = any(whole.trained)
+            whole.trained = [flag and number not in empty for number, flag in enumerate(whole.trained)]
+            if had_target and not any(whole.trained):
+                raise Dropped(BLANK)
+        if not whole.messages or not (any(whole.trained) or self._source.loss == "all"):
             raise Dropped(NO_TARGET)
-        parts: list[Conversation] = [whole]
-        if self._source.per_turn:
+        parts = self._parts(whole)
+        content = content_hash(whole.messages, whole.tools)
+        group = content if self._source.holdout_by == "conversation" else content_hash(_prompt_of(whole), whole.tools)
+        controls = self._count_controls([sample for _, sample in parts], whole)
+        if len(parts) > 1 and not self._source.per_turn:
+            counts["with several documents, to keep their reasoning"] += 1
+        masks = [list(whole.untrained.items())] if whole.untrained else []
+        return [
+            Draft((sample,), group, content_hash(content, part.trained, part.arguments, *masks), controls)
+            for part, sample in parts
+        ]
+
+    def _parts(self, whole: Conversation) -> list[tuple[Conversation, Sample]]:
+        """The documents of one record. Together they train each of its turns once."""
+        source, turns = self._source, [number for number, flag in enumerate(whole.trained) if flag]
+        parts = [whole]
+        if source.per_turn:
             parts = [whole.upto(turn + 1, turn) for turn in turns]
-        elif self._source.loss == "last":
+        elif source.loss == "last":
             last = max(number for number, message in enumerate(whole.messages) if message["role"] == "assistant")
             if last not in turns:
                 raise Dropped(NO_TARGET)
             parts = [whole.upto(len(whole.messages), last)]
-        if any(_is_empty(message) for message in whole.messages):
-            counts["with an empty message"] += 1
-        group = content_hash(whole.messages, whole.tools)
-        return [
-            Draft(
-                (self._renderer.sample(part, whole.trained),), group, content_hash(group, part.trained, part.arguments)
-            )
-            for part in parts
-        ]
+        made = [(part, self._renderer.sample(part, whole.trained)) for part in parts]
+        # Where the template drops a turn's reasoning, that turn ends a document of its own, in which it is the last.
+        while (lost := made[0][1].lost_reasoning) is not None and not source.wrote("per_turn"):
+            if source.loss == "all":
+                raise BadRecord(
+                    "the template leaves out the reasoning of earlier turns. To train on it, remove loss: all. "
+                    "To go without it, set per_turn: false."
+                )
+            part = made[0][0]
+            parts = [part.upto(lost + 1), part.upto(len(part.messages), lost + 1)]
+            made[:1] = [(part, self._renderer.sample(part, whole.trained)) for part in parts if any(part.trained)]
+        return made
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
         drafts: list[tuple[int, Draft, int]] = []
@@ -129,10 +199,9 @@ class ChatEncoder:
                 problems.append((number, f"the record holds something that is not JSON ({error}). Mend it."))
             else:
                 counts.update(own)
-                counts[f"read from {' + '.join(found.taken(self.answers))}"] += 1
-                if any(ESCAPE in sample.text for draft in made for sample in draft.samples):
-                    counts["with control strings kept as text"] += 1
-                if any(sample.lost_reasoning for draft in made for sample in draft.samples):
+                counts[f"read from {' + '.join(found.taken(self.answers)).lower()}"] += 1
+                counts.update(made[0].controls)
+                if any(sample.lost_reasoning is not None for draft in made for sample in draft.samples):
                     changed.append((number, LOST_REASONING))
 
         tokenized = iter(self._tokenize([sample for _, draft, _ in drafts for sample in draft.samples]))
@@ -149,17 +218,20 @@ class ChatEncoder:
                 runs += [(size + first, size + stop) for first, stop in side_runs]
                 pieces.append(ids)
                 size += len(ids)
-            rows.append((size - start, number, text_size, len(sides[0][0])))
+            trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
+            rows.append((size - start, number, text_size, len(sides[0][0]), trained_bytes))
             hashes.append((draft.group, draft.content, token_hash.intdigest()))
-        lengths, numbers, sizes, divides = np.array(rows, np.int64).reshape(-1, 4).T
+        lengths, numbers, sizes, divides, text_bytes = np.array(rows, np.int64).reshape(-1, 5).T
+        tokens = np.concatenate(pieces).astype(self._dtype)
+        counts[UNKNOWN] = count_unknown(tokens, load(self._definition))
         yield Encoded(
-            np.concatenate(pieces).astype(self._dtype),
+            tokens,
             lengths,
             numbers,
             np.array(hashes, np.uint64).reshape(-1, 3),
             sizes,
             runs=np.array(runs, np.int64).reshape(-1, 2),
-            extras={"divide": divides} if self.kind == "pairs" else {},
+            extras={TEXT_BYTES: text_bytes} | ({"divide": divides} if self.kind == "pairs" else {}),
             problems=problems,
             dropped=dropped,
             changed=changed,

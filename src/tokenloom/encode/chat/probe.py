@@ -42,6 +42,13 @@ class Habits:
     ends_open: bool
     """Whether nothing follows the last answer, so that nothing teaches a model to stop."""
     example: str
+    result_tags: tuple[str, ...]
+    """The names of the tags that it puts around a tool's result."""
+
+
+def is_tag(text: str) -> bool:
+    """Whether it is spelled as control tokens are."""
+    return bool(re.fullmatch(_TAG, text))
 
 
 def _chat(*messages: tuple[str, str] | Message, tools: bool = False) -> Conversation:
@@ -100,14 +107,16 @@ def probe(template: Template, controls: tuple[str, ...]) -> Habits:
                 # Where answers end only with the next speaker's tag, calls do too.
                 call_stops = going_on[len(ending) :][:1] if ends_open else ending[-1:]
                 break
+    result_tags: list[str] = []
     for chat in (used, _chat(("user", "Probe one"), ("assistant", _FIRST), result, ("assistant", _LAST))):
         with contextlib.suppress(BadRecord):
             prompt = _gap(template.mark(chat.upto(3), prompt=True), 2)
             answered = (replace(chat, messages=[*chat.messages[:3], answer]) for answer in _THOUGHTFUL)
             thoughtful = [gap for other in answered for gap in _gap_if_taken(template, other, 2)]
+            result_tags = re.findall(r"<(\w+)>\s*Probe result\s*</\1>", template.render(chat))
             after["tool"] = opening(prompt, _gap(template.mark(chat), 2), *thoughtful)
             break
-    return Habits(template, after, header, stops, tuple(call_stops), ends_open, marked.text)
+    return Habits(template, after, header, stops, tuple(call_stops), ends_open, marked.text, tuple(result_tags))
 
 
 def _whole(template: Template, chat: Conversation) -> Marked:

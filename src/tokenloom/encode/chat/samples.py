@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import jinja2
 
 from tokenloom.encode.chat import sandbox
 from tokenloom.encode.chat.choice import choose
-from tokenloom.encode.chat.messages import Conversation
-from tokenloom.encode.chat.probe import Habits, probe
+from tokenloom.encode.chat.messages import Conversation, Span
+from tokenloom.encode.chat.probe import Habits, is_tag, probe
 from tokenloom.encode.chat.spans import Turns, find_turns
 from tokenloom.encode.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
+from tokenloom.encode.losses import any_of
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.recipe import Source
 from tokenloom.tokenizer import Tokenizer
@@ -30,11 +31,8 @@ class Sample:
     spans: list[tuple[int, int]]
     trains_end: bool
     """Whether an EOS that is added after the text is trained."""
-    lost_reasoning: bool = False
-
-
-def any_of(tokens: list[str]) -> re.Pattern[str]:
-    return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
+    lost_reasoning: int | None = None
+    """The last trained message whose reasoning the template left out."""
 
 
 class Renderer:
@@ -59,12 +57,35 @@ class Renderer:
             except BadRecord as error:
                 if use == "default":
                     raise TokenloomError(f"on a plain conversation of two turns, {error}") from None
+        self._closes_last_turn = False
+        self.needs_eos, self.result_tags = False, tuple(tag for h in self.habits.values() for tag in h.result_tags)
         if not self.plain:
             self.notes.append(f"Conversations are rendered with {choice.name}.")
-            if self.habits["default"].ends_open and not source.eos:
-                self.notes.append("The template puts no stop token after the last answer. Set eos to train one.")
+            if source.eos is None:
+                self._settle_stop(choice.name, tokenizer)
             if "strftime_now" in choice.sources["default"] and source.date is None:
                 self.notes.append(f"The template asks for today's date, and gets {DATE}. Set date for another.")
+
+    def _settle_stop(self, template: str, tokenizer: Tokenizer) -> None:
+        """Sees to it that every answer ends in a token at which generation can stop."""
+        habits = self.habits["default"]
+        tags = [stop for stop in habits.stops[-1:] if is_tag(stop)]
+        if tags and tokenizer.eos_id is not None and len(tokenizer.encode(tags[0], True)) > 1 + _adds_space(tokenizer):
+            raise TokenloomError(
+                f"{template} ends an answer with {tags[0]}, and {tokenizer.definition.name} lacks the template's "
+                "control tokens, so they would be trained as plain text, with no token to stop at. Use the tokenizer "
+                "that the template was written for, or template: builtin. To train them as text all the same, set "
+                "eos: true, which ends each conversation with the tokenizer's own stop, or eos: false."
+            )
+        if habits.ends_open and tags:
+            self._closes_last_turn = True
+            self.notes.append(
+                f"The template has no stop after the last answer, so {tags[0]} is added, as after others."
+            )
+        elif habits.ends_open:
+            self.needs_eos = tokenizer.eos_id is not None
+            added = "so the tokenizer's EOS is added" if self.needs_eos else "and the tokenizer has no EOS. Set eos"
+            self.notes.append(f"The template has no stop after the last answer, {added}.")
 
     def sample(self, conversation: Conversation, weighted: list[bool]) -> Sample:
         """`weighted` is false for the assistant's messages of weight 0, which even `loss: all` leaves out."""
@@ -72,16 +93,22 @@ class Renderer:
         if self.plain:
             turns = _joined(conversation)
         else:
-            use = "tool_use" if conversation.tools and "tool_use" in self.habits else "default"
-            turns = find_turns(conversation, self.habits[use])
+            habits = self.habits["tool_use" if conversation.tools and "tool_use" in self.habits else "default"]
+            turns = find_turns(conversation, habits)
             if conversation is not given and "\\ufdd2" in turns.text:
                 raise BadRecord(f"the template quotes a control string in a way that hides it. {OTHER_TEMPLATE}")
+            turns = _closed(turns, conversation, habits) if self._closes_last_turn else turns
+        left_out = [span for number in turns.spans for span in _untrained(turns, conversation, number)]
+        last = len(conversation.messages) - 1
+        ends_untrained = any(stop == turns.spans[last][1] for _, stop in left_out) if last in turns.spans else False
         if not self._all:
             spans = [span for number, span in turns.spans.items() if conversation.trained[number]]
-            return Sample(turns.text, spans, any(conversation.trained[-1:]), turns.lost_reasoning)
-        edges = [0, *(edge for number, span in turns.spans.items() if not weighted[number] for edge in span)]
-        spans = list(zip(edges[::2], [*edges[1::2], len(turns.text)], strict=True))
-        return Sample(turns.text, spans, len(weighted) - 1 not in turns.spans or weighted[-1], turns.lost_reasoning)
+            trains_end = any(conversation.trained[-1:])
+        else:
+            left_out += [span for number, span in turns.spans.items() if not weighted[number]]
+            spans = [(0, len(turns.text))]
+            trains_end = len(weighted) - 1 not in turns.spans or weighted[-1]
+        return Sample(turns.text, _without(spans, left_out), trains_end and not ends_untrained, turns.lost_reasoning)
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         everything = "\0".join(_strings([conversation.messages, conversation.tools, conversation.arguments], []))
@@ -94,7 +121,50 @@ class Renderer:
             for message in conversation.messages
         ]
         tools, arguments = _escape([conversation.tools, conversation.arguments], self._controls)
-        return Conversation(messages, conversation.trained, tools, arguments)
+        return replace(conversation, messages=messages, tools=tools, arguments=arguments)
+
+
+def _adds_space(tokenizer: Tokenizer) -> bool:
+    """Whether it puts a token before a control token that starts a text."""
+    return len(tokenizer.encode(tokenizer.named_tokens.get("eos_token", ""), True)) > 1
+
+
+def _closed(turns: Turns, conversation: Conversation, habits: Habits) -> Turns:
+    """For a template that ends a turn only with the next speaker's tag: that tag after the last answer too."""
+    last = len(conversation.messages) - 1
+    if last not in turns.spans:
+        return turns
+    stops = ("tool_calls" in conversation.messages[last] and habits.call_stops) or habits.stops
+    text = turns.text if turns.text.endswith(stops) else turns.text + stops[0]
+    return replace(turns, text=text, spans=turns.spans | {last: (turns.spans[last][0], len(text))})
+
+
+def _untrained(turns: Turns, conversation: Conversation, number: int) -> list[Span]:
+    """Where the blocks of weight 0 of one answer lie. If its last block is one, the stop goes with it."""
+    if number not in conversation.untrained:
+        return []
+    message, (start, stop) = conversation.messages[number], turns.spans[number]
+    content = message["content"]
+    at = turns.text.rfind(content.strip(), start, stop)
+    if at < 0:
+        raise BadRecord(
+            f"the template takes message {number + 1} apart, so its blocks cannot have weights. Weigh it whole."
+        )
+    # The blocks were measured before escapes went in, and the template may trim the content.
+    places = [at for at, character in enumerate(content) if character != ESCAPE] + [len(content)]
+    lead, size = len(content) - len(content.lstrip()), len(content.strip())
+    spans = []
+    for span in conversation.untrained[number]:
+        first, end = (min(max(places[min(edge, len(places) - 1)] - lead, 0), size) for edge in span)
+        spans.append((at + first, stop if end == size and "tool_calls" not in message else at + end))
+    return spans
+
+
+def _without(spans: list[Span], holes: list[Span]) -> list[Span]:
+    for first, end in holes:
+        pieces = (piece for start, stop in spans for piece in ((start, min(stop, first)), (max(start, end), stop)))
+        spans = [(start, stop) for start, stop in pieces if start < stop]
+    return spans
 
 
 def _strings(values: Iterable[Any], found: list[str]) -> list[str]:
@@ -127,4 +197,4 @@ def _joined(conversation: Conversation) -> Turns:
         if message["role"] == "assistant":
             spans[number] = size, size + len(message["content"])
         size += len(message["content"])
-    return Turns("".join(message["content"] for message in conversation.messages), spans, False)
+    return Turns("".join(message["content"] for message in conversation.messages), spans, None)

@@ -21,8 +21,8 @@ class Turns:
     text: str
     spans: dict[int, tuple[int, int]]
     """The characters of each assistant's message, by its number."""
-    lost_reasoning: bool
-    """Whether the template left out the reasoning of an earlier turn that is trained."""
+    lost_reasoning: int | None
+    """The last earlier turn that is trained and whose reasoning the template left out."""
 
 
 def find_turns(conversation: Conversation, habits: Habits) -> Turns:
@@ -31,7 +31,7 @@ def find_turns(conversation: Conversation, habits: Habits) -> Turns:
     if conversation.tools and not _has_tools(conversation, habits, marked):
         raise BadRecord(f"{name} drops the tools. {_WITH_TOOLS}")
     spans: dict[int, tuple[int, int]] = {}
-    cursor, lost, owed = 0, False, ""
+    cursor, lost, owed = 0, None, ""
     for number, message in enumerate(messages):
         if number in marked.places:
             cursor = marked.places[number][1] if number + 1 not in marked.places else cursor
@@ -60,7 +60,7 @@ def find_turns(conversation: Conversation, habits: Habits) -> Turns:
                     f"{name} drops the reasoning of message {number + 1}. Set template to one that has reasoning, such "
                     "as template: builtin, or set reasoning: drop."
                 )
-            lost = True
+            lost = number
         # Some templates write the text that goes with a call after the tool's result, in the next turn.
         owed = "" if said.take(answer) else answer
         calls = message.get("tool_calls", ())

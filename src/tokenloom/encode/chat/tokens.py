@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.encode.chat.samples import Sample, any_of
+from tokenloom.encode.chat.samples import Sample
 from tokenloom.encode.chat.template import ESCAPE
+from tokenloom.encode.losses import any_of
 from tokenloom.tokenizer import Definition, load
 
 Runs = list[tuple[int, int]]
@@ -42,6 +43,11 @@ class SampleTokenizer:
             runs = [(next(starts) - first, next(stops) - first) for _ in sample.spans]
             result.append(self._framed(sample, *((ids[first:end], runs) if flag else self._by_offsets(sample))))
         return result
+
+    def trained_bytes(self, sample: Sample) -> int:
+        """Of the text that is trained. A control token stands for none."""
+        texts = (self._controls.sub("", sample.text[start:stop]).replace(ESCAPE, "") for start, stop in sample.spans)
+        return sum(len(text.encode()) for text in texts)
 
     def _by_offsets(self, sample: Sample) -> tuple[Array, Runs]:
         tokenizer, text = load(self._definition), sample.text

@@ -3,6 +3,7 @@
 Questions and choices are not tokenized here. Rows name them by a hash, and each block lists the texts that it met.
 """
 
+import contextlib
 import difflib
 import functools
 import math
@@ -17,15 +18,17 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, bounds
-from tokenloom.encode.base import SURROGATE, hash_tokens, id_type
+from tokenloom.encode.base import SURROGATE, fields_in_use, hash_tokens, id_type
 from tokenloom.encode.choices import state as states
 from tokenloom.encode.choices import values
-from tokenloom.encode.choices.roles import Roles, find_roles
+from tokenloom.encode.choices.review import Reviewer, minus_one_is_a_class, numbered_answers
+from tokenloom.encode.choices.roles import Roles, find_roles, lifted
 from tokenloom.encode.evaluating import evaluating
 from tokenloom.encode.fingerprint import torch_modules
-from tokenloom.errors import BadRecord, TokenloomError, printable
+from tokenloom.encode.losses import UNKNOWN, count_unknown
+from tokenloom.errors import BadFile, BadRecord, TokenloomError, printable
 from tokenloom.recipe import Source
-from tokenloom.store.choices import CHOICE, FOUND, LABEL, MISSING, PARSED, QUESTION, UNUSED, string_key
+from tokenloom.store.choices import CHOICE, FOUND, LABEL, MINUS_ONE, MISSING, PARSED, QUESTION, UNUSED, string_key
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -44,6 +47,8 @@ class _Row:
     soft: Array | None
     teacher: Array | None
     score: float
+    minus_one: bool
+    """Whether its label was -1, and is taken for none."""
 
     @property
     def is_unlabelled(self) -> bool:
@@ -64,14 +69,45 @@ class ChoicesEncoder:
         if source.question is not None and "question" in (source.fields or {}):
             raise TokenloomError("question and fields.question both give the question. Keep one.")
         self._modules = torch_modules(source.state_encoder)
+        first = self._lifted(first)
         found = [state for state in self._states(first) if not isinstance(state, BadRecord)]
         self._schema = states.learn(found, source.state_dtype)
         self._listed = any(self._roles_of(record).has_choices for record in first)
-        self.detected: object = [self._schema, self._listed]
+        self._minus_one_is_a_class = minus_one_is_a_class(self._labels(first))
+        self.detected: object = [self._schema, self._listed, self._minus_one_is_a_class]
+        self._counts_from_zero = source.answer_as is not None or numbered_answers(first, self._answer_and_choices)[0]
+        asks = not source.fields and source.state_encoder is None
+        self._reviewer = Reviewer(self._roles_of, fields_in_use(source), asks, first)
         self.notes = []
         for roles in map(self._roles_of, first[:1]):
             self.notes.append(f"Takes {roles}." + " The choices are the distinct labels." * self._by_labels(roles))
             self.notes += [f'For "{b}" instead, set fields: {{{a}: {b}}}.' for a, b in roles.passed_over.items()]
+
+    def _lifted(self, records: list[Any]) -> list[Any]:
+        """`fields` and a `state_encoder` see records as they are."""
+        return records if self._source.fields or self._source.state_encoder else list(map(lifted, records))
+
+    def _labels(self, records: list[Any]) -> set[str | None]:
+        labels = set()
+        for record in records:
+            with contextlib.suppress(BadRecord):
+                labels.add(values.read_label(self._roles_of(record).get("answer", record)))
+        return labels
+
+    def _answer_and_choices(self, record: dict[str, Any]) -> tuple[Any, values.Choices | None]:
+        return self._roles_of(record).get("answer", record), self._choices(record)
+
+    def review(self, records: list[Any], opening: bool) -> list[str]:
+        records = self._lifted(records)
+        if self._source.answer_as is None and (opening or not self._counts_from_zero):
+            has_zero, beyond = numbered_answers(records, self._answer_and_choices)
+            if beyond is not None and not has_zero:
+                raise BadFile(
+                    "the answer is the number of the choices, and no answer is 0, so answers seem to count from 1. "
+                    "If they do, set answer_as: number. If they count from 0, set answer_as: index.",
+                    beyond,
+                )
+        return [] if self._source.state_encoder else self._reviewer(records, opening)
 
     def _roles_of(self, record: dict[str, Any]) -> Roles:
         names = tuple(record)
@@ -97,13 +133,29 @@ class ChoicesEncoder:
                 if roles.state_columns:
                     cells = {field.spec: field.get(record) for field in roles.state_columns}
                     state = states.of_columns(cells, source.state_dtype)
-                elif "state" in (source.fields or {}):
+                elif (source.fields or {}).get("state"):
                     state = roles.fields["state"].get(record)
                 else:
                     state = roles.get("state", record)
                 yield states.parts(state, source.state_dtype)
             except BadRecord as error:
                 yield error
+
+    def _choices(self, record: dict[str, Any]) -> values.Choices | None:
+        """None where they are the source's distinct labels."""
+        roles = self._roles_of(record)
+        if self._fixed is not None:
+            return self._fixed
+        if roles.columns:
+            cells = [field.get(record) if field.present(record) else None for field in roles.columns]
+            while cells and values.is_missing(cells[-1]):
+                cells.pop()
+            return values.read_choices(cells)
+        if roles.has_choices:
+            return values.read_choices(roles.fields["choices"].get(record))
+        if self._listed:
+            raise BadRecord(f"the record has no choices, unlike the first (found: {_names(record)}). Give it some.")
+        return None
 
     def _row(self, record: dict[str, Any], state: dict[str, Any] | BadRecord) -> _Row:
         if isinstance(state, BadRecord):
@@ -112,28 +164,24 @@ class ChoicesEncoder:
         question = source.question
         if question is None and "question" in roles.fields:
             question = values.text_of(roles.fields["question"].get(record), "the question")
+            instruction = roles.instruction and roles.instruction.get(record)
+            if isinstance(instruction, str) and instruction.strip() not in question:
+                question = f"{instruction}\n\n{question}"
         if question is None and not self._schema:
             raise BadRecord(
                 f"the record has no question and no state (found: {_names(record)}). "
                 "Set fields: {question: NAME}, or columns for a file without a header."
             )
-        choices = self._fixed
-        if choices is None and roles.columns:
-            cells = [field.get(record) if field.present(record) else None for field in roles.columns]
-            while cells and values.is_missing(cells[-1]):
-                cells.pop()
-            choices = values.read_choices(cells)
-        elif choices is None and roles.has_choices:
-            choices = values.read_choices(roles.fields["choices"].get(record))
-        elif choices is None and self._listed:
-            raise BadRecord(f"the record has no choices, unlike the first (found: {_names(record)}). Give it some.")
-
+        choices = self._choices(record)
         given, label, answer = roles.get("answer", record), None, values.NO_ANSWER
         if isinstance(given, list | dict | np.ndarray):
             raise BadRecord("the answer is a list or an object. Give one choice, or name it with fields: {soft: NAME}.")
+        minus_one = values.read_label(given) == "-1" and source.answer_as != "text"
         if choices is not None:
-            answer = values.read_answer(given, choices, source.answer_as)
+            minus_one &= "-1" not in choices.texts
+            answer = answer if minus_one else values.read_answer(given, choices, source.answer_as)
         else:
+            minus_one &= not self._minus_one_is_a_class
             label = values.read_label(given)
         soft = values.read_numbers(roles.get("soft", record), "soft", choices)
         scored, logits = roles.fields.get("choices"), roles.fields.get("teacher_logits")
@@ -154,10 +202,11 @@ class ChoicesEncoder:
             question or "",
             choices.texts if choices else [],
             answer,
-            label,
+            None if minus_one else label,
             None if soft is None else values.distribution(soft),
             teacher,
             values.read_score(roles.get("score", record)),
+            minus_one,
         )
 
     def _check_names(self, record: dict[str, Any], remarks: dict[tuple[str, str], str]) -> None:
@@ -173,6 +222,7 @@ class ChoicesEncoder:
                 remarks.setdefault((MISSING, field.spec), str(error))
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        records = self._lifted(records)
         rows: list[_Row] = []
         kept, problems, dropped, hashes = [], [], [], []
         remarks = {(PARSED, ""): ""} if self._source.special_tokens == "parse" else {}
@@ -197,6 +247,7 @@ class ChoicesEncoder:
         texts = [name for name, (dtype, _) in self._schema.items() if dtype == states.TEXT]
         tokenizer, parse = load(self._definition), self._source.special_tokens == "parse"
         ids, offsets = tokenizer.encode_batch([str(row.state[name]) for row in rows for name in texts], parse)
+        unknown = count_unknown(ids, tokenizer)
         parts = np.diff(offsets).reshape(len(rows), len(texts))
         lengths = parts.sum(axis=1)
         # Every document has a token, so one without text gets a 0 that no batch holds.
@@ -215,6 +266,7 @@ class ChoicesEncoder:
             with_teacher_logits=sum(row.teacher is not None for row in rows),
             with_score=int((~np.isnan(extras["score"])).sum()),
         )
+        counts.update({MINUS_ONE: sum(row.minus_one for row in rows), UNKNOWN: unknown})
         yield Encoded(
             ids.astype(id_type(tokenizer.vocab_size)),
             lengths,

@@ -121,8 +121,9 @@ def read_answer(value: Any, choices: Choices, way: str | None) -> int:
         return places.pop()
     shown = f'the answer "{printable(text[:60])}"'
     if not places:
-        hint = "If answers count from 1, set answer_as: number" if word == str(count) else "Leave it empty if unknown"
-        raise BadRecord(f"{shown} is not among the {count} choices{f' as their {way}' * bool(way)}. Mend it. {hint}.")
+        raise BadRecord(
+            f"{shown} is not among the {count} choices{f' as their {way}' * bool(way)}. Mend it, or leave it empty."
+        )
     if len(fitting) == 1:
         raise BadRecord(f"{shown} is the text of {len(places)} choices. Give its index, or make the choices differ.")
     ways = " and ".join(f"choice {at[0] + 1} as {name}" for name, at in fitting.items())

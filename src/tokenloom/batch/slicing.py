@@ -1,0 +1,66 @@
+"""Cuts the values of a batch, as its user has left them, into those of micro-batches."""
+
+from typing import Any
+
+from tokenloom.batch.fill import IGNORE
+from tokenloom.errors import TokenloomError
+
+_SIDES = ("chosen_", "rejected_")
+_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_FIRST_KEYS = ("input_ids", "chosen_input_ids", "rejected_input_ids", "row_present")
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if hasattr(value, "clone") else value.copy() if hasattr(value, "copy") else value
+
+
+def rows_of(value: Any, rows: int, part: slice) -> Any:
+    """A copy of some rows of whatever has one entry for each row. Anything else is handed on whole."""
+    if isinstance(value, dict):
+        return {key: rows_of(item, rows, part) for key, item in value.items()}
+    shape = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
+    return _copy(value[part]) if shape[:1] == (rows,) else value
+
+
+def require_rows(batch: dict[str, Any], rows: int) -> None:
+    for key in _FIRST_KEYS:
+        if key in batch and len(batch[key]) != rows:
+            raise TokenloomError(
+                f"split follows the batch's {rows} rows, and its {key} has been changed to {len(batch[key])}. "
+                "Split it first, and change each part."
+            )
+
+
+def flat_parts(batch: dict[str, Any], fresh: list[dict[str, Any]], parts: list[slice], empty: list[bool]) -> None:
+    """Puts the batch's values into micro-batches of the format `flat`, which have been read afresh.
+
+    A part keeps its own bounds of sequences. One that is `empty` has one position without loss, which the batch lacks.
+    """
+    sides = [side for side in ("", *_SIDES) if f"{side}input_ids" in fresh[0]]
+    widths = {side: [one[f"{side}input_ids"].shape[1] for one in fresh] for side in sides}
+    totals = {side: max(1, sum(w for w, none in zip(widths[side], empty, strict=True) if not none)) for side in sides}
+    for side in sides:
+        if (ids := batch.get(f"{side}input_ids")) is not None and tuple(ids.shape) != (1, totals[side]):
+            raise TokenloomError(
+                f"split follows the batch's shape, (1, {totals[side]}), and its {side}input_ids has been changed to "
+                f"{tuple(ids.shape)}. Split it first, and change each part."
+            )
+    starts = dict.fromkeys(sides, 0)
+    for number, (micro, part) in enumerate(zip(fresh, parts, strict=True)):
+        values = {}
+        for key, value in batch.items():
+            side = next((side for side in sides if key.startswith(side)), sides[0])
+            by_position = tuple(getattr(value, "shape", ()))[:2] == (1, totals[side])
+            if key in micro and (key.removeprefix(side) in _BOUNDS or (by_position and empty[number])):
+                values[key] = micro[key]
+            elif by_position:
+                start = 0 if empty[number] else starts[side]
+                values[key] = _copy(value[:, start : start + widths[side][number]])
+                if key == f"{side}labels":  # that of the row before it
+                    values[key][0, 0] = IGNORE
+            else:
+                values[key] = rows_of(value, parts[-1].stop, part)
+        for side in sides:
+            starts[side] += 0 if empty[number] else widths[side][number]
+        micro.clear()
+        micro.update(values)

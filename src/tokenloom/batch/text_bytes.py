@@ -1,0 +1,116 @@
+"""The bytes of text under the targets of rows, for bits per byte.
+
+Tokens need not add up to their text: a tokenizer may normalise it, add a space, or put one unknown token for many
+characters. So the true size of each document, which the store has, is divided among its targets in proportion to the
+bytes that their tokens spell. Where those do add up, each target gets exactly its own.
+"""
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds, expand, groups
+from tokenloom.batch.members import Member
+from tokenloom.batch.tokens import TokenReader
+from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.store.shard import TEXT_BYTES
+
+# A longer document is read once, and its running total kept for every _STRIDE tokens.
+_LONG, _STRIDE = 1 << 15, 1 << 10
+_AT_ONCE, _MOST_KEPT = 1 << 20, 4096
+
+
+class TextBytes:
+    def __init__(self, members: list[Member], reader: TokenReader, token_bytes: Array) -> None:
+        self._members, self._reader, self._token_bytes = members, reader, token_bytes
+        self._long: dict[tuple[int, int], Ints] = {}
+
+    def of_rows(self, rows: Rows) -> Ints:
+        result = np.zeros(len(rows), np.int64)
+        for source, at in groups(rows.source):
+            if source == EMPTY:
+                continue
+            member = self._members[source]
+            spans, ring = member.layout.spans(rows.passes[at], rows.row[at]), member.lookup.tokens
+            # Targets lie one further on than inputs, and that of the ring's last token is its first.
+            starts, stops = spans.start + 1, spans.start + spans.count + 1
+            wraps = np.flatnonzero(stops > ring)
+            owners = np.append(spans.row, spans.row[wraps])
+            starts = np.append(starts, np.zeros_like(wraps))
+            stops = np.append(np.minimum(stops, ring), stops[wraps] - ring)
+            some = starts < stops
+            np.add.at(result, np.arange(len(rows))[at][owners[some]], self._between(source, starts[some], stops[some]))
+        return result
+
+    def _between(self, source: int, starts: Ints, stops: Ints) -> Ints:
+        """For each range of positions."""
+        member = self._members[source]
+        lookup = member.lookup
+        if member.store is None:
+            return (stops - starts) * int(self._token_bytes[self._reader.read(source, starts[:1], np.ones(1, int))[0]])
+        # 1. Cut the ranges at the ends of documents.
+        first = lookup.locate(starts)
+        owner, nth = expand(lookup.locate(stops - 1) - first + 1)
+        documents = first[owner] + nth
+        begins, lengths = lookup.spans(documents)
+        cuts = np.column_stack([np.maximum(starts[owner], begins), np.minimum(stops[owner], begins + lengths)])
+        # 2. What the tokens spell from the document's start: to each end of the piece, and to the document's end.
+        spelled = self._spelled(source, begins, np.column_stack([cuts, begins + lengths]))
+        # 3. Scale that to the true size. Rounding the running total loses no byte over a whole document.
+        sizes, whole = self._sizes(member, documents), spelled[:, 2]
+        sizes = np.where(sizes < 0, whole, sizes)
+        reached = np.where(whole[:, None] > 0, spelled[:, :2], cuts == (begins + lengths)[:, None])
+        scaled = (reached.astype(object) * sizes[:, None] // np.maximum(whole, 1)[:, None]).astype(np.int64)
+        result = np.zeros(len(starts), np.int64)
+        np.add.at(result, owner, scaled[:, 1] - scaled[:, 0])
+        return result
+
+    def _sizes(self, member: Member, documents: Ints) -> Ints:
+        """The bytes that each one's targets stand for, or -1 where the store does not know."""
+        assert member.store is not None
+        lookup, folder = member.store._lookup, member.store._folder
+        if TEXT_BYTES in folder.shard(int(lookup.home(documents[:1])[0][0])).info.arrays:
+            return lookup.column(TEXT_BYTES, documents)
+        if lookup.masked or member.store.bytes_per_token is None:
+            return np.full(len(documents), -1)
+        return lookup.column("origins", documents)[:, 2]
+
+    def _spelled(self, source: int, begins: Ints, places: Ints) -> Ints:
+        """From each document's beginning to each of its row of places, the last of which is its end."""
+        result, lengths = np.zeros_like(places), places[:, -1] - begins
+        short = np.flatnonzero(lengths <= _LONG)
+        for _, some in groups(bounds(lengths[short])[:-1] // _AT_ONCE):
+            own = short[some]
+            running = bounds(self._weights(source, begins[own], lengths[own]))
+            bases = bounds(lengths[own])[:-1, None]
+            result[own] = running[bases + places[own] - begins[own, None]] - running[bases]
+        for at in np.flatnonzero(lengths > _LONG).tolist():
+            totals = self._totals(source, int(begins[at]), int(lengths[at]))
+            strides, rests = np.divmod(places[at] - begins[at], _STRIDE)
+            starts, inside = places[at] - rests, rests > 0
+            result[at] = totals[strides]
+            if inside.any():
+                weights = self._weights(source, starts[inside], rests[inside])
+                result[at, inside] += np.add.reduceat(weights, bounds(rests[inside])[:-1])
+        return result
+
+    def _weights(self, source: int, starts: Ints, counts: Ints) -> Ints:
+        """What each token of these spans spells, or 0 for one outside the loss mask."""
+        lookup = self._members[source].lookup
+        weights = self._token_bytes[self._reader.read(source, starts, counts)].astype(np.int64)
+        if lookup.masked:
+            span, nth = expand(counts)
+            positions = starts[span] + nth
+            weights *= lookup.trained(positions + 1) - lookup.trained(positions)
+        return weights
+
+    def _totals(self, source: int, begin: int, length: int) -> Ints:
+        """What a long document spells before each stride."""
+        if (totals := self._long.get((source, begin))) is None:
+            sums = []
+            for start in range(begin, begin + length, _AT_ONCE):
+                count = min(_AT_ONCE, begin + length - start)
+                weights = self._weights(source, np.array([start]), np.array([count]))
+                sums.append(np.add.reduceat(weights, np.arange(0, count, _STRIDE)))
+            if len(self._long) >= _MOST_KEPT:
+                self._long.clear()
+            totals = self._long[source, begin] = bounds(np.concatenate(sums))
+        return totals

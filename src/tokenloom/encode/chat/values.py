@@ -1,0 +1,42 @@
+"""Values that a file holds as strings: JSON, or what Python prints for a list or a dict, as pandas writes them."""
+
+import ast
+import json
+import re
+from typing import Any
+
+from tokenloom.errors import BadRecord
+
+
+def decoded(value: Any, what: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        if (found := _literal(value)) is not None:
+            return found
+        raise BadRecord(f"{what} is a string that is not valid JSON ({error}). Mend it.") from None
+
+
+def _literal(text: str) -> list[Any] | dict[Any, Any] | None:
+    if not re.match(r"[\s\[]*\{\s*'|\s*\[\s*\[\s*'", text):
+        return None
+    try:
+        # numpy puts a line break, and no comma, between the items of an array. Inside a string it would be escaped.
+        found = ast.literal_eval(re.sub(r"\}\r?\n +\{", "}, {", text.strip()))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return found if isinstance(found, list | dict) else None
+
+
+def listed(value: Any, what: str) -> list[Any]:
+    value = decoded(value, what)
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=isinstance(value, dict | list))
+    except (TypeError, ValueError) as error:
+        raise BadRecord(f"a message's content is not text or JSON ({error}). Mend it.") from None

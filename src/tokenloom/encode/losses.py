@@ -1,0 +1,85 @@
+"""Counts what a tokenizer makes of the data unasked: control strings that stay text, and unknown tokens.
+
+A few of either are counted. Many are a question, which a key of the source answers.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from tokenloom.arrays import Array
+from tokenloom.recipe import Source
+from tokenloom.tokenizer import Tokenizer
+
+WITH_CONTROLS = "with control strings kept as text"
+FRAMED = "with control strings as separators"
+"""Among those, the records in which they start, end or divide the text."""
+UNKNOWN = "unknown_tokens"
+MOST_LOST = 0.01
+"""The part of a source's tokens that a default may lose."""
+_FEW = 3
+_SPARSE = 100_000  # characters for each control string
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
+
+
+class ControlStrings:
+    def __init__(self, tokenizer: Tokenizer, but: str = "") -> None:
+        """Leaves out the tokens with `but` in them, and the unknown token, which corpora such as WikiText spell."""
+        tokens = [
+            token
+            for token, number in tokenizer.control_tokens.items()
+            if len(token) > 1 and number != tokenizer.unk_id and not (but and but in token.lower())
+        ]
+        self._pattern = any_of(tokens)
+        self._needles = set(tokens) if len(tokens) <= 2 else {token[:2] for token in tokens}
+
+    def count(self, texts: list[str]) -> Counter[str]:
+        """Each text is a record."""
+        # One character is found by memchr, many times as fast as a string, and that again as fast as a pattern.
+        suspects = {at for part in self._needles for at, text in enumerate(texts) if part[0] in text and part in text}
+        counts: Counter[str] = Counter()
+        for at in suspects:
+            counts.update(self.of_record([texts[at]]))
+        return counts
+
+    def of_record(self, texts: Iterable[str]) -> list[str]:
+        """The counts that a record with these texts adds to."""
+        found = []
+        for text in texts:
+            if not (places := [match.span() for match in self._pattern.finditer(text)]):
+                continue
+            if not text[: places[0][0]].strip() or not text[places[-1][1] :].strip():
+                return [WITH_CONTROLS, FRAMED]
+            alone = any(text[start - 1] + text[stop] == "\n\n" for start, stop in places)
+            if len(places) * _SPARSE >= len(text) and (alone or len(places) >= _FEW):
+                return [WITH_CONTROLS, FRAMED]
+            found = [WITH_CONTROLS]
+        return found
+
+
+def count_unknown(ids: Array, tokenizer: Tokenizer) -> int:
+    return 0 if tokenizer.unk_id is None else int(np.count_nonzero(ids == tokenizer.unk_id))
+
+
+def question(source: Source, counts: Mapping[str, int], tokens: int) -> str | None:
+    """Why these counts call for a key that the source lacks, and its values."""
+    records = counts.get("records", 0) - counts.get("filtered", 0)
+    having, framed = counts.get(WITH_CONTROLS, 0), counts.get(FRAMED, 0)
+    widespread = 2 * (having if having >= _FEW else framed) > records or (framed >= _FEW and 20 * framed > records)
+    if widespread and not source.wrote("special_tokens"):
+        return (
+            f"{having:,} of {records:,} records hold control strings of the tokenizer, such as its end of text, and "
+            "these would be spelled out as plain text. To make them the tokens that they name, set special_tokens: "
+            "parse. To keep them as text, set special_tokens: text."
+        )
+    if (unknown := counts.get(UNKNOWN, 0)) > MOST_LOST * tokens and source.unknown_tokens is None:
+        return (
+            f"{unknown:,} of {tokens:,} tokens ({unknown / tokens:.1%}) are the unknown token: the tokenizer cannot "
+            "spell that text, and it would be lost. Use a tokenizer that covers the data, or set unknown_tokens: keep."
+        )
+    return None

@@ -1,0 +1,65 @@
+"""The one table of the names under which records hold each role. In each entry the best name comes first.
+
+A field matches a name in any letter case, and with or without `_`, `-` and spaces.
+"""
+
+import itertools
+
+from tokenloom.read.names import squashed
+
+TEXT = ("text", "content", "document", "body", "raw_content", "code")
+CONTEXT = ("context", "passage", "article", "paragraph", "story", "document", "contexts", "passages", "documents")
+"""What a question is about."""
+REASONING = (
+    *("reasoning_content", "thinking", "reasoning", "thought", "thoughts", "reasoning_trace", "rationale"),
+    *("cot", "chain_of_thought", "complex_cot", "long_cot", "cot_content", "scratchpad"),
+)
+MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+
+CHAT = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "contents"),
+    "prompt": ("prompt", "instruction", "user", "human", "question", "problem", "query", "input"),
+    "completion": ("completion", "assistant", "response", "output", "solution", "answer", "target"),
+    "chosen": ("chosen", "chosen_response", "response_chosen", "chosen_answer", "chosen_messages", "preferred_output"),
+    "rejected": (
+        *("rejected", "rejected_response", "response_rejected", "rejected_answer", "rejected_messages"),
+        *("non_preferred_output", "rejected_output", "rejected_completion"),
+    ),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
+    "tools": ("tools", "functions"),
+    "context": CONTEXT[:3],
+    "reasoning": REASONING,
+    "label": ("label", "kto_tag", "kto_label", "desirable", "is_desirable"),
+    "weight": ("weight", "loss_weight", "sample_weight", "train", "trainable"),
+}
+PROMPT_PARTS = ("instruction", "prompt", "input", *CONTEXT, "user", "human", "question", "problem", "query")
+"""All of these that a record has make the user's turn, in this order."""
+TURN_WEIGHT = ("weight", "train", "loss", "loss_weight", "trainable", "training", "learn", "compute_loss")
+"""Keys of a message or a block. 0 or false makes it context only."""
+TURN_MASKED = ("masked",)
+"""The same, where true does."""
+CHAT_EXTRAS = ("history", "chat_template_kwargs", *MEDIA)
+
+CHOICES = {
+    "state": ("state", "context", "passage", "features", *CONTEXT[2:6]),
+    "question": ("question", "query", "prompt", "input"),
+    "choices": ("choices", "options", "candidates", "endings", "mc1_targets", "mc2_targets", "target_scores"),
+    "answer": ("answer", "answerkey", "answer_key", "answer_index", "label", "target", "intent", "class"),
+    "soft": ("soft", "soft_labels", "probs", "probabilities"),
+    "teacher_logits": ("teacher_logits", "logits"),
+    "score": ("score",),
+}
+CLASSIFIED_TEXT = ("text", "sentence", "utterance")
+
+CONTENT = frozenset(
+    map(
+        squashed,
+        itertools.chain(
+            TEXT,
+            CLASSIFIED_TEXT,
+            *(CHAT[role] for role in ("messages", "prompt", "completion", "chosen")),
+            *(CHOICES[role] for role in ("state", "choices")),
+        ),
+    )
+)
+"""An object with one of these is a record, and a row with one is a header."""

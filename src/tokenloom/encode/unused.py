@@ -1,0 +1,156 @@
+"""Accounts for the fields that a sample leaves out. Metadata passes, and prose or a mask is a question for the user."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenloom.errors import printable
+from tokenloom.read.names import squashed
+
+FIRST_VALUES = 100
+"""A field is judged by this many of its values that are not empty."""
+_METADATA = frozenset(
+    """id ids uid uuid guid idx index key hash sha md5 url urls uri link links href path file filename date time
+    timestamp at title headline heading name names author authors source sources origin license licence copyright
+    category categories subcategory subject topic topics tag tags keywords type kind domain language lang level
+    difficulty model models generator dataset split subset version meta metadata info stats""".split()  # noqa: SIM905
+)
+_MASK = re.compile(r"mask|weight|loss|train|learn|supervis|ignor|skip|exclu|reject|correct|desirab|^(is_?)?(good|bad)$")
+_NOT_TO_TRAIN = re.compile(r"ignor|skip|exclu|reject|incorrect|undesirab|bad|(^|_)(no|not|dont)_|untrain|masked")
+_FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
+_WORD = re.compile(r"[^\W\d_]+")
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
+_URL = re.compile(r"\w+://\S+")
+
+
+def words_of(name: object) -> list[str]:
+    return _WORD.findall(re.sub("(?<=[a-z])(?=[A-Z])", " ", str(name)).lower())
+
+
+def is_metadata_name(name: object) -> bool:
+    """As `source_url`, `createdAt` and `title` are, whatever they hold."""
+    return any(word in _METADATA for word in words_of(name)[-1:])
+
+
+def texts_in(value: Any, depth: int = 4) -> Iterator[str]:
+    """The strings in a value, but for those that it keeps under names of metadata."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple) and depth:
+        items = [v for name, v in value.items() if not is_metadata_name(name)] if isinstance(value, dict) else value
+        for item in items[:FIRST_VALUES]:
+            yield from texts_in(item, depth - 1)
+
+
+def is_prose(text: str, varied: bool = False) -> bool:
+    """More than an id, a date, a URL or a short category. `varied` says that the field's values do not recur."""
+    text = _URL.sub("", text[:400]).strip()
+    if len(_UNSPACED.findall(text)) >= (6 if varied or text.endswith(("。", "？", "！")) else 12):
+        return True
+    words = sum(bool(_WORD.search(word)) for word in text.split())
+    if text.endswith((".", "?", "!", '."')) or "\n" in text:
+        return words >= 3 or (varied and words >= 1 and " " in text)
+    return words >= (4 if varied else 7)
+
+
+def flag_of(value: Any) -> bool | None:
+    """What a value says, if it is true or false, 1 or 0, or either as a table spells it."""
+    if isinstance(value, str):
+        return _FLAGS.get(value.strip().lower())
+    return bool(value) if isinstance(value, int | float) and value in (0, 1) else None
+
+
+def means_not_to_train(name: object) -> bool:
+    """Whether true under this name, rather than false, would mark what is not to be trained."""
+    return bool(_NOT_TO_TRAIN.search("_".join(words_of(name))))
+
+
+def hides_something(name: object, value: Any) -> bool:
+    """Whether a key looks like a mask, and this value of it would keep something from being trained."""
+    words = "_".join(words_of(name))
+    if not _MASK.search(words) or is_metadata_name(name):
+        return False
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return (
+            any(isinstance(item, dict | list) or flag_of(item) is not None for item in items) and "correct" not in words
+        )
+    flag = flag_of(value)
+    return flag is not None and (words == "mask" or flag == means_not_to_train(name))
+
+
+@dataclass
+class Leftover:
+    """A field that samples do not use, with its first values. Each is the number of a record, and the value."""
+
+    name: str
+    values: list[tuple[int, Any]] = field(default_factory=list)
+    missing: list[tuple[int, Any]] = field(default_factory=list)
+    """Those that have text which the sample lacks, and that count: any other passes beside a finished text."""
+
+    def first_prose(self, always: bool = False) -> int | None:
+        """The first record that shows it, if a third of the values are prose. With `always`, any text is prose."""
+        if is_metadata_name(self.name):
+            return None
+        varied = len(self.values) >= 5 and len({repr(value) for _, value in self.values}) > 0.8 * len(self.values)
+        prose = [n for n, value in self.missing if always or any(is_prose(text, varied) for text in texts_in(value))]
+        return prose[0] if 3 * len(prose) >= len(self.values) and prose else None
+
+
+Usage = tuple[Iterable[Any], str | None]
+"""The fields of a record that its sample uses, and the sample's text. None where all other fields pass."""
+
+
+def find_leftovers(records: list[Any], usage: Callable[[Any], Usage | None], taken: frozenset[str]) -> list[Leftover]:
+    """`usage` gives None for a record that gives no sample. `taken` are squashed names that the recipe uses."""
+    seen: dict[Any, int] = {}
+    leftovers: dict[Any, Leftover] = {}
+    for number, record in enumerate(records):
+        fresh = [name for name, value in record.items() if seen.get(name, 0) < FIRST_VALUES and not _is_empty(value)]
+        if not fresh or (found := usage(record)) is None:
+            continue
+        used, sample = set(found[0]), found[1] and _without_spaces(found[1])
+        for name in fresh:
+            seen[name] = seen.get(name, 0) + 1
+            if name not in used and squashed(name) not in taken:
+                leftover = leftovers.setdefault(name, Leftover(str(name)))
+                leftover.values.append((number, record[name]))
+                if sample is not None and not _is_in(sample, record[name]):
+                    leftover.missing.append((number, record[name]))
+    return list(leftovers.values())
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str | list | dict) and not value)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def _is_in(sample: str, value: Any) -> bool:
+    return all(_without_spaces(text) in sample for text in texts_in(value))
+
+
+def pattern_of(names: Iterable[str]) -> str:
+    """A field, or a pattern that puts blank lines between several. Any of them may be a pattern already."""
+    names = list(names)
+    return names[0] if len(names) == 1 else "\n\n".join(n if n.startswith("{") else f"{{{n}}}" for n in names)
+
+
+def fields_line(roles: Mapping[str, str | list[str] | None]) -> str:
+    """The line of a recipe that sets these, ready to be pasted."""
+
+    def written(spec: str | list[str] | None) -> str:
+        if isinstance(spec, list):
+            return written(spec[0]) if len(spec) == 1 else f"[{', '.join(map(written, spec))}]"
+        plain = spec and re.fullmatch(r"[A-Za-z_][\w.]*", spec) and spec.lower() not in (*_FLAGS, "null", "on", "off")
+        return str(spec) if plain else json.dumps(spec, ensure_ascii=False)
+
+    return printable("fields: {" + ", ".join(f"{role}: {written(spec)}" for role, spec in roles.items()) + "}")
+
+
+def quoted(fields: Iterable[str]) -> str:
+    return " and ".join(f'"{printable(name[:60])}"' for name in fields)
