@@ -161,8 +161,8 @@ def test_a_named_answer_may_be_absent_but_not_spelt_otherwise():
 
 
 def test_an_answer_under_an_unknown_name_is_pointed_out():
-    with pytest.warns(tl.TokenloomWarning, match="no record has an answer.*gold"):
-        load([ROW | {"gold": 1}])
+    with pytest.warns(tl.TokenloomWarning, match="no record has an answer.*truth_slot"):
+        load([ROW | {"truth_slot": 1}])
 
 
 def test_labels_are_sorted_and_the_same_in_every_split():

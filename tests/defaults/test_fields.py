@@ -35,6 +35,8 @@ def answer(content, **more):
         ({"prompt": f"Read: {PAGE} When?", "context": PAGE}, f"Read: {PAGE} When?"),
         ({"prompt": "Name a vowel.", "input": "a"}, "Name a vowel.\n\na"),
         ({"user": "ann_1", "question": "When?", "document": "mill.pdf"}, "When?"),
+        ({"user": "Ann Lee", "prompt": "When?"}, "When?"),
+        ({"instruction": "When is it?", "prompt": "### Task:\nWhen is it?\n### Output:\nMondays"}, "When is it?"),
         ({"user": "When?", "context": PAGE}, f"{PAGE}\n\nWhen?"),
         ({"messages": chat("u:When?"), "context": PAGE}, f"{PAGE}\n\nWhen?"),
         ({"messages": chat(f"u:{PAGE} When?"), "context": PAGE}, f"{PAGE} When?"),
@@ -56,6 +58,7 @@ def test_a_named_prompt_is_all_of_it():
         {"title": "How the mill by the weir came to grind only on Mondays.", "category": "Local history"},
         {"field": "High school European history", "score": 0, "train_loss": 0.25, "votes": [1, 0]},
         {"meta": {"note": PAGE}, "tags": ["one thing", "another"], "reasoning": "off", "is_correct": True},
+        {"skip_prompt_formatting": True, "in_other_train_set": False, "source": "The Mill Weekly", "table_id": "t1"},
         {"final": "Yo", "label": "greeting", "rejected": False, "split": "easy"},
     ],
 )
@@ -78,6 +81,10 @@ def test_anything_passes_beside_a_text_or_a_finished_conversation(run, tmp_path)
         ({"hint": PAGE}, f"U:Hi\n\n{PAGE}<e>A:⟦Yo<e>⟧"),
         ({"my notes": "磨坊在堰边，每逢星期一磨面。"}, "U:Hi\n\n磨坊在堰边，每逢星期一磨面。<e>A:⟦Yo<e>⟧"),
         ({"facts": {"a": PAGE}}, f'U:Hi\n\n{{"a": "{PAGE}"}}<e>A:⟦Yo<e>⟧'),
+        ({"source": PAGE}, f"U:Hi\n\n{PAGE}<e>A:⟦Yo<e>⟧"),
+        ({"sentence": "cat"}, "U:Hi\n\ncat<e>A:⟦Yo<e>⟧"),
+        ({"table": [["a", "b"]]}, 'U:Hi\n\n[["a", "b"]]<e>A:⟦Yo<e>⟧'),
+        ({"thinking_steps": [PAGE]}, f"U:Hi<e>A:⟦({PAGE})Yo<e>⟧"),
         ({"explanation": PAGE}, f"U:Hi<e>A:⟦Yo\n\n{PAGE}<e>⟧"),
         ({"wrong_answer": PAGE}, (HI, f"U:Hi<e>A:⟦{PAGE}<e>⟧")),
     ],
@@ -194,7 +201,17 @@ def test_a_record_that_is_marked_bad_or_has_no_answer_is_dropped_and_counted(bad
     assert tl.prepare(recipe(records=records))["s"]["train"].counts["dropped"] == 1
 
 
-@pytest.mark.parametrize(("name", "bad", "good"), [("is_correct", False, True), ("label", 0, 1), ("skip", True, False)])
+@pytest.mark.parametrize(
+    ("name", "bad", "good"),
+    [
+        ("is_correct", False, True),
+        ("label", 0, 1),
+        ("label", -1, 1),
+        ("chosen", False, True),
+        ("verified", "0", "1"),
+        ("skip", True, False),
+    ],
+)
 def test_an_unknown_flag_of_a_record_is_asked_about(name, bad, good):
     records = [{"prompt": "Hi", "response": "No", name: bad}, {"prompt": "Hi", "response": "Yo", name: good}]
     take, leave = advice(records, f'"{name}" may mark')
@@ -320,6 +337,10 @@ def test_tools_are_listed_once_and_with_parameters():
     [
         ({"id": 1, "url": "https://example.org", "essay": PAGE}, [f"⟦{PAGE}⟧"]),
         ({"q": "Hi", "a": "Yo", "id": "x1"}, [HI]),
+        ({"inputs": PAGE, "targets": "no"}, [f"U:{PAGE}<e>A:⟦no<e>⟧"]),
+        ({"copies": "1", "size": "40", "content": "x = 1"}, ["⟦x = 1⟧"]),
+        ({"premise": PAGE, "hypothesis": "It never grinds at all.", "label": 2}, []),
+        ({"title": "Mills", "paragraphs": [{"context": PAGE, "qas": [{"question": "When does it grind?"}]}]}, []),
         ({"turns": chat("u:Hi", "a:Yo"), "remark": PAGE}, [HI]),
         ({"system": "SYSTEM: S", "chat": "USER: Hi\n\nASSISTANT: Yo <|endoftext|>"}, ["S:S<e>" + HI]),
         ({"context": PAGE, "question": "Hi", "answers": {"text": ["Yo"]}}, [f"U:{PAGE}\n\nHi<e>A:⟦Yo<e>⟧"]),
@@ -402,9 +423,9 @@ def test_a_quoted_value_of_a_tsv_file_may_still_hold_indented_lines(tmp_path):
 @pytest.mark.parametrize("first", ["The mill is old.", "the mill is old", "磨坊在堰边每逢星期一磨面"])
 def test_a_first_row_of_data_is_not_taken_for_a_header(tmp_path, first):
     (file := tmp_path / "a.csv").write_text(f"{first}\nIt grinds.\n")
-    (columns,) = advice(files=str(file), match="a.csv:1: .*no header")
+    columns, named = advice(files=str(file), match="a.csv:1: .*no header")
     assert trained(files=str(file), **columns) == [f"⟦{first}⟧", "⟦It grinds.⟧"]
-    assert trained(files=str(file), fields={"text": first}) == ["⟦It grinds.⟧"]
+    assert trained(files=str(file), **named) == ["⟦It grinds.⟧"]
 
 
 def test_a_key_names_one_of_several_wrapped_lists_and_records_keep_their_lines(tmp_path):
@@ -415,3 +436,32 @@ def test_a_key_names_one_of_several_wrapped_lists_and_records_keep_their_lines(t
     store = tl.prepare(recipe(files=str(file), **second) | {"shard_bytes": 400})["s"]["train"]
     assert [store.origin(n)[1] for n in range(len(store))] == list(range(9, 129, 3))
     advice(files=str(file), records_key="mian", match='Did you mean "main"')
+
+
+def test_a_title_above_a_lone_column_is_left_out(tmp_path):
+    (tmp_path / "a.csv").write_text("Notes on the mill\ntext\nIt grinds.\n")
+    assert trained(files=str(tmp_path / "a.csv")) == ["⟦It grinds.⟧"]
+
+
+def test_the_reasoning_beside_a_score_is_asked_about():
+    records = [{"messages": chat("u:Hi", "a:Yo"), "score": 3, "rationale": "Too curt."}]
+    assert [trained(records, **keys) for keys in advice(records, "judge")] == [["U:Hi<e>A:⟦(Too curt.)Yo<e>⟧"], [HI]]
+
+
+def test_the_first_of_no_answers_is_blank():
+    records = [{"question": "Hi", "answers": {"text": texts}} for texts in (["Yo"], [])]
+    assert trained(records, **advice(records)[0]) == [HI]
+
+
+@pytest.mark.parametrize("beside", [{"definition": ["Say whether it is kind."]}, {"split": "test"}])
+def test_what_matters_beside_wrapped_records_is_left_out_only_on_request(tmp_path, beside):
+    whole = {"description": PAGE, "instances": [{"input": "Hi", "output": "Yo"}]}
+    (file := tmp_path / "a.json").write_text(json.dumps(whole | beside))
+    assert trained(files=str(file), **advice(files=str(file), match=next(iter(beside)))[0]) == [HI]
+    file.write_text(json.dumps(whole))
+    assert trained(files=str(file)) == [HI]
+
+
+def test_a_table_inside_a_quoted_value_of_a_tsv_file_stays_there(tmp_path):
+    (tmp_path / "a.tsv").write_text('id\ttext\n1\t"Prices:\ntea\t2"\n2\tb\n')
+    assert trained(files=str(tmp_path / "a.tsv")) == ["⟦Prices:\ntea\t2⟧", "⟦b⟧"]

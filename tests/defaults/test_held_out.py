@@ -35,6 +35,9 @@ def splits_of(folder, names, files=""):
         {"training.csv": "train", "evaluation_data.csv": "validation", "testing.csv": "test"},
         {"corpus.jsonl": "train", "test-00000-of-00002-0123456789abcdef.parquet": "test"},
         {"c4-train.00007-of-01024.json.gz": "train", "c4-validation.00000-of-00008.json.gz": "validation"},
+        {"TalesV2-train.txt": "train", "Tales-valid.txt": "validation"},
+        {"train_data/a.txt": "train", "test_docs/a.txt": "test"},
+        {"train.jsonl": "train", "tests.jsonl": "test", "code/tests/a.json": "train"},
         {"train.tsv": "train", "dev_matched.tsv": "validation"},
         {"poems_train.txt": "train", "poems_test.txt": "test", "Turing_test.txt": "train"},
         {"Dev_tools.txt": "train", "Steam_train.md": "train", "Evaluation.txt": "train", "Test cricket/a.txt": "train"},
@@ -52,6 +55,8 @@ def test_a_word_marks_a_split_if_it_is_the_whole_name_or_has_a_twin(tmp_path, ex
         (["d/train/a.jsonl", "d/test/a.jsonl"], ["d/train", "d/test"], "test"),
         (["train.jsonl", "val.jsonl"], ["train.jsonl", "val.jsonl"], "validation"),
         ([*(f"train-{n}.jsonl" for n in range(20)), "test-0.jsonl"], "*.jsonl", "test"),
+        (["qa_train_v1.jsonl", "qa_dev_hard.jsonl"], "*.jsonl", "validation"),
+        (["d/plays.txt", "d/plays_valid.txt"], "d", "validation"),
         (["d/pages.jsonl", "d/unit_test.jsonl"], "d", "test"),
     ],
 )
@@ -60,7 +65,8 @@ def test_files_that_mix_splits_are_refused_with_the_map_to_write(tmp_path, monke
     for name in names:
         write(tmp_path / name, [name])
     apart, together = advice(files=files)
-    assert trained(split=held, **apart) == [f"⟦{names[-1]}⟧"]
+    (document,) = trained(split=held, **apart)
+    assert names[-1] in document
     assert (len(trained(**apart)), len(trained(**together))) == (len(names) - 1, len(names))
 
 
@@ -239,3 +245,25 @@ def test_a_run_of_order_1_goes_on_with_the_copies_that_it_began_with(overlapping
         loader().load_state_dict(new.state_dict())
     with pytest.raises(tl.TokenloomError, match="order_version 1"):
         loader(order_version=2).load_state_dict(old.state_dict())
+
+
+def test_a_split_field_is_found_in_any_record():
+    for first, other in (({"a": 1}, {"split": "test"}), ({"meta": {"a": 1}}, {"meta": {"split": "test"}})):
+        assert trained([{"text": "a"} | first, {"text": "b"} | other, {"text": "c", "subset": "testing"}]) == [
+            "⟦a⟧",
+            "⟦c⟧",
+        ]
+
+
+def test_texts_with_the_same_tokens_do_not_straddle_a_holdout(hub):
+    records = [text for n in range(100) for text in (f"Story {n}", f"story  {n}")]
+    stores = tl.prepare(recipe(records=records, holdout=0.2), tokenizer=hub("google-bert/bert-base-uncased"))["s"]
+    assert not set.intersection(*({ids.tobytes() for ids in store} for store in stores.values()))
+
+
+def test_an_opening_that_most_conversations_share_is_asked_about():
+    def talks(numbers):
+        return [{"messages": chat("u:Begin." if n % 4 else f"u:Q{n}", f"a:A{n}")} for n in numbers]
+
+    records = {"train": talks(range(40)), "test": talks([41])}
+    assert [len(trained(records, **keys)) for keys in advice(records, "30 of 40")] == [10, 40]

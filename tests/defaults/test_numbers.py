@@ -25,17 +25,16 @@ def loader(tokenizer, records=TEXTS, arguments=None, **keys):
 
 
 @pytest.mark.parametrize("long", [False, True])
-@pytest.mark.parametrize("keys", [{}, {"layout": "pack", "bos": 0}])
+@pytest.mark.parametrize("keys", [{}, {"layout": "pack"}, {"isolate": True}])
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased", "openai-community/gpt2"])
 def test_the_bytes_of_a_split_are_those_of_its_text(hub, monkeypatch, name, keys, long):
     for constant, value in (("_LONG", 20), ("_STRIDE", 8), ("_AT_ONCE", 64)) if long else ():
         monkeypatch.setattr(text_bytes, constant, value)
-    keys = keys | ({"bos": True} if keys and "gpt2" in name else {})
     assert sum(batch.num_bytes for batch in loader(hub(name), **keys)) == SIZE
 
 
 def test_each_row_has_the_bytes_that_its_targets_spell_where_they_add_up(hub):
-    served = loader(hub("openai-community/gpt2"), layout="pack")
+    served = loader(hub("openai-community/gpt2"), layout="pack", bos=True)
     sizes = served.tokenizer.token_bytes()
     for batch in served:
         assert batch.row_bytes.tolist() == [sizes[row[row >= 0]].sum() for row in batch["targets"]]

@@ -112,3 +112,12 @@ def test_no_error_has_a_password(keys):
     with pytest.raises(tl.TokenloomError) as refusal:
         tl.prepare({"tokenizer": "bytes", "sources": {"s": {"records": ["a"]}}} | keys)
     assert "hunter2" not in str(refusal.value) and "127.0.0.1" in str(refusal.value)
+
+
+def test_a_written_store_does_not_quote_skipped_records(run, tmp_path):
+    records = [
+        {"messages": [{"role": "user", "content": "Hi"}, {"role": role, "content": "Yo"}]} for role in ("gpt", "secret")
+    ]
+    run("prepare", write(tmp_path / "a.jsonl", records), "--tokenizer", "bytes", "--on-error", "skip", "--out", "out")
+    assert b"secret" not in contents(tmp_path / "out")
+    assert [line for _, line, _ in tl.prepare("out")["out"]["train"].left_out()] == [2]

@@ -52,6 +52,8 @@ class TextBytes:
         documents = first[owner] + nth
         begins, lengths = lookup.spans(documents)
         cuts = np.column_stack([np.maximum(starts[owner], begins), np.minimum(stops[owner], begins + lengths)])
+        if member.layout.isolated and not lookup.masked:  # a first token is no target, and goes with the second
+            cuts[:, 0] -= cuts[:, 0] == begins + 1
         # 2. What the tokens spell from the document's start: to each end of the piece, and to the document's end.
         spelled = self._spelled(source, begins, np.column_stack([cuts, begins + lengths]))
         # 3. Scale that to the true size. Rounding the running total loses no byte over a whole document.

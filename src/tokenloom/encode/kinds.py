@@ -5,9 +5,8 @@ from typing import Any
 
 from tokenloom.encode import text
 from tokenloom.encode.base import VERSION, Encoder
-from tokenloom.encode.chat import shapes
+from tokenloom.encode.chat import roles as chat_roles
 from tokenloom.encode.chat.choice import choose
-from tokenloom.encode.chat.messages import Tidier
 from tokenloom.encode.choices import roles
 from tokenloom.encode.choices.encoder import ChoicesEncoder
 from tokenloom.encode.fingerprint import fingerprint
@@ -24,11 +23,11 @@ _CONVERSATION_KEYS = ("template", "template_args", "date", "system", "loss", "im
 _KINDS = {
     "text": (text.ROLES, ()),
     "chat": (
-        tuple(role for role in shapes.ROLES if role != "rejected"),
+        tuple(role for role in chat_roles.ROLES if role != "rejected"),
         (*_CONVERSATION_KEYS, "per_turn", "holdout_by"),
     ),
     "pairs": (
-        tuple(role for role in shapes.ROLES if role not in ("completion", "label", "reasoning")),
+        tuple(role for role in chat_roles.ROLES if role not in ("completion", "label", "reasoning")),
         _CONVERSATION_KEYS,
     ),
     "choices": (roles.ROLES, ("question", "choices", "answer_as", "state_dtype", "state_encoder", *CHOICE_BATCH_KEYS)),
@@ -92,8 +91,8 @@ def _detect(source: Source, first: list[Any]) -> str:
     possible = [kind for kind in _KINDS if _misfit(source, kind) is None]
     if len(possible) == 1:
         return possible[0]
-    fields = {role: spec for role, spec in (source.fields or {}).items() if role in shapes.ROLES}
-    finder = shapes.Shapes(fields, Tidier(False, False), None, False)
+    fields = {role: spec for role, spec in (source.fields or {}).items() if role in chat_roles.ROLES}
+    finder = chat_roles.Finder(fields)
     seen: set[str] = set()
     for record in first:
         try:

@@ -20,6 +20,7 @@ UNKNOWN = "unknown_tokens"
 MOST_LOST = 0.01
 """The part of a source's tokens that a default may lose."""
 _FEW = 3
+_MANY = 1000  # texts in a block, which are then short, and are searched faster as one
 _SPARSE = 100_000  # characters for each control string
 
 
@@ -36,15 +37,22 @@ class ControlStrings:
             if len(token) > 1 and number != tokenizer.unk_id and not (but and but in token.lower())
         ]
         self._pattern = any_of(tokens)
-        self._needles = set(tokens) if len(tokens) <= 2 else {token[:2] for token in tokens}
+        self._only = tokens[0] if len(tokens) == 1 else None
+        self._starts = {token[0] for token in tokens}
+
+    def _holds_any(self, text: str) -> bool:
+        # One character is found by memchr, many times as fast as a string, and that again as fast as a pattern.
+        if not any(map(text.__contains__, self._starts)):
+            return False
+        return self._only in text if self._only else bool(self._pattern.search(text))
 
     def count(self, texts: list[str]) -> Counter[str]:
         """Each text is a record."""
-        # One character is found by memchr, many times as fast as a string, and that again as fast as a pattern.
-        suspects = {at for part in self._needles for at, text in enumerate(texts) if part[0] in text and part in text}
+        many = len(texts) > _MANY
+        suspects = filter(self._holds_any, texts) if not many or self._holds_any("\0".join(texts)) else ()
         counts: Counter[str] = Counter()
-        for at in suspects:
-            counts.update(self.of_record([texts[at]]))
+        for text in suspects:
+            counts.update(self.of_record([text]))
         return counts
 
     def of_record(self, texts: Iterable[str]) -> list[str]:

@@ -44,7 +44,10 @@ CHOICES = {
     "state": ("state", "context", "passage", "features", *CONTEXT[2:6]),
     "question": ("question", "query", "prompt", "input"),
     "choices": ("choices", "options", "candidates", "endings", "mc1_targets", "mc2_targets", "target_scores"),
-    "answer": ("answer", "answerkey", "answer_key", "answer_index", "label", "target", "intent", "class"),
+    "answer": (
+        *("answer", "answerkey", "answer_key", "answer_index", "label", "target", "intent", "class"),
+        *("answer_idx", "correct_answer", "correct_option", "correct", "gold", "gold_label", "gold_answer"),
+    ),
     "soft": ("soft", "soft_labels", "probs", "probabilities"),
     "teacher_logits": ("teacher_logits", "logits"),
     "score": ("score",),

@@ -7,7 +7,7 @@ from collections import Counter
 
 from tokenloom.encode import advice
 from tokenloom.encode.chat.encoder import BLANK, ChatEncoder, Draft, Dropped, content_hash, is_empty
-from tokenloom.encode.chat.shapes import Found
+from tokenloom.encode.chat.roles import Found
 from tokenloom.errors import BadRecord
 
 

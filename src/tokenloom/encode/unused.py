@@ -17,8 +17,24 @@ _METADATA = frozenset(
     category categories subcategory subject topic topics tag tags keywords type kind domain language lang level
     difficulty model models generator dataset split subset version meta metadata info stats""".split()  # noqa: SIM905
 )
-_MASK = re.compile(r"mask|weight|loss|train|learn|supervis|ignor|skip|exclu|reject|correct|desirab|^(is_?)?(good|bad)$")
-_NOT_TO_TRAIN = re.compile(r"ignor|skip|exclu|reject|incorrect|undesirab|bad|(^|_)(no|not|dont)_|untrain|masked")
+_MASK = re.compile(r"mask|weight|loss")
+# These look like a mask only in a name that says no more, as `train_detail` does and `in_gsm8k_train` does not.
+_VERDICT = re.compile(
+    r"(un|in|non?)?(train|learn|supervis|ignor|skip|exclu|reject|correct|desirab|good|bad|chosen|accept|approv|"
+    r"verifi|valid|passed)\w*"
+)
+_FILLERS = frozenset(
+    """is to for on in use used should do not no dont include this sample example record message turn answer response
+    detail details span spans offsets tokens flag""".split()  # noqa: SIM905
+)
+# Whatever these hold belongs to the question, however short it is.
+_INPUTS = frozenset({"table", "schema", "sentence", "premise", "hypothesis", "background", "choices", "options"})
+_SECOND_TEXTS = ("textpair", "textb", "text2")
+# These name metadata, unless they hold whole sentences.
+_EITHER = frozenset({"source", "info"})
+_NOT_TO_TRAIN = re.compile(
+    r"ignor|skip|exclu|reject|incorrect|invalid|undesirab|bad|(^|_)(no|not|dont)_|untrain|masked"
+)
 _FLAGS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _WORD = re.compile(r"[^\W\d_]+")
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")
@@ -55,6 +71,14 @@ def is_prose(text: str, varied: bool = False) -> bool:
     return words >= (4 if varied else 7)
 
 
+def _is_sentence(value: Any) -> bool:
+    return isinstance(value, str) and value.rstrip().endswith((".", "?", "!", "。")) and is_prose(value)
+
+
+def has_second_text(record: Mapping[str, Any]) -> bool:
+    return any(squashed(name) in _SECOND_TEXTS for name in record)
+
+
 def flag_of(value: Any) -> bool | None:
     """What a value says, if it is true or false, 1 or 0, or either as a table spells it."""
     if isinstance(value, str):
@@ -69,8 +93,9 @@ def means_not_to_train(name: object) -> bool:
 
 def hides_something(name: object, value: Any) -> bool:
     """Whether a key looks like a mask, and this value of it would keep something from being trained."""
-    words = "_".join(words_of(name))
-    if not _MASK.search(words) or is_metadata_name(name):
+    words, telling = "_".join(words_of(name)), [word for word in words_of(name) if word not in _FILLERS]
+    is_verdict = bool(telling) and all(map(_VERDICT.fullmatch, telling))
+    if not (is_verdict or _MASK.search(words)) or is_metadata_name(name):
         return False
     if isinstance(value, list | dict):
         items = value.values() if isinstance(value, dict) else value
@@ -92,8 +117,13 @@ class Leftover:
 
     def first_prose(self, always: bool = False) -> int | None:
         """The first record that shows it, if a third of the values are prose. With `always`, any text is prose."""
-        if is_metadata_name(self.name):
-            return None
+        words = words_of(self.name)
+        if len(words) > 1 and words[-1] == "info":
+            words.pop()
+        elif is_metadata_name(self.name):
+            sentences = [n for n, value in self.missing if words[-1] in _EITHER and _is_sentence(value)]
+            return sentences[0] if 2 * len(sentences) > len(self.values) else None
+        always |= squashed(self.name) in (*_SECOND_TEXTS, "text") or not _INPUTS.isdisjoint(words[-1:])
         varied = len(self.values) >= 5 and len({repr(value) for _, value in self.values}) > 0.8 * len(self.values)
         prose = [n for n, value in self.missing if always or any(is_prose(text, varied) for text in texts_in(value))]
         return prose[0] if 3 * len(prose) >= len(self.values) and prose else None
@@ -131,7 +161,8 @@ def _without_spaces(text: str) -> str:
 
 
 def _is_in(sample: str, value: Any) -> bool:
-    return all(_without_spaces(text) in sample for text in texts_in(value))
+    texts = list(texts_in(value)) or (list(map(str, value)) if isinstance(value, list) else [])
+    return all(_without_spaces(text) in sample for text in texts)
 
 
 def pattern_of(names: Iterable[str]) -> str:

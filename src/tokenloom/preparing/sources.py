@@ -13,7 +13,14 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing import changes
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.stand_in import StandIn
-from tokenloom.preparing.surprises import about_notes, about_removal, ask_about_losses, list_surprises, with_notes
+from tokenloom.preparing.surprises import (
+    about_notes,
+    about_removal,
+    ask_about_losses,
+    ask_about_prompts,
+    list_surprises,
+    with_notes,
+)
 from tokenloom.preparing.token_job import TokenJob
 from tokenloom.preparing.tokenizers import stored_tokenizer
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
@@ -108,6 +115,7 @@ class Sources:
         narrowed = without_copies({name: one.folder.whole for name, one in opened.items()}, keeping, self.cache)
         for name, (folder, removals) in narrowed.items():
             for removal in () if quiet else removals:
+                ask_about_prompts(name, self.recipe.sources[name], removal, folder)
                 _warn(name, about_removal(removal, folder))
         return {name: replace(one, folder=narrowed[name][0]) for name, one in opened.items()}
 

@@ -20,7 +20,7 @@ from tokenloom.store.store import Folder
 if TYPE_CHECKING:
     from tokenloom.tables.source import Tables
 
-_NAMED = 5
+_NAMED, _FEW_PROMPTS = 5, 20
 
 
 def _unknown_tokens(folder: Folder, tables: "Tables | None") -> tuple[int, int]:
@@ -62,6 +62,19 @@ def list_surprises(source: Source, folder: Folder, tables: "Tables | None") -> I
     if unlabelled := counts.get(MINUS_ONE):
         yield f"{unlabelled:,} records have the label -1, which is read as none. If it is a class, set answer_as: text."
     yield from tables.surprises() if tables else ()
+
+
+def ask_about_prompts(name: str, source: Source, removal: Removal, folder: Folder) -> None:
+    """Where many conversations open alike, that opening is no prompt to hold out."""
+    documents = folder.whole.manifest.splits[removal.split].documents
+    is_much = removal.by_group > max(_FEW_PROMPTS, documents // 4)
+    if is_much and folder.manifest.kind == "chat" and not source.wrote("held_out_copies"):
+        other = "held_out_copies: keep" if source.store else "holdout_by: conversation"
+        raise TokenloomError(
+            f'Source "{name}": {removal.by_group:,} of {documents:,} training conversations open with the prompt of a '
+            f"held-out one, and differ from it. To leave them out, set held_out_copies: remove. To train on them, "
+            f"set {other}."
+        )
 
 
 def about_removal(removal: Removal, folder: Folder) -> str:

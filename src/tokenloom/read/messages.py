@@ -17,6 +17,8 @@ def spelled_role(message: Any) -> str | None:
     """As the message has it, in lower case."""
     if not isinstance(message, dict):
         return None
+    if type(role := message.get("role")) is str and role in SPEAKERS:
+        return role
     if "role" not in message and "from" not in message:
         message = {str(key).strip().lower(): value for key, value in message.items()}
     return next((str(message[key]).strip().lower() for key in SPEAKER_KEYS if message.get(key)), None)

@@ -9,7 +9,7 @@ import numpy as np
 from tokenloom.arrays import Ints
 from tokenloom.read.fields import Field
 from tokenloom.read.names import squashed
-from tokenloom.splits import SPLIT_WORDS, words_of
+from tokenloom.splits import SPLIT_NAMES, SPLIT_WORDS, words_of
 
 MARKED_SPLITS = ("train", "validation", "test")
 """A record's mark is a place in this."""
@@ -43,10 +43,9 @@ class SplitField:
         """Those that may hold the split, the likeliest first."""
         if not self._by_usual_names or not records:
             return [self._named] if self._named else []
-        # Records of one length have the same fields, as a rule. That spares looking at the keys of each.
-        names = records[0].keys() if len(set(map(len, records))) == 1 else set().union(*records)
+        names = set().union(*records)
         specs = sorted((name for name in names if squashed(name) in _RANKS), key=lambda name: _RANKS[squashed(name)])
-        specs += [f"{name}.split" for name in _NESTED_IN if _has_split(records[0].get(name))]
+        specs += [f"{name}.split" for name in _NESTED_IN if name in names and _any_has_split(records, name)]
         return [Field(spec, "split") for spec in specs if squashed(spec) not in self._ignored]
 
     def marks(self, records: list[Any]) -> Ints | None:
@@ -63,12 +62,13 @@ class SplitField:
         return marks if marks.any() else None
 
 
-def _has_split(value: Any) -> bool:
-    return isinstance(value, dict) and "split" in value
+def _any_has_split(records: list[Any], name: str) -> bool:
+    return any(isinstance(inner := record.get(name), dict) and "split" in inner for record in records)
 
 
 @functools.lru_cache(1024)
 def _split_of(value: str, by_word: bool) -> str | None:
     words = words_of(value)
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
-    return splits.pop() if len(splits) == 1 and (by_word or len(words) == 1) else None
+    is_plain = len(words) == 1 and words[0] in (*SPLIT_NAMES, "eval")  # "development" may be a topic
+    return splits.pop() if len(splits) == 1 and (by_word or is_plain) else None

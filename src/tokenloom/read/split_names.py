@@ -16,6 +16,9 @@ from tokenloom.read.inputs import named_type
 from tokenloom.splits import SPLIT_NAMES, SPLIT_WORDS, train_first, words_of
 
 _FILLERS = frozenset({"of", "set", "data", "dataset", "split", "part", "shard", "chunk"})
+_PLURALS = {"tests": "test", "evals": "validation"}  # these mark only beside a twin
+_MARKS = SPLIT_WORDS | _PLURALS
+_TITLE = re.compile(r"[A-Z][a-z]*([ _][A-Za-z][a-z]*)*")
 _ANY_WORD = re.compile("train|test|val|dev|h[eo]ld", re.IGNORECASE)
 _ENDINGS = re.compile(rf"(\.(?!(?:{'|'.join(SPLIT_WORDS)})\d*\b)[a-z][a-z0-9]{{0,9}}){{1,2}}\Z", re.IGNORECASE)
 _HASH = re.compile(r"(?<=\d-)[0-9a-f]{16}\b")  # the Hub ends a shard's name with one
@@ -47,10 +50,10 @@ def refuse_mixed(names: Sequence[str], of_records: bool) -> None:
     """Raises if files that would all be trained on, from globs and lists, include held-out ones."""
     shared = len(os.path.commonprefix(list(names)).rpartition("/")[0])  # noqa: RUF071 (URLs too)
     marks = find_marks([name[shared:].lstrip("/") for name in names], of_records)
-    has_train = any(mark == Mark("train") for mark in marks)
+    has_train = any(mark and mark.split == "train" for mark in marks)
     splits = [
         # Among articles, a folder named test or dev is only a topic.
-        mark.split if mark and mark.certain and (has_train or _holds_records(name, of_records)) else "train"
+        mark.split if mark and (has_train or (mark.certain and _holds_records(name, of_records))) else "train"
         for name, mark in zip(names, marks, strict=True)
     ]
     if "train" in splits and len(set(splits)) > 1:
@@ -89,7 +92,7 @@ def find_marks(paths: Sequence[str], of_records: bool) -> list[Mark | None]:
         for folder, splits, others in parts:
             if "train" in splits.values():
                 trains[folder].add(others)
-    has_train_txt = {posixpath.dirname(path) for path in paths if posixpath.basename(path) == "train.txt"}
+    stems = {path.lower().partition(".")[0] for path in paths} if marked else set()
     marks: list[Mark | None] = [None] * len(paths)
     for number, parts in marked:
         records = _holds_records(paths[number], of_records)
@@ -103,12 +106,19 @@ def find_marks(paths: Sequence[str], of_records: bool) -> list[Mark | None]:
             if len(meant) != 1:
                 continue
             split = meant.pop()
-            # An article may well be called Evaluation.
-            whole = not others and (records or not splits.keys().isdisjoint(SPLIT_NAMES))
-            if whole or others in trains[folder] or (records and () in trains[folder]):
+            if others in trains[folder]:
                 marks[number] = Mark(split)
                 break
-            if records or (depth == len(parts) and folder in has_train_txt):
+            if splits.keys() <= _PLURALS.keys():
+                continue
+            # An article may well be called Evaluation.
+            whole = not others and (records or not splits.keys().isdisjoint(SPLIT_NAMES))
+            if whole or (records and () in trains[folder]):
+                marks[number] = Mark(split)
+                break
+            is_title = _TITLE.fullmatch(_ENDINGS.sub("", paths[number]).split("/")[depth - 1])
+            has_kin = trains[folder] or posixpath.join(folder.lower(), "_".join(others)) in stems
+            if records or (has_kin and not is_title):
                 marks[number] = marks[number] or Mark(split, certain=False)
     return marks
 
@@ -118,7 +128,7 @@ def _parts(path: str) -> list[tuple[str, dict[str, str], tuple[str, ...]]]:
     found, folder = [], ""
     for part in _ENDINGS.sub("", path).split("/"):
         words = words_of(_HASH.sub("", part))
-        splits = {word: SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
+        splits = {word: _MARKS[word] for word in words if word in _MARKS}
         found.append((folder, splits, tuple(word for word in words if word not in splits and word not in _FILLERS)))
         folder = posixpath.join(folder, part)
     return found

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import json
 import operator
 import re
 import string
@@ -128,7 +129,10 @@ class Table:
 
 def _are_whole_rows(lines: list[list[str]], width: int) -> bool:
     """Whether the lines between two quotes of a TSV file are each a row, so that the quotes are only text."""
-    return width > 1 and all(len(cells) == width and cells[0].strip() for cells in lines)
+    if width < 2 or not all(len(cells) == width and cells[0].strip() for cells in lines):
+        return False
+    # A table inside one value does not go on numbering the rows.
+    return len({cells[0].isdecimal() for cells in lines}) == 1
 
 
 def blocks(
@@ -166,14 +170,28 @@ def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -
             raise TokenloomError(f"{stream.file.name}: has no header that can be read. Add one, or set columns.")
         return dataclasses.replace(table, data_line=first_line)
     index = _find_header(rows, wanted)[1]
+    if _is_data(rows[index][1][: _width(rows[index][1])], options):  # a title above a lone column
+        lone = (
+            at for at, (_, row) in enumerate(rows[: _MOST_TITLE_ROWS + 1]) if _width(row) == 1 and options.knows(row[0])
+        )
+        index = next(lone, index)
     line, cells = rows[index]
     if (byte := escaped_byte("".join(cells))) is not None:
         raise TokenloomError(f"{stream.file.name}:{line}: {not_utf8(byte)}")
     if _is_data(cells[: _width(cells)], options):
-        names = "[text]" if _width(cells) == 1 else "[NAME, ...] with a name for each, such as text, prompt or label"
+        if _fit(_width(cells), rows) <= 0.5:
+            raise TokenloomError(
+                f"{stream.file.name}:{line}: is no header of the rows below it. Remove it, or set delimiter."
+            )
+        names, named = (
+            "[NAME, ...] with a name for each, such as text, prompt or label",
+            "name its columns under fields",
+        )
+        if _width(cells) == 1:
+            names, named = "[text]", f"set fields: {{text: {json.dumps(cells[0].strip(), ensure_ascii=False)}}}"
         raise TokenloomError(
             f"{stream.file.name}:{line}: {printable(table.delimiter.join(cells)[:80])!r} looks like data, and not like "
-            f"a header. If there is no header, set columns: {names}. If this is one, name a column under fields."
+            f"a header. If there is no header, set columns: {names}. If this is one, {printable(named[:300])}."
         )
     if index:
         warnings.warn(
@@ -202,7 +220,7 @@ def _is_data(header: list[str], options: ReadOptions) -> bool:
         return any(len(cell.split()) > 7 for cell in cells)
     words = cells[0].lower().split()
     if len(words) > 1:
-        return len(words) > 3 or _NAME_WORDS.isdisjoint(words)
+        return len(words) > 3 or (_NAME_WORDS.isdisjoint(words) and not cells[0].istitle())
     return not _NAME.fullmatch(cells[0]) or (len(cells[0]) > 8 and min(map(ord, cells[0])) >= 0x2E80)
 
 
@@ -224,7 +242,7 @@ def _dialect(head: str, delimiter: str) -> Table:
     plain = re.fullmatch(rf'(?:{cell}(?:\t|\r?\n))*+(?:{cell}|"[^"]*+(?:""[^"]*+)*+)', head) is None
     lines = [line.split("\t") for line in head.split("\n") if line.strip()]
     spans_lines = any("\n" in found[0] for found in re.finditer(_QUOTED, head))
-    return dataclasses.replace(table, quotes=not (plain or (spans_lines and _are_whole_rows(lines, len(lines[0])))))
+    return dataclasses.replace(table, quotes=not (plain or (spans_lines and _are_whole_rows(lines[1:], len(lines[0])))))
 
 
 def _sample(table: Table, head: str, first_line: int) -> list[Row]:

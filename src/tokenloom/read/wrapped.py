@@ -16,8 +16,15 @@ from tokenloom.read.inputs import InputFile, ReadOptions
 from tokenloom.read.json_array import JsonSpans
 from tokenloom.read.messages import is_conversation
 from tokenloom.read.newlines import count_newlines
+from tokenloom.splits import SPLIT_WORDS, words_of
 
 _USUAL_NAMES = ("data", "records", "rows", "items", "examples", "instances", "results", "documents", "texts", "train")
+_ABOUT = re.compile(
+    "name|title|description|about|note|comment|canary|licen[cs]e|citation|author|contributor|source|url|version|date|"
+    "created|keyword|categor|domain|tag|metric|info|meta",
+    re.IGNORECASE,
+)
+"""The members that only describe a data set."""
 _LIST = re.compile(rb'\[\s*([\[{"])')
 _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
@@ -67,11 +74,21 @@ def _lists_of_records(block: TextBlock, options: ReadOptions) -> dict[str, msgsp
             lists[name] = raw
         elif found[1] == b"{":
             first = json.loads(bytes(_items(raw)[0]))
-            if not is_conversation([first]):
+            if not is_conversation([first]) and not _ABOUT.fullmatch(name.removesuffix("s")):
                 lists[name] = raw
         elif name.lower() in _USUAL_NAMES and len(members) == 1:
             lists[name] = raw
-    return lists
+    others = (pair for pair in members.items() if pair[0] not in lists)
+    return {} if lists and options.records_key is None and any(_may_matter(*pair) for pair in others) else lists
+
+
+def _may_matter(name: str, raw: msgspec.Raw) -> bool:
+    """Whether a member beside the records is an instruction for all of them, or holds them all out."""
+    value = json.loads(bytes(raw))
+    texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+    if name.lower() == "split":
+        return any(SPLIT_WORDS.get(word, "train") != "train" for text in texts for word in words_of(text))
+    return not _ABOUT.search(name) and any(len(text.split()) > 2 for text in texts)
 
 
 def _cut(whole: TextBlock, records: msgspec.Raw, progress: int, size: int) -> Iterator[Block]:

@@ -96,11 +96,14 @@ class _Copy:
     def _name(self, number: int) -> str:
         """A shard that is written again has other files, and so another name."""
         name, kept = self._folder.manifest.shards[number].name, self._kept(number)
-        if kept.all() and self._folder.outside is None:
+        if kept.all() and self._folder.outside is None and not self._quotes_records(number):
             return name
         task, _, place = name.partition("-")
         chosen = [] if kept.all() else [xxhash.xxh3_128_hexdigest(np.packbits(kept).data)]
         return f"{digest(task, narrowest(self._folder), *chosen)}-{place}"
+
+    def _quotes_records(self, number: int) -> bool:
+        return "skipped" in self._folder.manifest.counts and "skipped" in self._folder.shard(number).info.counts
 
     def require_same(self, target: Place) -> None:
         try:

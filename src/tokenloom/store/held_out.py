@@ -14,7 +14,7 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.store.cache import Allocate, Cache
-from tokenloom.store.manifest import BY_FIELD, SplitInfo
+from tokenloom.store.manifest import SplitInfo
 from tokenloom.store.shard import CONTENT, GROUP, TOKENS
 from tokenloom.store.split import describe, edges_of
 from tokenloom.store.store import Folder
@@ -59,10 +59,6 @@ class _Split:
         return digest(self.info.shards, checksums, self.info.extents and self.info.extents.checksum)
 
     def may_overlap(self, other: "_Split") -> bool:
-        # `holdout` divides the same shards by these very hashes.
-        divided = self.source == other.source and self.info.shards == other.info.shards
-        if divided and BY_FIELD not in self.folder.manifest.counts:
-            return False
         return other.info.fingerprint not in self.info.clear_of
 
 
@@ -72,6 +68,8 @@ class Removal:
 
     split: str
     documents: int
+    by_group: int
+    """Those of them that share only their prompt, or their question, with a held-out one."""
     file: str
     line: int
     """Where the first of them came from."""
@@ -91,7 +89,7 @@ def without_copies(
     for split in splits:
         if split.source in keeping:
             continue
-        others, columns = held_out, [GROUP, CONTENT, TOKENS]
+        others, columns = held_out, [CONTENT, TOKENS, GROUP]
         if split.name != "train":
             others = [other for other in held_out[: held_out.index(split)] if other.name == split.name]
             columns = [CONTENT, TOKENS]
@@ -134,12 +132,15 @@ def _narrow(split: _Split, others: Sequence[_Split], columns: list[int], allocat
     kept = np.split(allocate(sum(counts) // 8 + 1).view(bool)[: sum(counts)], np.cumsum(counts)[:-1])
     for number, flags in zip(numbers, kept, strict=True):
         flags[:] = taken(number)
+    by_group = 0
     for load in _loads(others):
         wanted = {column: HashSet(load[:, column]) for column in columns}
         for shard, flags in zip(shards, kept, strict=True):
             hashes = shard.checked("hashes")
             for column, among in wanted.items():
-                flags[among.find(hashes[:, column])[0]] = False
+                copies = among.find(hashes[:, column])[0]
+                by_group += int(flags[copies].sum()) if column == GROUP else 0
+                flags[copies] = False
     removed = split.info.documents - sum(map(np.count_nonzero, kept))
     if not removed:
         return {"removed": np.zeros(4, np.int64)}
@@ -158,6 +159,7 @@ def _narrow(split: _Split, others: Sequence[_Split], columns: list[int], allocat
     info = describe(shards, numbers.start, kept, append)
     return {
         "removed": np.array([removed, number, file, line]),
+        "by_group": np.array([by_group]),
         "extents": extents,
         "sizes": np.array([info.documents, info.tokens, info.bytes]),
         "fingerprint": np.frombuffer(bytes.fromhex(info.fingerprint), np.uint8),
@@ -168,7 +170,9 @@ def _apply(folder: Folder, split: _Split, found: dict[str, Array], removals: lis
     """The folder with what `_narrow` found. A held-out split that has nothing left is gone."""
     manifest, (removed, number, file, line) = folder.manifest, found["removed"].tolist()
     entry, (documents, tokens, size) = manifest.shards[number], found["sizes"].tolist()
-    removals.append(Removal(split.name, removed, manifest.files[entry.file + file], entry.line + line))
+    removals.append(
+        Removal(split.name, removed, int(found["by_group"][0]), manifest.files[entry.file + file], entry.line + line)
+    )
     if not documents and split.name == "train":
         raise TokenloomError(
             f'Source "{split.source}": every training document is also held out, starting with '

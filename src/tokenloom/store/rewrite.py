@@ -1,6 +1,7 @@
 """Writes a shard again for `prepare --out`: with only the documents that some split takes, and with its own tokens."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,8 +17,10 @@ from tokenloom.store.split import edges_of
 from tokenloom.store.store import Folder
 
 _AT_ONCE = 1 << 22
+# The message about a skipped record may quote it, and may cut the quotation short.
+_QUOTED = re.compile(r"""(?<!\w)["'].*["']|(?<!\w)["'].*""")
 # These say nothing of any one document.
-_OF_THE_SHARD = ("left_out", "changed", "remarks", "ids")
+_OF_THE_SHARD = ("changed", "remarks", "ids")
 
 
 def narrowest(folder: Folder) -> str:
@@ -37,6 +40,9 @@ def rewrite(folder: Folder, number: int, kept: Array, target: Path) -> None:
         elif name == "mask":
             array = _mask(array, offsets, new_offsets, kept)
             trained = int((array[:, 1] - array[:, 0]).sum())
+        elif name == "left_out":
+            lines = [(file, line, _QUOTED.sub("(...)", why)) for file, line, why in shard.left_out()]
+            array = np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)
         elif name == "strings":
             array = _strings(shard, kept)
         elif name in choices.RAGGED:

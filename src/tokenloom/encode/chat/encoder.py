@@ -16,8 +16,9 @@ from tokenloom.encode import names
 from tokenloom.encode.base import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.encode.chat.messages import Conversation, Message, Tidier
 from tokenloom.encode.chat.review import Reviewer
+from tokenloom.encode.chat.roles import Found
 from tokenloom.encode.chat.samples import Renderer, Sample
-from tokenloom.encode.chat.shapes import Found, Shapes
+from tokenloom.encode.chat.shapes import Shapes
 from tokenloom.encode.chat.template import ESCAPE
 from tokenloom.encode.chat.tokens import SampleTokenizer
 from tokenloom.encode.losses import UNKNOWN, ControlStrings, count_unknown
@@ -30,6 +31,7 @@ from tokenloom.tokenizer import Definition, load
 NO_TARGET = "it has no assistant's turn to train on"
 BLANK = "its answer is empty"
 LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, remove per_turn: false"
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 _GREETING = re.compile(
     r"\W*(hi|hello|hey|good (morning|afternoon|evening)|hola|hallo|bonjour|ciao"
     r"|привет|你好|您好|こんにちは|안녕하세요)( there)?\W*",
@@ -53,7 +55,7 @@ class Draft:
 
 
 def content_hash(*values: object) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps(values, sort_keys=True, default=str).encode())
+    return xxhash.xxh3_64_intdigest(_as_json(values).encode())
 
 
 def is_empty(message: Message) -> bool:
@@ -61,16 +63,19 @@ def is_empty(message: Message) -> bool:
     return message["role"] in ("user", "assistant") and not said
 
 
-def _prompt_of(whole: Conversation) -> list[Message]:
-    """What the record has before the first answer to more than a greeting. It decides the split."""
-    prompt, asked = [], False
+def _prompt_hash(whole: Conversation) -> int | None:
+    """Of what the record has before the first answer to more than a greeting. None if that is blank."""
+    prompt: list[str] = []
+    asked = False
     for message in whole.messages[not whole.own_system :]:
         if message["role"] != "assistant":
-            prompt.append({"role": message["role"], "content": message["content"]})
+            prompt += message["role"], message["content"]
             asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"][:40])
         elif asked:
             break
-    return prompt if any(message["content"].strip() for message in prompt) else whole.messages
+    if not any(map(str.strip, prompt[1::2])):
+        return None
+    return xxhash.xxh3_64_intdigest("\0".join([*prompt, _as_json(whole.tools) if whole.tools else ""]).encode())
 
 
 class ChatEncoder:
@@ -145,7 +150,7 @@ class ChatEncoder:
             raise Dropped(NO_TARGET)
         parts = self._parts(whole)
         content = content_hash(whole.messages, whole.tools)
-        group = content if self._source.holdout_by == "conversation" else content_hash(_prompt_of(whole), whole.tools)
+        group = (self._source.holdout_by == "prompt" and _prompt_hash(whole)) or content
         controls = self._count_controls([sample for _, sample in parts], whole)
         if len(parts) > 1 and not self._source.per_turn:
             counts["with several documents, to keep their reasoning"] += 1

@@ -92,6 +92,10 @@ class Tidier:
 
         `trained` is for an answer that has no weight of its own.
         """
+        if _is_plain(given) and not self.drop_reasoning:
+            conversation.messages.append({"role": given["role"], "content": given["content"]})
+            conversation.trained.append(trained and given["role"] == "assistant")
+            return
         where = f"message {len(conversation.messages) + 1}"
         if not isinstance(given, dict):
             raise BadRecord(f"{where} is of type {type(given).__name__}. Give an object with a role and a content.")
@@ -211,6 +215,12 @@ class Tidier:
             else:
                 raise BadRecord(f'{where} has a block of the unknown type "{printable(spelled[:40])}". Make it text.')
         return found
+
+
+def _is_plain(given: Any) -> bool:
+    """Whether a stored message is already as templates take it, as most are."""
+    is_pair = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
+    return is_pair and given.get("role") in ("user", "assistant", "system")
 
 
 def _weigh_blocks(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> bool:

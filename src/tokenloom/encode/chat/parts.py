@@ -10,6 +10,8 @@ from tokenloom.read import Field
 from tokenloom.read.names import squashed
 
 _ONE_WORD = re.compile(r"[!-~]*")
+_PERSON = re.compile(r"[A-Z][a-z.]*( [A-Z][a-z.]*){1,2}")
+_BEFORE_ANSWER = re.compile(r"(output|response|answer|assistant)\W{1,6}\Z", re.IGNORECASE)
 
 
 def as_part(value: Any) -> str:
@@ -22,16 +24,29 @@ def as_part(value: Any) -> str:
     return text if text.strip() else ""
 
 
-def usual_parts(record: dict[str, Any], keys: list[str], main: str) -> tuple[list[str], dict[str, str]]:
+def usual_parts(record: dict[str, Any], keys: list[str], main: str, answer: Any) -> tuple[list[str], dict[str, str]]:
     """Of the fields with usual names: those that are parts of the prompt, and the texts that no other one has."""
     keys = [key for key in keys if not _only_names_something(key, record[key], main)]
     texts = {key: text for key in keys if (text := as_part(record[key]))}
+    for key in list(texts):
+        if _is_whole_sample(texts[key], answer) and any(
+            _holds(texts[key], texts[other]) for other in texts.keys() - {key}
+        ):
+            keys.remove(key)
+            del texts[key]
     for key in list(texts):
         # Alpaca's input follows its instruction even where that quotes it.
         follows = squashed(main) == "instruction" and squashed(key) in ("instruction", "input", "context")
         if not follows and any(other != key and _holds(texts[other], texts[key]) for other in texts):
             del texts[key]
     return keys, texts
+
+
+def _is_whole_sample(text: str, answer: Any) -> bool:
+    """Some files also have a `prompt` that is all the other fields written out, down to the answer."""
+    if not isinstance(answer, str) or not answer.strip() or not text.rstrip().endswith(answer.strip()):
+        return False
+    return bool(_BEFORE_ANSWER.search(text.rstrip().removesuffix(answer.strip())[-40:]))
 
 
 def _holds(text: str, part: str) -> bool:
@@ -48,7 +63,9 @@ def _only_names_something(key: str, value: Any, main: str) -> bool:
         return False
     if isinstance(value, list):
         return not all(isinstance(item, str) for item in value)
-    return not isinstance(value, str) or bool(value and _ONE_WORD.fullmatch(value))
+    if not isinstance(value, str) or (name not in names.CONTEXT and _PERSON.fullmatch(value)):
+        return True
+    return bool(value and _ONE_WORD.fullmatch(value))
 
 
 class Parts(Field):

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from tokenloom.encode import names
-from tokenloom.encode.chat.shapes import Found, Shapes
+from tokenloom.encode.chat.roles import Finder, Found
 from tokenloom.encode.unused import (
     FIRST_VALUES,
     Leftover,
@@ -20,19 +20,20 @@ from tokenloom.encode.unused import (
 from tokenloom.errors import BadFile, BadRecord, printable
 from tokenloom.read.names import squashed
 
-_OF_AN_ANSWER = frozenset({*names.CHAT["completion"], "explanation", "steps", "justification", "reply"})
+_OF_AN_ANSWER = frozenset({*names.CHAT["completion"], "explanation", "steps", "justification", "reply", "attempt"})
+_OF_A_THOUGHT = frozenset(names.REASONING)
 _OF_A_BAD_ANSWER = frozenset({"wrong", "bad", "incorrect", "worse", "negative", "rejected", "dispreferred", "losing"})
 
 
 class Reviewer:
-    def __init__(self, shapes: Shapes, taken: frozenset[str], asks: bool, first: list[Any]) -> None:
+    def __init__(self, finder: Finder, taken: frozenset[str], asks: bool, first: list[Any]) -> None:
         """`taken` are the squashed names that other keys use. Once `fields` is written, it `asks` nothing."""
-        self._shapes, self._taken, self._asks = shapes, taken, asks
+        self._finder, self._taken, self._asks = finder, taken, asks
         self._passed = frozenset(left.name for left in self._leftovers(first) if _prose_in(left) is None)
 
     def _find(self, record: Any) -> Found | None:
         with contextlib.suppress(BadRecord):  # reported when the record is encoded
-            if (found := self._shapes.find(record)).is_chat:
+            if (found := self._finder.find(record)).is_chat:
                 return found
         return None
 
@@ -61,8 +62,8 @@ class Reviewer:
             masks |= self._doubtful_label(records) if opening else {}
             if prose or masks:
                 at = min((prose | masks).values())
-                found = self._shapes.find(records[at])
-                raise BadFile(_question(self._shapes, found, self._parts(records), list(prose), list(masks)), at)
+                found = self._finder.find(records[at])
+                raise BadFile(_question(self._finder, found, self._parts(records), list(prose), list(masks)), at)
         return [left.name for left in leftovers]
 
     def _parts(self, records: list[Any]) -> list[str]:
@@ -76,11 +77,12 @@ class Reviewer:
         doubts: dict[str, int] = {}
         for number, found in enumerate(map(self._find, records[:FIRST_VALUES])):
             label = None if found is None else found.values.get("label")
-            if found is None or label is None or found.is_pair or self._shapes.label_is_certain(found):
+            if found is None or label is None or found.is_pair or self._finder.label_is_certain(found):
                 continue
-            if flag_of(label) is None or squashed(found.specs["label"]) in self._taken:
+            flag = False if label in (-1, "-1") else flag_of(label)
+            if flag is None or squashed(found.specs["label"]) in self._taken:
                 return {}
-            if flag_of(label) is False and not self._shapes.is_undesirable(found):
+            if not flag and not self._finder.is_undesirable(found):
                 doubts.setdefault(found.specs["label"], number)
         return doubts
 
@@ -100,14 +102,18 @@ def _mask_in(records: list[Any], name: str) -> int | None:
     return next((number for number, value in enumerate(values) if hides_something(name, value)), None)
 
 
-def _question(shapes: Shapes, found: Found, parts: list[str], prose: list[str], masks: list[str]) -> str:
+def _question(finder: Finder, found: Found, parts: list[str], prose: list[str], masks: list[str]) -> str:
     """One line takes all that can be taken, so that following it leaves no second question unasked."""
     causes, changes, where = [], dict[str, str | list[str] | None](), ""
     has_answer = "completion" in found.specs
     bad = [name for name in prose if has_answer and not _OF_A_BAD_ANSWER.isdisjoint(words_of(name))]
     answers = [name for name in prose if has_answer and not _OF_AN_ANSWER.isdisjoint(words_of(name))]
-    places = []
-    if others := [name for name in prose if name not in bad + answers]:
+    thoughts = [name for name in prose if has_answer and not _OF_A_THOUGHT.isdisjoint(words_of(name))][:1]
+    answers, places = [name for name in answers if name not in thoughts], []
+    if thoughts and not bad:
+        changes["reasoning"] = thoughts[0]
+        places.append("as the reasoning")
+    if others := [name for name in prose if name not in bad + answers + thoughts]:
         changes["prompt"] = [*parts, *others]
         places.append("in the prompt")
     if bad:
@@ -129,9 +135,9 @@ def _question(shapes: Shapes, found: Found, parts: list[str], prose: list[str], 
             places.append("to leave out the records where it is true")
         else:
             usable &= "weight" not in changes
-            changes["weight"] = name
+            changes["label" if name == found.specs.get("label") else "weight"] = name
             places.append("to leave out the records where it is 0 or false")
-    remedy = f"To use it {' and '.join(places)}, set {shapes.line(found, **changes)}{where}."
+    remedy = f"To use it {' and '.join(places)}, set {finder.line(found, **changes)}{where}."
     if not usable:
         remedy = 'To use it, give each record or message one "weight" of 0 or 1.'
-    return f"{', and '.join(causes)}. {remedy} To ignore it, set {shapes.line(found)}."
+    return f"{', and '.join(causes)}. {remedy} To ignore it, set {finder.line(found)}."

@@ -98,7 +98,8 @@ class Renderer:
             if conversation is not given and "\\ufdd2" in turns.text:
                 raise BadRecord(f"the template quotes a control string in a way that hides it. {OTHER_TEMPLATE}")
             turns = _closed(turns, conversation, habits) if self._closes_last_turn else turns
-        left_out = [span for number in turns.spans for span in _untrained(turns, conversation, number)]
+        weighed = [number for number in conversation.untrained if number in turns.spans]
+        left_out = [span for number in weighed for span in _untrained(turns, conversation, number)]
         last = len(conversation.messages) - 1
         ends_untrained = any(stop == turns.spans[last][1] for _, stop in left_out) if last in turns.spans else False
         if not self._all:
@@ -111,7 +112,9 @@ class Renderer:
         return Sample(turns.text, _without(spans, left_out), trains_end and not ends_untrained, turns.lost_reasoning)
 
     def _escaped(self, conversation: Conversation) -> Conversation:
-        everything = "\0".join(_strings([conversation.messages, conversation.tools, conversation.arguments], []))
+        # No role, and neither of these two keys, is a control string.
+        parts = [message["content"] if len(message) == 2 else message for message in conversation.messages]
+        everything = "\0".join(_strings([*parts, conversation.tools, conversation.arguments or None], []))
         if not everything.isascii() and any(reserved in everything for reserved in (OPEN, CLOSE, ESCAPE)):
             raise BadRecord("the record holds one of U+FDD0 to U+FDD2, which are not characters. Remove it.")
         if not self._controls.search(everything):
@@ -141,8 +144,6 @@ def _closed(turns: Turns, conversation: Conversation, habits: Habits) -> Turns:
 
 def _untrained(turns: Turns, conversation: Conversation, number: int) -> list[Span]:
     """Where the blocks of weight 0 of one answer lie. If its last block is one, the stop goes with it."""
-    if number not in conversation.untrained:
-        return []
     message, (start, stop) = conversation.messages[number], turns.spans[number]
     content = message["content"]
     at = turns.text.rfind(content.strip(), start, stop)

@@ -46,8 +46,8 @@ class SampleTokenizer:
 
     def trained_bytes(self, sample: Sample) -> int:
         """Of the text that is trained. A control token stands for none."""
-        texts = (self._controls.sub("", sample.text[start:stop]).replace(ESCAPE, "") for start, stop in sample.spans)
-        return sum(len(text.encode()) for text in texts)
+        text = self._controls.sub("", ESCAPE.join([sample.text[start:stop] for start, stop in sample.spans]))
+        return len(text.replace(ESCAPE, "").encode())
 
     def _by_offsets(self, sample: Sample) -> tuple[Array, Runs]:
         tokenizer, text = load(self._definition), sample.text

@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.encode import names
 from tokenloom.encode.choices import values
 from tokenloom.encode.choices.roles import Roles
-from tokenloom.encode.unused import Usage, fields_line, find_leftovers, quoted, texts_in, words_of
+from tokenloom.encode.unused import Usage, fields_line, find_leftovers, has_second_text, quoted, texts_in, words_of
 from tokenloom.errors import BadFile, BadRecord
 from tokenloom.read.names import squashed
 
@@ -25,7 +25,7 @@ class Reviewer:
     def _usage(self, record: Any) -> Usage:
         roles = self._roles_of(record)
         used = [name for name in record if name not in roles.unused]
-        beside_text = not roles.has_choices and "text" in map(squashed, used)
+        beside_text = not roles.has_choices and "text" in map(squashed, used) and not has_second_text(record)
         return used, None if beside_text else "".join(text for name in used for text in texts_in(record[name]))
 
     def __call__(self, records: list[Any], opening: bool) -> list[str]:
