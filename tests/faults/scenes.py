@@ -9,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import statistics
 import sys
 from pathlib import Path
 
@@ -83,15 +84,16 @@ def _aftermath(whole):
 
 
 def _at_call(moment, sent):
-    """Prepares, and signals itself at that call to the file system. Prints the stage, or else the number of calls."""
-    calls, append = itertools.count(), npy.Writer.append
+    """Prepares, and signals itself at that call to the file system. Prints its stage, or else that of every call."""
+    calls, append, stages = itertools.count(), npy.Writer.append, []
 
     def tick():
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name not in STAGES:
+            frame = frame.f_back
+        stages.append(stage := STAGES[frame.f_code.co_name] if frame else "other")
         if next(calls) == moment:
-            frame = sys._getframe()
-            while frame and frame.f_code.co_name not in STAGES:
-                frame = frame.f_back
-            os.write(1, (STAGES[frame.f_code.co_name] if frame else "other").encode())
+            os.write(1, stage.encode())
             os.kill(os.getpid(), sent)
 
     def run():
@@ -100,7 +102,7 @@ def _at_call(moment, sent):
         sys.addaudithook(lambda event, _: tick() if event in _FILE_EVENTS else None)
         status = _prepare("--out", "out") if sent == signal.SIGINT else _prepare_and_copy()
         if moment is None:
-            os.write(1, str(next(calls)).encode())
+            os.write(1, " ".join(stages).encode())
         return status
 
     _clear()
@@ -110,7 +112,10 @@ def _at_call(moment, sent):
 def _signalled(sent, count):
     whole = _set_up()
     # Threads make the number of calls vary a little, so the last few are left out.
-    moments = random.Random(sent).sample(range(int(_at_call(None, sent)["out"]) - 10), count)
+    stages, rng = _at_call(None, sent)["out"].split()[:-10], random.Random(sent)
+    # A short stage gets its turn too.
+    middles = {statistics.median_low(n for n, own in enumerate(stages) if own == stage) for stage in stages}
+    moments = [*middles, *rng.sample(sorted(set(range(len(stages))) - middles), count - len(middles))]
     return [{"moment": moment} | _at_call(moment, sent) | _aftermath(whole) for moment in moments]
 
 
@@ -156,10 +161,14 @@ def full_disks_under_an_index():
     _set_up(documents=150)
     expected, found = _batches(), []
     members._WORTH_KEEPING = 0
+    before = set(CACHE.glob("indexes/*"))  # the comparison with the held-out documents
+
+    def made():
+        return [str(path) for area in ("indexes", "tmp") for path in CACHE.glob(f"{area}/*") if path not in before]
+
     for size in (0, 130, 600):
-        outcome = _limited(size, lambda: _batches() != expected)
-        found.append(outcome | {"left": [str(path) for area in ("indexes", "tmp") for path in CACHE.glob(f"{area}/*")]})
-    return {"full": found, "same": _batches() == expected, "indexes": len(list(CACHE.glob("indexes/*")))}
+        found.append(_limited(size, lambda: _batches() != expected) | {"left": made()})
+    return {"full": found, "same": _batches() == expected, "indexes": len(made())}
 
 
 def _bound_by_modes(function):

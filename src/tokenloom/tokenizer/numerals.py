@@ -60,5 +60,6 @@ def _other_numerals() -> list[str]:
 
     characters = map(chr, itertools.chain(range(0x80, 0xD800), range(0xF900, 0x20000)))
     text = "x".join(itertools.filterfalse(str.isalpha, characters))
-    pieces = tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str(f"x{text}x")
-    return [piece for piece, _ in pieces if "x" not in piece]
+    pieces = tokenizers.PreTokenizedString(f"x{text}x")
+    tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize(pieces)
+    return [piece for piece, *_ in pieces.get_splits(offset_type="byte") if "x" not in piece]

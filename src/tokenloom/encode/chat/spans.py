@@ -162,6 +162,9 @@ class _Said:
         self.whole = self.take(owed)
 
     def take(self, part: str) -> bool:
+        if self._text.startswith(part, self.end, self._limit):  # as a rule; a search for a long text is slow to start
+            self.end += len(part)
+            return True
         for start in (self.end, self._start):
             if (at := self._text.find(part, start, self._limit)) >= 0:
                 self.end = max(self.end, at + len(part))
