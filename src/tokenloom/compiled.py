@@ -1,22 +1,71 @@
 """The one way in which hot loops are compiled."""
 
-from collections.abc import Callable
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, release the GIL, and keep the machine code on disk where any folder can be written."""
+    """Compile on first use, release the GIL, and keep the machine code on disk where any folder can be written.
+
+    A kernel must not return arrays in a tuple. numba runs Python code to hand over each array, and in a tuple it does
+    not look whether that raised, so Ctrl-C there becomes a SystemError. Take arrays to fill instead.
+    """
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # numba found nowhere to write its cache
+        dispatcher._cache = _OptionalCache(function)  # where cache=True puts numba's own
+    dispatcher.compile = _ctrl_c_postponed()(dispatcher.compile)
+    return cast(F, dispatcher)
+
+
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """numba's cache on disk, where a file that cannot be read or written costs only a compilation."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling a damaged file can raise anything
+            self._remove_index()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except Exception:  # saving also reads the index
+            # The index is written first, so it may now name a file with the code of an earlier version.
+            self._remove_index()
+
+    def _remove_index(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._cache_file._index_path)
+
+
+@contextlib.contextmanager
+def _ctrl_c_postponed() -> Iterator[None]:
+    """LLVM calls back into Python, where a KeyboardInterrupt would be printed and lost."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    frames = []
+    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
     try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-    except RuntimeError:  # numba found nowhere to write its cache
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if frames:
+            handler(signal.SIGINT, frames[0])
 
 
 def inlined(function: F) -> F:

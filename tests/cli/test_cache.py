@@ -1,7 +1,9 @@
+import errno
 import gc
 import os
 
 import pytest
+from corpora import shards
 
 PAUSE_WHILE_BUILDING = """
 from tokenloom.preparing import assemble
@@ -51,10 +53,25 @@ def test_prune_removes_only_what_is_ours_and_unused(run, clean, web, cache):
     unused = [f"shards/{key}-0", f"tokenizers/{key}", f"indexes/{key}-{key}", f"tmp/{key}.{key}"]
     for name in [*unused, "tmp/thesis"]:
         (cache / name).mkdir(parents=True)
-    clean("--prune")
+    clean("--prune", "--unfinished")
     assert not any((cache / name).exists() for name in unused)
     assert names(cache, "tmp") == ["thesis"] and names(cache, "locks") in ([], ["cleaning"])
     assert run("verify", web).status == 0
+
+
+def test_prune_keeps_the_shards_that_a_stopped_run_goes_on_from(run, clean, web, cache, monkeypatch):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tokenloom.preparing.assemble.assemble", full)
+        assert "`tokenloom cache --prune`" in run("prepare", web).err
+    assert "Kept" in clean("--prune").out and "Kept" in clean("--prune", "--older-than", 1).out
+    before = shards(cache)
+    assert len(before) == 2
+    for flags in (["--unfinished"], ["--older-than", 0]):
+        assert "2 shards" in clean("--prune", "--dry-run", *flags).out.splitlines()[0]
+    assert run("prepare", web).status == 0 and shards(cache) == before
 
 
 def test_age_counts_from_the_last_use(run, clean, web, cache):

@@ -1,5 +1,6 @@
 import collections
 import random
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -213,3 +214,17 @@ def test_a_small_share_is_not_lost_in_short_phases(share_of):
     assert rows(idle) == rows([])
     assert (rows(idle).count("small"), rows(moving).count("small")) == (16, 16)
     assert rows(idle, order_version=1).count("small") == 0
+
+
+@pytest.mark.parametrize("seq_len", [32_768, 131_072])
+def test_a_seek_among_long_rows_of_short_chats_takes_little_memory(seq_len):
+    chats = [{"prompt": f"Say {n}", "completion": "so " * (n % 5 + 1)} for n in range(3000)]
+    sources = {"web": {"synthetic": 10**6}, "chat": {"records": chats, "share": 0.1}}
+    keys = {"tokenizer": "bytes", "seq_len": seq_len, "batch_size": 2, "steps": 2000, "sources": sources}
+    tl.Loader(keys, tensors="numpy")[0]
+    tracemalloc.start()
+    try:
+        tl.Loader(keys, tensors="numpy")[1000]
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()

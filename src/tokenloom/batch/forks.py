@@ -4,6 +4,8 @@ import os
 import threading
 import weakref
 
+from numba.core.compiler_lock import global_compiler_lock
+
 _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
 _listing = threading.Lock()
 _held: list[threading.Lock] = []
@@ -19,14 +21,31 @@ def fork_safe_lock() -> threading.Lock:
 
 def _take() -> None:
     _listing.acquire()
-    for lock in list(_locks):
-        lock.acquire()
-        _held.append(lock)
+    locks = list(_locks)
+    # A thread may hold one and want another, so this never waits for one while it holds any.
+    while locks:
+        locks[0].acquire()
+        _held.append(locks[0])
+        for lock in locks[1:]:
+            if not lock.acquire(blocking=False):
+                break
+            _held.append(lock)
+        else:
+            break
+        _release_held()
+        locks.remove(lock)
+        locks.insert(0, lock)
+    global_compiler_lock.acquire()  # last, since whoever compiles may hold one of ours
+
+
+def _release_held() -> None:
+    while _held:
+        _held.pop().release()
 
 
 def _release() -> None:
-    while _held:
-        _held.pop().release()
+    global_compiler_lock.release()
+    _release_held()
     _listing.release()
 
 

@@ -1,20 +1,19 @@
 """Gives each source of one split its layout, and joins them into a run."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array
 from tokenloom.batch.overflow import ask_about_overflow
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
-from tokenloom.order.layout import Build, Layout, Setting, TooLong
+from tokenloom.order.layout import Build, Cached, Column, Layout, Setting, TooLong
 from tokenloom.order.layouts import Options, make_layout
 from tokenloom.order.run import Run
 from tokenloom.order.stream import Stream
-from tokenloom.order.totals import Cached
 from tokenloom.preparing.sources import Opened, Sources
 from tokenloom.preparing.tokenizers import shared_vocabulary
 from tokenloom.recipe import Recipe
@@ -100,7 +99,7 @@ class Members:
         fingerprint = digest("synthetic", source.synthetic) if store is None else store.fingerprint
         options = Options.of(name, source, folder.manifest.kind if folder else "text", self.training, self._augment)
 
-        def cached(what: object, build: Build) -> dict[str, Array]:
+        def cached(what: object, build: Build) -> Mapping[str, Column]:
             if lookup.tokens < _WORTH_KEEPING or store is None:
                 return build(lambda size: np.empty(size, np.int64))
             return self.cache.index(self._owner(name, fingerprint), [fingerprint, what], build)
@@ -155,7 +154,7 @@ class Members:
         members = [self.all[number] for number in stream.sources.tolist()]
         recipe = self.recipe
 
-        def cached(what: object, build: Build) -> dict[str, Array]:
+        def cached(what: object, build: Build) -> Mapping[str, Column]:
             order = [recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
             facts = [[member.name, member.facts] for member in members]
             return self.cache.index(self._owner(members[0].name, members[0].fingerprint), [order, facts, what], build)

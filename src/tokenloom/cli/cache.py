@@ -32,6 +32,9 @@ _KEY_SHOWN, _NAME_SHOWN, _DAY = 8, 24, 86_400
 def cache(
     recipe: Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="Use this recipe's cache.")] = None,
     prune: Annotated[bool, typer.Option("--prune", help="Remove what no store needs.")] = False,
+    unfinished: Annotated[
+        bool, typer.Option("--unfinished", help="With --prune: also the shards of runs that made no store.")
+    ] = False,
     older_than: Annotated[
         float | None, typer.Option(metavar="DAYS", min=0, help="With --prune: also stores not used for this long.")
     ] = None,
@@ -48,8 +51,9 @@ def cache(
     from tokenloom.store import prune as pruning
     from tokenloom.store.cache import Cache
 
-    if older_than is not None and not prune:
-        raise TokenloomError("--older-than says what --prune removes. Add --prune, and --dry-run to look first.")
+    if (unfinished or older_than is not None) and not prune:
+        flag = "--unfinished" if unfinished else "--older-than"
+        raise TokenloomError(f"{flag} says what --prune removes. Add --prune, and --dry-run to look first.")
     if dry_run and not (prune or remove):
         raise TokenloomError("--dry-run says what --prune or --remove would do. Add one of them.")
     place = Cache.at(cache_dir, Path.cwd())
@@ -69,7 +73,9 @@ def cache(
         _list(place, as_json)
         return
     seconds = None if older_than is None else older_than * _DAY
-    pruned = pruning.prune(place, unused=prune, older_than=seconds, keys=remove or (), dry_run=dry_run)
+    pruned = pruning.prune(
+        place, unused=prune, unfinished=unfinished, older_than=seconds, keys=remove or (), dry_run=dry_run
+    )
     _report(place, pruned, dry_run, as_json)
 
 
@@ -139,6 +145,7 @@ def _report(place: "Cache", pruned: "Pruned", dry_run: bool, as_json: bool) -> N
         )
     if as_json:
         result = {"cache": place.root, "dry_run": dry_run, "bytes": sum(item.bytes for item in pruned.items)}
+        result["unfinished"] = pruned.unfinished
         say_json(result | {"removed": pruned.items, "in_use": [store.key for store in pruned.in_use]})
         return
     say(f"{'Would remove' if dry_run else 'Removed'} {_summary(pruned.items)}.")
@@ -146,3 +153,5 @@ def _report(place: "Cache", pruned: "Pruned", dry_run: bool, as_json: bool) -> N
         say(f"  {store.key[:_KEY_SHOWN]}  {store.manifest.source if store.manifest else '(damaged)'}")
     for store in pruned.in_use:
         say(f"Kept {store.key[:_KEY_SHOWN]}: a running job has it open.")
+    if pruned.unfinished:
+        say(f"Kept {_summary(pruned.unfinished)} for `prepare` to go on from. --unfinished removes such shards too.")

@@ -47,16 +47,17 @@ class Patterns:
 
 def best_fit(histogram: Ints) -> Patterns:
     """`histogram[l]` pieces have length l, and a row holds len(histogram) - 1. Each row lists its longest first."""
-    repeats, entries = _fit(histogram)
-    pattern, length, copies, first = entries[np.lexsort((-entries[:, 1], entries[:, 0]))].T
+    entries = _fit(histogram)
+    pattern, length, copies, first, rows = entries[np.lexsort((-entries[:, 1], entries[:, 0]))].T
+    repeats = rows[np.flatnonzero(np.diff(pattern, prepend=-1))]
     entry, nth = expand(copies)
     slots = bounds(np.bincount(pattern[entry], minlength=len(repeats)))
     return Patterns(bounds(repeats), slots, length[entry], first[entry] + nth, copies[entry])
 
 
 @kernel
-def _fit(histogram: Ints) -> tuple[Ints, Ints]:
-    """The rows of each pattern, and its entries as (pattern, length, copies in a row, first piece)."""
+def _fit(histogram: Ints) -> Ints:
+    """The entries of each pattern, as (pattern, length, copies in a row, first piece, rows of the pattern)."""
     width = len(histogram) - 1
     # Node 0 is the empty row. `rows` counts the rows that end in a node; `link` chains groups with equal room.
     parent, length, copies, rows, room, link = [0], [0], [0], [histogram.sum()], [width], [0]
@@ -92,10 +93,10 @@ def _fit(histogram: Ints) -> tuple[Ints, Ints]:
     for pattern, end in enumerate(ends):
         node = end
         while node:
-            found.append((pattern, length[node], copies[node], used[length[node]]))
+            found.append((pattern, length[node], copies[node], used[length[node]], rows[end]))
             used[length[node]] += copies[node] * rows[end]
             node = parent[node]
-    entries = np.empty((len(found), 4), np.int64)
+    entries = np.empty((len(found), 5), np.int64)
     for i, entry in enumerate(found):
         entries[i] = entry
-    return np.array([rows[end] for end in ends]), entries
+    return entries

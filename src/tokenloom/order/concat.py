@@ -1,11 +1,12 @@
 """layout: concat. Documents end to end, cut every seq_len inputs. Each pass turns the ring by a keyed offset."""
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Layout, Setting, Spans
+from tokenloom.order.layout import Column, Layout, Setting, Spans
 from tokenloom.order.ring import Ring
 from tokenloom.order.shuffle import turn
 
@@ -16,8 +17,9 @@ class Concat(Layout):
     def __init__(self, setting: Setting, isolated: bool) -> None:
         super().__init__(setting)
         self.isolated, self._ring = isolated, Ring(setting.documents, isolated)
+        self.many_spans = isolated
         self._key = setting.key("turn") if setting.varies and not self.documents.masked else None
-        self._kept: Ints | None = None
+        self._kept: Column | None = None
         self.rows = -(-self._ring.size // setting.seq_len)
         if not self.documents.masked:
             self.even = setting.seq_len, self._ring.size - (self.rows - 1) * setting.seq_len
@@ -27,10 +29,13 @@ class Concat(Layout):
             self.rows, self._kept = len(kept), kept
 
     def _rows_with_targets(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        kept, size = allocate(self.rows), 0
-        for first in range(0, self.rows, 1 << 14):
-            rows = np.arange(first, min(self.rows, first + (1 << 14)))
-            rows = rows[self.measure(np.zeros_like(rows), rows)[1] > 0]
+        every = copy.copy(self)  # a damaged index is built again when this layout has left rows out already
+        every._kept = None
+        count = -(-self._ring.size // self.setting.seq_len)
+        kept, size = allocate(count), 0
+        for first in range(0, count, 1 << 14):
+            rows = np.arange(first, min(count, first + (1 << 14)))
+            rows = rows[every.measure(np.zeros_like(rows), rows)[1] > 0]
             kept[size : size + len(rows)] = rows
             size += len(rows)
         return {"rows": kept[:size]}
@@ -53,7 +58,7 @@ class Concat(Layout):
         arcs = (offset, min(offset + count, size)), (0, max(0, offset + count - size))
         edges = np.array([(low // seq_len, -(-high // seq_len)) for low, high in arcs])
         if self._kept is not None:
-            edges = np.searchsorted(self._kept, edges)
+            edges = self._kept.searchsorted(edges)
         return np.union1d(np.arange(*edges[0]), np.arange(*edges[1]))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:

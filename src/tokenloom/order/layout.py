@@ -1,9 +1,9 @@
 """What a layout is: the rows of one pass through one source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -11,6 +11,22 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.hashing import key
 
 Build = Callable[[Callable[[int], Array]], dict[str, Array]]
+_TOKENS_AT_ONCE = 1 << 23
+
+
+class Column(Protocol):
+    """An array that is kept in the cache. It may be too large to read whole, which `column[:]` does."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, rows: Any, /) -> Any: ...
+    def searchsorted(self, values: Any, /, side: Literal["left", "right"] = "left") -> Any: ...
+
+
+Cached = Callable[[object, Build], Mapping[str, Column]]
+"""Keeps arrays that follow from the documents and some JSON. `Build` gets a function that allocates int64s.
+
+It is called again if the arrays turn out to be damaged, so it must give the same at any later time.
+"""
 
 
 class Documents(Protocol):
@@ -37,8 +53,7 @@ class Setting:
     shuffle: bool | str
     varies: bool
     """Whether rows may differ from pass to pass. False outside training, and with `shuffle: false`."""
-    cached: Callable[[object, Build], dict[str, Array]]
-    """Keeps arrays that follow from the documents and some JSON. `Build` gets a function that allocates int64s."""
+    cached: Cached
 
     def key(self, purpose: str) -> int:
         return key(self.seed, self.name, purpose)
@@ -64,6 +79,8 @@ class Layout(ABC):
     rows: int
     isolated = True
     """Whether positions restart at each span. If not, a span may run across documents."""
+    many_spans = False
+    """Whether a row has a span for each of its documents, of which there may be any number."""
     first_input: int | None = None
     """A token that takes the place of each row's first input."""
     steady = True
@@ -86,8 +103,22 @@ class Layout(ABC):
         """
         return None
 
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows' spans may be in memory together. A long row of short documents has thousands."""
+        return max(1, _TOKENS_AT_ONCE // self.setting.seq_len) if self.many_spans else _TOKENS_AT_ONCE
+
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs and the targets in each row."""
+        if len(rows) <= (size := self.rows_at_once):
+            return self._measure_spans(passes, rows)
+        inputs, targets = np.empty_like(rows), np.empty_like(rows)
+        for first in range(0, len(rows), size):
+            part = slice(first, first + size)
+            inputs[part], targets[part] = self._measure_spans(passes[part], rows[part])
+        return inputs, targets
+
+    def _measure_spans(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         spans = self.spans(passes, rows)
         firsts = np.searchsorted(spans.row, np.arange(len(rows)))
         targets = count_targets(self.documents, spans.start, spans.count)
@@ -101,8 +132,8 @@ def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:
     return documents.trained(np.minimum(start + count + 1, documents.tokens)) - documents.trained(start + 1)
 
 
-def overlapping(starts: Ints, counts: Ints, start: int, stop: int) -> Ints:
+def overlapping(starts: Column, counts: Column, start: int, stop: int) -> Ints:
     """Which spans share a position with start:stop. They are disjoint and rising, and a count's sign is ignored."""
-    first, end = np.searchsorted(starts, [start, stop]).tolist()
+    first, end = starts.searchsorted([start, stop]).tolist()
     reaches = first > 0 and starts[first - 1] + abs(counts[first - 1]) > start
     return np.arange(first - int(reaches), end)

@@ -19,12 +19,15 @@ BLOCK = 4096
 class Pack(Layout):
     """Pieces of equal length are interchangeable, so each pass fills the same patterns in a new keyed order."""
 
+    many_spans = True
+
     def __init__(self, setting: Setting, overflow: str) -> None:
         super().__init__(setting)
         self._cutter, self._key = Cutter(setting, overflow), setting.key("pack")
         plan = setting.cached(["pack", setting.seq_len, overflow], self._plan)
-        self._patterns = Patterns(*(plan[field.name] for field in dataclasses.fields(Patterns)))
-        self._starts, self._histogram, self._by_length = plan["start"], plan["histogram"], bounds(plan["histogram"])
+        self._patterns = Patterns(*(plan[field.name][:] for field in dataclasses.fields(Patterns)))
+        self._starts, self._histogram = plan["start"], plan["histogram"][:]
+        self._by_length = bounds(self._histogram)
         self._fill = np.diff(bounds(self._patterns.length)[self._patterns.slots])
         self.rows, self.losses = int(self._patterns.rows[-1]), named_losses(plan["losses"])
 
@@ -63,6 +66,8 @@ class Pack(Layout):
 class PackInBlocks(Layout):
     """Packs BLOCK documents at a time, the same way in each pass. Rows, and pieces in a row, are in stored order."""
 
+    many_spans = True
+
     def __init__(self, setting: Setting, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
@@ -94,8 +99,9 @@ class PackInBlocks(Layout):
         }
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
-        row, nth = expand(self._edges[rows + 1] - self._edges[rows])
-        piece = self._edges[rows][row] + nth
+        firsts = self._edges[rows]
+        row, nth = expand(self._edges[rows + 1] - firsts)
+        piece = firsts[row] + nth
         return Spans(row, self._starts[piece], self._counts[piece])
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
@@ -105,7 +111,7 @@ class PackInBlocks(Layout):
         low, high = (bisect.bisect_left(self._starts, edge) for edge in (starts[0], starts[1] + lengths[1]))
         begins = self._starts[low:high]
         pieces = low + np.flatnonzero((begins < stop) & (begins + self._counts[low:high] > start))
-        return np.unique(np.searchsorted(self._edges, pieces, "right") - 1)
+        return np.unique(self._edges.searchsorted(pieces, "right") - 1)
 
 
 @kernel

@@ -16,8 +16,8 @@ class Pairs(Layout):
         super().__init__(setting)
         self._overflow = overflow
         table = setting.cached(["pairs", setting.seq_len, overflow], self._list)
-        self._starts, self._counts = table["start"].reshape(-1, 2), table["count"].reshape(-1, 2)
-        self.rows, self.losses = len(self._starts), named_losses(table["losses"])
+        self._starts, self._counts = table["start"], table["count"]
+        self.rows, self.losses = len(self._starts) // 2, named_losses(table["losses"])
 
     def _list(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
         documents, seq_len = self.documents, self.setting.seq_len
@@ -45,11 +45,17 @@ class Pairs(Layout):
         return {"start": kept_starts[:size], "count": kept_counts[:size], "losses": np.array(list(losses.values()))}
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
-        return Spans(np.arange(len(rows)).repeat(2), self._starts[rows].reshape(-1), self._counts[rows].reshape(-1))
+        sides = _sides(rows)
+        return Spans(np.arange(len(rows)).repeat(2), self._starts[sides], self._counts[sides])
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
-        return np.unique(overlapping(self._starts.reshape(-1), self._counts.reshape(-1), start, stop) // 2)
+        return np.unique(overlapping(self._starts, self._counts, start, stop) // 2)
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs of the longer side, and the targets of both."""
-        return self._counts[rows].max(axis=1), super().measure(passes, rows)[1]
+        return self._counts[_sides(rows)].reshape(-1, 2).max(axis=1), super().measure(passes, rows)[1]
+
+
+def _sides(rows: Ints) -> Ints:
+    """The places of both sides of each pair in the table."""
+    return (2 * rows[:, None] + np.arange(2)).reshape(-1)

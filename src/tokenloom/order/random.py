@@ -17,6 +17,7 @@ class Random(Layout):
     def __init__(self, setting: Setting, isolated: bool, bos_id: int) -> None:
         super().__init__(setting)
         self.isolated, self.first_input, self._ring = isolated, bos_id, Ring(setting.documents, isolated)
+        self.many_spans = isolated
         self._key, self._count = setting.key("offset"), min(setting.seq_len, self._ring.size)
         self.rows = -(-self._ring.size // setting.seq_len)
         self.steady = not self.documents.masked

@@ -10,12 +10,12 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.hashing import key
-from tokenloom.order.layout import Layout
+from tokenloom.order.layout import Cached, Layout
 from tokenloom.order.mix import Mix, Origin
 from tokenloom.order.schedule import ONE, POOL, Stage, stages
 from tokenloom.order.shuffle import permute
 from tokenloom.order.stream import Rows, Stream
-from tokenloom.order.totals import Cached, make_totals
+from tokenloom.order.totals import make_totals
 from tokenloom.recipe import Recipe
 
 FOREVER = 1 << 62

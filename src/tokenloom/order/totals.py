@@ -1,19 +1,17 @@
 """The running total of a stream's targets, at any place, without going through the rows before it."""
 
 import bisect
-from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.order.layout import Build
+from tokenloom.arrays import Ints, bounds
+from tokenloom.order.layout import Cached, Column
 from tokenloom.order.stream import Stream
 
-# Sparse totals are kept for every _STRIDE rows, in laps of whole passes that have at least _LAP rows.
+# Sparse totals are kept for every _STRIDE rows, in laps of whole passes that have at least _LAP rows. Where rows have
+# many spans, both are smaller.
 _STRIDE, _LAP = 256, 1 << 16
-
-Cached = Callable[[object, Build], dict[str, Array]]
 
 
 class Totals(Protocol):
@@ -77,19 +75,23 @@ class SparseTotals:
 
     def __init__(self, stream: Stream, cached: Cached) -> None:
         self._stream, self._steady = stream, all(layout.steady for layout in stream.layouts)
-        self._size = -(-_LAP // stream.size) * stream.size
+        at_once = min(layout.rows_at_once for layout in stream.layouts)
+        self._stride = min(_STRIDE, max(1, at_once // 32))
+        self._chunk = min(_LAP, at_once) // self._stride * self._stride
+        self._size = -(-self._chunk // stream.size) * stream.size
         # Small streams are summed again faster than a file is opened.
-        self._cached: Cached = cached if stream.size >= _LAP else lambda _, build: build(np.empty)
+        worth_keeping = stream.size >= min(_LAP, 8 * at_once)
+        self._cached: Cached = cached if worth_keeping else lambda _, build: build(np.empty)
         self._laps = [0]
         self._per_pass = 0
-        self._last: tuple[int, Ints] | None = None
+        self._last: tuple[int, Column] | None = None
 
     def _sums(self, start: int, stop: int, shuffled: bool) -> Ints:
         """The targets in each stride."""
         sums = []
-        for first in range(start, stop, _LAP):
-            targets = self._stream.rows(first, min(stop, first + _LAP), shuffled).targets
-            sums.append(np.add.reduceat(targets, np.arange(0, len(targets), _STRIDE)))
+        for first in range(start, stop, self._chunk):
+            targets = self._stream.rows(first, min(stop, first + self._chunk), shuffled).targets
+            sums.append(np.add.reduceat(targets, np.arange(0, len(targets), self._stride)))
         return np.concatenate(sums)
 
     def _total(self, start: int, stop: int) -> int:
@@ -108,11 +110,12 @@ class SparseTotals:
             self._laps.append(self._laps[-1] + self._total(start, start + self._size))
         return self._laps[lap]
 
-    def _sparse(self, lap: int) -> Ints:
+    def _sparse(self, lap: int) -> Column:
         if self._last is None or self._last[0] != lap:
             start = lap * self._size
             found = self._cached(
-                ["sparse", start], lambda _: {"sparse": bounds(self._sums(start, start + self._size, True))}
+                ["sparse", start, self._stride],
+                lambda _: {"sparse": bounds(self._sums(start, start + self._size, True))},
             )
             self._last = lap, found["sparse"]
         return self._last[1]
@@ -121,8 +124,10 @@ class SparseTotals:
         if self._steady and place and place % self._stream.size == 0:
             return place // self._stream.size * self._steady_pass()
         lap, inside = divmod(place, self._size)
-        total = self._before_lap(lap) + (int(self._sparse(lap)[inside // _STRIDE]) if inside >= _STRIDE else 0)
-        rest = inside % _STRIDE
+        total = self._before_lap(lap) + (
+            int(self._sparse(lap)[inside // self._stride]) if inside >= self._stride else 0
+        )
+        rest = inside % self._stride
         return total + (int(self._stream.rows(place - rest, place).targets.sum()) if rest else 0)
 
     def find(self, total: int) -> tuple[int, int, int]:
@@ -133,9 +138,9 @@ class SparseTotals:
                 self._before_lap(len(self._laps))
             lap = bisect.bisect_right(self._laps, total) - 1
         sparse, base = self._sparse(lap), self._before_lap(lap)
-        stride = int(np.searchsorted(sparse, total - base, "right")) - 1
-        start = lap * self._size + stride * _STRIDE
-        totals = base + int(sparse[stride]) + bounds(self._stream.rows(start, start + _STRIDE).targets)
+        stride = int(sparse.searchsorted(total - base, "right")) - 1
+        start = lap * self._size + stride * self._stride
+        totals = base + int(sparse[stride]) + bounds(self._stream.rows(start, start + self._stride).targets)
         at = int(np.searchsorted(totals, total, "right")) - 1
         return start + at, int(totals[at]), int(totals[at + 1] - totals[at])
 

@@ -20,6 +20,7 @@ from tokenloom.preparing.tasks import Task
 from tokenloom.read.split_field import MARKED_SPLITS
 from tokenloom.store import npy, select
 from tokenloom.store.cache import Cache
+from tokenloom.store.folders import make_folder
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
 from tokenloom.store.publish import publish, published, write_synced
 from tokenloom.store.sealed import seal, unseal
@@ -184,7 +185,7 @@ def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
     if not published(target):
         tokenizer = load(definition)
         with cache.scratch(definition.fingerprint) as folder:
-            (folder / "files").mkdir()
+            make_folder(folder / "files")
             for name, data in definition.files.items():
                 write_synced(folder / "files" / name, data)
             info = TokenizerInfo(

@@ -1,6 +1,5 @@
 """What runs on Ray's workers: one task at a time, by the same Builder as on one machine."""
 
-import contextlib
 import functools
 import importlib.metadata
 import os
@@ -19,9 +18,8 @@ from tokenloom.preparing.memo import signature
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.work import Work
 from tokenloom.store.cache import Cache
+from tokenloom.store.folders import appears
 
-# A network file system may take this long to show what another machine has made.
-_LAG_SECONDS = 3.0
 # A task begins without the tally's answer after this long, since the tally may be starting on a new node.
 _ANSWER_SECONDS = 1.0
 _STOPPED = "The driver stopped this task."
@@ -146,13 +144,8 @@ def _cache(order: Order, host: str) -> Cache:
     cache = order.job.cache
     if order.mark is None:  # the working folder is this node's own
         return Cache.at(cache.remote, Path.cwd(), cache.download_bytes)
-    deadline = time.monotonic() + _LAG_SECONDS
-    while not os.path.isdir(order.mark):
-        if time.monotonic() > deadline:
-            raise not_shared(cache, host)
-        time.sleep(0.2)
-        with contextlib.suppress(OSError):
-            os.listdir(order.mark.parent)  # makes NFS look again
+    if not appears(order.mark):
+        raise not_shared(cache, host)
     return cache
 
 

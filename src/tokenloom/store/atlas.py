@@ -1,5 +1,6 @@
 """Lazy maps of many arrays, with a table of their addresses so that one kernel call can read from all of them."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -51,3 +52,7 @@ class Atlas:
             maps.addresses[number] = maps.arrays.setdefault(number, self._open_one(number)).ctypes.data
             Atlas._opened += 1
         return maps
+
+
+if hasattr(os, "register_at_fork"):  # the thread that held it is not in the child
+    os.register_at_fork(after_in_child=lambda: setattr(Atlas, "_lock", threading.Lock()))

@@ -5,19 +5,23 @@ import errno
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from tokenloom.arrays import Array
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.hashing import digest
 from tokenloom.store import npy
 from tokenloom.store.downloads import USUAL_LIMIT, Downloads
+from tokenloom.store.folders import make_folder
+from tokenloom.store.index import check_index, note_pages, open_index
 from tokenloom.store.locks import locked
-from tokenloom.store.publish import publish, published, scratch, write_synced
+from tokenloom.store.paged import IndexArray
+from tokenloom.store.publish import publish, published, scratch, withdraw, write_synced
 from tokenloom.store.remote import Place, Url
 from tokenloom.store.sealed import seal, unseal
 from tokenloom.urls import is_url
@@ -80,28 +84,48 @@ class Cache:
         try:
             yield
         except OSError as error:
-            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            remedy = "Free some space (`tokenloom cache --prune`)" if full else "Make it writable"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                remedy = "Free some space (`tokenloom cache --prune`)"
+            elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+                remedy = "Make it writable"
+            else:
+                remedy = "Check that it is a folder on a working file system"
             raise TokenloomError(
                 f"{self.root}: cannot write to the cache ({error.strerror or error}). {remedy}, or set cache_dir or "
                 "TOKENLOOM_CACHE to another folder. Finished shards are kept."
             ) from error
 
-    def index(self, fingerprint: str, what: object, build: Build) -> dict[str, Array]:
-        """Arrays that follow from a store's content and `what`, built once. Without a writable cache, in memory."""
-        name = f"{fingerprint}-{digest(what)}"
-        target = self.root / "indexes" / name
+    def index(self, fingerprint: str, what: object, build: Build) -> Mapping[str, IndexArray]:
+        """Arrays that follow from a store's content and `what`. They are built once, and again if they are damaged.
+
+        Without a writable cache, they are built in memory.
+        """
+        target = self.root / "indexes" / f"{fingerprint}-{digest(what)}"
         if not target.is_dir():
             try:
-                with self.lock(name):
+                with self.lock(target.name):
                     if not target.is_dir():
                         self._build_index(target, build)
             except OSError:
-                return build(lambda size: np.empty(size, np.int64))
-        listed, _ = unseal(target / "index.json", dict[str, npy.ArrayInfo])
-        return {key: npy.open_array(target / f"{key}.npy", info.dtype, info.shape) for key, info in listed.items()}
+                return build(_in_memory)
+        mend = functools.cache(functools.partial(self._mend_index, target, build))
+        try:
+            return open_index(target, mend)
+        except (npy.Damaged, OSError):
+            return mend()
 
-    def shared_index(self, fingerprint: str, what: object, build: Build) -> dict[str, Array]:
+    def _mend_index(self, target: Path, build: Build) -> dict[str, Array]:
+        with contextlib.suppress(OSError), self.lock(target.name):
+            with contextlib.suppress(npy.Damaged):  # another process may have mended it
+                return check_index(target)
+            message = f"{target}: this index was damaged, and is built again. If that recurs, check the disk."
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
+            withdraw(target, self.root / "tmp")
+            self._build_index(target, build)
+            return check_index(target)
+        return build(_in_memory)
+
+    def shared_index(self, fingerprint: str, what: object, build: Build) -> Mapping[str, IndexArray]:
         """As `index`. A cache on object storage keeps it too, so that one machine builds it for all."""
         if self.remote is None:
             return self.index(fingerprint, what, build)
@@ -130,14 +154,22 @@ class Cache:
                         file.write(bytes(1 << 22))
                 return np.asarray(np.memmap(path, np.int64, "r+", shape=(size,)))
 
-            listed = {key: npy.write(folder / f"{key}.npy", array) for key, array in build(allocate).items()}
+            listed = {}
+            for key, array in build(allocate).items():
+                listed[key] = npy.write(folder / f"{key}.npy", array)
+                if isinstance(target, Path):
+                    note_pages(folder, key, np.ascontiguousarray(array))
             write_synced(folder / "index.json", seal(listed)[0])
             publish(folder, target)
+
+
+def _in_memory(size: int) -> Array:
+    return np.empty(size, np.int64)
 
 
 def _make_private(root: Path) -> None:
     """The default cache holds the tokens of files that others may not read. A link there is the user's own choice."""
     with contextlib.suppress(OSError):  # whatever writes to it says why it cannot
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(root, mode=0o700)
         if not root.is_symlink() and root.stat().st_mode & 0o077:
             root.chmod(0o700)

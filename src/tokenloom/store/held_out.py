@@ -15,6 +15,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.store.cache import Allocate, Cache
 from tokenloom.store.manifest import SplitInfo
+from tokenloom.store.paged import IndexArray
 from tokenloom.store.shard import CONTENT, GROUP, TOKENS
 from tokenloom.store.split import describe, edges_of
 from tokenloom.store.store import Folder
@@ -166,10 +167,10 @@ def _narrow(split: _Split, others: Sequence[_Split], columns: list[int], allocat
     }
 
 
-def _apply(folder: Folder, split: _Split, found: dict[str, Array], removals: list[Removal]) -> Folder:
+def _apply(folder: Folder, split: _Split, found: Mapping[str, IndexArray], removals: list[Removal]) -> Folder:
     """The folder with what `_narrow` found. A held-out split that has nothing left is gone."""
-    manifest, (removed, number, file, line) = folder.manifest, found["removed"].tolist()
-    entry, (documents, tokens, size) = manifest.shards[number], found["sizes"].tolist()
+    manifest, (removed, number, file, line) = folder.manifest, found["removed"][:].tolist()
+    entry, (documents, tokens, size) = manifest.shards[number], found["sizes"][:].tolist()
     removals.append(
         Removal(split.name, removed, int(found["by_group"][0]), manifest.files[entry.file + file], entry.line + line)
     )
@@ -179,7 +180,7 @@ def _apply(folder: Folder, split: _Split, found: dict[str, Array], removals: lis
             f"{removals[-1].file}:{removals[-1].line}. Check the files of each split. To train on them all the same, "
             "set held_out_copies: keep."
         )
-    fingerprint = found["fingerprint"].tobytes().hex()
+    fingerprint = found["fingerprint"][:].tobytes().hex()
     info = msgspec.structs.replace(split.info, documents=documents, tokens=tokens, bytes=size, fingerprint=fingerprint)
     splits = {name: own for name, own in (manifest.splits | {split.name: info}).items() if own.documents}
     count = HELD_OUT_COPIES if split.name == "train" else EVALUATED_ELSEWHERE

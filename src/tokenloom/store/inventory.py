@@ -18,7 +18,7 @@ _NAMES = {
     "indexes": f"{_HEX}-{_HEX}",
     "downloads": rf"{_HEX}(\.\d+|\.json)?|\.{_HEX}",
     "tmp": rf"(removed|{_HEX}(-\w+)?)\.{_HEX}",
-    "locks": rf"{_HEX}(-{_HEX})?|lease-{_HEX}|download-\d+",
+    "locks": rf"{_HEX}(-{_HEX})?|lease-([0-9a-f]{{16}}-\d+-)?{_HEX}|download-\d+",
 }
 
 

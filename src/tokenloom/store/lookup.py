@@ -22,16 +22,17 @@ from tokenloom.store.manifest import (
     TRAINED,
     SplitInfo,
 )
+from tokenloom.store.paged import IndexArray, Paged
 
 if TYPE_CHECKING:
     from tokenloom.store.store import Folder
 
 
 class Lookup:
-    def __init__(self, folder: "Folder", extents: Ints, info: SplitInfo) -> None:
-        self._folder, self._extents = folder, extents
+    def __init__(self, folder: "Folder", extents: IndexArray, info: SplitInfo) -> None:
+        self._folder, self._table = folder, extents
         entries = folder.manifest.shards
-        if extents[0, :SHARD].any() or extents[-1, :TRAINED].tolist() != [info.documents, info.tokens]:
+        if extents[0][:SHARD].any() or extents[-1][:TRAINED].tolist() != [info.documents, info.tokens]:
             raise npy.Damaged(folder.path, "its extents do not match its manifest")
         self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
         self.itemsize = np.dtype(folder.manifest.dtype).itemsize
@@ -45,6 +46,11 @@ class Lookup:
         self._masks = Atlas(len(sizes), lambda s: open_array("mask", s, "int64", sizes[s, 2], 3))
         self._tokens = Atlas(len(sizes), lambda s: open_array("tokens", s, folder.manifest.dtype, sizes[s, 1]))
 
+    @property
+    def _extents(self) -> Ints:
+        """Only the rows that `_find` has given, and the one after each, are known to be sound."""
+        return self._table.unchecked if isinstance(self._table, Paged) else self._table
+
     def tokens_of(self, shard: int) -> Array:
         return self._tokens.holding(np.array([shard])).arrays[shard]
 
@@ -52,7 +58,14 @@ class Lookup:
         return self._masks.holding(np.array([shard])).arrays[shard]
 
     def _find(self, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints]:
-        extents, shards, sound = _find_extents(self._extents, self.sizes, values, per_document, per_token)
+        extents, shards = _results(values)
+        sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
+        if isinstance(table := self._table, Paged):
+            # Whatever a bisection met on its way, it is right if the two rows between which it ends are sound.
+            if not sound:
+                table.confirm_all()
+            if not (sound and table.confirm(extents) and table.confirm(extents + 1)):
+                sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
         if not sound:
             raise npy.Damaged(self._folder.path, "its offsets lead outside its shards")
         return extents, shards
@@ -61,7 +74,8 @@ class Lookup:
         """The position and the length of each document."""
         extents, shards = self._find(documents, 1, 0)
         maps = self._offsets.holding(shards)
-        starts, lengths, bad = _spans(self._extents, extents, maps.addresses, self.sizes, documents)
+        starts, lengths = _results(documents)
+        bad = _spans(self._extents, extents, maps.addresses, self.sizes, documents, starts, lengths)
         if bad >= 0:
             raise npy.Damaged(self._folder.shard_path(bad) / "offsets.npy", "its offsets do not rise")
         return starts, lengths
@@ -78,7 +92,8 @@ class Lookup:
             return positions
         extents, shards = self._find(positions, 0, 1)
         maps = self._masks.holding(shards)
-        counts, bad = _trained(self._extents, extents, maps.addresses, self.sizes, positions)
+        counts = np.empty(len(positions), np.int64)
+        bad = _trained(self._extents, extents, maps.addresses, self.sizes, positions, counts)
         if bad >= 0:
             raise npy.Damaged(self._folder.shard_path(bad) / "mask.npy", "its runs do not add up")
         return counts
@@ -86,7 +101,9 @@ class Lookup:
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
         extents, shards = self._find(positions, 0, 1)
-        return shards, *_places(self._extents, extents, positions)
+        offsets, room = _results(positions)
+        _places(self._extents, extents, positions, offsets, room)
+        return shards, offsets, room
 
     def home(self, documents: Ints) -> tuple[Ints, Ints]:
         """For each document: its shard, and its number there."""
@@ -95,7 +112,7 @@ class Lookup:
 
     def document_at(self, shard: int, row: int) -> int | None:
         """The inverse of `home`. None if the split does not take that document of the shard."""
-        table = self._extents
+        table = self._table[:]
         at = bisect.bisect(
             range(len(table) - 1), (shard, row), key=lambda e: (table[e, SHARD], table[e, FIRST_DOCUMENT])
         )
@@ -121,10 +138,16 @@ class Lookup:
         return result
 
 
+def _results(values: Ints) -> tuple[Ints, Ints]:
+    """Two arrays for a kernel to fill."""
+    return np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+
+
 @kernel
-def _find_extents(table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints, bool]:
-    """The last extent that starts at or before each value. Also checks all that the other kernels rely on."""
-    extents, shards = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+def _find_extents(
+    table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int, extents: Ints, shards: Ints
+) -> bool:
+    """The last extent that starts at or before each value. Returns whether all that other kernels rely on holds."""
     low = shard = begin = end = 0
     for i, value in enumerate(values):
         if not begin <= value < end:
@@ -145,34 +168,34 @@ def _find_extents(table: Ints, sizes: Ints, values: Ints, per_document: int, per
                 and 0 < following[TOKENS] - this[TOKENS] <= sizes[shard, 1] - this[FIRST_TOKEN]
                 and min(this[FIRST_DOCUMENT], this[FIRST_TOKEN], this[DOCUMENTS], this[TOKENS]) >= 0
             ):
-                return extents, shards, False
+                return False
         extents[i], shards[i] = low, shard
-    return extents, shards, True
+    return True
 
 
 @kernel
-def _places(table: Ints, extents: Ints, positions: Ints) -> tuple[Ints, Ints]:
-    offsets, room = np.empty(len(positions), np.int64), np.empty(len(positions), np.int64)
+def _places(table: Ints, extents: Ints, positions: Ints, offsets: Ints, room: Ints) -> None:
     for i, extent in enumerate(extents):
         offsets[i] = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
         room[i] = table[extent + 1, TOKENS] - positions[i]
-    return offsets, room
 
 
 @kernel
-def _spans(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: Ints) -> tuple[Ints, Ints, int]:
-    starts, lengths = np.empty(len(documents), np.int64), np.empty(len(documents), np.int64)
+def _spans(
+    table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: Ints, starts: Ints, lengths: Ints
+) -> int:
+    """Returns a shard that is damaged, or -1."""
     for i, extent in enumerate(extents):
         shard = table[extent, SHARD]
         offsets = int64s(addresses[shard])
         at = documents[i] - table[extent, DOCUMENTS] + table[extent, FIRST_DOCUMENT]
         if not 0 <= offsets[at] < offsets[at + 1] <= sizes[shard, 1]:
-            return starts, lengths, shard
+            return shard
         starts[i] = offsets[at] - table[extent, FIRST_TOKEN] + table[extent, TOKENS]
         lengths[i] = offsets[at + 1] - offsets[at]
         if starts[i] < table[extent, TOKENS] or starts[i] + lengths[i] > table[extent + 1, TOKENS]:
-            return starts, lengths, shard
-    return starts, lengths, -1
+            return shard
+    return -1
 
 
 @kernel
@@ -195,8 +218,8 @@ def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: 
 
 
 @kernel
-def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints) -> tuple[Ints, int]:
-    result = np.empty(len(positions), np.int64)
+def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints, result: Ints) -> int:
+    """Returns a shard that is damaged, or -1."""
     for i, extent in enumerate(extents):
         shard = table[extent, SHARD]
         runs = int64s(addresses[shard])
@@ -215,5 +238,5 @@ def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions
             start, stop, earlier = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
             sound &= 0 <= start <= stop <= runs[3 * run + 3] and earlier + stop - start == runs[3 * run + 5]
         if not sound:
-            return result, shard
-    return result, -1
+            return shard
+    return -1

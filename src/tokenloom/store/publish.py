@@ -1,6 +1,7 @@
 """How anything becomes visible on disk: whole or not at all, and never in place of what is there."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tokenloom.store.folders import appears, make_folder
 from tokenloom.store.remote import Place, Url
 
 # On object storage a folder is published once its seal is there, which is written last.
@@ -35,7 +37,7 @@ def sync_folder(folder: Path) -> None:
 def scratch(parent: Path, label: str) -> Iterator[Path]:
     """A new folder that is removed at the end, unless it was published."""
     folder = parent / f"{label}.{uuid.uuid4().hex}"
-    folder.mkdir(parents=True)
+    make_folder(folder)
     try:
         yield folder
     finally:
@@ -67,11 +69,11 @@ def publish(folder: Path, target: Place) -> None:
             upload(folder, target)
         return
     sync_folder(folder)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(target.parent)
     try:
         folder.rename(target)
-    except OSError:
-        if not target.is_dir():
+    except OSError as error:
+        if not (appears(target) if error.errno in (errno.EEXIST, errno.ENOTEMPTY) else target.is_dir()):
             raise
     sync_folder(target.parent)
 
@@ -86,11 +88,11 @@ def withdraw(target: Place, parent: Path) -> None:
         target.rename(trash / "folder")
 
 
-def write_note(path: Path, data: bytes) -> None:
+def write_note(path: Path, data: bytes | memoryview) -> None:
     """Replaces a file that only saves time, if it can."""
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         temporary.write_bytes(data)
         temporary.replace(path)
     except OSError:

@@ -30,6 +30,7 @@ from tokenloom.store.manifest import (
     read_manifest,
 )
 from tokenloom.store.outside import Outside
+from tokenloom.store.paged import IndexArray
 from tokenloom.store.publish import published
 from tokenloom.store.remote import Place, Url
 from tokenloom.store.sealed import unseal
@@ -52,7 +53,7 @@ class Folder:
     """For each shard, where its tokens are, if they lie in another tool's files."""
     stored: Manifest | None = None
     """The manifest on disk, where `manifest` leaves out copies of held-out documents."""
-    narrowed: dict[str, Ints] = field(default_factory=dict)
+    narrowed: dict[str, IndexArray] = field(default_factory=dict)
     """The extents of the splits that lost such copies."""
     _contained: set[int] = field(default_factory=set)
     """The shards whose links have been looked at."""
@@ -160,7 +161,7 @@ class Folder:
 
     def extents(self, split: str) -> Ints:
         if split in self.narrowed:
-            return self.narrowed[split]
+            return self.narrowed[split][:]
         manifest = self.stored or self.manifest
         info = manifest.splits[split]
         if info.extents is not None:
@@ -284,7 +285,8 @@ class Store:
         from tokenloom.store.lookup import Lookup  # brings numba, which preparing does not need
 
         self._folder.check_sizes()
-        return Lookup(self._folder, self._folder.extents(self._split), self._info)
+        narrowed = self._folder.narrowed.get(self._split)
+        return Lookup(self._folder, self._folder.extents(self._split) if narrowed is None else narrowed, self._info)
 
 
 def _reopen(

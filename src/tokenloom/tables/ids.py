@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, expand
 from tokenloom.errors import TokenloomError
+from tokenloom.store.paged import IndexArray
 from tokenloom.tokenizer import Tokenizer
 
 _AT_ONCE = 4096
@@ -50,7 +51,7 @@ def tokenize(texts: list[str], tokenizer: Tokenizer, wrap: Wrap, room: int, pars
     return {"ids": np.concatenate(pieces).astype(np.uint32), "edges": bounds(np.concatenate(lengths)), "cut": cut}
 
 
-def padded(values: Array, starts: Ints, lengths: Ints, width: int) -> tuple[Array, Array]:
+def padded(values: IndexArray, starts: Ints, lengths: Ints, width: int) -> tuple[Array, Array]:
     """values[start:start + length] for each, padded with zeros along a new axis, and the mask of the values."""
     mask = np.arange(width) < lengths[..., None]
     result = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)

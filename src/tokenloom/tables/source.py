@@ -17,6 +17,7 @@ from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import MaxLength
 from tokenloom.store import choices
 from tokenloom.store.cache import Allocate, Cache
+from tokenloom.store.paged import IndexArray
 from tokenloom.store.store import Folder
 from tokenloom.tables import strings
 from tokenloom.tables.frozen import OWN_POOLING, FrozenEncoder
@@ -31,21 +32,26 @@ _USUAL_LIMIT = 512
 class Table:
     """The distinct questions, or choices. Entry k + 1 belongs to keys[k], and has ids[edges[k + 1]:edges[k + 2]]."""
 
-    keys: Ints
-    ids: Array
-    edges: Ints
-    cut: Ints
-    checksum: Array
-    states: Array | None = None
-    pooled: Array | None = None
-    own_pooling: Array | None = None
+    keys: IndexArray
+    ids: IndexArray
+    edges: IndexArray
+    cut: IndexArray
+    checksum: IndexArray
+    states: IndexArray | None = None
+    pooled: IndexArray | None = None
+    own_pooling: IndexArray | None = None
+
+    @property
+    def digest(self) -> str:
+        """Stands for the ids of all entries."""
+        return self.checksum[:].tobytes().hex()
 
     def entries(self, keys: Ints) -> Ints:
-        return np.searchsorted(self.keys, keys) + 1
+        return self.keys.searchsorted(keys) + 1
 
     @functools.cached_property
     def longest(self) -> int:
-        return int(np.diff(self.edges).max())
+        return int(np.diff(self.edges[:]).max())
 
 
 class NotEncoded(TokenloomError):
@@ -70,10 +76,11 @@ class Tables:
         self.limits = {part: getattr(given, part) or recipe.seq_len or _USUAL_LIMIT for part in MaxLength.model_fields}
         self._strings = self._shelf.own("texts", lambda _: strings.collect(name, folder))
         self.most_choices = int(self._strings["most"][0])
-        self.wrap = Wrap(**self._shelf.own("wrap", self._find_wrap))
+        wrap = self._shelf.own("wrap", self._find_wrap)
+        self.wrap = Wrap(wrap["before"][:], wrap["after"][:])
         self._worded = self._reword()
         self.questions, self.choices = self._table("question"), self._table("choice")
-        self.labels = self.choices.entries(self._strings["labels"])
+        self.labels = self.choices.entries(self._strings["labels"][:])
         """The entries of the distinct labels, in their order."""
         self.state_room = self.wrap.room(self.limits["state"], "state")
         self._state = self._shelf.own(["state", self.state_room], self._measure_state)["lengths"]
@@ -129,10 +136,10 @@ class Tables:
 
         found, encoder = self._shelf.own(what, make_ids), self._encoder
         if encoder is not None and f"{name}s" in encoder.keys.of:
-            found |= self._encoded(name, found, encoder)
+            found = {**found, **self._encoded(name, found, encoder)}
         return Table(self._strings[f"{name}_keys"], **found)
 
-    def _encoded(self, name: str, table: dict[str, Array], encoder: FrozenEncoder) -> dict[str, Array]:
+    def _encoded(self, name: str, table: Mapping[str, IndexArray], encoder: FrozenEncoder) -> Mapping[str, IndexArray]:
         def encode(allocate: Allocate) -> dict[str, Array]:
             if not self._build:
                 file = self._recipe_file
@@ -142,11 +149,11 @@ class Tables:
                     f"Run {command} first."
                 )
             vocab_size = self.folder.manifest.tokenizer.vocab_size
-            return encoder.build(table["ids"], table["edges"], self.texts(name), vocab_size, allocate)
+            return encoder.build(table["ids"][:], table["edges"][:], self.texts(name), vocab_size, allocate)
 
         texts = digest(self.texts(name)) if encoder.keys.takes == "text" else None
         own = [OWN_POOLING] if encoder.may_pool_itself else []
-        return self._shelf.shared([table["checksum"].tobytes().hex(), texts, encoder.key, *own], encode)
+        return self._shelf.shared([table["checksum"][:].tobytes().hex(), texts, encoder.key, *own], encode)
 
     def _measure_state(self, allocate: object) -> dict[str, Array]:
         """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
@@ -183,13 +190,13 @@ class Tables:
         tables = [t for name, t in (("questions", self.questions), ("choices", self.choices)) if name not in as_text]
 
         def count(allocate: object) -> dict[str, Array]:
-            return {"count": np.array([sum(count_unknown(table.ids, self._tokenizer()) for table in tables)])}
+            return {"count": np.array([sum(count_unknown(table.ids[:], self._tokenizer()) for table in tables)])}
 
-        found = self._shelf.own(["unknown", [table.checksum.tobytes().hex() for table in tables]], count)
+        found = self._shelf.own(["unknown", [table.digest for table in tables]], count)
         return int(found["count"][0]), sum(len(table.ids) for table in tables)
 
     def surprises(self) -> Iterator[str]:
-        manifest, unused = self.folder.manifest, self._strings["unused"].tobytes().decode()
+        manifest, unused = self.folder.manifest, self._strings["unused"][:].tobytes().decode()
         rows = sum(shard.documents for shard in manifest.shards)
         if unused and manifest.counts.get("unlabelled") == rows:
             yield f"no record has an answer, and these fields are not used: {unused}. Set fields: {{answer: NAME}}."
@@ -203,10 +210,10 @@ class Tables:
     @property
     def facts(self) -> dict[str, Any]:
         """All that decides its batches besides its rows. Saved states hold these, so they may never change."""
-        texts = [table.checksum.tobytes().hex() for table in (self.questions, self.choices)]
+        texts = [table.digest for table in (self.questions, self.choices)]
         encoder = self._encoder and digest(self._encoder.key, sorted(self._encoder.keys.of))[:16]
         found: dict[str, Any] = {
-            "wording": digest(texts, self._strings["labels"].tolist())[:16],
+            "wording": digest(texts, self._strings["labels"][:].tolist())[:16],
             "max_length": self.limits,
         }
         if self.questions.own_pooling is not None or self.choices.own_pooling is not None:

@@ -3,13 +3,14 @@
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.store import choices
+from tokenloom.store.paged import IndexArray
 from tokenloom.store.shard import Shard
 from tokenloom.store.store import Folder
 
@@ -38,9 +39,9 @@ def collect(source: str, folder: Folder) -> dict[str, Array]:
     return result | remarked
 
 
-def texts(collected: dict[str, Array], name: str) -> list[str]:
-    data = collected[f"{name}_text"].tobytes()
-    return [data[start:stop].decode() for start, stop in itertools.pairwise(collected[f"{name}_edges"].tolist())]
+def texts(collected: Mapping[str, IndexArray], name: str) -> list[str]:
+    data = collected[f"{name}_text"][:].tobytes()
+    return [data[start:stop].decode() for start, stop in itertools.pairwise(collected[f"{name}_edges"][:].tolist())]
 
 
 def _remarks(source: str, shards: list[Shard]) -> dict[str, Array]:
