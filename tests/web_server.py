@@ -7,10 +7,12 @@ import re
 import ssl
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 REPOSITORY = "datasets/owner/name"
+MODEL = "owner/model"
 PAGE = 2
 
 
@@ -34,8 +36,23 @@ class Server(ThreadingHTTPServer):
         """Drops the connection after this many bytes of an answer."""
         self.token = None
         self.before = lambda handler: None
-        """Sees each request first, and may return a status to answer with."""
+        """Sees each request first, and may return a status to answer with, or a status and headers."""
+        self.adjust = lambda handler, headers: None
+        """May change the headers of an answer with a file."""
         self.lock = threading.Lock()
+
+    def commit(self):
+        """The hash of the files as they are now."""
+        head = hashlib.sha1(repr(sorted(self.files.items())).encode()).hexdigest()
+        self.commits[head] = dict(self.files)
+        return head
+
+    def limit_rate(self, monkeypatch, headers, seconds, where=""):
+        """Answers paths with `where` by 429 until a client sleeps that long. Returns the sleeps, which take no time."""
+        sleeps, sleep = [], time.sleep
+        monkeypatch.setattr(time, "sleep", lambda pause: sleep(pause) if pause < seconds else sleeps.append(pause))
+        self.before = lambda handler: (429, headers) if where in handler.path and not sleeps else None
+        return sleeps
 
     def handle_error(self, request, address):
         pass
@@ -51,10 +68,14 @@ class Handler(BaseHTTPRequestHandler):
         return self.do_GET() if self.server.heads else self.answer(403)
 
     def do_GET(self):
-        server, path = self.server, unquote(urlsplit(self.path).path)
+        server = self.server
         server.requests.append((self.command, self.path, self.headers.get("Authorization")))
-        if status := server.before(self):
-            return self.answer(status)
+        if refusal := server.before(self):
+            status, headers = refusal if isinstance(refusal, tuple) else (refusal, {})
+            return self.answer(status, headers=headers)
+        path = unquote(urlsplit(self.path).path)
+        if MODEL in path:
+            return self.model(path.partition(MODEL)[2])
         if REPOSITORY in path:
             return self.hub(path.partition(REPOSITORY)[2])
         if blob := re.fullmatch(r"/blobs/(\w+)/(.*)", path):
@@ -62,8 +83,8 @@ class Handler(BaseHTTPRequestHandler):
         return self.file(server.files[path[1:]]) if path[1:] in server.files else self.answer(404)
 
     def answer(self, status, body=b"", headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+        self.send_response_only(status)
+        for name, value in {"Date": self.date_time_string(), "Content-Length": len(body), **dict(headers)}.items():
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
@@ -82,6 +103,7 @@ class Handler(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{last}/{len(data)}"
             status, data = 206, data[start : last + 1]
         headers["Content-Length"] = len(data) if server.sizes else None
+        server.adjust(self, headers)
         sent = data[: server.most]
         if not server.sizes:
             headers["Connection"] = "close"
@@ -90,12 +112,29 @@ class Handler(BaseHTTPRequestHandler):
             server.served += len(sent) * (self.command == "GET")
         return self.answer(status, sent, headers)
 
+    def model(self, path):
+        server = self.server
+        action, commit, inside = [*path[1:].split("/", 2), "", ""][:3]
+        commit = server.commit() if commit in ("main", "") else commit
+        if commit not in server.commits:
+            return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = server.commits[commit]
+        if action == "tree":
+            entries = [{"type": "file", "path": name, "oid": "1" * 40, "size": len(files[name])} for name in files]
+            return self.answer(200, json.dumps(entries).encode())
+        if action != "resolve":
+            info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, json.dumps(info).encode())
+        if inside not in files:
+            return self.answer(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(files[inside]).hexdigest()}"'}
+        return self.answer(200, files[inside], headers)
+
     def hub(self, path):
         server = self.server
         if server.token and self.headers.get("Authorization") != f"Bearer {server.token}":
             return self.answer(401)
-        head = hashlib.sha1(repr(sorted(server.files.items())).encode()).hexdigest()
-        server.commits[head] = dict(server.files)
+        head = server.commit()
         action, commit, inside = [*path[1:].split("/", 2), "", ""][:3]
         commit = head if commit in ("main", "") else commit
         if commit not in server.commits:

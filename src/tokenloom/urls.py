@@ -1,17 +1,26 @@
 """Reaches URLs through fsspec, with time limits and retries, so that an outage ends in a message, not a hang."""
 
+import contextlib
+import logging
 import os
 import random
 import re
-import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, printable
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
 
 T = TypeVar("T")
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _USUAL_PATIENCE = 120.0
+# Waits that a server asks for may add up to this many times the patience: by default, two of the Hub's 300 s windows.
+_ASKED_PATIENCES = 5
+_NOTICED_SECONDS = 5
+# One quota in a RateLimit header that is used up, such as "api";r=0;t=55.
+_USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp requests", "https": "aiohttp requests"}
 # A forked child that let go of its parent's clients would close their connections, through a selector that the two
 # share, and the parent's next requests would wait for their time limit.
@@ -88,41 +97,128 @@ def time_limit(system: Any, size: int = 0) -> dict[str, float]:
 
 def retried(url: str, attempt: Callable[[], T]) -> T:
     """Tries with backoff until the patience is used up. Only FileNotFoundError is left to the caller."""
-    deadline, pause, tries = time.monotonic() + patience(), 0.05, 0
-    while True:
-        try:
-            return attempt()
-        except TokenloomError:
-            raise
-        except Exception as error:  # each client has exceptions of its own
-            status = _status(error)
-            # For HTTP, fsspec also reports a server that cannot be reached as a file that is not there.
-            if isinstance(error, FileNotFoundError) and (status in (404, 410) or not _is_outage(error, status)):
-                raise
-            cause = re.sub(
-                r"\?\S+|(?<=://)[^/\s]*@", "", str(error.__cause__ or error).splitlines()[0] if str(error) else ""
+    import tenacity
+
+    policy = _Policy(url)
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=policy.pause,
+        stop=policy.is_over,
+        before_sleep=policy.note_pause,
+        retry_error_callback=policy.give_up,
+    )
+    try:
+        return retrying(attempt)
+    except Exception as error:  # each client has exceptions of its own
+        if _is_refusal(error):
+            raise Refused(f"{shown(url)}: access is refused ({cause_of(error)}). Check the credentials.") from None
+        raise
+
+
+class _Policy:
+    """How long one request pauses between tries, and when it gives up."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._patience = patience()
+        self._waited = 0.0
+        """Seconds that the server asked for. They do not count against the patience."""
+
+    def pause(self, state: "RetryCallState") -> float:
+        # Both are random, so that ranks do not all come back at once, even those that seed `random` alike.
+        share = random.SystemRandom().uniform(0.5, 1)
+        if asked := _asked_wait(_error(state)):
+            return asked + share * min(asked, 2)
+        return share * min(0.05 * 2 ** min(state.attempt_number - 1, 8), 8)
+
+    def is_over(self, state: "RetryCallState") -> bool:
+        if asked := _asked_wait(_error(state)):
+            return self._waited + asked > _ASKED_PATIENCES * self._patience
+        spent = (state.seconds_since_start or 0) - self._waited
+        return state.attempt_number > 1 and spent + state.upcoming_sleep > self._patience
+
+    def note_pause(self, state: "RetryCallState") -> None:
+        asked = _asked_wait(_error(state))
+        self._waited += asked
+        if asked >= _NOTICED_SECONDS:
+            message = f"{shown(self._url)}: waiting {asked:.0f} s for the server's rate limit."
+            logging.getLogger("tokenloom").warning(printable(message))
+
+    def give_up(self, state: "RetryCallState") -> NoReturn:
+        error = _error(state)
+        if asked := _asked_wait(error):
+            problem = f"the server asks to wait {asked:.0f} s more ({cause_of(error)}). Run again or resume after that."
+        else:
+            problem = (
+                f"still failing after {state.attempt_number} tries ({cause_of(error)}). Check the server and the "
+                "network, then run again or resume."
             )
-            cause = cause[:200] or type(error).__name__
-            if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in type(error).__name__:
-                raise Refused(f"{shown(url)}: access is refused ({cause}). Check the credentials.") from None
-            tries += 1
-            if tries > 1 and time.monotonic() + pause > deadline:
-                raise Unreachable(
-                    f"{shown(url)}: still failing after {tries} tries ({cause}). Check the server and the network, "
-                    "then run again or resume. TOKENLOOM_PATIENCE sets how many seconds to keep trying."
-                ) from None  # the client's own message may hold the whole URL
-        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # so that ranks do not all come back at once
-        pause = min(2 * pause, 8)
+        # Not chained: the client's own message may hold the whole URL.
+        raise Unreachable(
+            f"{shown(self._url)}: {problem} TOKENLOOM_PATIENCE sets how many seconds to keep trying."
+        ) from None
 
 
-def _status(error: BaseException) -> int | None:
+def _error(state: "RetryCallState") -> BaseException:
+    error = state.outcome.exception() if state.outcome else None
+    assert error is not None
+    return error
+
+
+def _may_pass(error: BaseException) -> bool:
+    """Whether another try could succeed."""
+    if not isinstance(error, Exception) or isinstance(error, TokenloomError):
+        return False
+    return not _is_missing(error) and not _is_refusal(error)
+
+
+def _is_missing(error: BaseException) -> bool:
+    if not isinstance(error, FileNotFoundError):
+        return False
+    # For HTTP, fsspec also reports a server that fails, or cannot be reached, as a file that is not there.
+    if (status := status_of(error)) is not None:
+        return status in (404, 410)
+    return isinstance(error.__cause__, FileNotFoundError) or not isinstance(error.__cause__, OSError)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    if isinstance(error, TokenloomError):
+        return False
+    return isinstance(error, PermissionError) or status_of(error) in (401, 403) or "Credential" in type(error).__name__
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of a client's message, without the secrets of any URL in it."""
+    line = str(error.__cause__ or error).strip().partition("\n")[0]
+    return re.sub(r"\?\S+|(?<=://)[^/\s]*@", "", line)[:200] or type(error).__name__
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status behind a client's error."""
+    return _response(error)[0]
+
+
+def _response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
+    """The status and headers. aiohttp has them on the error; httpx and requests have them on its response."""
     for one in (error, error.__cause__):
-        status = getattr(one, "status", None) or getattr(getattr(one, "response", None), "status_code", None)
-        if isinstance(status, int):
-            return status
-    return None
+        for holder, name in ((one, "status"), (getattr(one, "response", None), "status_code")):
+            if isinstance(status := getattr(holder, name, None), int):
+                return status, getattr(holder, "headers", None) or {}
+    return None, {}
 
 
-def _is_outage(error: BaseException, status: int | None) -> bool:
-    cause = error.__cause__
-    return status is not None or (isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError))
+def _asked_wait(error: BaseException) -> float:
+    """The seconds after which the server says to come back, or 0."""
+    status, headers = _response(error)
+    if status not in (429, 503):
+        return 0
+    waits = [float(seconds) for seconds in _USED_UP.findall(headers.get("RateLimit", ""))]
+    after = headers.get("Retry-After", "").strip()
+    if after.isdecimal():
+        waits.append(float(after))
+    elif after:
+        from email.utils import parsedate_to_datetime as parse
+
+        with contextlib.suppress(ValueError, TypeError):
+            waits.append((parse(after) - parse(headers.get("Date", ""))).total_seconds())
+    return max([0, *waits])

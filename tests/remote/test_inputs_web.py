@@ -64,6 +64,8 @@ def contained(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
     (tmp_path / "copies").mkdir()
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    (tmp_path / "netrc").touch()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "copies"))
     for name, value in {"no_proxy": "127.0.0.1", "HF_TOKEN": "test-token", "TOKENLOOM_PATIENCE": "20"}.items():
         monkeypatch.setenv(name, value)
@@ -185,6 +187,94 @@ def test_files_with_the_same_date_and_size_are_told_apart_by_their_urls(server):
     server.version = "Last-Modified"
     server.before = lambda handler: server.files.update({"get.jsonl": lines([handler.path[-1]])})
     assert texts(train(files=[f"{server.url}/get.jsonl?id={n}" for n in "21"])) == ["1", "2"]
+
+
+@pytest.mark.parametrize("key", ["token", "sp", "api_key", "policy", "expires", "sig", "se", "X-Amz-Date"])
+def test_a_parameter_outside_a_signature_tells_files_apart(server, key):
+    server.version = "Last-Modified"
+    server.before = lambda handler: server.files.update({"get.jsonl": lines([handler.path[-1]])})
+    urls = [f"{server.url}/get.jsonl?{key}={n}" for n in "21"]
+    assert [texts(train(files=url)) for url in urls] == [["2"], ["1"]]
+    server.before = lambda handler: setattr(handler, "path", f"/{handler.path[-1]}.jsonl")
+    server.files = {f"{n}.jsonl": lines([n]) for n in "12"}
+    assert texts(train(files=urls)) == ["1", "2"]
+
+
+def test_a_token_does_not_decide_the_order_of_files(server):
+    server.before = lambda handler: setattr(handler, "path", f"/{handler.path[-1]}.jsonl")
+    server.files = {f"{n}.jsonl": lines([n]) for n in "12"}
+    urls = [f"{server.url}/get.jsonl?token=a&id=2", f"{server.url}/get.jsonl?token=b&id=1"]
+    assert texts(train(files=urls)) == ["1", "2"]
+
+
+def test_each_user_has_a_file_of_their_own(server):
+    server.version = "Last-Modified"
+    for user in ["ann", "bob"]:
+        server.files["mine.jsonl"] = lines([user])
+        assert texts(train(files=server.url.replace("://", f"://{user}:hush@") + "/mine.jsonl")) == [user]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "X-Amz-Credential={0}&X-Amz-Date={0}&X-Amz-Signature={0}",
+        "X-Goog-Credential={0}&X-Goog-Signature={0}",
+        "AWSAccessKeyId={0}&Expires={0}&Signature={0}&x-amz-security-token={0}",
+        "Policy={0}&Signature={0}&Key-Pair-Id={0}",
+        "sp=r&st={0}&se={0}&sv={0}&sr=b&sip={0}&sig={0}",
+    ],
+)
+def test_a_url_that_is_signed_again_is_a_hit(server, query):
+    server.files["a.jsonl"] = lines(["one"])
+    train(files=f"{server.url}/a.jsonl?{query.format(1)}")
+    assert served(server, files=f"{server.url}/a.jsonl?{query.format(2)}") == (["one"], 0)
+
+
+def test_a_placeholder_etag_does_not_hide_a_change(server):
+    server.adjust = lambda handler, headers: headers.update(ETag=f'"{"0" * 32}-1"')
+    for text in ["one", "two"]:
+        server.files["a.jsonl"] = lines([text])
+        assert texts(train(files=f"{server.url}/a.jsonl")) == [text]
+
+
+def test_an_etag_is_the_same_with_and_without_quotes(server):
+    server.files["a.jsonl"] = lines(["one"])
+    server.adjust = lambda handler, headers: headers.update(ETag="0x8D" if handler.command == "HEAD" else '"0x8D"')
+    assert texts(train(files=f"{server.url}/a.jsonl")) == ["one"]
+
+
+def decode_on_the_way(server, documents, headers):
+    """HEAD describes the stored gzip, and GET sends all of the text, with no size."""
+    server.files["a.jsonl"] = data = lines(documents)
+    server.ranges = server.sizes = False
+    stored = {"Content-Length": len(gzip.compress(data))} | headers
+    server.adjust = lambda handler, sent: sent.update(stored if handler.command == "HEAD" else {})
+
+
+@pytest.mark.parametrize("header", ["Content-Encoding", "x-goog-stored-content-encoding"])
+def test_a_file_that_the_server_decodes_is_read_whole(server, header):
+    decode_on_the_way(server, documents := sentences(200), {header: "gzip"})
+    assert texts(train(files=f"{server.url}/a.jsonl")) == documents
+    assert served(server, files=f"{server.url}/a.jsonl") == (documents, 0)
+
+
+def test_a_file_that_is_longer_than_announced_is_refused(server):
+    decode_on_the_way(server, sentences(200), {})
+    with pytest.raises(tl.TokenloomError, match=r"a\.jsonl: the server sends more .*Content-Encoding"):
+        train(files=f"{server.url}/a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_a_file_that_arrives_encoded_is_read_whole(server, name):
+    server.files[name] = gzip.compress(FORMATS[name](documents := sentences(200)))
+    server.adjust = lambda handler, headers: headers.update({"Content-Encoding": "gzip"})
+    assert texts(train(files=f"{server.url}/{name}")) == documents
+
+
+def test_an_archive_that_is_labelled_as_encoded_is_read(server):
+    server.files["a.jsonl.gz"] = gzip.compress(lines(["one"])) + gzip.compress(lines(["two"]))
+    server.adjust = lambda handler, headers: headers.update({"Content-Encoding": "gzip"})
+    assert texts(train(files=f"{server.url}/a.jsonl.gz")) == ["one", "two"]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.zst", "a.jsonl.bz2", "a.parquet"])
@@ -311,11 +401,99 @@ def test_the_hub_token_goes_to_the_hub_alone(hub, monkeypatch):
         train(files=f"{HUB}/top.jsonl")
 
 
+@pytest.mark.parametrize("entry", ["machine 127.0.0.1", "default"])
+def test_the_hub_token_wins_over_a_netrc(hub, entry, tmp_path):
+    hub.token = "test-token"
+    (tmp_path / "netrc").write_text(f"{entry} login me password hush\n")
+    with web_server.running() as storage:
+        storage.commits, hub.blob_url = hub.commits, storage.url
+        assert texts(train(files=f"{HUB}/top.jsonl")) == ["top.jsonl"]
+    assert {token for _, _, token in storage.requests} == {"Basic bWU6aHVzaA=="}
+
+
+@pytest.mark.parametrize("where", ["/revision/", "/tree/", "/resolve/"])
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"RateLimit": '"api";r=0;t=290'},
+        {"RateLimit": '"pages";r=7;t=2, "api";r=0;t=290'},
+        {"Retry-After": "290"},
+        {"Retry-After": "Sat, 01 Jan 2000 00:04:50 GMT", "Date": "Sat, 01 Jan 2000 00:00:00 GMT"},
+    ],
+)
+def test_a_rate_limit_is_waited_out_without_another_request(hub, headers, where, monkeypatch, caplog):
+    monkeypatch.delenv("TOKENLOOM_PATIENCE")
+    sleeps = hub.limit_rate(monkeypatch, headers, 290, where)
+    assert texts(train(files=f"{HUB}/top.jsonl")) == ["top.jsonl"]
+    assert len(sleeps) == 1
+    assert 290 <= sleeps[0] <= 330
+    assert "rate limit" in caplog.text
+
+
+def test_a_rate_limit_that_never_ends_is_an_error(hub, monkeypatch):
+    monkeypatch.delenv("TOKENLOOM_PATIENCE")
+    sleeps = hub.limit_rate(monkeypatch, {}, 290)
+    hub.before = lambda handler: (429, {"RateLimit": '"api";r=0;t=290'})
+    with pytest.raises(tl.TokenloomError, match=r"owner/name: .*wait 290 s.*TOKENLOOM_PATIENCE"):
+        train(files=f"{HUB}/top.jsonl")
+    assert (len(sleeps), len(hub.requests)) == (2, 3)
+
+
+@pytest.mark.parametrize("sources", [1, 40])
+def test_a_warm_start_asks_the_hub_once_however_many_files_it_names(server, sources):
+    server.files = {f"data/{number:02}.jsonl": lines([f"text {number}"]) for number in range(40)}
+    urls = [f"{HUB}/{name}" for name in server.files]
+    recipe = {"tokenizer": "bytes", "sources": {f"s{n}": {"files": urls[n::sources]} for n in range(sources)}}
+    tl.prepare(recipe)
+    assert sum("/api/" in path for _, path, _ in server.requests) == 1 + 40 // web_server.PAGE
+    server.requests.clear()
+    assert sum(len(stores["train"]) for stores in tl.prepare(recipe).values()) == 40
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("limit", [None, 1])
+@pytest.mark.parametrize("path", ["/top.jsonl", "/data/train-?.jsonl", "/**/x.jsonl", "/data"])
+def test_a_warm_cache_pinned_to_a_commit_makes_no_request(hub, path, limit, offline, monkeypatch):
+    keys = {"files": f"{HUB}@{hub.commit()}{path}", "limit": limit}
+    expected = texts(train(**keys))
+    hub.requests.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    assert (texts(train(**keys)), hub.requests) == (expected, [])
+
+
+def test_offline_whatever_needs_the_hub_is_refused(hub, monkeypatch):
+    pinned = f"{HUB}@{hub.commit()}"
+    train(files=f"{pinned}/data/train-0.jsonl")
+    hub.requests.clear()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for url in [f"{HUB}/data/train-0.jsonl", f"{pinned}/top.jsonl", f"{pinned}/data/train-1.jsonl"]:
+        with pytest.raises(tl.TokenloomError, match="HF_HUB_OFFLINE"):
+            train(files=url)
+    assert not hub.requests
+
+
+def test_a_damaged_listing_is_asked_for_again(hub, cache):
+    train(files=f"{HUB}/data/train-*")
+    (listing,) = (cache / "listings").iterdir()
+    listing.write_bytes(listing.read_bytes().replace(b"train-1", b"trail-1"))
+    assert texts(train(files=f"{HUB}/data/train-*")) == ["data/train-0.jsonl", "data/train-1.jsonl"]
+
+
+def test_a_passing_404_is_not_remembered(hub):
+    hub.before = lambda handler: 404 if "/tree/" in handler.path else None
+    with pytest.raises(tl.TokenloomError, match=r"owner/name"):
+        train(files=f"{HUB}/top.jsonl")
+    hub.before = lambda handler: None
+    assert texts(train(files=f"{HUB}/top.jsonl")) == ["top.jsonl"]
+
+
 @pytest.mark.parametrize(
     ("url", "message"),
     [
         ("hf://datasets/owner/other/a.jsonl", "no such repository"),
         (f"{HUB}@v9/top.jsonl", "no such repository or revision"),
+        (f"{HUB}@{'a' * 40}/top.jsonl", "no such repository or revision"),
         (f"{HUB}/none/a.jsonl", "no such file or folder"),
         (f"{HUB}/data/*.csv", "matches nothing"),
         ("hf://datasets/name", "OWNER/NAME"),

@@ -12,7 +12,7 @@ from tokenloom.encode.kinds import SELECTION_KEYS, make_encoder, settings
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
-from tokenloom.preparing.memo import Memo
+from tokenloom.preparing.memo import Memo, hub_memory
 from tokenloom.preparing.work import Work
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
@@ -52,7 +52,8 @@ class Job:
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
         notes: list[str] = []
-        found = list_inputs(source, recipe._base, reader, notes)
+        with hub_memory(cache).in_use():
+            found = list_inputs(source, recipe._base, reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if building and size >= _MUCH and not published(cache.shared / "tokenizers" / definition.fingerprint):

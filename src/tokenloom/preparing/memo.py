@@ -1,26 +1,33 @@
 """Remembers what was learned by reading a file, for as long as its inode, size, mtime and ctime stay the same."""
 
 import contextlib
+import dataclasses
+import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from tokenloom.errors import TokenloomError, changed_while_read
 from tokenloom.hashing import digest
 from tokenloom.read import InputFile
+from tokenloom.read.remote.hub_memory import HubMemory, Listing
 from tokenloom.store.cache import Cache
 from tokenloom.store.publish import write_note
+from tokenloom.store.sealed import seal, unseal
 
+T = TypeVar("T")
 Signature = tuple[int, int, int, int]
 Scan = tuple[int, int, int, str]
 Entries = dict[str, tuple[Signature, dict[str, Any]]]
 # Clocks of file systems tick as slowly as this. A file changed within the last tick could change again unseen.
 SETTLED_NS = 2_000_000_000
+_hub_memories: dict[int, HubMemory] = {}
 
 
 def signature(file: InputFile) -> Signature:
@@ -70,19 +77,35 @@ class Memo:
 
     def recall_shared(self, content: str, question: str, answer: Callable[[], Scan]) -> Scan:
         """For a remote input, which no machine that shares the cache should download to learn this again."""
-        place = self._cache.shared / "scans" / f"{digest(content, question)}.json"
-        with contextlib.suppress(OSError, msgspec.DecodeError):
-            return msgspec.json.decode(place.read_bytes(), type=Scan)
-        found = answer()
-        if isinstance(place, Path):
-            write_note(place, msgspec.json.encode(found))
-            return found
-        with contextlib.suppress(OSError, TokenloomError), self._cache.scratch("scan") as folder:
-            (folder / place.name).write_bytes(msgspec.json.encode(found))
-            place.upload(folder / place.name)
-        return found
+        return _recall_shared(self._cache, "scans", Scan, digest(content, question), answer)
 
     def save(self) -> None:
         for folder in self._changed:
             write_note(self._path(folder), msgspec.json.encode(self._folders[folder]))
         self._changed.clear()
+
+
+def hub_memory(cache: Cache) -> HubMemory:
+    """What the Hub has said to those who hold this very object, which is made anew for each opening of a recipe."""
+    if id(cache) not in _hub_memories:
+        # A copy, or the memory would keep the object alive.
+        keep = functools.partial(_recall_shared, dataclasses.replace(cache), "listings", Listing)
+        _hub_memories[id(cache)] = HubMemory(keep)
+        weakref.finalize(cache, _hub_memories.pop, id(cache), None)
+    return _hub_memories[id(cache)]
+
+
+def _recall_shared(cache: Cache, area: str, shape: Any, key: str, answer: Callable[[], T]) -> T:
+    """An answer that never changes, kept for all machines that share the cache."""
+    place = cache.shared / area / f"{key}.json"
+    with contextlib.suppress(TokenloomError):  # missing, damaged or unreadable
+        return unseal(place, shape)[0]
+    found = answer()
+    content, _ = seal(found)
+    if isinstance(place, Path):
+        write_note(place, content)
+        return found
+    with contextlib.suppress(OSError, TokenloomError), cache.scratch(key) as folder:
+        (folder / place.name).write_bytes(content)
+        place.upload(folder / place.name)
+    return found

@@ -1,10 +1,13 @@
 """One version of an object behind a URL, whatever serves it."""
 
 import contextlib
+import gzip
 import os
+import shutil
 import tempfile
 import threading
 import weakref
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -80,6 +83,8 @@ class Remote(ABC):
     """Whether it is read in parts. If not, it is read from a temporary copy."""
     refused_range: bool = False
     """Whether the server turned out not to serve the parts that it offers."""
+    encoded: bool = False
+    """Whether it has a Content-Encoding. It may then arrive decoded or not, so its size is unknown."""
     _copy: _Copy = field(default_factory=_Copy, repr=False)
 
     @abstractmethod
@@ -88,6 +93,12 @@ class Remote(ABC):
 
     def changed(self) -> TokenloomError:
         return changed_while_read(self.name)
+
+    def no_room(self, error: OSError) -> TokenloomError:
+        return TokenloomError(
+            f"{self.name}: its copy cannot be written in {tempfile.gettempdir()} ({error.strerror}). "
+            "Set TMPDIR to a folder with room for it."
+        )
 
     def fetch(self, start: int, stop: int) -> bytes:
         """Exactly these bytes. After a dropped connection it asks only for the rest."""
@@ -125,6 +136,8 @@ class Remote(ABC):
                 try:
                     with file:
                         self._copy.hash = retried(self.name, lambda: self._download(file))
+                    if self.encoded:
+                        self._decode(path)
                     if self.content is not None and ":" not in self.content and self.content != self._copy.hash:
                         raise self.changed()
                 except BaseException as error:
@@ -157,13 +170,34 @@ class Remote(ABC):
                 file.write(piece)
                 file.flush()
             except OSError as error:
+                raise self.no_room(error) from None
+            if self.size is not None and file.tell() > self.size:
                 raise TokenloomError(
-                    f"{self.name}: its copy cannot be written in {tempfile.gettempdir()} ({error.strerror}). "
-                    "Set TMPDIR to a folder with room for it."
-                ) from None
+                    f"{self.name}: the server sends more than the {self.size:,} bytes that it lists, as one does that "
+                    "decodes a file on the way. Store it without a Content-Encoding, or download it."
+                )
         if self.size is not None and file.tell() != self.size:
             raise Transient(f"{file.tell():,} of {self.size:,} bytes came")
         return hasher.hexdigest()
+
+    def _decode(self, path: str) -> None:
+        """Undoes a gzip encoding in the copy, unless the server or the client has done so."""
+        try:
+            with open(path, "r+b") as file:
+                if file.read(2) != b"\x1f\x8b":
+                    return
+                file.seek(0)
+                with tempfile.TemporaryFile() as packed:
+                    shutil.copyfileobj(file, packed)
+                    packed.seek(0)
+                    file.seek(0)
+                    file.truncate()
+                    with gzip.open(packed) as unpacked:
+                        shutil.copyfileobj(unpacked, file)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise TokenloomError(f"{self.name}: its gzip encoding is damaged ({error}). Upload it again.") from None
+        except OSError as error:
+            raise self.no_room(error) from None
 
     def _whole(self) -> Generator[bytes]:
         if self.divisible and not self.refused_range and self.size is not None:

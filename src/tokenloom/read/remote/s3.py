@@ -8,6 +8,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.read.remote.base import NoRanges, Remote, read_body
+from tokenloom.read.remote.versions import is_settled, parse_date, strong_etag
 from tokenloom.urls import filesystem, retried, shown, time_limit
 
 # An MD5 of the content, or of its parts' MD5s. Encryption makes it another 128 bits that no other content has.
@@ -16,7 +17,7 @@ _FROM_CONTENT = re.compile(r"[0-9a-f]{32}(-\d+)?")
 
 @dataclass(eq=False, kw_only=True)
 class S3Object(Remote):
-    etag: str
+    version: str | None
 
     def pieces(self, start: int, stop: int | None) -> Generator[bytes]:
         system, _ = filesystem(self.url)
@@ -29,9 +30,9 @@ class S3Object(Remote):
             raise
         body = answer["Body"]
         try:
-            if answer.get("ETag", "").strip('"') != self.etag:
+            if self.version and _version(answer) != self.version:
                 raise self.changed()
-            if stop is not None and answer["ContentLength"] != stop - start:
+            if stop is not None and answer.get("ContentLength") != stop - start:
                 raise NoRanges
             yield from read_body(system, body.read)
         finally:
@@ -50,7 +51,7 @@ def find(url: str) -> Remote | None:
         except (FileNotFoundError, PermissionError):  # a listing tells the two apart, and may be allowed
             return None
         # Some servers answer for a folder too.
-        return _object(url, answer["ContentLength"], answer.get("ETag", "")) if answer["ContentLength"] else None
+        return _object(url, answer["ContentLength"], answer, answer) if answer["ContentLength"] else None
 
     return retried(url, attempt)
 
@@ -67,7 +68,7 @@ def listed(prefix: str, deep: bool) -> Iterator[Remote]:
             raise TokenloomError(f"{shown(bucket)}: no such bucket. Check the URL and the endpoint.") from None
         for entry in page.get("Contents", ()):
             if not entry["Key"].endswith("/"):
-                yield _object(f"{bucket}/{entry['Key']}", entry["Size"], entry.get("ETag", ""))
+                yield _object(f"{bucket}/{entry['Key']}", entry["Size"], entry, page)
         if not page.get("IsTruncated"):
             return
         options["ContinuationToken"] = page["NextContinuationToken"]
@@ -78,7 +79,16 @@ def _call(system: Any, method: str, url: str, role: str, **arguments: str) -> An
     return system.call_s3(method, Bucket=bucket, **{role: key}, **arguments, **system.req_kw, **time_limit(system))
 
 
-def _object(url: str, size: int, etag: str) -> Remote:
-    etag = etag.strip('"')
-    content = f"s3:{digest(etag, size, None if _FROM_CONTENT.fullmatch(etag) else url)}" if etag else None
-    return S3Object(url=url, name=url, size=size, content=content, divisible=bool(etag), etag=etag)
+def _version(entry: dict[str, Any]) -> str | None:
+    """The ETag, or else the date. A listing gives fractions of a second, which a read does not."""
+    modified = entry.get("LastModified")
+    return strong_etag(entry.get("ETag")) or (modified and f"modified {int(modified.timestamp())}")
+
+
+def _object(url: str, size: int, entry: dict[str, Any], reply: dict[str, Any]) -> Remote:
+    """`entry` describes the object, and came in `reply`."""
+    now = parse_date(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
+    reliable = strong_etag(entry.get("ETag")) or is_settled(entry.get("LastModified"), now)
+    version = _version(entry) if reliable else None
+    content = f"s3:{digest(version, size, None if _FROM_CONTENT.fullmatch(version) else url)}" if version else None
+    return S3Object(url=url, name=url, size=size, content=content, divisible=bool(version), version=version)

@@ -2,33 +2,37 @@
 checks that an answer is the range that was asked for nor says which version it is of."""
 
 import contextlib
-import re
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote
 
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.read.remote.base import PIECE_BYTES, NoRanges, Remote, read_body
+from tokenloom.read.remote.signatures import lasting as lasting
+from tokenloom.read.remote.versions import bare_etag, is_encoded, is_settled, parse_date, strong_etag
 from tokenloom.urls import Transient, filesystem, patience, retried, shown, time_limit
 
-# The parts of a query that grant access for a while, and do not say which file is meant.
-_SIGNING = re.compile(
-    r"(?i)x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
-    r"|(access_)?token|api_?key|sig|se|st|sp|sv|sr|spr|sk(oid|tid|t|e|s|v)"
-)
-# Last-Modified counts whole seconds, so a file younger than this could change again unseen.
-_SETTLED_SECONDS = 2
+# Google Cloud Storage sends the second where it decodes a file on the way.
+_ENCODINGS = ("Content-Encoding", "x-goog-stored-content-encoding")
 
 
 class Refusal(OSError):
     """An HTTP error, without the URL and its secrets."""
 
-    def __init__(self, status: int, reason: str) -> None:
+    def __init__(self, status: int, reason: str, headers: Mapping[str, str]) -> None:
         super().__init__(f"HTTP {status} {reason}".strip())
         self.status = status
+        self.headers = headers
+
+
+class Missing(FileNotFoundError):
+    """The server has no such file."""
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        super().__init__(shown(url))
+        self.headers = headers
 
 
 @dataclass(frozen=True)
@@ -53,19 +57,29 @@ def request(method: str, url: str, headers: Mapping[str, str]) -> Iterator[Answe
     from fsspec.asyn import sync
     from yarl import URL
 
+    sent = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
+    authorization = sent.pop("Authorization", None)
+
     async def send() -> Any:
+        target = URL(quote(url.partition("#")[0], safe="%/:=&?~+!$,;'@()*[]"), encoded=True)  # a signature is of bytes
+
+        # Set last: aiohttp refuses a request that is given this header where ~/.netrc also has an entry.
+        async def authorize(outgoing: Any, handler: Any) -> Any:
+            if outgoing.url.origin() == target.origin():
+                outgoing.headers["Authorization"] = authorization
+            return await handler(outgoing)
+
         wait = max(1.0, min(30.0, patience() / 2))
-        return await (await system.set_session()).request(
-            method,
-            URL(quote(url.partition("#")[0], safe="%/:=&?~+!$,;'@()*[]"), encoded=True),  # a signature is of the bytes
-            **system.kwargs
-            | {
-                "headers": {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers},
-                "timeout": aiohttp.ClientTimeout(sock_connect=wait, sock_read=wait),
-                "auto_decompress": False,
-                "read_bufsize": PIECE_BYTES,
-            },
-        )
+        options = {
+            "headers": sent,
+            "timeout": aiohttp.ClientTimeout(sock_connect=wait, sock_read=wait),
+            "auto_decompress": False,
+            "read_bufsize": PIECE_BYTES,
+        }
+        if authorization:
+            options["middlewares"] = (authorize,)
+        session = await system.set_session()
+        return await session.request(method, target, **system.kwargs | options)
 
     try:
         response = sync(system.loop, send, **time_limit(system))
@@ -79,9 +93,9 @@ def request(method: str, url: str, headers: Mapping[str, str]) -> Iterator[Answe
         raise TokenloomError(f"{shown(url)}: cannot be followed ({type(error).__name__}). Check the URL.") from None
     try:
         if response.status in (404, 410):
-            raise FileNotFoundError(shown(url))
+            raise Missing(url, response.headers)
         if response.status not in (200, 206, 416):
-            raise Refusal(response.status, response.reason or "")
+            raise Refusal(response.status, response.reason or "", response.headers)
         yield Answer(response.status, response.headers, read_body(system, response.content.read))
     finally:
         system.loop.call_soon_threadsafe(response.release)
@@ -100,11 +114,11 @@ class WebFile(Remote):
         with request("GET", self.url, self.headers() | part) as answer:
             if answer.status == 416 or (None not in (self.size, answer.size) and self.size != answer.size):
                 raise self.changed()
-            if self.version and answer.headers.get(*self.version) != self.version[1]:
+            if self.version and bare_etag(answer.headers.get(*self.version)) != self.version[1]:
                 raise self.changed()
             if answer.status == 206 and not answer.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
                 raise Transient("the server sent another part than was asked for")
-            if answer.status == 200 and stop is not None and (start, stop) != (0, self.size):
+            if answer.status == 200 and stop is not None and (start, stop) != (0, answer.size):
                 raise NoRanges
             yield from answer.body
 
@@ -117,7 +131,9 @@ def find(url: str) -> Remote:
         answer = retried(url, lambda: _look(url))
     except FileNotFoundError:
         raise TokenloomError(f"{name}: no such file on the server. Check the URL.") from None
-    size, version = answer.size, _version(answer.headers)
+    version = _version(answer.headers)
+    encoded = any(is_encoded(answer.headers.get(header)) for header in _ENCODINGS)
+    size = None if encoded else answer.size
     in_parts = answer.status == 206 or answer.headers.get("Accept-Ranges", "").lower() == "bytes"
     return WebFile(
         url=url,
@@ -125,30 +141,26 @@ def find(url: str) -> Remote:
         size=size if version else None,
         content=f"web:{digest(lasting(url), version, size)}" if version else None,
         divisible=bool(in_parts and version and size),
+        encoded=encoded,
         version=version,
     )
-
-
-def lasting(url: str) -> str:
-    """What stays the same when a URL is signed again."""
-    query = [pair for pair in parse_qsl(urlsplit(url).query, True) if not _SIGNING.fullmatch(pair[0])]
-    return shown(url) + (f"?{query}" if query else "")
 
 
 def _look(url: str) -> Answer:
     try:
         with request("HEAD", url, {}) as answer:
             return answer
-    except (Refusal, FileNotFoundError):  # a signed URL is good for GET alone
-        with request("GET", url, {"Range": "bytes=0-0"}) as answer:
-            return answer
+    except (Refusal, Missing) as error:
+        if isinstance(error, Refusal) and error.status == 429:
+            raise
+    # A signed URL is good for GET alone.
+    with request("GET", url, {"Range": "bytes=0-0"}) as answer:
+        return answer
 
 
 def _version(headers: Mapping[str, str]) -> tuple[str, str] | None:
-    if (etag := headers.get("ETag")) and not etag.startswith("W/"):
+    if etag := strong_etag(headers.get("ETag")):
         return "ETag", etag
-    with contextlib.suppress(KeyError, ValueError, TypeError):
-        age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(headers["Last-Modified"])
-        if age.total_seconds() >= _SETTLED_SECONDS:
-            return "Last-Modified", headers["Last-Modified"]
+    if is_settled(parse_date(headers.get("Last-Modified")), parse_date(headers.get("Date"))):
+        return "Last-Modified", headers["Last-Modified"]
     return None
