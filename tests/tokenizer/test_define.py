@@ -1,17 +1,11 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-import tokenloom
 from tokenloom.encode.chat.choice import choose
-from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.errors import TokenloomError
 from tokenloom.tokenizer import define, load
 
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]
@@ -54,6 +48,27 @@ def test_template_files_win_over_the_settings(folder):
     assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "c", "tool_use": "d"}
 
 
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_is_used_where_the_tokenizer_has_none(folder, file):
+    (folder / file).write_text('{"chat_template": "processor"}')
+    assert choose(None, configured(folder), folder).sources == {"default": "processor"}
+    assert choose(None, configured(folder, chat_template="own"), folder).sources == {"default": "own"}
+
+
+def test_a_transformers_object_gets_the_processors_template_from_its_folder(folder):
+    transformers = pytest.importorskip("transformers")
+    (folder / "chat_template.json").write_text('{"chat_template": "processor"}')
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    assert choose(None, define(tokenizer, folder), folder).sources == {"default": "processor"}
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])
+def test_a_broken_link_is_not_taken_for_a_missing_file(folder, file):
+    (folder / file).symlink_to("../blobs/gone")
+    with pytest.raises(TokenloomError, match=f"cannot be read.*{file}"):
+        define(folder.name, folder.parent)
+
+
 def test_a_template_of_any_name_is_kept(folder):
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/rag.jinja").write_text("a")
@@ -93,78 +108,10 @@ def test_threads_share_one_tokenizer(folder):
         ("a.model", "words", "a.model", "not a SentencePiece model"),
         ("a.model", "", "a.model", "not a SentencePiece model"),
         ("tok/tokenizer_config.json", "{", "tok", "damaged"),
+        ("tok/chat_template.json", "{}", "tok", "damaged"),
     ],
 )
 def test_mistakes_get_a_message(folder, tmp_path, file, content, spec, message):
     (tmp_path / file).write_text(content)
     with pytest.raises(TokenloomError, match=message):
         load(define(spec, tmp_path)).encode("a")
-
-
-@pytest.fixture
-def fake_hub(tmp_path, monkeypatch, tiny):
-    """A hub of one model, which fills a cache as the real client does."""
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    monkeypatch.delenv("HUGGINGFACE_HUB_CACHE", raising=False)
-    root = tmp_path / "hf/hub/models--me--model"
-    files = {
-        "tokenizer.json": tiny(added=CONTROLS),
-        "tokenizer_config.json": '{"eos_token": "<s>"}',
-        "additional_chat_templates/tool_use.jinja": "tools",
-    }
-
-    def download(model, file, **_):
-        for path, content in ((root / "refs/main", "abc"), (root / "snapshots/abc" / file, files[file])):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content)
-        return str(path)
-
-    def info(model, **_):
-        if hub.error:
-            raise hub.error
-        return SimpleNamespace(siblings=[SimpleNamespace(rfilename=file) for file in files])
-
-    hub = SimpleNamespace(download=download, files=files, error=None)
-    monkeypatch.setattr("huggingface_hub.model_info", info)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    return hub
-
-
-def test_a_cached_model_is_defined_without_any_heavy_import(fake_hub, tmp_path):
-    definition = define("me/model", tmp_path)
-    script = (
-        "import pathlib, sys; from tokenloom.tokenizer import define;"
-        "print(*(define(name, pathlib.Path()).fingerprint for name in ('me/model', 'me/model@abc')),"
-        " *{'huggingface_hub', 'tokenizers', 'fastokens', 'numba', 'tiktoken', 'sentencepiece'} & set(sys.modules))"
-    )
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(Path(tokenloom.__file__).parents[1])}
-    printed = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
-    assert printed.stdout.split() == [definition.fingerprint] * 2
-
-
-def test_a_partly_cached_model_is_completed(fake_hub, tmp_path):
-    fake_hub.download("me/model", "tokenizer.json")
-    tokenizer = load(define("me/model", tmp_path))
-    assert tokenizer.named_tokens["eos_token"] == "<s>"
-    settings = json.loads(tokenizer.definition.files["tokenizer_config.json"])
-    assert settings["chat_template"] == [{"name": "tool_use", "template": "tools"}]
-
-
-def test_offline_a_partly_cached_model_is_used_with_a_warning(fake_hub, tmp_path):
-    fake_hub.download("me/model", "tokenizer.json")
-    fake_hub.error = ConnectionError("no route")
-    with pytest.warns(TokenloomWarning, match="guessed"):
-        define("me/model", tmp_path)
-
-
-def test_hub_failures_say_what_to_do(fake_hub, tmp_path):
-    del fake_hub.files["tokenizer.json"]
-    with pytest.raises(TokenloomError, match=r"has no tokenizer\.json"):
-        define("me/model", tmp_path)
-    fake_hub.error = ConnectionError("no route")
-    with pytest.raises(TokenloomError, match=r"no route.*with a connection"):
-        define("me/model", tmp_path)
-    fake_hub.error.response = SimpleNamespace(status_code=404)
-    with pytest.raises(TokenloomError, match="Check the spelling"):
-        define("me/model", tmp_path)

@@ -1,96 +1,170 @@
 """Finding the folder of a Hugging Face model's tokenizer files: in the local cache, else by downloading them."""
 
 import contextlib
-import os
+import json
 import re
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
-from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom import urls
+from tokenloom.errors import TokenloomError
+from tokenloom.tokenizer import hub_notes
 
 NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)
-FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "tokenizer.json")
+TEMPLATE = "chat_template.jinja"
 TEMPLATES = "additional_chat_templates"
+# Where a multimodal model's processor keeps the template, in transformers' order of precedence.
+PROCESSOR_FILES = ("processor_config.json", "chat_template.json")
+_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+_FILES = (*_SETTINGS, TEMPLATE, *PROCESSOR_FILES)
+_NAMED_TEMPLATE = re.compile(rf"{TEMPLATES}/[\w.-]+\.jinja")
 
 
-def snapshot(name: str) -> Path:
-    """The folder of `model` or `model@revision`. A complete copy in the cache costs no import and no request."""
+@dataclass(frozen=True)
+class Snapshot:
+    """A model's folder in the cache."""
+
+    folder: Path
+    unknown: tuple[str, ...] = ()
+    """Files that are not there, that the model may have, and that would change its settings or its template."""
+
+
+class _Failure(TokenloomError):
+    """A download failed in a way that another try would not mend."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+def snapshot(name: str, need_template: bool = False) -> Snapshot:
+    """The files of `model` or `model@revision`. A complete copy in the cache costs no request.
+
+    Where the Hub fails, a copy that may only lack a chat template is good enough, unless `need_template`.
+    """
+    if folder := hub_notes.recall(name):
+        return Snapshot(folder)
     model, _, revision = name.partition("@")
-    cached = _cached(model, revision or "main")
-    unknown = [file for file in FILES if not (cached and _is_known(cached, file))]
-    if cached and not unknown:
-        return cached
+    revision = revision or "main"
+    found = _cached(model, revision)
+    if found is None or found.unknown:
+        try:
+            # A partial copy is completed at its own commit, so that its vocabulary stays the same.
+            found = Snapshot(_download(model, found.folder.name if found else revision))
+        except (_Failure, urls.Unreachable) as error:
+            if found is None:
+                raise _not_available(name, error) from None
+            if need_template or set(found.unknown) & set(_SETTINGS):
+                raise _incomplete(name, found, error) from None
+            return found
+    hub_notes.remember(name, revision, found.folder)
+    return found
+
+
+def _cached(model: str, revision: str) -> Snapshot | None:
+    from huggingface_hub import try_to_load_from_cache
+
     try:
-        return _download(model, revision or "main")
-    except Exception as error:  # the hub's client raises its own errors and those of whichever HTTP library it uses
-        if not cached or not (cached / "tokenizer.json").is_file():
-            raise TokenloomError(_explain(name, error)) from error
-    if "tokenizer_config.json" in unknown:
-        warnings.warn(
-            f'The hub cannot be reached, and the cached copy of "{name}" has no tokenizer_config.json: BOS and EOS '
-            "are guessed from the vocabulary. Run once with a connection to get the model's own settings.",
-            TokenloomWarning,
-            stacklevel=2,
-        )
-    return cached
+        vocabulary = try_to_load_from_cache(model, "tokenizer.json", revision=revision)
+    except ValueError:  # not a model's name, which the download reports
+        return None
+    if not isinstance(vocabulary, str):
+        return None
+    folder = Path(vocabulary).parent
+    files = _cached_listing(model, folder.name) or _FILES
+    unknown = [file for file in files if try_to_load_from_cache(model, file, revision=folder.name) is None]
+    unused = _unused(folder)
+    return Snapshot(folder, tuple(file for file in unknown if file not in unused))
 
 
-def _cache() -> Path:
-    variable = os.environ.get
-    home = variable("HF_HOME") or os.path.join(variable("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    folder = variable("HF_HUB_CACHE") or variable("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    return Path(os.path.expandvars(os.path.expanduser(folder)))
+def _cached_listing(model: str, commit: str) -> list[str]:
+    """The tokenizer's files, if a recent client has recorded which the model has. Else nothing."""
+    with contextlib.suppress(Exception):  # older clients have neither the function nor its error
+        from huggingface_hub import get_cached_repo_tree
+
+        return ["tokenizer.json", *_wanted([file.path for file in get_cached_repo_tree(model, revision=commit)])]
+    return []
 
 
-def _cached(model: str, revision: str) -> Path | None:
-    root = _cache() / f"models--{model.replace('/', '--')}"
-    with contextlib.suppress(OSError):
-        revision = (root / "refs" / revision).read_text().strip()
-    folder = root / "snapshots" / revision
-    return folder if revision and folder.is_dir() else None
+def _wanted(listed: list[str]) -> list[str]:
+    """Named templates come first: the cache cannot tell that one is missing, so they must not be left to the end."""
+    return [*filter(_NAMED_TEMPLATE.fullmatch, listed), *(file for file in _FILES if file in listed)]
 
 
-def _absence(folder: Path, file: str) -> Path:
-    """The empty file by which the hub's cache records that a commit has no such file."""
-    return folder.parents[1] / ".no_exist" / folder.name / file
-
-
-def _is_known(folder: Path, file: str) -> bool:
-    return (folder / file).is_file() or _absence(folder, file).is_file()
+def _unused(folder: Path) -> set[str]:
+    """The files that those in the folder take precedence over."""
+    config = {}
+    with contextlib.suppress(OSError, ValueError, TypeError):  # damage is reported when the folder is read
+        config = dict(json.loads((folder / "tokenizer_config.json").read_bytes()))
+    unused = set()
+    if "added_tokens_decoder" in config:
+        unused.add("special_tokens_map.json")
+    if config.get("chat_template") or (folder / TEMPLATE).is_file():
+        unused.update(PROCESSOR_FILES)
+    return unused
 
 
 def _download(model: str, revision: str) -> Path:
-    import huggingface_hub
+    """Waits for a busy Hub. Without a connection it fails at once, as on a machine that never has one."""
 
-    info = huggingface_hub.model_info(model, revision=revision, timeout=10)
+    def attempt() -> Path:
+        try:
+            return _fetch(model, revision)
+        except (TokenloomError, urls.Transient):
+            raise
+        except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
+            status = urls.status_of(error)
+            if status and (status == 429 or status >= 500):
+                raise
+            raise _Failure(urls.cause_of(error), status) from None
+
+    return urls.retried(model, attempt)
+
+
+def _fetch(model: str, revision: str) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub.errors import EntryNotFoundError
+
+    info = model_info(model, revision=revision, timeout=10)
     listed = [sibling.rfilename for sibling in info.siblings or ()]
     if "tokenizer.json" not in listed:
-        raise LookupError
-    # tokenizer.json comes last, so that an interrupted download does not look complete.
-    templates = [file for file in listed if re.fullmatch(rf"{TEMPLATES}/[\w.-]+\.jinja", file)]
-    for file in [*templates, *(file for file in FILES if file in listed)]:
-        path = huggingface_hub.hf_hub_download(model, file, revision=revision, cache_dir=_cache())
-    folder = Path(path).parent
-    with contextlib.suppress(OSError):  # a read-only cache
-        for file in set(FILES).difference(listed):
-            _absence(folder, file).parent.mkdir(parents=True, exist_ok=True)
-            _absence(folder, file).touch()
+        raise TokenloomError(
+            f'The Hugging Face model "{model}" has no tokenizer.json. Give the path of its SentencePiece .model, or '
+            "convert it: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER), and give that folder."
+        )
+    # Asked for by the revision's name, so that the cache records its commit.
+    folder = Path(hf_hub_download(model, "tokenizer.json", revision=revision)).parent
+    if folder.name != info.sha:
+        raise urls.Transient("the model changed while it was downloaded")
+    for file in _wanted(listed):
+        hf_hub_download(model, file, revision=info.sha)
+    for file in set(_FILES).difference(listed, _unused(folder)):
+        with contextlib.suppress(EntryNotFoundError, OSError):  # asking makes the cache record that there is none
+            hf_hub_download(model, file, revision=info.sha)
     return folder
 
 
-def _explain(name: str, error: Exception) -> str:
-    if type(error) is LookupError:
-        return (
-            f'The Hugging Face model "{name}" has no tokenizer.json. Give the path of its SentencePiece .model, or '
-            "convert it: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER), and give that folder."
-        )
-    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-        return (
+def _not_available(name: str, error: TokenloomError) -> TokenloomError:
+    from huggingface_hub import constants
+
+    if isinstance(error, _Failure) and error.status in (401, 403, 404):
+        return TokenloomError(
             f'The tokenizer "{name}" is no file or folder here, and no Hugging Face model that you may read. Check the '
             "spelling. For a gated or private model, ask for access and set HF_TOKEN."
         )
-    cause = str(error).partition("\n")[0] or type(error).__name__
-    return (
-        f'The tokenizer "{name}" is no file or folder here, is not in the Hugging Face cache ({_cache()}), and cannot '
-        f"be downloaded ({cause}). Run once with a connection, or give the path of a copy."
+    return TokenloomError(
+        f'The tokenizer "{name}" is no file or folder here, is not in the Hugging Face cache '
+        f"({constants.HF_HUB_CACHE}), and cannot be downloaded ({error}). Run once with a connection, or give the "
+        "path of a copy."
+    )
+
+
+def _incomplete(name: str, found: Snapshot, error: TokenloomError) -> TokenloomError:
+    settings = [file for file in found.unknown if file in _SETTINGS]
+    lost = "its special tokens are" if settings else "its chat template is"
+    other = "" if settings else ", or set template to a file or to builtin"
+    return TokenloomError(
+        f'The cached copy of "{name}" lacks {", ".join(settings or found.unknown)}, which the model may have, so '
+        f"{lost} not known. The Hub cannot be asked ({error}). Run once with a connection (and HF_TOKEN, for a gated "
+        f"model){other}. If the copy is whole, give its folder in place of the name: {found.folder}"
     )

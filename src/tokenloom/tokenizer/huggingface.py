@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -40,7 +41,15 @@ _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _FEW_TEXTS, _FEW_CHARACTERS = 4, 1000
 
 
-def from_folder(folder: Path, name: str) -> Definition:
+class PartialDefinition(Definition):
+    """Of a Hub model whose chat template could not be fetched. It gives the right ids, but not the right template."""
+
+
+def from_folder(folder: Path | hub.Snapshot, name: str) -> Definition:
+    """The tokenizer in a folder of the user's, or of the Hugging Face cache."""
+    if isinstance(folder, hub.Snapshot):
+        found = from_folder(folder.folder, name)
+        return PartialDefinition.of(found.family, name, found.files) if folder.unknown else found
     if not (folder / "tokenizer.json").is_file():
         raise TokenloomError(
             f'The tokenizer "{name}" has no tokenizer.json in {folder}. Give the path of its SentencePiece .model, or '
@@ -61,15 +70,33 @@ def from_file(path: Path, name: str) -> Definition:
         config = _read_json(folder / "tokenizer_config.json")
         if "added_tokens_decoder" not in config:  # as transformers does
             config |= _read_json(folder / "special_tokens_map.json")
-        paths = {"default": folder / "chat_template.jinja"}
+        paths = {"default": folder / hub.TEMPLATE}
         paths |= {file.stem: file for file in (folder / hub.TEMPLATES).glob("*.jinja")}
-        if templates := {key: file.read_text("utf-8") for key, file in paths.items() if file.is_file()}:
+        if templates := {key: file.read_text("utf-8") for key, file in paths.items() if os.path.lexists(file)}:
             config["chat_template"] = templates
+        config["chat_template"] = config.get("chat_template") or _processor_template(folder)
         return _define(name, content, config)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise TokenloomError(
-            f"{folder}: the tokenizer's settings or chat templates are damaged ({error}). Fetch or save them again."
-        ) from error
+        raise _damaged_settings(folder, error) from error
+
+
+def _processor_template(folder: Path) -> Any:
+    """Multimodal models keep their template with the processor, where transformers' tokenizers do not look."""
+    settings, legacy = (folder / file for file in hub.PROCESSOR_FILES)
+    try:
+        template = _read_json(settings).get("chat_template")
+        if not template and os.path.lexists(legacy):
+            template = _read_json(legacy)["chat_template"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _damaged_settings(folder, error) from error
+    return template
+
+
+def _damaged_settings(folder: Path, error: Exception) -> TokenloomError:
+    return TokenloomError(
+        f"{folder}: the tokenizer's settings or chat templates are damaged or cannot be read ({error}). "
+        "Fetch or save them again."
+    )
 
 
 def from_tokenizers(tokenizer: Any) -> Definition:
@@ -77,7 +104,10 @@ def from_tokenizers(tokenizer: Any) -> Definition:
 
 
 def from_transformers(tokenizer: Any) -> Definition:
-    config = dict.fromkeys(_USUAL) | tokenizer.special_tokens_map | {"chat_template": tokenizer.chat_template}
+    template = tokenizer.chat_template
+    if not template and os.path.isdir(tokenizer.name_or_path):
+        template = _processor_template(Path(tokenizer.name_or_path))
+    config = dict.fromkeys(_USUAL) | tokenizer.special_tokens_map | {"chat_template": template}
     return _define(tokenizer.name_or_path or type(tokenizer).__name__, _serialize(tokenizer.backend_tokenizer), config)
 
 
@@ -91,7 +121,8 @@ def _serialize(tokenizer: Any) -> bytes:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    """Empty if there is no such file. A broken link, as in a copy of a cache without its blobs, is an error."""
+    return dict(json.loads(path.read_bytes())) if os.path.lexists(path) else {}
 
 
 def _define(name: str, content: bytes, config: dict[str, Any]) -> Definition:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.private import public_name
-from tokenloom.tokenizer import Definition, define
+from tokenloom.tokenizer import Definition, define, hub, huggingface
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ def choose(template: str | None, definition: Definition, base: Path) -> Choice:
 
 
 def _of_model(definition: Definition) -> Choice | None:
+    """None only for a model that is known to have no template."""
+    if isinstance(definition, huggingface.PartialDefinition):
+        definition = huggingface.from_folder(hub.snapshot(definition.name, need_template=True), definition.name)
     listed = json.loads(definition.files.get("tokenizer_config.json", b"{}")).get("chat_template")
     return Choice(f"the template of {public_name(definition.name)}", _listed(listed)) if listed else None
 

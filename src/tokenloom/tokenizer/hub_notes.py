@@ -1,0 +1,43 @@
+"""Notes of which models were found complete in the Hugging Face cache.
+
+Importing the part of huggingface_hub that looks into its cache would nearly double a warm start. A note gives its last
+answer again, for as long as nothing that the answer rests on has changed. Losing a note only costs that import.
+"""
+
+import contextlib
+from pathlib import Path
+
+import msgspec
+
+from tokenloom.hashing import digest
+
+
+def recall(name: str) -> Path | None:
+    """The folder that was noted for the model, unless the cache has changed since."""
+    with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
+        revision, folder, files = msgspec.json.decode(_path(name).read_bytes(), type=tuple[str, str, list[str]])
+        if _files(revision, Path(folder)) == files:
+            return Path(folder)
+    return None
+
+
+def remember(name: str, revision: str, folder: Path) -> None:
+    """Notes a complete folder, where notes can be written. One that is half written reads as none."""
+    with contextlib.suppress(OSError, ValueError):
+        _path(name).parent.mkdir(parents=True, exist_ok=True)
+        _path(name).write_bytes(msgspec.json.encode((revision, str(folder), _files(revision, folder))))
+
+
+def _path(name: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_ASSETS_CACHE, "tokenloom", "models", "complete", digest(str(constants.HF_HUB_CACHE), name))
+
+
+def _files(revision: str, folder: Path) -> list[str]:
+    """The settings and templates in the folder. Raises if the revision now stands for another commit."""
+    commit = revision if revision == folder.name else (folder.parents[1] / "refs" / revision).read_text()
+    if commit != folder.name:
+        raise FileNotFoundError(revision)
+    files = [*folder.glob("*.json"), *folder.glob("*.jinja"), *folder.glob("*/*.jinja")]
+    return sorted(str(file) for file in files if file.exists())
