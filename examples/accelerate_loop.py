@@ -21,8 +21,8 @@ def train(folder: Path, steps: int = 100, every: int = 50) -> float:
     """Returns the validation loss per target."""
     # No accumulation here: it would divide losses that add up rightly as they are.
     accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=1)
-    loader = tl.Loader(recipe(folder, steps), format="hf", device=accelerator.device)
-    model = tiny_llama(loader.vocab_size)
+    model = tiny_llama(vocab_size=256).to(accelerator.device)
+    loader = tl.Loader(recipe(folder, steps), model=model)
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=3e-3))
     accelerator.register_for_checkpointing(loader)
     if (folder / "checkpoint").exists():
@@ -30,7 +30,9 @@ def train(folder: Path, steps: int = 100, every: int = 50) -> float:
 
     for batch in loader:
         for number, micro in enumerate(batch.split(MICRO_BATCHES), 1):
-            with accelerator.no_sync(model) if number < MICRO_BATCHES else contextlib.nullcontext():
+            # DeepSpeed steps the optimizer inside backward whenever this is true.
+            accelerator.sync_gradients = number == MICRO_BATCHES
+            with contextlib.nullcontext() if accelerator.sync_gradients else accelerator.no_sync(model):
                 accelerator.backward(model(**micro).loss)
         optimizer.step()
         optimizer.zero_grad()
@@ -40,7 +42,7 @@ def train(folder: Path, steps: int = 100, every: int = 50) -> float:
     model.eval()
     summed, targets = torch.zeros((), device=accelerator.device), 0
     with torch.no_grad():
-        for batch in tl.Loader(recipe(folder, steps), format="hf", split="validation", device=accelerator.device):
+        for batch in tl.Loader(recipe(folder, steps), model=model, split="validation"):
             summed += model(**batch).loss * batch["num_items_in_batch"]
             targets += batch.num_targets
     return accelerator.reduce(summed, "sum").item() / targets

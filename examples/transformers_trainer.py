@@ -26,8 +26,8 @@ def train(folder: Path, steps: int = 100) -> dict[str, float]:
         report_to="none",
         use_cpu=not torch.cuda.is_available(),
     )
-    loader = tl.Loader(recipe(folder, steps), format="hf")
-    validation = tl.Loader(recipe(folder, steps), format="hf", split="validation")
+    loader = tl.Loader(recipe(folder, steps))
+    validation = tl.Loader(recipe(folder, steps), split="validation")
     model = tiny_llama(loader.vocab_size)
     check_isolation(model, loader)
     trainer = with_loader(Trainer)(model, args, train_dataset=loader, eval_dataset=validation)

@@ -33,8 +33,8 @@ def train(folder: Path, steps: int = 100) -> dict[str, float]:
         use_cpu=not torch.cuda.is_available(),
         bf16=False,
     )
-    loader = tl.Loader(recipe(folder, steps), format="hf")
-    validation = tl.Loader(recipe(folder, steps), format="hf", split="validation")
+    loader = tl.Loader(recipe(folder, steps))
+    validation = tl.Loader(recipe(folder, steps), split="validation")
     trainer = with_loader(SFTTrainer)(
         tiny_llama(loader.vocab_size),
         args,

@@ -4,26 +4,30 @@ import bisect
 import contextlib
 import functools
 import operator
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from tokenloom.batch.batch import Batch
-from tokenloom.batch.formats import FORMATS
+from tokenloom.batch.formats import FORMATS, Presentation
 from tokenloom.batch.maker import Maker
 from tokenloom.batch.members import Members
 from tokenloom.batch.prefetch import Prefetcher
-from tokenloom.batch.ranks import find_rank, process_group
+from tokenloom.batch.ranks import Ranks, among_workers
 from tokenloom.batch.recorded import as_recorded, hint_about_copies
 from tokenloom.batch.repeats import about_repeats
 from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
+from tokenloom.models.fit import present
+from tokenloom.models.structure import Model
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
-from tokenloom.preparing.stand_in import without_records
-from tokenloom.recipe import RecipeLike, load_recipe
+from tokenloom.preparing.stand_in import pinned
+from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.tokenizer import Tokenizer
 
 
@@ -35,11 +39,34 @@ class _Endless(TokenloomError, TypeError):
     """Also a TypeError, which is what list() and progress bars take to mean that there is no length."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Pickled:
+    """All that a pickled loader holds."""
+
+    recipe: Recipe
+    split: str
+    prepare: bool
+    augment: bool
+    ranks: Ranks
+    presentation: Presentation
+    tensors: Tensors
+    facts: dict[str, Any]
+    step: int
+
+
+_NOT_A_DATASET = (
+    "A loader serves whole batches, already divided among the ranks, and keeps its own place, so a DataLoader would "
+    "lose rows or replay them. Loop over it, or use tokenloom.adapters: with_loader(Trainer) for a Trainer, "
+    "BatchDataset for a DataLoader."
+)
+
+
 class Loader:
     """Serves the batches of a recipe. Batch N is a pure function of the recipe, the data and N.
 
     `recipe` is a path, a dict or a Recipe, and `overrides` replace its keys. Rank r of W takes rows r, r + W, ... of
-    each step. `prepare=False` makes a cache miss an error, and `augment=False` turns off crops and dropout.
+    each step. Given a torch `model`, it picks a format that keeps that model's documents apart, takes its device and
+    checks its vocabulary. `prepare=False` makes a cache miss an error, and `augment=False` turns off crops and dropout.
     """
 
     def __init__(
@@ -49,43 +76,47 @@ class Loader:
         split: str = "train",
         rank: int | None = None,
         world_size: int | None = None,
-        format: str = "shifted",
+        model: Any = None,
+        format: str | None = None,
         tensors: str | None = None,
         device: Any = None,
         prepare: bool = True,
         augment: bool = True,
         **overrides: Any,
     ) -> None:
-        if format not in FORMATS:
+        if format is not None and format not in FORMATS:
             raise TokenloomError(f'There is no format "{format}". {nearest(str(format), FORMATS)}')
-        self.rank, self.world_size = find_rank(rank, world_size)
-        self._rank_given = rank is not None or world_size is not None
-        self._format, self._handover, self._split = format, Tensors(tensors, device), split
-        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        self._open: Maker | None = None
+        ranks = Ranks.find(rank, world_size)
+        known = None if model is None else Model.of(model)
+        if device is None and tensors != "numpy" and known is not None:
+            device = known.accelerator
+        handover = Tensors(tensors, device)
         self._recipe = load_recipe(recipe, **overrides)
+        self._prepare, self._augment = prepare, augment
         members = Members(self._recipe, split, prepare, augment)
-        self._adopt(members)
-        self._arguments: dict[str, Any] = {
-            "split": split,
-            "format": format,
-            "tensors": tensors,
-            "device": device,
-            "augment": augment,
-        }
-        self._training = members.training
-        self._skipped = self._recipe.skip_steps if members.training else frozenset()
-        self._step, self._finished, self._resumed = 0, False, False
+        self._start(members, ranks, present(members, format, known, ranks.world_size == 1), handover)
+        self._divided_among_workers = ranks.given and among_workers()
         for message in about_repeats(members):
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
         if uneven := sorted({stage.batch_size for stage in members.run.stages if stage.batch_size % self.world_size}):
             message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
             warnings.warn(message, TokenloomWarning, stacklevel=2)
 
-    def _adopt(self, members: Members) -> None:
+    def _start(self, members: Members, ranks: Ranks, presentation: Presentation, tensors: Tensors) -> None:
+        self._ranks, self.rank, self.world_size = ranks, ranks.rank, ranks.world_size
+        self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self._open: Maker | None = None
+        self._adopt(members, presentation, tensors)
+        self._split, self._training = members.split, members.training
+        self._skipped = self._recipe.skip_steps if members.training else frozenset()
+        self._step, self._finished, self._resumed = 0, False, False
+        self._seeks = 0
+        self._divided_among_workers = False
+
+    def _adopt(self, members: Members, presentation: Presentation, tensors: Tensors) -> None:
         """Serves these from now on."""
         self.close()
-        self._open = Maker(members, self.rank, self.world_size, self._format, self._handover)
+        self._open = Maker(members, self.rank, self.world_size, presentation, tensors)
         self._steps, self._end = members.run.steps, members.run.end
         vars(self).pop("fingerprint", None)
 
@@ -100,6 +131,11 @@ class Loader:
         """The step that `for` serves next."""
         return self._step
 
+    @property
+    def format(self) -> str:
+        """The format of its batches."""
+        return self._maker.presentation.format
+
     def __len__(self) -> int:
         """The steps of the whole run, with those in `skip_steps`."""
         if self._steps == FOREVER:
@@ -111,6 +147,10 @@ class Loader:
 
     def __getitem__(self, step: int) -> Batch:
         """The batch of any step. Does not move the loader."""
+        # A DataLoader without a batch_size differs from any other caller in nothing but its module.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.utils.data."):
+            raise TokenloomError(_NOT_A_DATASET)
+        self._ranks.check()
         step = operator.index(step)
         if -self._steps <= step < 0 and self._steps != FOREVER:
             step += self._steps
@@ -120,13 +160,12 @@ class Loader:
 
     def __getitems__(self, steps: object) -> NoReturn:
         """A DataLoader calls this to stack items as if they were rows, and a trainer would divide them among ranks."""
-        raise TokenloomError(
-            "A loader serves whole batches, already divided among the ranks, so a DataLoader would lose rows. Loop "
-            "over it, or use tokenloom.adapters: with_loader(Trainer) for a Trainer, BatchDataset for a DataLoader."
-        )
+        raise TokenloomError(_NOT_A_DATASET)
 
     def __iter__(self) -> Iterator[Batch]:
-        maker = self._maker
+        return self._loop(self._maker)
+
+    def _loop(self, maker: Maker) -> Iterator[Batch]:
         if not self._training and (not self._resumed or self._step == self._steps):
             self._step = 0
         elif self._finished:
@@ -158,7 +197,16 @@ class Loader:
         return self._serve(maker, end)
 
     def _serve(self, maker: Maker, end: int) -> Iterator[Batch]:
-        self._check_rank()
+        """The loops over a training run share its place. Each loop over another split has its own, until a seek."""
+        self._ranks.check()
+        if among_workers() and not self._divided_among_workers:
+            raise TokenloomError(
+                "Each of a DataLoader's workers would serve all of this loader's batches. Give the DataLoader a "
+                "tokenloom.adapters.BatchDataset, which divides them."
+            )
+        return self._batches(maker, self._step, self._seeks, end)
+
+    def _batches(self, maker: Maker, place: int, seeks: int, end: int) -> Iterator[Batch]:
         skipped = self._skipped
 
         def served_from(step: int) -> int | None:
@@ -172,24 +220,17 @@ class Loader:
         remote = any(member.remote for member in maker.members.all)
         with contextlib.closing(Prefetcher(maker.make, lambda step: served_from(step + 1), remote)) as prefetcher:
             self._prefetchers.add(prefetcher)
-            while (step := served_from(self._step)) is not None:
-                batch = self._maker.deliver(prefetcher.get(step))
-                self._step = step + 1
+            while (step := served_from(self._step if self._training or seeks != self._seeks else place)) is not None:
+                if self._maker.members is not maker.members:
+                    raise TokenloomError("A state was loaded that this loop does not follow. Load it before the loop.")
+                batch = maker.deliver(prefetcher.get(step))
+                self._step = place = step + 1
+                seeks = self._seeks
                 if step == last and end == self._steps:  # the caller may never ask for another
                     self._finished = self._training
                 yield batch
         self._step = max(self._step, end)
         self._finished = self._training and self._step == self._steps
-
-    def _check_rank(self) -> None:
-        """Lightning and mp.spawn start their ranks after the script's own code has run, and set no RANK before it."""
-        group = process_group()
-        if not self._rank_given and group is not None and group != (self.rank, self.world_size):
-            raise TokenloomError(
-                f"This loader was made as rank {self.rank} of {self.world_size}, and torch.distributed has since "
-                f"made this process rank {group[0]} of {group[1]}, so rows would be doubled or lost. Make it after "
-                "init_process_group, or pass rank and world_size. In Lightning, use tokenloom.adapters.DataModule."
-            )
 
     def seek(self, step: int) -> None:
         """Makes `step` the next one that is served."""
@@ -197,6 +238,7 @@ class Loader:
         if not 0 <= step <= self._end:
             raise _NoSuchStep(f"Cannot seek to step {step:,}: {self._range()}.")
         self._step, self._finished, self._resumed = step, False, True
+        self._seeks += 1
 
     def _range(self) -> str:
         return f"the run has steps 0 to {self._end - 1:,}"
@@ -215,7 +257,7 @@ class Loader:
         if recipe is not self._recipe:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", TokenloomWarning)  # they were given when the loader was made
-                members = Members(recipe, self._split, False, self._arguments["augment"], like=members)
+                members = Members(recipe, self._split, False, self._augment, like=members)
         try:
             step = states.restore(members.run, members.facts, self._split, state)
         except states.PastChanged as error:
@@ -226,7 +268,7 @@ class Loader:
                     message = f'Source "{name}" goes on with its copies of held-out documents, as this run began.'
                     warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
             self._recipe = recipe
-            self._adopt(members)
+            self._adopt(members, self._maker.presentation, self._maker.tensors)
         self.seek(step)
 
     @functools.cached_property
@@ -282,14 +324,31 @@ class Loader:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        arguments: dict[str, Any] = self._arguments | {"rank": self.rank, "world_size": self.world_size}
-        cache = self._maker.members.cache
-        arguments["cache_dir"] = cache.remote or cache.root
-        recipe = without_records(self._recipe, self._maker.members.folders)
-        return functools.partial(Loader, **arguments), (recipe,), (self.state_dict(), self._rank_given)
+    def __getstate__(self) -> _Pickled:
+        maker = self._maker
+        members, cache = maker.members, maker.members.cache
+        recipe = self._recipe.model_copy(update={"cache_dir": cache.remote or str(cache.root)})
+        return _Pickled(
+            recipe=pinned(recipe, members.folders),
+            split=self._split,
+            prepare=self._prepare,
+            augment=self._augment,
+            ranks=self._ranks,
+            presentation=maker.presentation,
+            tensors=maker.tensors,
+            facts=members.facts,
+            step=self._step,
+        )
 
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        self.load_state_dict(state[0])
-        self._rank_given = state[1]
-        self._resumed = self._training
+    def __setstate__(self, saved: _Pickled) -> None:
+        self._recipe, self._prepare, self._augment = saved.recipe, saved.prepare, saved.augment
+        with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # the original has given them
+            members = Members(saved.recipe, saved.split, saved.prepare, saved.augment)
+        for name in saved.facts.keys() | members.facts.keys():
+            if saved.facts.get(name) != members.facts.get(name):
+                raise TokenloomError(
+                    f'Source "{name}" has changed since this loader was pickled, so it would serve other batches than '
+                    "the original. Make the loader from its recipe, and pickle it again."
+                )
+        self._start(members, saved.ranks, saved.presentation, saved.tensors)
+        self._step, self._resumed = saved.step, self._training

@@ -117,7 +117,7 @@ def as_it_is(batch):
 def test_python_runs(block, folder):
     enter(block)
     names = stand_ins(block)
-    exec(compile("\n" * block.line + block.text.replace('device="cuda"', 'device="cpu"'), block.page, "exec"), names)
+    exec(compile("\n" * block.line + block.text, block.page, "exec"), names)
     if isinstance(names.get("loader"), tl.Loader):
         names["loader"].close()
 

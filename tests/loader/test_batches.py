@@ -24,7 +24,9 @@ def packed(corpora):
     [
         ("shifted", False, {"input_ids", "targets", "position_ids"}),
         ("shifted", True, {"input_ids", "targets", "position_ids", "segment_ids"}),
-        ("hf", True, HF),
+        ("hf", False, HF),
+        ("hf", True, FLAT),
+        ("padded", True, HF - {"position_ids"} | {"attention_mask"}),
         ("flat", True, FLAT),
     ],
 )

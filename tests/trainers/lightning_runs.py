@@ -64,7 +64,7 @@ def main(folder):
     early = tl.Loader(data)
     found = {"whole": with_lightning(folder / "whole", data, **settings)}
     found["resumed"] = with_lightning(folder / "again", data, folder / "whole" / "batch-4.ckpt", **settings)
-    found["early"] = refusal(next, iter(early))
+    found["early"] = refusal(iter, early)
     torch.save(found, folder / f"rank-{torch.distributed.get_rank()}.pt")
     torch.distributed.barrier()
 

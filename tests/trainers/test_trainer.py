@@ -137,7 +137,6 @@ def test_other_datasets_are_left_to_the_trainer(tmp_path, data):
         ({"batch_eval_metrics": True, "max_steps": 1}, "batch_eval_metrics"),
         ({"given": {"compute_loss_func": print}}, "last target"),
         ({"given": {"data_collator": list}}, "no effect"),
-        ({"loader": {"format": "shifted"}}, 'format="hf"'),
         ({"loader": {"split": "validation"}}, 'split="train"'),
         ({"loader": {"rank": 0, "world_size": 2}}, "doubled or lost"),
         ({"kind": "SFTTrainer", "packing": True}, "layout: pack"),
@@ -149,11 +148,9 @@ def test_settings_that_would_go_wrong_silently_are_refused(tmp_path, data, keys,
         with_trainer(**{"kind": "Trainer", "folder": tmp_path, "data": data} | keys)
 
 
-def test_a_model_that_takes_the_mean_of_each_micro_batch_is_refused(tmp_path, data):
-    model = tiny_llama(256)
-    model.accepts_loss_kwargs = False
-    with pytest.raises(tl.TokenloomError, match="does not take num_items_in_batch"):
-        with_trainer("Trainer", tmp_path, data, model=model)
+def test_a_loader_of_any_format_and_tensors_is_taken(tmp_path, data):
+    run = with_trainer("Trainer", tmp_path, data, loader={"format": None, "tensors": "numpy"})
+    assert_like([run], plain(tiny_llama(256), data))
 
 
 def test_a_loss_of_ones_own_is_scaled_as_the_models_is(tmp_path, data):

@@ -92,6 +92,15 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(pair, kind, tmp_path):
     assert_like([run], pair.plain, first=2)
 
 
+def test_ranks_with_unequal_numbers_of_padded_rows_train_and_predict_as_one_does(pair):
+    batches = tl.Loader(pair.data, split="validation", format="padded")
+    firsts = sorted(first for batch in batches for first in batch["shift_labels"][:, 0].tolist() if first >= 0)
+    for run, predicted in (rank["padded"] for rank in pair.ranks):
+        torch.testing.assert_close(run.weights, pair.plain.weights, rtol=1e-3, atol=2e-5)
+        assert run.validation == pytest.approx(pair.plain.validation, abs=1e-4)
+        assert sorted(first for first in predicted[:, 1].tolist() if first >= 0) == firsts
+
+
 def test_the_accelerate_example_has_the_same_validation_loss_on_one_rank(pair, tmp_path):
     expected = accelerate_loop.train(tmp_path, 3, every=3)
     assert [rank["accelerate example"] for rank in pair.ranks] == pytest.approx([expected] * 2, abs=1e-4)

@@ -60,7 +60,8 @@ def with_accelerate(folder, data, resume=None):
         accelerator.load_state(str(resume))
     for batch in loader:
         for number, micro in enumerate(batch.split(2), 1):
-            with accelerator.no_sync(prepared) if number < 2 else contextlib.nullcontext():
+            accelerator.sync_gradients = number == 2
+            with contextlib.nullcontext() if accelerator.sync_gradients else accelerator.no_sync(prepared):
                 accelerator.backward(prepared(**micro).loss)
         optimizer.step()
         optimizer.zero_grad()

@@ -16,7 +16,7 @@ from tiny_gpt import TinyGPT
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
-from trainer_runs import with_accelerate, with_trainer
+from trainer_runs import make_trainer, with_accelerate, with_trainer
 
 import tokenloom as tl
 from tokenloom.adapters import BatchDataset
@@ -52,6 +52,10 @@ def observe(folder):
         found[kind] = run(folder / kind, data)
         dist.barrier()
         found[kind, "resumed"] = run(folder / "again", data, folder / kind / "checkpoint-2")
+    trainer, run = make_trainer("Trainer", folder / "again", data, loader={"format": "padded"}, ddp_backend="gloo")
+    trainer.train()
+    predicted = trainer.predict(trainer.eval_dataset)
+    found["padded"] = run.end(trainer.model, predicted.metrics["test_loss"]), predicted.label_ids
     found["accelerate example"] = accelerate_loop.train(folder / "accelerate example", 3)
 
     dataset = BatchDataset(tl.Loader(data))

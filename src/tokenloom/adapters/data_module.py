@@ -1,12 +1,19 @@
 """A recipe as a Lightning data module. Loaders are made once Lightning has started its ranks."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule
+from lightning.pytorch import Callback, LightningDataModule, strategies
 
-from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
-from tokenloom.errors import TokenloomError
+from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, holds_tokens, rows_per_rank
+from tokenloom.adapters.fitting import readable
+from tokenloom.batch.formats import Presentation
+from tokenloom.batch.maker import Maker
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.loader import Loader
+from tokenloom.models.fit import OWN_LOSS, Fit, packs
+from tokenloom.models.structure import Model, transformers_models
 from tokenloom.recipe import RecipeLike
 
 _COUNTERS = ("ready", "started", "processed", "completed")
@@ -35,6 +42,18 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             self._recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **self._arguments
         )
 
+    def _maker_for(self, loader: Loader) -> Maker:
+        """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
+        own, strategy = loader._maker, self.trainer.strategy
+        held = transformers_models(self.trainer.lightning_module)
+        models = [Model.of(one) for one in held if one.main_input_name == "input_ids"]
+        may_run = type(strategy) in (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
+        presentation = own.presentation
+        with self.trainer.precision_plugin.forward_context():
+            for model in [model for model in models if model.is_causal] or models:
+                presentation = _fitted(loader, Fit(model, own.members, may_run), presentation)
+        return own.presenting(presentation, own.tensors)
+
     def setup(self, stage: str) -> None:
         if stage == "fit":
             self._saved = self._feed = None
@@ -59,6 +78,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                         "Set max_epochs=1, and epochs or steps in the recipe."
                     )
                 feed.stop_at(trainer.max_steps)
+            feed.maker = self._maker_for(loader)
             self._feed = feed
         return self._feed
 
@@ -75,7 +95,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def _evaluation(self, split: str) -> EvaluationFeed:
         loader = self._loader(split)
-        return EvaluationFeed(loader, -(-rows_per_rank(loader)[0] // self.trainer.accumulate_grad_batches))
+        feed = EvaluationFeed(loader, -(-rows_per_rank(loader)[0] // self.trainer.accumulate_grad_batches))
+        feed.maker = self._maker_for(loader)
+        return feed
 
     def state_dict(self) -> dict[str, Any]:
         if self._feed is None:
@@ -85,6 +107,20 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved, self._feed = state_dict, None
+
+
+def _fitted(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
+    model = fit.model
+    if wanted.format == "shifted":
+        # The training step is written for these keys, so no other format can take their place.
+        if model.is_causal and packs(loader._maker.members) and not fit.reads(replace(wanted, format="hf")):
+            raise TokenloomError(f'{printable(model.name)} cannot keep packed documents apart. Pass format="padded".')
+        return wanted
+    presentation = readable(loader, fit, wanted)
+    if model.is_causal and holds_tokens(loader) and fit.labels() != "shifted":
+        warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=2)
+        return replace(presentation, labels="none")
+    return presentation
 
 
 class _Resume(Callback):  # type: ignore[misc]

@@ -18,7 +18,7 @@ class BatchDataset:
     """
 
     def __init__(self, loader: Loader) -> None:
-        if loader._arguments["device"] is not None:
+        if loader._maker.tensors.device is not None:
             raise TokenloomError("Workers make batches on the CPU. Remove the loader's device, and move them yourself.")
         self._served = Served.of(loader)
         if self._served.count is None:
@@ -36,7 +36,6 @@ class BatchDataset:
         loader, index = self._loader, operator.index(index)
         if not -self._length <= index < self._length:
             raise IndexError(f"item {index} is not among the {self._length:,} of this dataset")
-        loader._check_rank()
         number, rank = divmod(index % self._length, loader.world_size)
         if rank != loader.rank:
             raise TokenloomError(

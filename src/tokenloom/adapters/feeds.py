@@ -41,6 +41,8 @@ class TrainingFeed:
                 f"recipe's batch_size counts all the rows of an optimizer step: raise it, or lower {setting}."
             )
         self.loader, self.parts, self._done, self._averaged = loader, parts, done, averaged
+        self.maker = loader._maker
+        """An adapter may put one in its place that presents the same steps in another form."""
         self._served = Served.of(loader)
         self.steps = None if self._served.count is None else done + self._served.count
         """The trainer's count at the end of the run, if it has one."""
@@ -61,7 +63,7 @@ class TrainingFeed:
 
     def __iter__(self) -> Iterator[Batch]:
         self.loader.seek(self._served.first)
-        for batch in self.loader:
+        for batch in self.loader._loop(self.maker):
             for micro in _micro_batches(batch, self.parts):
                 if self._averaged and holds_tokens(self.loader):
                     micro["num_items_in_batch"] = max(1, batch.num_targets) / self.loader.world_size / self.parts
@@ -90,15 +92,16 @@ class EvaluationFeed:
         if loader._training:
             raise TokenloomError('Evaluation needs a loader with a split other than "train". Pass split="validation".')
         self.loader, self.parts = loader, -(-rows_per_rank(loader)[0] // rows)
+        self.maker = loader._maker
 
     def __len__(self) -> int:
         return len(self.loader) * self.parts
 
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
-        loader.seek(0)
+        loader._resumed = False  # the whole split, wherever the loader stands
         items = sum(batch.num_targets for batch in loader) / len(self) / loader.world_size
-        for batch in loader:
+        for batch in loader._loop(self.maker):
             for micro in _micro_batches(batch, self.parts):
                 if holds_tokens(loader):
                     micro["num_items_in_batch"] = items

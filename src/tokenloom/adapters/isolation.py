@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from tokenloom.adapters.feeds import holds_tokens
-from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.encode.evaluating import evaluating
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
+from tokenloom.models.outputs import MOVED, as_numpy, change
 
 _STEPS_SEARCHED = 64
-# Moving a document changes the order of sums, which costs a deep model in bfloat16 a few hundredths.
-_ROUNDING = 0.1
+_OWN_ROWS = 'With format="padded", each document has a row of its own.'
 
 
 def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: float = 1e-3) -> None:
@@ -25,8 +24,10 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
     shape (rows, width, ...) or an object with `logits`. A torch module runs in eval mode and is left as it was.
     `tolerance` is the change that counts as none, relative to the size of a position's outputs.
     """
+    if loader.format == "padded":
+        return  # no row holds two documents
     batch, row, middle, end = _packed(loader)
-    inputs = {name: _numpy(value) if hasattr(value, "shape") else value for name, value in batch.inputs.items()}
+    inputs = {name: as_numpy(value) if hasattr(value, "shape") else value for name, value in batch.inputs.items()}
     changed = inputs | {"input_ids": inputs["input_ids"].copy()}
     ids = changed["input_ids"][row, :middle]
     # One id throughout, since attention that averages over many would hide a change that averages out.
@@ -38,22 +39,22 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
             for given in (inputs, inputs, changed, _swapped(inputs, row, middle, end))
         )
 
-    if not _change(plain, again).max() <= tolerance:
+    if not change(plain, again).max() <= tolerance:
         raise TokenloomError("The model's outputs are not finite, or differ between calls. Turn off its dropout.")
-    if not _change(plain[:middle], beside[:middle]).max() > tolerance:
+    if not change(plain[:middle], beside[:middle]).max() > tolerance:
         raise TokenloomError("The model's outputs do not follow its input_ids, so nothing can be told from them.")
-    if not (leak := _change(plain[middle:], beside[middle:]).max()) <= tolerance:
+    if not (leak := change(plain[middle:], beside[middle:]).max()) <= tolerance:
         remedy = "Let a position attend only to those with the same segment_ids"
         if "segment_ids" not in inputs:
             remedy = "Pass it no attention_mask and no cache, or try another attn_implementation"
         raise TokenloomError(
             f"The model does not keep packed documents apart: changing one changed the outputs for the next by "
-            f"{leak:.2g} of their size. {remedy}. With layout: windows, each document has a row of its own."
+            f"{leak:.2g} of their size. {remedy}. {_OWN_ROWS}"
         )
-    if not (shift := _change(plain[middle:], moved[: end - middle]).mean()) <= max(_ROUNDING, tolerance):
+    if not (shift := change(plain[middle:], moved[: end - middle]).mean()) <= max(MOVED, tolerance):
         raise TokenloomError(
             f"The model's outputs for a packed document depend on its place in the row, by {shift:.2g} of their size. "
-            "Make it use position_ids. With layout: windows, each document has a row of its own."
+            f"Make it use position_ids. {_OWN_ROWS}"
         )
 
 
@@ -61,11 +62,11 @@ def _packed(loader: Loader) -> tuple[Batch, int, int, int]:
     """A small batch, a row of it that starts with two documents, and where each of them ends."""
     for step in range(min(_STEPS_SEARCHED, loader._steps) if holds_tokens(loader) else 0):
         whole = loader[step]
-        # Two rows, because FlashAttention finds the documents by their positions only where there is just one.
+        # Two rows, because without bounds FlashAttention finds the documents only where there is just one.
         for batch in whole.split(-(-len(whole.lengths) // 2)):
-            lengths = [batch.lengths.sum()] if "cu_seq_lens_q" in batch else batch.lengths
+            lengths = [batch.lengths.sum()] if loader.format == "flat" else batch.lengths
             for row, length in enumerate(lengths):
-                edges = [*np.flatnonzero(_numpy(batch["position_ids"])[row, :length] == 0), length]
+                edges = [*np.flatnonzero(as_numpy(batch["position_ids"])[row, :length] == 0), length]
                 if len(edges) > 2:
                     return batch, row, int(edges[1]), int(edges[2])
     raise TokenloomError(
@@ -82,7 +83,8 @@ def _swapped(inputs: dict[str, Any], row: int, middle: int, end: int) -> dict[st
     if "segment_ids" in found:
         found["segment_ids"][row, :end] = np.repeat([1, 2], [end - middle, middle])
     for name in {"cu_seq_lens_q", "cu_seq_lens_k"} & found.keys():
-        found[name][1] = end - middle
+        start = row * inputs["input_ids"].shape[1]
+        found[name][inputs[name] == start + middle] = start + end - middle
     return found
 
 
@@ -103,17 +105,3 @@ def _run(model: Any, inputs: dict[str, Any], like: Any) -> Any:
             f"logits (got {getattr(output, 'shape', type(output).__name__)}). Wrap it in a function that does."
         )
     return output
-
-
-def _numpy(values: Any) -> Array:
-    if hasattr(values, "detach"):
-        values = (values.float() if values.is_floating_point() else values).detach().cpu()
-    return np.asarray(values)
-
-
-def _change(one: Any, other: Any) -> Array:
-    """For each position, the distance between its two outputs over their spread."""
-    one, other = (_numpy(values).astype(np.float32, copy=False).reshape(len(values), -1) for values in (one, other))
-    # Logits may share a large offset, which says nothing.
-    size = one.std(axis=1) if one.shape[1] > 1 else np.abs(one[:, 0])
-    return np.sqrt(np.square(one - other).mean(axis=1)) / np.maximum(size, 1e-30)

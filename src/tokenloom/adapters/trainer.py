@@ -1,8 +1,12 @@
 """Makes transformers' Trainer, or a subclass such as TRL's SFTTrainer, take loaders as its datasets."""
 
+import contextlib
 import functools
 import inspect
 import json
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,9 +16,15 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from tokenloom.adapters import trainer_checks as checks
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
+from tokenloom.adapters.fitting import readable
+from tokenloom.adapters.summed_loss import with_summed_loss
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.maker import Maker
+from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
+from tokenloom.models.fit import Fit
+from tokenloom.models.structure import Model
 
 T = TypeVar("T", bound=type)
 # In trainer_state.json, so that the place in the data is written together with the count of steps.
@@ -78,6 +88,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         super().__init__(*positional, **named)
         if isinstance(loader, Loader):
             self.train_dataset = loader
+        self._makers: weakref.WeakKeyDictionary[Maker, Maker] = weakref.WeakKeyDictionary()
+        self._replaces_loss = False
         self._progress = _Progress()
         self.add_callback(self._progress)
 
@@ -120,7 +132,29 @@ class _WithLoader(Trainer):  # type: ignore[misc]
                 f"num_train_epochs is {args.num_train_epochs:g}, but the recipe decides how long the run is. Set "
                 "num_train_epochs=1, and epochs or steps in the recipe."
             )
+        feed.maker = self._maker_for(loader)
         return feed
+
+    def _maker_for(self, loader: Loader) -> Maker:
+        """Presents the loader's steps as this trainer's model must get them. The model is tried once a loader."""
+        own = loader._maker
+        if own in self._makers:
+            return self._makers[own]
+        wanted = replace(own.presentation, labels="shifted")
+        scattered = self.args.n_gpu > 1  # DataParallel divides every tensor by its first dimension
+        if wanted.format == "shifted" or (wanted.format == "flat" and scattered):
+            wanted = replace(wanted, format="hf")
+        divided = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_cp_size() > 1
+        with self.accelerator.autocast():
+            fit = Fit(Model.of(self.model), own.members, may_run=not divided)
+            wanted = readable(loader, fit, replace(wanted, bounds=not scattered))
+            if fit.model.has_stock_loss:
+                self._replaces_loss = fit.labels() != "shifted" or not self.model_accepts_loss_kwargs
+            else:
+                checks.own_loss_adds_up(self, fit, overridden=self._base.compute_loss is not Trainer.compute_loss)
+        tensors = Tensors("torch", None) if own.tensors.kind == "numpy" else own.tensors
+        self._makers[own] = own.presenting(wanted, tensors)
+        return self._makers[own]
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader):
@@ -148,17 +182,57 @@ class _WithLoader(Trainer):  # type: ignore[misc]
 
     def _evaluation(self, loader: Loader) -> EvaluationFeed:
         checks.fits_evaluation(self, loader)
-        return EvaluationFeed(loader, self.args.per_device_eval_batch_size)
+        feed = EvaluationFeed(loader, self.args.per_device_eval_batch_size)
+        feed.maker = self._maker_for(loader)
+        if feed.maker.presentation.format == "padded":
+            checks.gathers_padded_rows(self)
+        return feed
+
+    def _items(self, batch: Batch) -> Any:
+        """The trainer divides by the count over all ranks, and then multiplies by their number."""
+        items = torch.tensor(batch["num_items_in_batch"] * checks.data_parallel_size(self), device=self.args.device)
+        return items.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else items
+
+    @contextlib.contextmanager
+    def _passing_the_count(self) -> Iterator[None]:
+        """Tells the trainer that the loss is divided by `num_items_in_batch`, for a loader's batches alone."""
+        before: bool = self.model_accepts_loss_kwargs  # type: ignore[has-type]
+        self.model_accepts_loss_kwargs = True
+        try:
+            yield
+        finally:
+            self.model_accepts_loss_kwargs = before
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if not isinstance(inputs, Batch):
+            return super().training_step(model, inputs, num_items_in_batch)
+        with self._passing_the_count():
+            return super().training_step(model, inputs, self._items(inputs))
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if isinstance(inputs, Batch):
-            inputs = dict(inputs)
-            items = inputs.pop("num_items_in_batch")
-            # The trainer divides by the count over all ranks, and then multiplies by their number.
-            num_items_in_batch = torch.tensor(items * checks.data_parallel_size(self), device=self.args.device)
-        return super().compute_loss(model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch)
+        compute = functools.partial(super().compute_loss, model, return_outputs=return_outputs)
+        if not isinstance(inputs, Batch):
+            return compute(inputs, num_items_in_batch=num_items_in_batch)
+        given = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
+        with self._passing_the_count(), contextlib.ExitStack() as hooks:
+            if self._replaces_loss:
+                hooks.enter_context(model.register_forward_hook(with_summed_loss, with_kwargs=True))
+            found = compute(given, num_items_in_batch=self._items(inputs))
+        loss = found[0] if return_outputs else found
+        if self.args.n_gpu > 1 and loss.ndim:
+            # The trainer would take the mean over the devices that got rows, which may be fewer than all.
+            loss = loss.sum() / self.args.n_gpu
+        return (loss, found[1]) if return_outputs else loss
+
+    def prediction_step(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
+        loss, *outputs = super().prediction_step(model, inputs, *positional, **named)
+        if isinstance(inputs, Batch) and "attention_mask" in inputs:
+            # In `padded`, ranks differ in their rows, and the trainer evens out only the width before it gathers.
+            pad = functools.partial(self.accelerator.pad_across_processes, dim=0, pad_index=-100)
+            outputs = [None if output is None else pad(output) for output in outputs]
+        return (loss, *outputs)
 
     def num_examples(self, dataloader: Any) -> int:
         if not isinstance(dataloader, TrainingFeed | EvaluationFeed):

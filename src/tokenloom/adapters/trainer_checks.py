@@ -3,8 +3,10 @@
 from typing import Any
 
 from tokenloom.adapters.feeds import holds_tokens, rows_per_rank
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, printable
 from tokenloom.loader import Loader
+from tokenloom.models.fit import Fit, packs
+from tokenloom.models.vocabulary import check_tokenizer
 
 # What TRL and the Trainer would do to a dataset, and the recipe's key for the same.
 _SHAPING = {
@@ -52,12 +54,23 @@ def fits_evaluation(trainer: Any, loader: Loader) -> None:
         raise TokenloomError("batch_eval_metrics finds the last batch only in a DataLoader. Turn it off.")
 
 
+def gathers_padded_rows(trainer: Any) -> None:
+    if "inputs" in trainer.args.include_for_metrics and trainer.args.world_size > 1:
+        raise TokenloomError(
+            'The trainer cannot gather the inputs of format="padded", in which ranks differ in their rows. Remove '
+            '"inputs" from include_for_metrics.'
+        )
+
+
 def _fits(trainer: Any, loader: Loader) -> None:
     args, size = trainer.args, data_parallel_size(trainer)
     if not holds_tokens(loader):
         raise TokenloomError("A Trainer takes rows of text or chat. For pairs and choices, write the loop yourself.")
-    if loader._arguments["format"] == "shifted" or loader._arguments["tensors"] == "numpy":
-        raise TokenloomError('A Trainer needs a loader with format="hf" or "flat", and torch tensors.')
+    if trainer.get_cp_size() > 1 and packs(loader._maker.members):
+        raise TokenloomError(
+            "Context parallelism attends to all of a row, so packed documents would leak into each other. Use "
+            "layout: windows, or concat without isolate."
+        )
     if trainer.get_sp_size() > 1:
         raise TokenloomError("DeepSpeed's sequence parallelism divides a DataLoader, and cannot take a loader.")
     if loader.world_size != size or (size == args.world_size and loader.rank != args.process_index):
@@ -66,7 +79,7 @@ def _fits(trainer: Any, loader: Loader) -> None:
             f"trainer with {size} data-parallel ranks, so rows would be doubled or lost. Make the loader after the "
             "TrainingArguments, or pass it the data-parallel rank and world_size."
         )
-    if size > 1 and not args.average_tokens_across_devices:
+    if (size > 1 or args.n_gpu > 1) and not args.average_tokens_across_devices:
         raise TokenloomError(
             "Without average_tokens_across_devices, a target's weight depends on the rank that it falls to. Turn it on."
         )
@@ -76,9 +89,14 @@ def _fits(trainer: Any, loader: Loader) -> None:
             f'{name} is given only "labels", which lack the last target of each full row. Override compute_loss '
             'instead, and take the loss on inputs["shift_labels"].'
         )
-    if not trainer.model_accepts_loss_kwargs:
+    check_tokenizer(trainer.processing_class, loader._maker.members.vocabulary)
+
+
+def own_loss_adds_up(trainer: Any, fit: Fit, overridden: bool) -> None:
+    """For a model whose loss cannot be replaced. `overridden` says that the trainer has a compute_loss of its own."""
+    if not trainer.model_accepts_loss_kwargs or not (overridden or fit.labels() in ("shifted", None)):
         raise TokenloomError(
-            f"{type(trainer.model).__name__} does not take num_items_in_batch, so micro-batches would be misweighed "
-            "and an empty one would give NaN. Override compute_loss to divide the summed loss on shift_labels by it, "
-            "and set trainer.model_accepts_loss_kwargs = True."
+            f"{printable(fit.model.name)} does not take num_items_in_batch and shift_labels, so micro-batches would be "
+            "misweighed and an empty one would give NaN. Override compute_loss to divide the summed loss on "
+            "shift_labels by it, and set trainer.model_accepts_loss_kwargs = True."
         )

@@ -1,11 +1,13 @@
 """A batch: a dict of what the model takes. All else about it is an attribute, computed when asked for."""
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
 from tokenloom.batch.segments import Segment, list_segments
+from tokenloom.batch.tensors import moved
+from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import EMPTY, Rows
 
@@ -15,7 +17,8 @@ if TYPE_CHECKING:
 _KNOWN = ("soft", "teacher_logits", "score")
 _ANSWERS = {"targets", "shift_labels", "labels", "num_items_in_batch", "target", "row_present", *_KNOWN}
 _ANSWERS |= {f"{name}_present" for name in _KNOWN}
-_PLACE = ("step", "_maker", "_chunk", "_start", "_stop")  # slots, which spare each batch a dict of its own
+# Slots, which spare each batch a dict of its own.
+_PLACE = ("step", "_maker", "_chunk", "_start", "_stop", "_unpacked")
 _KEPT = ("epoch", "num_targets", "lengths", "sources")
 
 
@@ -27,6 +30,8 @@ class Batch(dict[str, Any]):
     _chunk: "Chunk"
     _start: int
     _stop: int
+    _unpacked: Unpacked | None
+    """In the format `padded`, where its rows lie among rows _start:_stop."""
     _kept: dict[str, Any]
 
     def _source(self, what: str) -> "Maker":
@@ -66,49 +71,71 @@ class Batch(dict[str, Any]):
     @property
     def row_bytes(self) -> Ints:
         """Bytes of text under the targets of each of these rows."""
-        return self._source("row_bytes").row_bytes(self._rows)
+        return self._source("row_bytes").row_bytes(self._rows, self._unpacked)
 
     @property
     def lengths(self) -> Ints:
         """The inputs in each row, without padding."""
-        lengths: Ints = self._kept["lengths"] if self._maker is None else self._rows.length.copy()
-        return lengths
+        if self._maker is None:
+            return self._kept["lengths"]
+        return (self._rows.length if self._unpacked is None else self._unpacked.lengths).copy()
 
     @property
     def sources(self) -> list[str | None]:
         """The name of each row's source, or None for an empty row."""
         if self._maker is None:
             return list(self._kept["sources"])
-        names = self._maker.members.run.names
-        return [None if source == EMPTY else names[source] for source in self._rows.source.tolist()]
+        names, rows = self._maker.members.run.names, self._rows
+        sources = rows.source if self._unpacked is None else rows.source[self._unpacked.rows]
+        return [None if source == EMPTY else names[source] for source in sources.tolist()]
 
     @property
     def segments(self) -> list[Segment]:
-        return list_segments(self._source("segments").members.all, self._rows)
+        return list_segments(self._source("segments").members.all, self._rows, self._unpacked)
+
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
+        """Moves the arrays to a torch device, in place."""
+        self.update(moved(self, device, non_blocking))
+        return self
 
     def split(self, parts: int) -> "list[Batch]":
-        """Micro-batches of consecutive rows, with any changes made to the batch.
+        """Micro-batches, with any changes made to the batch: of consecutive rows, or in `padded` of like lengths.
 
         Each keeps `num_items_in_batch`, so their losses add up to the batch's.
         """
-        maker, rows = self._source("split"), self._stop - self._start
+        maker, rows = self._source("split"), len(self.lengths)
         if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
-        edges = [-(-rows * part // int(parts)) for part in range(parts + 1)]
+        if maker.presentation.format != "flat":
+            slicing.require_rows(self, rows)
+        micros = [self.__copy__() for _ in range(parts)]
+        if self._unpacked is None:
+            self._split_in_order(maker, micros, rows)
+        else:
+            for micro, taken in zip(micros, self._unpacked.divide(len(micros)), strict=True):
+                micro._unpacked = self._unpacked[taken]
+                micro.update(slicing.padded_part(self, rows, taken, self._unpacked.width, micro._unpacked.width))
+        if maker.presentation.labels == "aligned" and parts > 1:
+            for micro in micros:
+                micro.pop("labels", None)
+        return micros
+
+    def _split_in_order(self, maker: "Maker", micros: "list[Batch]", rows: int) -> None:
+        edges = [-(-rows * part // len(micros)) for part in range(len(micros) + 1)]
         cuts = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-        micros = [self.__copy__() for _ in cuts]
         for micro, cut in zip(micros, cuts, strict=True):
             micro._start, micro._stop = self._start + cut.start, self._start + cut.stop
-        if maker.is_flat:
+        if maker.presentation.format == "flat":
             for micro in micros:
                 micro.clear()
-                micro.update(maker.deliver(maker.part(self._chunk, self.step, micro._start, micro._stop)))
+                micro.update(maker.part(self._chunk, self.step, micro._start, micro._stop))
             slicing.flat_parts(self, [*micros], cuts, [not micro.lengths.any() for micro in micros])
-        else:
-            slicing.require_rows(self, rows)
-            for micro, cut in zip(micros, cuts, strict=True):
-                micro.update({key: slicing.rows_of(value, rows, cut) for key, value in self.items()})
-        return micros
+            return
+        for micro, cut in zip(micros, cuts, strict=True):
+            micro.update({key: slicing.rows_of(value, rows, cut) for key, value in self.items()})
+            if maker.formatter.has_row_bounds and (width := slicing.width_of(self)):
+                bounds = maker.formatter.row_bounds(self._chunk.located, micro._start, micro._stop, width)
+                micro.update({key: slicing.like(self[key], value) for key, value in bounds.items() if key in self})
 
     def __copy__(self) -> "Batch":
         other = Batch(self)

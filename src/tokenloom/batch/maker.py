@@ -1,5 +1,6 @@
 """Makes one rank's batch for any step. Rows are planned many steps at a time, so a batch costs one kernel call."""
 
+import copy
 import functools
 import weakref
 from dataclasses import dataclass, field
@@ -10,13 +11,14 @@ from tokenloom.arrays import Ints
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.choices import ChoiceFormatter
 from tokenloom.batch.forks import fork_safe_lock
-from tokenloom.batch.formats import Formatter, PairFormatter
+from tokenloom.batch.formats import Formatter, PairFormatter, Presentation
 from tokenloom.batch.members import Members
 from tokenloom.batch.remote import RemoteReader
 from tokenloom.batch.scout import Scout
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.text_bytes import TextBytes
 from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
 from tokenloom.order.run import Steps
 from tokenloom.order.stream import Rows
@@ -42,9 +44,10 @@ class Chunk:
 class Maker:
     """Safe to use from several threads."""
 
-    def __init__(self, members: Members, rank: int, world_size: int, format: str, tensors: Tensors) -> None:
-        self.members, self._rank, self._world_size, self._tensors = members, rank, world_size, tensors
-        self._format = format
+    def __init__(
+        self, members: Members, rank: int, world_size: int, presentation: Presentation, tensors: Tensors
+    ) -> None:
+        self.members, self._rank, self._world_size = members, rank, world_size
         self._reader, self._scout = TokenReader(members.all), None
         if members.kind != "choices" and any(member.remote for member in members.all):
             self._reader = RemoteReader(members.all)
@@ -54,13 +57,26 @@ class Maker:
                 return None if (method := plan()) is None else method(step, before)
 
             self._scout = Scout(members.run, self._reader, plan_ahead, members.cache.download_bytes)
-        formatter = PairFormatter if members.kind == "pairs" else Formatter
-        self._formatter = formatter(self._reader, format, any(member.layout.isolated for member in members.all))
         self.choices = ChoiceFormatter(members) if members.kind == "choices" else None
-        if self.choices and format != "shifted":
-            raise TokenloomError(f'format="{format}" is for rows of tokens. Leave it out for kind: choices.')
         self._lock = fork_safe_lock()
         self._chunks: list[Chunk] = []
+        self._present(presentation, tensors)
+
+    def _present(self, presentation: Presentation, tensors: Tensors) -> None:
+        if self.choices and presentation.format != "shifted":
+            raise TokenloomError(
+                f'format="{presentation.format}" is for rows of tokens. Leave it out for kind: choices.'
+            )
+        formatter = PairFormatter if self.members.kind == "pairs" else Formatter
+        isolated = any(member.layout.isolated for member in self.members.all)
+        self.presentation, self.tensors = presentation, tensors
+        self.formatter = formatter(self._reader, presentation, isolated)
+
+    def presenting(self, presentation: Presentation, tensors: Tensors) -> "Maker":
+        """The same steps in another form. It shares this one's open files and its lock."""
+        other = copy.copy(self)
+        other._present(presentation, tensors)
+        return other
 
     def make(self, step: int) -> Batch:
         """The batch, not yet on its device."""
@@ -73,21 +89,26 @@ class Maker:
         return self.part(chunk, step, start, start + chunk.per_step)
 
     def part(self, chunk: Chunk, step: int, start: int, stop: int) -> Batch:
-        at = step - chunk.steps.first
+        at, unpacked = step - chunk.steps.first, None
         if self.choices is None:
             items = (chunk.targets[at] or 1) / self._world_size
-            batch = Batch(self._formatter.arrays(chunk.located, start, stop, chunk.widths[at], items))
+            if self.presentation.format == "padded":
+                arrays, unpacked = self.formatter.unpacked(chunk.located, start, stop, items)
+            else:
+                arrays = self.formatter.arrays(chunk.located, start, stop, chunk.widths[at], items)
+            batch = Batch(arrays)
         else:
             size = chunk.steps.batch_size
             whole = None if stop - start == size * self._world_size else chunk.steps.rows[at * size : (at + 1) * size]
             batch = Batch(self.choices.arrays(chunk.own[start:stop], whole))
         batch.step, batch._maker, batch._chunk, batch._start, batch._stop = step, self, chunk, start, stop
-        self._tensors.stage(batch)
+        batch._unpacked = unpacked
+        self.tensors.stage(batch)
         return batch
 
     def deliver(self, batch: Batch) -> Batch:
-        if self._tensors.device is not None:
-            self._tensors.send(batch)
+        if self.tensors.device is not None:
+            self.tensors.send(batch)
         return batch
 
     def epoch(self, step: int) -> int:
@@ -147,10 +168,6 @@ class Maker:
         with self._lock:
             return int(self.text_bytes.of_rows(chunk.steps.rows[start : start + size]).sum())
 
-    def row_bytes(self, rows: Rows) -> Ints:
+    def row_bytes(self, rows: Rows, unpacked: Unpacked | None) -> Ints:
         with self._lock:
-            return self.text_bytes.of_rows(rows)
-
-    @property
-    def is_flat(self) -> bool:
-        return self._format == "flat"
+            return self.text_bytes.of_rows(rows, unpacked)

@@ -36,7 +36,7 @@ def ask_about_overflow(name: str, folder: Folder, splits: list[str], setting: Se
         return {"overflow": np.append(sums, longest)}
 
     what = ["overflow", seq_len, [folder.manifest.splits[split].fingerprint for split in splits]]
-    long, documents, lost, targets, longest = setting.cached(what, measure)["overflow"].tolist()
+    long, documents, lost, targets, longest = setting.cached(what, measure)["overflow"][:].tolist()
     if lost > MOST_LOST * targets:
         split = "" if is_pairs else "overflow: split goes on in another row, without what came before; "
         error = TooMuchOverflow(

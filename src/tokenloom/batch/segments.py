@@ -1,11 +1,12 @@
 """Which part of which document each stretch of a row is, and where it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokenloom.arrays import expand, groups
 from tokenloom.batch.members import Member
+from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
 
 
@@ -22,7 +23,7 @@ class Segment:
     line: int | None
 
 
-def list_segments(members: list[Member], rows: Rows) -> list[Segment]:
+def list_segments(members: list[Member], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
     """In the order in which they lie in the rows."""
     found = []
     for source, at in groups(rows.source):
@@ -40,4 +41,8 @@ def list_segments(members: list[Member], rows: Rows) -> list[Segment]:
         origins = member.store._origins(documents) if member.store else [(None, None)] * len(documents)
         for (row, document, start, count), origin in zip(numbers.tolist(), origins, strict=True):
             found.append(Segment(row, member.name, document, start, count, *origin))
-    return sorted(found, key=lambda segment: segment.row)
+    found.sort(key=lambda segment: segment.row)
+    if unpacked is None:
+        return found
+    homes = unpacked.find(*np.array([(one.row, one.count) for one in found], np.int64).reshape(-1, 2).T).tolist()
+    return [replace(one, row=row) for one, row in zip(found, homes, strict=True) if row >= 0]

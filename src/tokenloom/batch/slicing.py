@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tokenloom.arrays import Ints
 from tokenloom.batch.fill import IGNORE
 from tokenloom.errors import TokenloomError
 
@@ -20,6 +21,33 @@ def rows_of(value: Any, rows: int, part: slice) -> Any:
         return {key: rows_of(item, rows, part) for key, item in value.items()}
     shape = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
     return _copy(value[part]) if shape[:1] == (rows,) else value
+
+
+def like(model: Any, value: Any) -> Any:
+    """A fresh value in the form, and on the device, of the one whose place it takes."""
+    if not hasattr(model, "new_tensor"):
+        return value
+    return value.to(model.device) if hasattr(value, "to") else model.new_tensor(value)
+
+
+def padded_part(values: dict[str, Any], rows: int, taken: Ints, width: int, needed: int) -> dict[str, Any]:
+    """Those rows of whatever has one entry for each, and of what has one for each position only the first `needed`."""
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, dict):
+            return padded_part(value, rows, taken, width, needed)
+        if isinstance(value, list | tuple):
+            return [value[row] for row in taken.tolist()] if len(value) == rows else value
+        shape = tuple(getattr(value, "shape", ()))
+        if shape[:1] != (rows,):
+            return value
+        return (value[:, :needed] if shape[1:2] == (width,) else value)[taken]
+
+    return {key: cut(value) for key, value in values.items()}
+
+
+def width_of(batch: dict[str, Any]) -> int | None:
+    return next((int(batch[key].shape[1]) for key in _FIRST_KEYS if key in batch), None)
 
 
 def require_rows(batch: dict[str, Any], rows: int) -> None:
@@ -52,7 +80,7 @@ def flat_parts(batch: dict[str, Any], fresh: list[dict[str, Any]], parts: list[s
             side = next((side for side in sides if key.startswith(side)), sides[0])
             by_position = tuple(getattr(value, "shape", ()))[:2] == (1, totals[side])
             if key in micro and (key.removeprefix(side) in _BOUNDS or (by_position and empty[number])):
-                values[key] = micro[key]
+                values[key] = like(value, micro[key])
             elif by_position:
                 start = 0 if empty[number] else starts[side]
                 values[key] = _copy(value[:, start : start + widths[side][number]])

@@ -15,6 +15,7 @@ class Tensors:
         if kind == "numpy" and device is not None:
             raise TokenloomError('A device needs torch tensors. Remove tensors="numpy", or the device.')
         wanted = kind == "torch" or device is not None
+        self.kind = kind
         self._torch: Any = None
         self.device: Any = None
         if wanted or (kind is None and importlib.util.find_spec("torch")):
@@ -29,6 +30,9 @@ class Tensors:
                 self.device = torch.empty(0, device=device).device
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 raise TokenloomError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensors, (self.kind, self.device)
 
     def stage(self, values: dict[str, Any]) -> None:
         """The part that can be done ahead, on any thread."""
@@ -48,3 +52,17 @@ class Tensors:
         for name, value in values.items():
             if self._torch.is_tensor(value):
                 values[name] = value.to(self.device, non_blocking=self.device.type == "cuda")
+
+
+def moved(values: dict[str, Any], device: Any, non_blocking: bool) -> dict[str, Any]:
+    """The arrays and tensors among the values, as tensors on a device."""
+    torch = Tensors("torch", None)._torch
+    try:
+        place = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise TokenloomError(f'A batch moves to a device, such as "cuda" (got {device!r}).') from None
+    return {
+        name: torch.as_tensor(value).to(place, non_blocking=non_blocking)
+        for name, value in values.items()
+        if isinstance(value, np.ndarray | torch.Tensor)
+    }

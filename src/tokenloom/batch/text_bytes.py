@@ -10,6 +10,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
 from tokenloom.batch.members import Member
 from tokenloom.batch.tokens import TokenReader
+from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store.shard import TEXT_BYTES
 
@@ -23,8 +24,9 @@ class TextBytes:
         self._members, self._reader, self._token_bytes = members, reader, token_bytes
         self._long: dict[tuple[int, int], Ints] = {}
 
-    def of_rows(self, rows: Rows) -> Ints:
-        result = np.zeros(len(rows), np.int64)
+    def of_rows(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
+        """For each of the rows, or for each of those that were unpacked from them."""
+        result = np.zeros(len(rows if unpacked is None else unpacked.rows), np.int64)
         for source, at in groups(rows.source):
             if source == EMPTY:
                 continue
@@ -33,11 +35,13 @@ class TextBytes:
             # Targets lie one further on than inputs, and that of the ring's last token is its first.
             starts, stops = spans.start + 1, spans.start + spans.count + 1
             wraps = np.flatnonzero(stops > ring)
-            owners = np.append(spans.row, spans.row[wraps])
+            owners = np.arange(len(rows))[at][spans.row]
+            owners = owners if unpacked is None else unpacked.find(owners, spans.count)
+            owners = np.append(owners, owners[wraps])
             starts = np.append(starts, np.zeros_like(wraps))
             stops = np.append(np.minimum(stops, ring), stops[wraps] - ring)
-            some = starts < stops
-            np.add.at(result, np.arange(len(rows))[at][owners[some]], self._between(source, starts[some], stops[some]))
+            if (some := (starts < stops) & (owners >= 0)).any():
+                np.add.at(result, owners[some], self._between(source, starts[some], stops[some]))
         return result
 
     def _between(self, source: int, starts: Ints, stops: Ints) -> Ints:

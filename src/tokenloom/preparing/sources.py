@@ -122,8 +122,8 @@ class Sources:
     def open(self, name: str, build: bool = True, quiet: bool = False) -> Opened:
         """One source by itself, so its splits may still hold copies of what others hold out."""
         source = self.recipe.sources[name]
-        if isinstance(records := source.records, StandIn):
-            opened = Opened(Folder.cached(self.cache, records.key, records.files, self.lease), hit=True)
+        if (folder := self._open_pinned(name)) is not None:
+            opened = Opened(folder, hit=True)
         elif (job := self.job(name, build)) is None:
             path = self.store_path(name)
             opened = Opened(Folder.open(path, path, lease=self.lease), hit=True)
@@ -140,6 +140,18 @@ class Sources:
         for surprise in () if quiet else list_surprises(source, opened.folder, opened.tables):
             _warn(name, surprise)
         return opened
+
+    def _open_pinned(self, name: str) -> Folder | None:
+        """The store that a pickle names. If this machine's cache lacks it, the source's files may give it again."""
+        source = self.recipe.sources[name]
+        if not isinstance(pin := source.records, StandIn):
+            return None
+        self.lease.add([pin.key])
+        if not published(self.cache.store(pin.key)) and (source.files or source.tokens):
+            unpinned = source.model_copy(update={"records": None})
+            self.recipe = self.recipe.model_copy(update={"sources": self.recipe.sources | {name: unpinned}})
+            return None
+        return replace(Folder.cached(self.cache, pin.key, pin.files, self.lease), outside=pin.outside)
 
     def open_job(self, job: Job, build: bool = True) -> Opened:
         self.lease.add([job.key, job.definition.fingerprint])

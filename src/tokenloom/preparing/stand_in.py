@@ -1,24 +1,26 @@
-"""Keeps records in memory out of a recipe that is pickled."""
+"""Ties a recipe that is pickled to the stores that it has open, whatever becomes of their files."""
 
 from dataclasses import dataclass
 
 from tokenloom.recipe import Recipe
+from tokenloom.store.outside import Outside
 from tokenloom.store.store import Folder
 
 
 @dataclass(frozen=True)
 class StandIn:
-    """Stands for records in memory in a recipe that is pickled: the store that was made of them."""
+    """Names a store in the cache. It takes the place of a source's `records`."""
 
     key: str
     files: list[str]
+    outside: list[Outside] | None
 
 
-def without_records(recipe: Recipe, folders: dict[str, Folder]) -> Recipe:
+def pinned(recipe: Recipe, folders: dict[str, Folder]) -> Recipe:
     """A recipe that opens the same stores from the same cache, and is small however many records it had."""
     sources = dict(recipe.sources)
     for name, folder in folders.items():
-        if sources[name].records is not None:
-            stand_in = StandIn(folder.path.name, folder.manifest.files)
+        if sources[name].store is None:
+            stand_in = StandIn(folder.path.name, folder.manifest.files, folder.outside)
             sources[name] = sources[name].model_copy(update={"records": stand_in})
     return recipe.model_copy(update={"sources": sources})

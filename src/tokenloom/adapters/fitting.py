@@ -1,0 +1,25 @@
+"""Serves a loader's steps in a form that a trainer's model reads rightly. The loader keeps its own format."""
+
+import warnings
+from dataclasses import replace
+
+from tokenloom.batch.formats import Presentation
+from tokenloom.errors import TokenloomWarning, printable
+from tokenloom.loader import Loader
+from tokenloom.models.fit import Fit, padded_for
+from tokenloom.models.vocabulary import check_size
+
+
+def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
+    """The presentation that is wanted, or `padded` if the model is found to mix up its documents."""
+    members = loader._maker.members
+    check_size(fit.model, members.vocabulary)
+    if fit.reads(wanted) is False:
+        wanted = replace(wanted, format="padded")
+        if loader.format != "shifted":
+            message = (
+                f'{fit.model.name} does not read each document of format="{loader.format}" as it would alone, so it '
+                'gets the same steps in format="padded".'
+            )
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
+    return padded_for(wanted, members, fit.model)

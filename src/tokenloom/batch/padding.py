@@ -1,0 +1,61 @@
+"""Kernels for the formats that transformers reads: the pad id, the attention mask and the bounds of sequences."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.batch.fill import COUNT, INPUTS, POSITION, POSITIONS
+from tokenloom.compiled import kernel
+
+
+@kernel
+def pad(result: Ints, pieces: Ints, edges: Ints, first: int, pad_id: int, masked: bool) -> None:
+    """Writes the pad id after each filled row. With `masked`, the attention mask takes the place of the positions.
+
+    An empty row attends to its first position, since a softmax over nothing is not a number.
+    """
+    for row in range(result.shape[1]):
+        done = 0
+        for at in range(edges[first + row], edges[first + row + 1]):
+            done += pieces[at, COUNT]
+        for i in range(done, result.shape[2]):
+            result[INPUTS, row, i] = pad_id
+        if masked:
+            for i in range(result.shape[2]):
+                result[POSITIONS, row, i] = i < max(done, 1)
+
+
+@kernel
+def _bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tuple[Array, int]:
+    found = np.empty(edges[stop] - edges[first] + stop - first + 1, np.int32)
+    count = 0
+    for row in range(stop - first):
+        done = 0
+        for at in range(edges[first + row], edges[first + row + 1]):
+            if pieces[at, POSITION] == 0 and done < width:
+                found[count] = row * width + done
+                count += 1
+            done += pieces[at, COUNT]
+        if done < width:
+            found[count] = row * width + done
+            count += 1
+    found[count], longest = (stop - first) * width, 0
+    for i in range(count):
+        longest = max(longest, found[i + 1] - found[i])
+    return found[: count + 1], longest
+
+
+def row_bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> dict[str, Any]:
+    """Over rows first:stop end to end. A row's padding is one more sequence."""
+    return _keys(*_bounds(pieces, edges, first, stop, width))
+
+
+def flat_bounds(pieces: Ints, width: int) -> dict[str, Any]:
+    starts = np.cumsum(pieces[:, COUNT]) - pieces[:, COUNT]
+    edges = np.append(starts[pieces[:, POSITION] == 0] if len(pieces) else [0], width).astype(np.int32)
+    return _keys(edges, int(np.diff(edges).max()))
+
+
+def _keys(edges: Array, longest: int) -> dict[str, Any]:
+    return {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges.copy(), "max_length_q": longest, "max_length_k": longest}

@@ -1,0 +1,80 @@
+"""The rows of the format `padded`: each isolated document is taken out of the row in which it was packed."""
+
+import bisect
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom.arrays import Ints, bounds
+from tokenloom.batch import fill
+
+_BITS = 32
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """Parallel arrays, in the order of the packed rows. An empty row stays one, of length 0."""
+
+    rows: Ints
+    """The packed row that each comes from."""
+    places: Ints
+    """Where it starts in that row."""
+    lengths: Ints
+    widths: Ints
+    """The positions that it needs: its length, or for a pair that of the longer side."""
+
+    @classmethod
+    def of_documents(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
+        """Also the edges of the new rows among the pieces. Packed row r has pieces edges[r]:edges[r + 1]."""
+        firsts, rows, ends = _starts(pieces, edges)
+        empty = np.flatnonzero(np.diff(edges) == 0)
+        rows, firsts = np.append(rows, empty), np.append(firsts, edges[empty] - edges[0])
+        order = np.argsort(rows, kind="stable")
+        rows, cuts = rows[order], np.append(firsts[order], len(ends) - 1)
+        lengths = np.diff(ends[cuts])
+        return cls(rows, ends[cuts[:-1]] - ends[edges[rows] - edges[0]], lengths, lengths), cuts + edges[0]
+
+    @classmethod
+    def of_pairs(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
+        """A pair has its row to itself already."""
+        firsts, rows, ends = _starts(pieces, edges)
+        widths = np.zeros(len(edges) - 1, np.int64)
+        np.maximum.at(widths, rows, np.diff(ends[firsts], append=ends[-1]))
+        return cls(np.arange(len(widths)), np.zeros_like(widths), np.diff(ends[edges - edges[0]]), widths), edges
+
+    def __getitem__(self, at: Ints) -> "Unpacked":
+        return Unpacked(self.rows[at], self.places[at], self.lengths[at], self.widths[at])
+
+    @property
+    def width(self) -> int:
+        return max(1, int(self.widths.max()))
+
+    def find(self, rows: Ints, counts: Ints) -> Ints:
+        """The new row of each stretch of the packed rows, or -1. They must be all of each row's, in their order."""
+        ends = bounds(counts)
+        keys = rows << _BITS | ends[:-1] - ends[np.searchsorted(rows, rows)]
+        starts = self.rows << _BITS | self.places
+        at = np.searchsorted(starts, keys, "right") - 1
+        return np.where((at >= 0) & (keys < starts[at] + self.lengths[at]), at, -1)
+
+    def divide(self, parts: int) -> list[Ints]:
+        """Groups rows of like width, so that the largest group has the fewest positions once it is padded."""
+        order = np.argsort(-self.widths, kind="stable")
+        widths = np.maximum(self.widths[order], 1).tolist()
+
+        def cuts(room: int) -> list[int]:
+            found = [0]
+            for later in reversed(range(parts)):
+                found.append(min(found[-1] + room // widths[found[-1]], len(widths) - later))
+            return found
+
+        rooms = range(widths[0], widths[0] * len(widths) + 1)
+        least = rooms[bisect.bisect_left(rooms, len(widths), key=lambda room: cuts(room)[-1])]
+        return [np.sort(group) for group in np.split(order, cuts(least)[1:-1])]
+
+
+def _starts(pieces: Ints, edges: Ints) -> tuple[Ints, Ints, Ints]:
+    """Among these rows' pieces: those that start a document, their rows, and the running count of tokens."""
+    own = pieces[edges[0] : edges[-1]]
+    firsts = np.flatnonzero(own[:, fill.POSITION] == 0)
+    return firsts, np.searchsorted(edges, firsts + edges[0], "right") - 1, bounds(own[:, fill.COUNT])

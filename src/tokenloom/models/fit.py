@@ -1,0 +1,120 @@
+"""Picks the format in which a model reads each document as it would alone."""
+
+import contextlib
+import warnings
+from dataclasses import replace
+
+from tokenloom.batch.formats import Labels, Presentation
+from tokenloom.batch.members import Members
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.models.structure import Model
+from tokenloom.models.trial import Failed, Trial
+from tokenloom.models.vocabulary import check_size, pad_id
+
+OWN_LOSS = (
+    "{}'s own loss ignores shift_labels or num_items_in_batch, so a batch has labels only where that loss is right. "
+    "Sum the loss on shift_labels yourself, and divide by num_items_in_batch."
+)
+
+
+def packs(members: Members) -> bool:
+    """Whether a row may hold several documents that are to be kept apart."""
+    several = (member.layout.isolated and member.options.layout != "windows" for member in members.all)
+    return members.kind == "tokens" and any(several)
+
+
+class Fit:
+    """Tries the model where it can be run here. Otherwise its structure decides, and a doubt gives `padded`."""
+
+    def __init__(self, model: Model, members: Members, may_run: bool = True) -> None:
+        self.model, self._trial, self._failure = model, None, "it is divided among processes"
+        self._isolated, self._packs = any(member.layout.isolated for member in members.all), packs(members)
+        if may_run and model.is_whole:
+            sizes = [model.vocab_size, None if members.vocabulary is None else members.vocabulary.size]
+            size = min(filter(None, sizes), default=2)
+            trial = Trial(model, size, members.run.seq_len, self._isolated, self._packs)
+            try:
+                if model.inner is not None:
+                    trial.runs()
+                self._trial = trial
+            except Failed as error:  # as FlashAttention does on a CPU
+                self._failure = str(error)
+
+    def reads(self, presentation: Presentation) -> bool | None:
+        """None for a model of the user's own of which nothing can be told."""
+        model, name = self.model, presentation.format
+        if name == "padded" or (model.inner is None and not self._packs and name != "flat"):
+            return True
+        # A young model's recurrent layers may leak too little to be seen. Some follow the bounds of a single row.
+        if model.inner is not None and model.is_recurrent and self._isolated and name != "flat":
+            return False
+        if self._trial is not None:
+            try:
+                return self._trial.reads(presentation)
+            except Failed as error:
+                self._failure = str(error)
+                return None if model.inner is None else False
+        if model.inner is None:
+            return None
+        if not model.is_causal:
+            return False
+        if name != "flat" and not self._isolated and not model.counts_from_pad:
+            return True
+        flash = "flash" in str(model.inner.config._attn_implementation)
+        has_bounds = name == "flat" or (name == "hf" and presentation.bounds)
+        return model.looks_able_to_pack and name != "shifted" and (has_bounds or not flash)
+
+    def best(self, wanted: Presentation) -> Presentation:
+        """The one that is wanted, or else `padded`."""
+        if (reads := self.reads(wanted)) is None:
+            raise TokenloomError(
+                printable(
+                    f"It cannot be told whether {self.model.name} keeps packed documents apart: {self._failure}. "
+                    'Pass format="padded", or the format that it is written for.'
+                )
+            )
+        return wanted if reads else replace(wanted, format="padded")
+
+    def labels(self) -> Labels | None:
+        """Those with which the model's own loss is right. None for a model of the user's own that shows no loss."""
+        model = self.model
+        if model.inner is not None and not model.is_causal:
+            return "none"
+        if self._trial is not None:
+            with contextlib.suppress(Failed):
+                return self._trial.labels()
+        return None if model.inner is None else "shifted" if model.looks_to_share_the_loss else "none"
+
+
+def present(members: Members, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
+    """What a loader serves, given its `format` and its `model`. `whole_steps` says that there is one rank."""
+    if model is not None:
+        check_size(model, members.vocabulary)
+    if model is None or members.kind == "choices":
+        return padded_for(Presentation(format or "shifted"), members, None)
+    fit, wanted = Fit(model, members), Presentation(format or ("shifted" if model.inner is None else "hf"))
+    if format is None:
+        wanted = fit.best(wanted)
+    elif fit.reads(wanted) is False:
+        raise TokenloomError(
+            printable(
+                f'{model.name} does not read each document of format="{format}" as it would alone. Leave format out, '
+                'or pass format="padded".'
+            )
+        )
+    if model.inner is not None and members.kind == "tokens" and wanted.format != "shifted":
+        labels = fit.labels() or "none"
+        if labels != "shifted" and model.is_causal:
+            warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=3)
+        wanted = replace(wanted, labels="none" if labels == "aligned" and not whole_steps else labels)
+    return padded_for(wanted, members, model)
+
+
+def padded_for(presentation: Presentation, members: Members, model: Model | None) -> Presentation:
+    """With the pad id: the model's, or else the tokenizer's."""
+    if presentation.format not in ("hf", "padded") or members.kind == "choices":
+        return presentation
+    own = None if model is None else model.pad_id
+    found = pad_id(members.vocabulary) if own is None else own
+    fits = model is None or found < (model.vocab_size or found + 1)
+    return replace(presentation, pad_id=found if fits else 0)

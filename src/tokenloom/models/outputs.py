@@ -1,0 +1,24 @@
+"""Compares a model's outputs."""
+
+from typing import Any
+
+import numpy as np
+
+from tokenloom.arrays import Array
+
+MOVED = 0.1
+"""Moving a document changes the order of sums, which costs a deep model in bfloat16 a few hundredths."""
+
+
+def as_numpy(values: Any) -> Array:
+    if hasattr(values, "detach"):
+        values = (values.float() if values.is_floating_point() else values).detach().cpu()
+    return np.asarray(values)
+
+
+def change(one: Any, other: Any) -> Array:
+    """For each position, the distance between its two outputs over their spread."""
+    one, other = (as_numpy(values).astype(np.float32, copy=False).reshape(len(values), -1) for values in (one, other))
+    # Logits may share a large offset, which says nothing.
+    size = one.std(axis=1) if one.shape[1] > 1 else np.abs(one[:, 0])
+    return np.sqrt(np.square(one - other).mean(axis=1)) / np.maximum(size, 1e-30)

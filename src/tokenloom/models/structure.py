@@ -1,0 +1,127 @@
+"""What can be told of a torch model without running it."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.errors import TokenloomError
+
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+@dataclass(frozen=True)
+class Model:
+    module: Any
+    """Without the wrappers of DDP and torch.compile."""
+    inner: Any
+    """The transformers model that it is or holds, or None."""
+
+    @classmethod
+    def of(cls, module: Any) -> "Model":
+        torch = sys.modules.get("torch")
+        if torch is None or not isinstance(module, torch.nn.Module):
+            raise TokenloomError(
+                f"model should be a torch module (got {type(module).__name__}). For any other, choose a format, and "
+                "try it with tokenloom.adapters.check_isolation."
+            )
+        parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+        while isinstance(module, parallel) or "_orig_mod" in module._modules:
+            module = module.module if isinstance(module, parallel) else module._orig_mod
+        return cls(module, next(iter(transformers_models(module)), None))
+
+    @property
+    def name(self) -> str:
+        return type(self.module if self.inner is None else self.inner).__name__
+
+    @property
+    def config(self) -> Any:
+        return None if self.inner is None else self.inner.config.get_text_config()
+
+    @property
+    def embedding(self) -> Any:
+        """That of the input ids. In a model of the user's own, the largest."""
+        if self.inner is not None:
+            return self.inner.get_input_embeddings()
+        tables = [one for one in self.module.modules() if isinstance(one, sys.modules["torch"].nn.Embedding)]
+        return max(tables, key=lambda table: table.num_embeddings, default=None)
+
+    @property
+    def vocab_size(self) -> int | None:
+        return getattr(self.embedding, "num_embeddings", None) or getattr(self.config, "vocab_size", None)
+
+    @property
+    def device(self) -> Any:
+        """Where its input ids go, or None."""
+        first = next((self.module if self.embedding is None else self.embedding).parameters(), None)
+        return None if first is None or first.is_meta else first.device
+
+    @property
+    def accelerator(self) -> Any:
+        """Its device, unless that is the CPU, where batches are anyway."""
+        return None if self.device is None or self.device.type == "cpu" else self.device
+
+    @property
+    def pad_id(self) -> int | None:
+        """A classifier pools at the last input that is not this."""
+        found = getattr(self.config, "pad_token_id", None)
+        return found if isinstance(found, int) and 0 <= found < (self.vocab_size or 0) else None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is a transformers model that predicts the next token."""
+        return self.inner is not None and self.inner.can_generate() and not self.inner.config.is_encoder_decoder
+
+    @property
+    def has_stock_loss(self) -> bool:
+        """Whether it is a next-token model as transformers ships it, whose loss is meant as plain cross-entropy."""
+        shipped = type(self.inner).__module__.startswith("transformers.")
+        return self.is_causal and shipped and "_loss_function" not in vars(self.inner)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this process can run it alone: FSDP, ZeRO and tensor parallelism would wait for the others."""
+        return not any(
+            one.is_meta or not one.numel() or any(hasattr(one, mark) for mark in ("device_mesh", "_fsdp_flattened"))
+            for one in self.module.parameters()
+        ) and not any(type(one).__name__ == "FullyShardedDataParallel" for one in self.module.modules())
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer carries something along a row other than by attention."""
+        nn = sys.modules["torch"].nn
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        return bool(layers - _ATTENTION) or any(
+            isinstance(one, nn.Conv1d | nn.RNNBase) for one in self.module.modules()
+        )
+
+    @property
+    def counts_from_pad(self) -> bool:
+        """Whether its positions start after the pad id, as those of RoBERTa and its kin do."""
+        return any(
+            name.endswith("position_embeddings") and getattr(one, "padding_idx", None) is not None
+            for name, one in self.module.named_modules()
+        )
+
+    @property
+    def looks_able_to_pack(self) -> bool:
+        """Whether its attention is transformers' shared code, which follows `position_ids`."""
+        shared = getattr(self.inner, "_supports_attention_backend", False)
+        return shared and not self.counts_from_pad and not self.is_recurrent
+
+    @property
+    def looks_to_share_the_loss(self) -> bool:
+        """Whether it calls transformers' shared loss, which takes `shift_labels` and `num_items_in_batch`."""
+        code = getattr(inspect.unwrap(type(self.inner).forward), "__code__", None)
+        calls = code is not None and "loss_function" in code.co_names
+        return calls and getattr(self.inner, "accepts_loss_kwargs", True)
+
+
+def transformers_models(module: Any) -> list[Any]:
+    """The outermost ones among a module and its parts."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None:
+        return []
+    if isinstance(module, modeling.PreTrainedModel):
+        return [module]
+    return [found for child in module.children() for found in transformers_models(child)]
