@@ -16,7 +16,7 @@ from tokenloom.cli import COMMANDS
 from tokenloom.recipe import keys
 from tokenloom.tokenizer import Tokenizer
 
-_SPECIAL = {"__init__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__", "__reduce__"}
+_SPECIAL = {"__init__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
 _FUNCTIONS = {
     "tokenloom.inspect.find": "Finder",
     "tokenloom.inspect.plan": "make_plan",
