@@ -1,6 +1,8 @@
 import errno
 import gc
 import os
+import re
+import shlex
 
 import pytest
 from corpora import shards
@@ -65,8 +67,11 @@ def test_prune_keeps_the_shards_that_a_stopped_run_goes_on_from(run, clean, web,
 
     with monkeypatch.context() as patch:
         patch.setattr("tokenloom.preparing.assemble.assemble", full)
-        assert "`tokenloom cache --prune`" in run("prepare", web).err
-    assert "Kept" in clean("--prune").out and "Kept" in clean("--prune", "--older-than", 1).out
+        advice = re.search("`tokenloom cache (.*)`", run("prepare", web).err)[1]
+    with monkeypatch.context() as patch:
+        patch.setenv("TOKENLOOM_CACHE", str(cache.with_name("another")))
+        assert "in 2 shards for `prepare`" in clean(*shlex.split(advice)).out
+    assert "Kept" in clean("--prune", "--older-than", 1).out
     before = shards(cache)
     assert len(before) == 2
     for flags in (["--unfinished"], ["--older-than", 0]):

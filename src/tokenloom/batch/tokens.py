@@ -1,7 +1,7 @@
 """Reads rows of tokens: finds where their spans lie in the shards, and fills arrays from there."""
 
 import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -9,13 +9,20 @@ from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.batch import fill
 from tokenloom.batch.members import Member
 from tokenloom.batch.planes import Planes
+from tokenloom.errors import TokenloomError
 from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store.atlas import Atlas
 from tokenloom.store.lookup import Lookup
 from tokenloom.store.npy import Damaged
+from tokenloom.store.outside import OutsideFile, read_unchanged
 
 FLAT = -1
+MOST_POSITIONS = 1 << 28
+"""In one rank's batch, whose arrays then take 6 to 9 GB."""
+# Up to this many token files, checking all of them costs less than finding those that a batch reads.
+_FEW_FILES = 2
+_SHARDS = [fill.SHARD, fill.NEXT_SHARD]
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Located:
 
     pieces: Ints
     edges: Ints
+    files: Ints | None = field(default=None, kw_only=True)
+    """Where there are many token files: for each shard that the pieces name, the number of its file, or -1."""
 
 
 class TokenReader:
@@ -42,9 +51,16 @@ class TokenReader:
             return lookup.mask_of(shard) if is_mask and isinstance(lookup, Lookup) else lookup.tokens_of(shard)
 
         self._open_array, self._atlas = open_array, Atlas(2 * bases[-1], open_array)
+        numbers: dict[OutsideFile, int] = {}
+        self._file_numbers = np.full(bases[-1], -1)
+        for member, base in zip(members, bases, strict=False):
+            for shard, place in enumerate(member.lookup.outside or (), base):
+                self._file_numbers[shard] = numbers.setdefault(place.file, len(numbers))
+        self._files = list(numbers)
 
     def locate(self, rows: Rows) -> Located:
         """Reads no token."""
+        _require_room(int(rows.length.sum()))
         owners, tables, numbers = [np.zeros(0, np.int64)], [np.zeros((0, 7), np.int64)], np.arange(len(rows))
         for source, at in groups(rows.source):
             if source != EMPTY:
@@ -57,7 +73,17 @@ class TokenReader:
         else:
             row, table = np.concatenate(owners), np.concatenate(tables)
             table = table.take(np.argsort(row, kind="stable"), axis=0)
-        return self._located(table, bounds(np.bincount(row, minlength=len(rows))))
+        return self._with_files(table, bounds(np.bincount(row, minlength=len(rows))))
+
+    def _with_files(self, pieces: Ints, edges: Ints) -> Located:
+        if len(self._files) <= _FEW_FILES:
+            return self._located(pieces, edges)
+        numbers = self._file_numbers[pieces[:, _SHARDS]]
+        located = self._located(pieces, edges)  # which may give the shards other numbers
+        shards = located.pieces[:, _SHARDS]
+        files = np.full(shards.max(initial=0) + 1, -1)
+        files[shards] = numbers
+        return replace(located, files=files)
 
     def _located(self, pieces: Ints, edges: Ints) -> Located:
         return Located(pieces, edges)
@@ -66,7 +92,7 @@ class TokenReader:
         """The tokens of these spans of a source, end to end. No count is 0."""
         _, table = self._pieces(source, Spans(np.arange(len(starts)), starts, counts))
         table[:, fill.FIRST] = -1
-        return self.fill(self._located(table, np.array([0, len(table)])), 0, 1, FLAT, fill.NOTHING)[fill.INPUTS, 0]
+        return self.fill(self._with_files(table, np.array([0, len(table)])), 0, 1, FLAT, fill.NOTHING)[fill.INPUTS, 0]
 
     def _pieces(self, source: int, spans: Spans) -> tuple[Ints, Ints]:
         """Cuts spans where their tokens stop lying together. Returns each piece's row, and the table."""
@@ -111,10 +137,23 @@ class TokenReader:
         pieces, edges, rows = located.pieces, located.edges, stop - start
         if width == FLAT:  # a rank without rows still needs something to run its model on
             rows, width = 1, max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
+        _require_room(rows * width)
         result = self._planes.take((3 if extra == fill.NOTHING else 4, rows, width))
-        if self._write(result, located, start, stop, extra):
+        if self._files:
+            files = self._files_under(located, start, stop)
+            fault = read_unchanged(files, lambda: self._write(result, located, start, stop, extra))
+        else:
+            fault = self._write(result, located, start, stop, extra)
+        if fault:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")
         return result
+
+    def _files_under(self, located: Located, start: int, stop: int) -> list[OutsideFile]:
+        """At least the token files that these rows read."""
+        if located.files is None:
+            return self._files
+        shards = located.pieces[located.edges[start] : located.edges[stop], _SHARDS]
+        return [self._files[number] for number in np.unique(located.files[shards]).tolist() if number >= 0]
 
     def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
         """Opens what it needs, and returns the kernel's fault."""
@@ -127,3 +166,11 @@ class TokenReader:
         masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
         maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
         return fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
+
+
+def _require_room(positions: int) -> None:
+    if positions > MOST_POSITIONS:
+        raise TokenloomError(
+            f"batch_size: one rank's batch would hold {positions:,} tokens, and the limit is {MOST_POSITIONS:,}. "
+            "batch_size counts rows, not tokens. Lower it or seq_len, or use more ranks."
+        )

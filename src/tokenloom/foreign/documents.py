@@ -26,6 +26,5 @@ def tokens(store: Store, dtype: str) -> Iterator[Array]:
         firsts = np.flatnonzero(np.r_[True, (shards[1:] != shards[:-1]) | (offsets[1:] != ends[:-1])])
         runs = np.column_stack([shards[firsts], offsets[firsts], ends[np.r_[firsts[1:], 0] - 1]])
         for shard, start, stop in runs.tolist():
-            ids = store._lookup.tokens_of(shard)
             for at in range(start, stop, file.TOKENS_AT_ONCE):
-                yield ids[at : min(at + file.TOKENS_AT_ONCE, stop)].astype(dtype, copy=False)
+                yield store._lookup.read(shard, at, min(at + file.TOKENS_AT_ONCE, stop), dtype)

@@ -54,7 +54,6 @@ class Tracer:
         self._run, self._first, self._end, self._world_size = run, first, end, world_size
         self._skipped = run.recipe.skip_steps if run.training else frozenset()
         self._places = functools.cache(lambda mix, row: mix.places(row))
-        self._group = functools.lru_cache(1)(lambda step: run.plan(step, 0))
 
     def appearances(self, wanted: Wanted, most: int) -> tuple[list[Appearance], bool]:
         """The first `most` in the order of the run, and whether there are more. The layout must have an inverse."""
@@ -142,7 +141,7 @@ class Tracer:
             return None, 0
         if self._run.recipe.bucket is None:
             return step, place
-        group = self._group(self._run.group(step).start)
+        group = self._run.whole_group(step)
         rows = group.rows
         at = int(np.flatnonzero((rows.source == source) & (rows.passes == number) & (rows.row == row))[0])
         return group.first + at // group.batch_size, at % group.batch_size

@@ -9,6 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from tokenloom.arrays import Ints
+from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
 from tokenloom.order.layout import Cached, Layout
 from tokenloom.order.mix import Mix, Origin
@@ -17,6 +18,7 @@ from tokenloom.order.shuffle import permute
 from tokenloom.order.stream import Rows, Stream
 from tokenloom.order.totals import make_totals
 from tokenloom.recipe import Recipe
+from tokenloom.recipe.keys import MOST_ROWS
 
 FOREVER = 1 << 62
 
@@ -46,6 +48,11 @@ class Steps:
     @property
     def end(self) -> int:
         return self.first + len(self.widths)
+
+    def part(self, first: int, count: int) -> "Steps":
+        """At most `count` steps from step `first`."""
+        at, size = first - self.first, self.batch_size
+        return Steps(first, size, self.rows[at * size : (at + count) * size], self.widths[at : at + count])
 
 
 class Run:
@@ -77,6 +84,19 @@ class Run:
             self.steps = recipe.steps
         self.end = min(self.steps, (1 << 56) // (max(stage.batch_size for stage in self.stages) * self.seq_len))
         """Even an endless run ends where its tokens could no longer be counted in 64 bits."""
+        self._last_group: Steps | None = None
+        if recipe.bucket is not None:
+            self._check_groups()
+
+    def _check_groups(self) -> None:
+        for stretch in self.stretches:
+            rows = min(self.bucket, stretch.end - stretch.first) * stretch.batch_size
+            if rows > MOST_ROWS and stretch.first < self.steps:
+                most = MOST_ROWS // max(stage.batch_size for stage in self.stages)
+                raise TokenloomError(
+                    f"bucket: at most {MOST_ROWS:,} rows are sorted together, and {self.bucket:,} batches would be "
+                    f"{rows:,}. Set bucket: {most} or less."
+                )
 
     def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
         def origin() -> Origin:
@@ -142,7 +162,19 @@ class Run:
         return stretch.mix.places(stretch.start + rows)[0] // self.streams[0].size
 
     def plan(self, step: int, most_rows: int) -> Steps:
-        """Whole groups from the one that holds `step`: at least that one, and about `most_rows` rows."""
+        """Steps that include this one, with about `most_rows` rows: whole groups, or a part of one that is larger."""
+        size = self.stretches[self.stretch_number(step)].batch_size
+        if self.bucket > 1 and len(self.group(step)) * size > most_rows:
+            return self.whole_group(step).part(step, max(1, most_rows // size))
+        return self._plan_groups(step, most_rows)
+
+    def whole_group(self, step: int) -> Steps:
+        """The group that holds `step`. The last one is kept."""
+        if self._last_group is None or self._last_group.first != self.group(step).start:
+            self._last_group = self._plan_groups(step, 0)
+        return self._last_group
+
+    def _plan_groups(self, step: int, most_rows: int) -> Steps:
         stretch, first = self.stretches[self.stretch_number(step)], self.group(step).start
         size = stretch.batch_size
         end = first + max(1, most_rows // (size * self.bucket)) * self.bucket

@@ -20,7 +20,7 @@ from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import Tokens
 from tokenloom.store.cache import Cache
 from tokenloom.store.manifest import Manifest
-from tokenloom.store.outside import Outside
+from tokenloom.store.outside import Outside, OutsideFile
 from tokenloom.store.sealed import FORMAT
 from tokenloom.tokenizer import Definition, load
 
@@ -79,11 +79,13 @@ class TokenJob(Job):
 
     def outside(self, manifest: Manifest) -> list[Outside]:
         """Where each shard's tokens are. A file's shards follow each other in it."""
+        parts = (pinned.parts[0] for pinned in self.pinned)
+        files = [OutsideFile(data.path, data.name, before, content) for data, before, content in parts]
         places, done = [], [0] * len(self.pinned)
         for entry in manifest.shards:
-            tokens, (data, (_, size, mtime, _), _) = self.pinned[entry.file].tokens, self.pinned[entry.file].parts[0]
+            tokens = self.pinned[entry.file].tokens
             offset = tokens.offset + done[entry.file] * tokens.itemsize
-            places.append(Outside(data.path, data.name, offset, (size, mtime)))
+            places.append(Outside(files[entry.file], offset))
             done[entry.file] += entry.tokens
         return places
 

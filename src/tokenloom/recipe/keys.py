@@ -52,6 +52,10 @@ _OTHER_NAMES = {
     "steps": ("max_steps",),
     "epochs": ("num_epochs", "num_train_epochs"),
 }
+MOST_ROWS = 1 << 20
+"""In one step, and in one bucket group. Every rank plans all of them at once."""
+MOST_EPOCHS = 100_000
+"""The end of each is found when a loader is made."""
 DATA_SOURCE = "data"
 """The name of the source where files are given without one."""
 
@@ -256,7 +260,7 @@ class Recipe(_Keys):
     tokenizer: Annotated[Any, BeforeValidator(_path_as_text)] = None
     sources: Annotated[dict[str, Source], Field(min_length=1)]
     seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
-    batch_size: Annotated[Count, Field(le=1 << 26)] | None = None
+    batch_size: Count | None = None
     seed: Annotated[int, BeforeValidator(_no_flag)] = 0
     epochs: Count | None = None
     steps: Count | Literal["forever"] | None = None
@@ -300,6 +304,23 @@ class Recipe(_Keys):
                 raise ValueError(f'phases: "{name}" is in the pool. Give it a share of its own, 0 if it starts later')
         if "" in self.sources:
             raise ValueError("sources: a name is empty. Give each source a name")
+        return self
+
+    @model_validator(mode="after")
+    def _is_within_limits(self) -> Self:
+        sizes = {"batch_size": self.batch_size}
+        sizes |= {f"phases.{number}.batch_size": phase.batch_size for number, phase in enumerate(self.phases)}
+        for place, size in sizes.items():
+            if size is not None and size > MOST_ROWS:
+                raise ValueError(
+                    f"{place}: a step has at most {MOST_ROWS:,} rows (got {size:,}). If that is a number of tokens, "
+                    "divide it by seq_len"
+                )
+        if self.epochs is not None and self.epochs > MOST_EPOCHS:
+            raise ValueError(
+                f"epochs: a run has at most {MOST_EPOCHS:,} (got {self.epochs:,}). For a longer one, replace epochs "
+                "with steps: forever, or with a number of steps"
+            )
         return self
 
     def ordered(self) -> list[tuple[str, Source]]:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -85,7 +86,7 @@ class Cache:
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                remedy = "Free some space (`tokenloom cache --prune`)"
+                remedy = f"Free some space (`tokenloom cache --prune --cache-dir {shlex.quote(str(self.root))}`)"
             elif error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
                 remedy = "Make it writable"
             else:

@@ -7,6 +7,7 @@ import bisect
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, groups
 from tokenloom.compiled import int64s, kernel
@@ -35,6 +36,7 @@ class Lookup:
         if extents[0][:SHARD].any() or extents[-1][:TRAINED].tolist() != [info.documents, info.tokens]:
             raise npy.Damaged(folder.path, "its extents do not match its manifest")
         self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
+        self.outside = folder.outside
         self.itemsize = np.dtype(folder.manifest.dtype).itemsize
         # For each shard: documents, tokens and mask runs.
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
@@ -53,6 +55,10 @@ class Lookup:
 
     def tokens_of(self, shard: int) -> Array:
         return self._tokens.holding(np.array([shard])).arrays[shard]
+
+    def read(self, shard: int, start: int, stop: int, dtype: DTypeLike) -> Array:
+        """A copy of these tokens of a shard."""
+        return self._folder.copy_tokens(shard, self.tokens_of(shard)[start:stop], dtype)
 
     def mask_of(self, shard: int) -> Array:
         return self._masks.holding(np.array([shard])).arrays[shard]

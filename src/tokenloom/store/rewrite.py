@@ -57,20 +57,20 @@ def rewrite(folder: Folder, number: int, kept: Array, target: Path) -> None:
     writer = npy.Writer(target / "tokens.npy", in_blocks=True)
     with contextlib.ExitStack() as stack:
         stack.callback(writer.abandon)
-        for piece in _pieces(tokens, offsets[edges_of(kept)]):
-            writer.append(piece.astype(narrowest(folder)))
+        for piece, taken in _pieces(tokens, offsets[edges_of(kept)]):
+            writer.append(folder.copy_tokens(number, piece, narrowest(folder))[taken])
         arrays["tokens"] = writer.finish()
     info = msgspec.structs.replace(shard.info, arrays=arrays, trained=writer.rows if trained is None else trained)
     write_synced(target / "shard.json", seal(info)[0])
     sync_folder(target)
 
 
-def _pieces(tokens: Array, edges: Ints) -> Iterator[Array]:
-    """The tokens between each even edge and the next, a bounded number at a time."""
+def _pieces(tokens: Array, edges: Ints) -> Iterator[tuple[Array, Array]]:
+    """The tokens, a bounded number at a time, with flags for those between an even edge and the next."""
     for start in range(0, max(1, len(tokens)), _AT_ONCE):
         piece = tokens[start : start + _AT_ONCE]
         lengths = np.diff(np.concatenate([[0], np.clip(edges - start, 0, len(piece)), [len(piece)]]))
-        yield piece[np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)]
+        yield piece, np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
 
 
 def _mask(runs: Ints, offsets: Ints, new_offsets: Ints, kept: Array) -> Ints:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.errors import TokenloomError
@@ -29,7 +30,7 @@ from tokenloom.store.manifest import (
     extents_file,
     read_manifest,
 )
-from tokenloom.store.outside import Outside
+from tokenloom.store.outside import Outside, read_unchanged
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.publish import published
 from tokenloom.store.remote import Place, Url
@@ -125,6 +126,12 @@ class Folder:
             return npy.open_listed(path, self._listed(number, name, dtype, shape))
         return npy.open_array(path, dtype, shape)
 
+    def copy_tokens(self, number: int, tokens: Array, dtype: DTypeLike) -> Array:
+        """A copy of some mapped tokens of a shard. Raises if they lie in another tool's file, and that has changed."""
+        if self.outside is None:
+            return tokens.astype(dtype)
+        return read_unchanged([self.outside[number].file], lambda: tokens.astype(dtype))
+
     def check_sizes(self) -> None:
         """Layouts take memory and disk by the manifest's counts, so the largest of those are compared with files."""
         if isinstance(self.root, Url) or self.outside is not None:
@@ -218,14 +225,14 @@ class Store:
     def __getitem__(self, document: int) -> Ints:
         starts, lengths = self._lookup.spans(self._one(document))
         shard, offset, _ = self._lookup.place(starts)
-        return self._lookup.tokens_of(int(shard[0]))[offset[0] : offset[0] + lengths[0]].astype(np.int64)
+        return self._lookup.read(int(shard[0]), offset[0], offset[0] + lengths[0], np.int64)
 
     def __iter__(self) -> Iterator[Ints]:
         for first in range(0, len(self), 4096):
             starts, lengths = self._lookup.spans(np.arange(first, min(first + 4096, len(self))))
             shards, offsets, _ = self._lookup.place(starts)
             for shard, offset, length in zip(shards.tolist(), offsets.tolist(), lengths.tolist(), strict=True):
-                yield self._lookup.tokens_of(shard)[offset : offset + length].astype(np.int64)
+                yield self._lookup.read(shard, offset, offset + length, np.int64)
 
     def __repr__(self) -> str:
         return f"<Store {self._split}: {len(self):,} documents, {self.num_tokens:,} tokens>"

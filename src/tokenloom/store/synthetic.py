@@ -12,6 +12,7 @@ class Synthetic:
     """One document of any length. All of it is read from the same few tokens."""
 
     count, masked, itemsize = 1, False, 1
+    outside = None
 
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
