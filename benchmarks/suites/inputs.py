@@ -86,7 +86,7 @@ def input_file(workspace: Workspace, name: str | None) -> Path:
 def with_tokenloom(workspace: Workspace, name: str | None, pieces: bool = False) -> Sample:
     from tokenloom import prepare
 
-    extra = {PARQUET: ["pyarrow.parquet"], ZSTD: ["zstandard"]}.get(name, [])
+    extra = {PARQUET: ["pyarrow.parquet"]}.get(name, [])
     for module in (*LAZY_IMPORTS, *extra):
         importlib.import_module(module)
     recipe = replace(workspace, corpus=input_file(workspace, name)).recipe(cache_dir=str(Path("cache").resolve()))

@@ -1,8 +1,13 @@
+import json
+import pickle
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from corpora import jsonl, train
 
 from tokenloom.errors import TokenloomError
+from tokenloom.read import InputFile, Portion, ReadOptions, blocks, parquet
 
 ROWS = [{"Text": f"document {n} " * 9, "n": n} for n in range(300)]
 
@@ -60,3 +65,87 @@ def test_a_file_may_have_no_rows(read):
 def test_a_broken_file_is_named(read, keep, message):
     with pytest.raises(TokenloomError, match=rf"a\.parquet: .*{message}"):
         read("a.parquet", written(ROWS)[keep])
+
+
+LONG = "a long text " * 1000
+
+
+@pytest.mark.parametrize(
+    ("column", "options"),
+    [
+        ([LONG] * 500, {}),
+        (["short"] * 3000 + [LONG] * 500, {}),
+        ([LONG] * 500, {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}),
+        ([[{"role": "system", "content": LONG}, None], None] * 500, {}),
+        (pa.array([LONG, None] * 500).dictionary_encode(), {}),
+        (pa.array([LONG] * 500, pa.string_view()), {}),
+        (pa.array([{"parts": [LONG]}] * 500, pa.struct({"parts": pa.list_(pa.string_view())})), {}),
+        (pa.array([[LONG]] * 500, pa.list_(pa.large_string(), 1)), {}),
+        ([[7] * 1500] * 500, {}),
+    ],
+    ids=["equal", "late", "prefixes", "nested", "category", "view", "nested view", "fixed", "numbers"],
+)
+def test_a_value_that_is_stored_once_counts_in_each_row(read, column, options):
+    table = pa.table({"value": column})
+    result = read("a.parquet", written(table, **options), block=100_000)
+    assert result.values == table.to_pylist()
+    assert max(len(repr(block.parse().values)) for block in result.blocks) < 130_000
+    assert max(len(pickle.dumps(block)) for block in result.blocks) < 130_000
+
+
+def test_blocks_do_not_depend_on_how_many_rows_are_read_at_once(read, monkeypatch):
+    content, found = written(ROWS), []
+    monkeypatch.setattr(parquet, "_SAFE_BYTES", 0)
+    for rows in (1, 7, 128):
+        monkeypatch.setattr(parquet, "_FEW_ROWS", rows)
+        found.append(read("a.parquet", content, block=3000).digests)
+    assert found[0] == found[1] == found[2]
+    assert len(found[0]) > 10
+
+
+def test_rows_are_not_all_read_before_they_are_measured(tmp_path):
+    size = (tmp_path / "a.parquet").write_bytes(written(pa.table({"text": [LONG] * 8000})))
+    before, file = pa.total_allocated_bytes(), InputFile(str(tmp_path / "a.parquet"), "a.parquet", size)
+    assert max(pa.total_allocated_bytes() - before for _ in blocks(file, ReadOptions(), Portion(0, size))) < 40e6
+
+
+def test_json_is_parsed_at_any_depth_and_keeps_its_nulls(read):
+    value = {"a": None, "b": [1, "x"]}
+    one = pa.array([json.dumps(value)], pa.json_())
+    listed = pa.ListArray.from_arrays([0, 1], one)
+    columns = {
+        "top": one,
+        "large": pa.array(['"text"'], pa.json_(pa.large_string())),
+        "list": listed,
+        "deep": pa.LargeListArray.from_arrays([0, 1], pa.StructArray.from_arrays([listed], ["calls"])),
+        "map": pa.MapArray.from_arrays([0, 1], pa.array(["key"]), one),
+    }
+    expected = {"top": value, "large": "text", "list": [value], "deep": [{"calls": [value]}], "map": {"key": value}}
+    for with_schema in (True, False):  # other writers than Arrow leave only Parquet's own JSON type
+        assert read("a.parquet", written(pa.table(columns), store_schema=with_schema)).values == [expected]
+
+
+def test_bad_json_costs_only_its_row(read):
+    cells = ["1", "{broken", None, "[" * 200 + "]" * 200, '"\\ud800"']
+    result = read("a.parquet", written(pa.table({"v": pa.array(cells, pa.json_())})))
+    assert (result.values, result.lines) == ([{"v": 1}, {"v": None}, {"v": "\ufffd"}], [1, 3, 5])
+    assert [line for line, _ in result.problems] == [2, 4]
+    assert '"v" column: not valid JSON' in result.problems[0][1]
+    assert result.blocks[0].parse().mended == [2]
+
+
+def test_chats_that_datasets_saved_give_the_documents_of_their_jsonl(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo", "unit": None}}}
+    turns = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "5"}]
+    chats = [
+        {"messages": [{"role": "user", "content": "Cold?"}, *between, {"role": "assistant", "content": "Yes/no"}]}
+        for between in ([], turns)
+    ]
+    dataset = datasets.Dataset.from_list(chats, on_mixed_types="use_json")
+    dataset.to_parquet(tmp_path / "a.parquet")
+    assert "arrow.json" in str(pq.read_schema(tmp_path / "a.parquet").field("messages").type)
+    expected = [ids.tolist() for ids in train(files=str(jsonl(tmp_path / "a.jsonl", chats)))]
+    assert b"null" in bytes(expected[1])
+    assert [ids.tolist() for ids in train(files=str(tmp_path / "a.parquet"))] == expected
+    assert [ids.tolist() for ids in train(records=dataset)] == expected

@@ -8,6 +8,7 @@ import tracemalloc
 
 import pytest
 import zstandard
+from corpora import train
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read import Field, InputFile, LongText, Portion, ReadOptions, blocks, format_of, portions
@@ -53,6 +54,48 @@ def test_a_damaged_archive_is_named(read, ending):
     archive[len(archive) // 2] ^= 0x55
     with pytest.raises(TokenloomError, match="the archive is"):
         read(f"a.jsonl.{ending}", bytes(archive))
+
+
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz"])
+@pytest.mark.parametrize("padding", [4, 300_000])
+def test_padding_between_streams_loses_none_of_them(read, ending, padding):
+    stream = COMPRESSORS[ending](CONTENT.encode()) + bytes(padding)
+    assert read(f"a.jsonl.{ending}", stream * 3).texts == TEXTS * 3
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_no_flipped_byte_in_any_stream_gives_other_records(read, ending):
+    stream = COMPRESSORS[ending](b"one\ntwo\n")
+    for place in range(3 * len(stream)):
+        archive = bytearray(stream * 3)
+        archive[place] ^= 0x55
+        try:
+            assert read(f"a.txt.{ending}", bytes(archive)).texts == ["one\ntwo\n" * 3], place  # such as gzip's date
+        except TokenloomError as error:
+            assert "the archive is" in str(error)
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_an_archive_cut_anywhere_or_never_written_is_truncated(read, ending):
+    stream = COMPRESSORS[ending](b"one\n")
+    for content in [bytes(100), *(stream[:size] for size in range(len(stream))), stream + stream[:1]]:
+        with pytest.raises(TokenloomError, match=rf"a\.txt\.{ending}: the archive is"):
+            read(f"a.txt.{ending}", content)
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "txt"])
+def test_an_archive_of_no_bytes_stops_a_source_that_has_other_files(tmp_path, ending, kind):
+    (tmp_path / "a.jsonl").write_text(CONTENT)
+    (tmp_path / f"b.{kind}.{ending}").touch()
+    with pytest.raises(TokenloomError, match=rf"b\.{kind}\.{ending}: the archive is truncated"):
+        train(files=str(tmp_path / "[ab].*"), on_error="skip")
+
+
+@pytest.mark.parametrize("ending", COMPRESSORS)
+def test_an_archive_may_hold_nothing_or_be_unpacked_already(read, ending):
+    assert read(f"a.jsonl.{ending}", COMPRESSORS[ending](b"")).texts == []
+    assert read(f"a.jsonl.{ending}", CONTENT).texts == TEXTS
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.csv.gz", "a.parquet"])
@@ -119,5 +162,5 @@ def test_memory_stays_below_the_size_of_the_file(tmp_path, name, start, end):
 
 
 def test_importing_loads_nothing_heavy():
-    code = "import sys, tokenloom.read; print({'pyarrow', 'numba', 'zstandard', 'datasets'} & set(sys.modules))"
+    code = "import sys, tokenloom.read; print({'pyarrow', 'numba', 'datasets'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

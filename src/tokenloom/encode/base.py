@@ -16,7 +16,7 @@ from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Tokenizer
 
 # Raise this when any encoder's output changes: every shard is then made anew.
-VERSION = 2
+VERSION = 3
 SURROGATE = "the text has a lone surrogate, which is half of a character and cannot be tokenized. Mend or remove it."
 
 

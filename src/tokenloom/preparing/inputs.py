@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from tokenloom import read
+from tokenloom.encode.base import VERSION
 from tokenloom.encode.names import CONTENT
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
@@ -136,7 +137,7 @@ def _limited(items: list[Input], source: Source, reader: Reader, memo: Memo) -> 
         def scan(item: Input = item, most: int = remaining) -> tuple[int, int, int, str]:
             return _scan(item, source, reader, most)
 
-        question = digest(repr(reader), repr(source.where), remaining)
+        question = digest(VERSION, repr(reader), repr(source.where), remaining)
         if item.file and item.file.remote:
             whole = _identified(item, reader, memo).content
             count, blocks, records, content = memo.recall_shared(whole, question, scan)

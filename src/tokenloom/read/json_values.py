@@ -84,6 +84,17 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
     return Records(values, numbers, [problem[1:] for problem in problems], mended, [problem[0] for problem in problems])
 
 
+def parse_value(text: str) -> tuple[Any, bool]:
+    """Any one JSON value, and whether a lone surrogate in it was replaced. Raises BadRecord."""
+    try:
+        value, mended = _decode(text), False
+    except (ValueError, RecursionError):
+        value, mended = _decode_leniently(text.encode())
+    if _too_deep([value]):
+        raise BadRecord(TOO_DEEP)
+    return value, mended
+
+
 def is_json(text: bytes) -> bool:
     try:
         _decode_leniently(text)

@@ -156,18 +156,22 @@ def _is_vector(column: Any) -> bool:
 def _dataset_rows(dataset: Any, wanted: frozenset[str] | None) -> Iterator[dict[str, Any]]:
     if dataset.format["type"] != "custom":  # a transform is part of the data, and may need any column
         dataset = dataset.with_format(None, columns=wanted_columns(dataset.column_names, wanted))
+    features = dataset.features
     for start in range(0, len(dataset), _ROWS_AT_ONCE):
         for row in _column_rows(dataset[start : start + _ROWS_AT_ONCE], None):
-            yield {name: _without_null_fields(value) for name, value in row.items()}
+            yield {name: _without_null_fields(value, features.get(name)) for name, value in row.items()}
 
 
-def _without_null_fields(value: Any) -> Any:
-    """Arrow gives a struct every field that any row has, with null where this one had none."""
+def _without_null_fields(value: Any, feature: Any) -> Any:
+    """Arrow gives a struct every field that any row has, with null where this one had none. Not so `Json` features."""
+    if type(value) not in (dict, list) or type(feature).__name__ == "Json":
+        return value
     if type(value) is dict:
-        return {key: _without_null_fields(item) for key, item in value.items() if item is not None}
-    if type(value) is list and not {dict, list}.isdisjoint(map(type, value)):
-        return [_without_null_fields(item) for item in value]
-    return value
+        inner = feature if isinstance(feature, dict) else {}
+        return {key: _without_null_fields(item, inner.get(key)) for key, item in value.items() if item is not None}
+    if {dict, list}.isdisjoint(map(type, value)):
+        return value
+    return [_without_null_fields(item, getattr(feature, "feature", None)) for item in value]
 
 
 def _plain(value: Any) -> Any:

@@ -1,22 +1,29 @@
 """Parquet. A row group stands at the sum of the stored sizes of those before it, which puts it in one portion."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from tokenloom.arrays import bounds
 from tokenloom.errors import TokenloomError
+from tokenloom.read.arrow import column_values, value_bytes, without_views
 from tokenloom.read.block import Block, Portion, Records
 from tokenloom.read.inputs import InputFile
 from tokenloom.read.names import wanted_columns
 from tokenloom.read.stream import CHUNK_BYTES, open_bytes
 
-_MOST_ROWS = 16384  # in a block, because a dictionary-encoded column is far larger than its row group says
+# A value that is stored once may stand in every row, so a row group does not say how large its rows are once read.
+# They are read a few at a time, or as many as are sure to fit in `_SAFE_BYTES`, and then measured.
+_FEW_ROWS, _SAFE_BYTES = 128, 16 << 20
+_MOST_ROWS = 16384
+_ROW_BYTES = 64  # what a row counts for beside its values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +35,20 @@ class ParquetBlock(Block):
         return self.content
 
     def parse(self) -> Records:
-        names, problems = self.batch.schema.names, dict[int, str]()
-        columns = [_values(column, name, problems) for name, column in zip(names, self.batch.columns, strict=True)]
+        names = self.batch.schema.names
+        problems: dict[int, str] = {}
+        mended: set[int] = set()
+        columns = [column_values(self.batch.column(name), name, problems, mended) for name in names]
         values = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
         lines = list(range(self.first_line, self.first_line + len(values)))
         if not problems:
-            return Records(values, lines)
+            return Records(values, lines, mended=sorted(mended))
+        sound = [row for row in range(len(values)) if row not in problems]
         return Records(
-            [value for row, value in enumerate(values) if row not in problems],
-            [line for row, line in enumerate(lines) if row not in problems],
+            [values[row] for row in sound],
+            [lines[row] for row in sound],
             [(lines[row], problems[row]) for row in sorted(problems)],
+            [place for place, row in enumerate(sound) if row in mended],
         )
 
 
@@ -74,13 +85,15 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
                 content = b"%b %d %b" % (file.remote.identify().encode(), index, schema)
             else:
                 content = _digest(raw, chunks, schema)
-            rows = size * group.num_rows // max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
+            stored = max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
+            rows = min(size * group.num_rows // stored, max(_FEW_ROWS, _SAFE_BYTES // stored), _MOST_ROWS)
             done = 0
-            for batch in reader.iter_batches(max(1, min(rows, _MOST_ROWS)), [index], columns, use_threads=False):
+            batches = reader.iter_batches(max(1, rows), [index], columns, use_threads=False)
+            for batch in _regrouped(map(_plain, batches), size):
                 done += batch.num_rows
                 position = start + (stop - start) * done // group.num_rows
                 yield ParquetBlock(
-                    size=batch.nbytes,
+                    size=batch.get_total_buffer_size(),
                     progress=position - reported,
                     first_line=line,
                     lines=batch.num_rows,
@@ -97,6 +110,40 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
                 batch=pa.record_batch([], names=[]),
                 content=xxhash.xxh3_128_digest(b""),
             )
+
+
+def _plain(batch: Any) -> Any:
+    schema = pa.schema([field.with_type(without_views(field.type)) for field in batch.schema])
+    return batch if schema == batch.schema else batch.cast(schema)
+
+
+def _regrouped(batches: Iterator[Any], size: int) -> Iterator[Any]:
+    """The same rows in batches that each end with the row that takes it to `size` bytes.
+
+    Where they end follows from the values alone, since a task that was interrupted goes on after a number of blocks.
+    """
+    held = []
+    held_bytes = 0
+    for batch in itertools.chain(batches, [None]):
+        if batch is not None:
+            held.append(batch)
+            held_bytes += batch.get_total_buffer_size() + _ROW_BYTES * batch.num_rows
+        if not held or (batch is not None and held_bytes < 2 * size):
+            continue
+        rows = pa.concat_batches(held) if len(held) > 1 else held[0]
+        edges = bounds(sum(map(value_bytes, rows.columns), np.full(rows.num_rows, _ROW_BYTES)))
+        start = 0
+        while (stop := int(np.searchsorted(edges, edges[start] + max(1, size)))) <= rows.num_rows:
+            yield _copied(rows[start:stop])
+            start = stop
+        held = [_copied(rows[start:])] if start < rows.num_rows else []
+        held_bytes = int(edges[-1] - edges[start])
+    yield from held
+
+
+def _copied(rows: Any) -> Any:
+    """A slice would keep all of its batch in memory, and bring it along to a worker process."""
+    return pa.concat_batches([rows])
 
 
 @contextmanager
@@ -142,39 +189,3 @@ def _digest(raw: BinaryIO, chunks: list[Any], schema: bytes) -> bytes:
             hasher.update(data)
             left -= len(data)
     return hasher.digest()
-
-
-def _values(column: Any, name: str, problems: dict[int, str]) -> list[Any]:
-    try:
-        values: list[Any] = column.to_pylist()
-    except (ValueError, OverflowError):  # invalid UTF-8, or a date that Python cannot hold
-        values = []
-        for row, value in enumerate(column):
-            try:
-                values.append(value.as_py())
-            except (ValueError, OverflowError) as error:
-                cause = "is not valid UTF-8" if isinstance(error, UnicodeError) else f"cannot be read ({error})"
-                problems.setdefault(row, f'the "{name}" column {cause}. Mend or remove the row.')
-                values.append(None)
-    restore = _restorer(column.type)
-    return [None if value is None else restore(value) for value in values] if restore else values
-
-
-def _restorer(kind: Any) -> Callable[[Any], Any] | None:
-    """A function that gives a value of this type the shape it had as JSON, or None if it has that already.
-
-    A struct has every field that any row has, with null where this one had none; a map comes as a list of pairs.
-    """
-    if pa.types.is_struct(kind):
-        inner = {field.name: _restorer(field.type) for field in kind}
-        return lambda value: {key: _apply(inner[key], item) for key, item in value.items() if item is not None}
-    if pa.types.is_map(kind):
-        of_value = _restorer(kind.item_type)
-        return lambda value: {key: _apply(of_value, item) for key, item in value}
-    if pa.types.is_nested(kind) and hasattr(kind, "value_type") and (of_item := _restorer(kind.value_type)):
-        return lambda value: [_apply(of_item, item) for item in value]
-    return None
-
-
-def _apply(restore: Callable[[Any], Any] | None, value: Any) -> Any:
-    return value if restore is None or value is None else restore(value)

@@ -11,7 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Portion
 from tokenloom.read.compression import Damaged, decompressor
 from tokenloom.read.encoding import detect_encoding, to_utf8, unix_newlines
-from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.inputs import InputFile, ReadOptions, named_type
 
 HEAD_BYTES = 64 << 10
 CHUNK_BYTES = 2 << 20
@@ -108,7 +108,7 @@ class Stream:
 
     def _convert(self, options: ReadOptions) -> None:
         head = self._peek()
-        if decompress := decompressor(head):
+        if decompress := decompressor(head, named_type(self.file.name)[1]):
             self._raw.seek(0)
             head = self._switch(decompress(self._raw))
         for signature, message in _OTHER_CONTENT:
