@@ -14,12 +14,13 @@ from tokenloom.encode.base import SURROGATE, fields_in_use, frame_token, hash_pa
 from tokenloom.encode.losses import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.encode.names import TEXT
 from tokenloom.encode.unused import FIRST_VALUES
-from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.read import Field, LongText
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import TEXT_BYTES, Encoded
 from tokenloom.tokenizer import Definition, load
+from tokenloom.tokenizer.cuts import Uncuttable
 
 ROLES = ("text",)
 EMPTY = "empty text"
@@ -118,7 +119,12 @@ class TextEncoder:
                 del data
                 yield self._short(texts, kept, digests, sizes)
                 texts, kept, digests, sizes = [], [], [], []
-                yield from self._long(text, number)
+                try:
+                    yield from self._long(text, number)
+                except Uncuttable as error:  # its first pieces may be written already, so it cannot be skipped
+                    if isinstance(text, LongText):
+                        raise TokenloomError(f"{text.file.name}: {error}") from None
+                    raise BadFile(str(error), number) from None
             elif data and isinstance(text, str):
                 texts.append(text)
                 kept.append(number)

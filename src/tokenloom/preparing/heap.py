@@ -19,7 +19,7 @@ class Heap:
 
     def passed(self, size: int) -> None:
         self._until_trim -= size
-        if self._until_trim <= 0:
+        if self._until_trim <= 0 or size >= _KEPT:  # reading a huge record leaves gaps of several times its size
             self._until_trim = _BETWEEN_TRIMS
             if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
                 trim(0)

@@ -68,9 +68,9 @@ class Work:
             return Result(records, filtered, len(mended), lines, problems, [], "", values)
         try:
             unused = self.encoder.review(values, opening)
+            pieces = list(self.encoder.encode(values))
         except BadFile as error:
             return Result(records, filtered, 0, lines, [], [], "", refusal=(int(lines[error.record]), str(error)))
-        pieces = list(self.encoder.encode(values))
         if records == len(values) == 1 and any(piece.problems for piece in pieces) and (cause := wrapping(values[0])):
             pieces = [replace(piece, problems=[(0, cause)]) if piece.problems else piece for piece in pieces]
         engine, marks = load(self.definition).engine, self.split_field.marks(values)

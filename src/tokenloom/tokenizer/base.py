@@ -5,6 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import TokenloomError
-from tokenloom.tokenizer.cuts import Cuts, pieces
+from tokenloom.tokenizer.cuts import MOST_UNCUT_BYTES, Cuts, encode_in_pieces
 from tokenloom.tokenizer.definition import Definition
 
 Ids = NDArray[np.uint32]
@@ -91,8 +92,12 @@ class Tokenizer(ABC):
         """For each id, the bytes of UTF-8 text that it stands for; 0 for control tokens and unused ids."""
 
     @abstractmethod
-    def _cuts(self) -> Cuts | None:
+    def _find_cuts(self) -> Cuts | None:
         """Where a text can be cut without changing its ids, or None if no such place is known."""
+
+    @cached_property
+    def _cuts(self) -> Cuts | None:
+        return self._find_cuts()
 
     def encode(self, text: str, parse_special: bool = False) -> Ids:
         return self.encode_batch([text], parse_special)[0]
@@ -112,9 +117,12 @@ class Tokenizer(ABC):
         return np.concatenate(ids), np.concatenate(offsets)
 
     def encode_stream(self, chunks: Iterable[str], parse_special: bool = False) -> Iterator[Ids]:
-        """The ids of the joined chunks, in parts. Text is held until a place comes where cutting changes no id."""
-        for texts in pieces(chunks, self._cuts()):
-            yield self.encode_batch(texts, parse_special)[0]
+        """The ids of the joined chunks, in parts. Text is held until a place comes where cutting changes no id.
+
+        Raises Uncuttable if none comes for `MOST_UNCUT_BYTES`.
+        """
+        encode = partial(self.encode_batch, parse_special=parse_special)
+        return encode_in_pieces(chunks, self._cuts, encode, MOST_UNCUT_BYTES)
 
 
 def flatten(rows: Sequence[Sequence[int]]) -> Encoded:

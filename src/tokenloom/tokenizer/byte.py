@@ -50,5 +50,5 @@ class ByteTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return np.array([1] * _BOS_ID + [0], np.int32)
 
-    def _cuts(self) -> Cuts:
-        return Cuts(re.compile(""), (_BOS,))
+    def _find_cuts(self) -> Cuts:
+        return Cuts(re.compile(""), lambda before, after: True, (_BOS,))

@@ -1,65 +1,186 @@
-"""Cutting a huge document into pieces whose ids, end to end, are those of the whole."""
+"""Cuts a huge document into pieces whose ids, end to end, are those of the whole.
+
+A cut lies where no token can cross, so the ids after it do not depend on the text far before it. Each piece is encoded
+behind the few characters that precede it, its lead, whose ids are then dropped. So whatever a tokenizer does at the
+start of a text, such as adding a space, happens to the lead.
+
+    text    ...the quick brown| fox jumps over| the lazy...
+    piece           ick brown | fox jumps over
+                    '--lead--'
+"""
 
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-# Each pattern matches at a place to cut. What it consumes belongs to neither piece.
+import numpy as np
 
-# For the patterns in `patterns.py`. None of them looks behind, and none runs from a visible character into a space,
-# from a letter or digit into a line break, or from a lone line break into a letter or digit.
-_PLAIN = "[0-9A-Za-z\u0410-\u044f\u3041-\u3096\u4e00-\u9fa5]"
-AT_WORD_ENDS = re.compile(rf"(?<=\S)(?= )|(?<={_PLAIN})(?=[\r\n])|(?<=\S\n)(?={_PLAIN})")
-# One space between characters that every normalizer leaves as letters or digits.
-BEFORE_SPACE = re.compile(f"(?<={_PLAIN})(?= {_PLAIN})")
-# The same, for tokenizers that put a space of their own in front of each text.
-DROPPING_SPACE = re.compile(f"(?<={_PLAIN}) (?={_PLAIN})")
+from tokenloom.arrays import Array, Ints
+from tokenloom.errors import TokenloomError
 
-_PIECE = 1 << 15  # characters: short enough that a batch of pieces spreads over the cores
-_BATCH = 1 << 21
+Encode = Callable[[list[str]], tuple[Array, Ints]]
+
+MOST_UNCUT_BYTES = 8 << 20
+"""The engines need 50 to 120 times a piece's size in memory."""
+
+_PIECE = 1 << 14  # characters: short enough that a batch of pieces spreads over the cores
+_BATCH = 1 << 19
+_CONTEXT = 16  # characters on each side by which a place is judged
+
+# Places that are worth a look. None lies inside a run of white space, which an added token could strip.
+AT_SPACES = re.compile(r"(?<=\S)(?=\s)")
+AT_NON_WORDS = re.compile(r"(?<=\S)(?=[\W\u3400-\u9fff])")
+AFTER_CHARACTERS = re.compile(r"(?<=\S)|(?<=\S\s)(?=\S)")
+_AT_WORD_EDGES = re.compile(r"(?<=\S)(?= )|(?<=\w)(?=\W)|(?<=\S\n)(?=\w)|(?<=[^\W\d])(?=\d)")
+
+
+class Uncuttable(TokenloomError):
+    """A text goes on too long with no place to cut. Whoever catches it adds file and line."""
 
 
 @dataclass(frozen=True)
 class Cuts:
-    """Cut where `pattern` matches, unless one of the `added` tokens is near: those may span or strip a space."""
+    """Where one tokenizer's texts can be cut."""
 
-    pattern: re.Pattern[str]
+    places: re.Pattern[str]
+    divides: Callable[[str, str], bool]
+    """Whether no token can cross a place, given the text just before it and just after it."""
     added: tuple[str, ...] = ()
+    """No cut touches one of these tokens, which may span or strip a space."""
 
 
-def joins_words(vocabulary: Iterable[str]) -> bool:
-    """Whether any SentencePiece-style token runs from a word into the space after it."""
-    return re.search(f"{_PLAIN}▁", "\n".join(vocabulary)) is not None
+def at_word_edges(added: Iterable[str]) -> Cuts:
+    """For the patterns in `patterns.py`, with or without NFC before them."""
+    return Cuts(_AT_WORD_EDGES, _is_word_edge, tuple(added))
 
 
-def pieces(chunks: Iterable[str], cuts: Cuts | None, piece: int = _PIECE, batch: int = _BATCH) -> Iterator[list[str]]:
-    """The joined chunks in pieces of at least `piece` characters, about `batch` characters at a time."""
+def between_words(places: re.Pattern[str], words: Callable[[str], list[str]], added: Iterable[str]) -> Cuts:
+    """For a tokenizer that first splits a text into `words`, by looking only at neighbouring characters."""
+
+    def divides(before: str, after: str) -> bool:
+        first = words(before)
+        both = words(before + after)
+        return 0 < len(first) < len(both) and both[: len(first)] == first
+
+    return Cuts(places, divides, tuple(added))
+
+
+def between_merges(
+    places: re.Pattern[str], normalize: Callable[[str], str], vocabulary: Iterable[str], added: Iterable[str]
+) -> Cuts:
+    """For BPE over a whole text. No merge joins two characters that are neighbours in no token."""
+    tokens = "\0".join(vocabulary)
+
+    def divides(before: str, after: str) -> bool:
+        first = normalize(before)
+        both = normalize(before + after)
+        if first == normalize(before[:-1]) or not both.startswith(first):
+            return False
+        return 0 < len(first) < len(both) and both[len(first) - 1 : len(first) + 1] not in tokens
+
+    return Cuts(places, divides, tuple(added))
+
+
+def _is_word_edge(before: str, after: str) -> bool:
+    """None of the patterns looks behind, and none runs across these four kinds of place."""
+    left = unicodedata.category(unicodedata.normalize("NFC", before)[-1])[0]
+    right = unicodedata.category(after[0])[0]
+    if after[0] == " ":  # from a visible character into a space
+        return True
+    if before[-1] == "\n":  # from a lone line break into a letter or digit
+        return right in "LN"
+    if right == "N":  # from a letter into a digit
+        return left == "L"
+    # From a letter or digit into punctuation, a symbol or white space. An apostrophe may start an ending.
+    return left in "LN" and (right in "PSZ" or after[0] in "\t\r\n") and after[0] != "'"
+
+
+def encode_in_pieces(
+    chunks: Iterable[str], cuts: Cuts | None, encode: Encode, most_bytes: int | None = None
+) -> Iterator[Array]:
+    """The ids of the joined chunks, a batch of pieces at a time. Raises Uncuttable at a piece over `most_bytes`."""
+    lead = ""
     held: list[str] = []
-    size, due = 0, batch
-    for chunk in chunks:
-        for start in range(0, len(chunk), batch):
-            held.append(chunk[start : start + batch])
-            size += len(held[-1])
-            if cuts and size >= due:
-                *ready, rest = _split("".join(held), cuts, piece)
-                # Waiting for twice the text keeps the search linear where there is nowhere to cut.
-                held, size, due = [rest], len(rest), max(batch, 2 * len(rest))
-                if ready:
-                    yield ready
+    size = 0
+    due = _BATCH
+    for part in _parts(chunks):
+        held.append(part)
+        size += len(part)
+        if size < due:
+            continue
+        pieces = _split("".join(held), cuts, encode, most_bytes)
+        rest = pieces.pop()
+        held = [rest]
+        size = len(rest)
+        due = max(_BATCH, 2 * size)  # waiting for twice the text keeps the search linear where there is no cut
+        if pieces:
+            yield _encode_behind(lead, pieces, encode)
+            lead = pieces[-1][-_CONTEXT:]
     if size:
-        text = "".join(held)
-        yield _split(text, cuts, piece) if cuts else [text]
+        yield _encode_behind(lead, _split("".join(held), cuts, encode, most_bytes), encode)
 
 
-def _split(text: str, cuts: Cuts, piece: int) -> list[str]:
-    reach = max(map(len, cuts.added), default=0) + 2
-    result = []
-    start, position = 0, piece
-    while (found := cuts.pattern.search(text, position)) and found.end() + reach <= len(text):
-        near = text[max(0, found.start() - reach) : found.end() + reach]
-        if any(token in near for token in cuts.added):
-            position = found.end() + reach
-        else:
-            result.append(text[start : found.start()])
-            start, position = found.end(), found.end() + piece
-    return [*result, text[start:]]
+def _parts(chunks: Iterable[str]) -> Iterator[str]:
+    return (chunk[start : start + _BATCH] for chunk in chunks for start in range(0, len(chunk), _BATCH))
+
+
+def _encode_behind(lead: str, pieces: list[str], encode: Encode) -> Array:
+    """The ids of consecutive pieces, of which the first follows `lead`."""
+    leads = [lead, *(piece[-_CONTEXT:] for piece in pieces[:-1])]
+    ids, offsets = encode([before + piece for before, piece in zip(leads, pieces, strict=True)])
+    starts = offsets[:-1] + np.diff(encode(leads)[1])
+    return np.concatenate([ids[start:stop] for start, stop in zip(starts, offsets[1:], strict=True)])
+
+
+def _split(text: str, cuts: Cuts | None, encode: Encode, most_bytes: int | None) -> list[str]:
+    pieces = []
+    start = 0
+    while cuts and (stop := _next_cut(text, start + max(_PIECE, _CONTEXT), cuts, encode)):
+        pieces.append(text[start:stop])
+        start = stop
+    pieces.append(text[start:])
+    for piece in pieces:
+        if most_bytes and 4 * len(piece) > most_bytes and len(piece.encode()) > most_bytes:
+            raise Uncuttable(_refusal(piece, cuts, most_bytes))
+    return pieces
+
+
+def _next_cut(text: str, position: int, cuts: Cuts, encode: Encode) -> int | None:
+    """A place from `position` on where the text can be cut, whatever may follow its end."""
+    last = len(text) - max(map(len, cuts.added), default=0) - _CONTEXT
+    misses = 0
+    while (found := cuts.places.search(text, position)) and (place := found.start()) <= last:
+        before = text[place - _CONTEXT : place]
+        after = text[place : place + _CONTEXT]
+        divided = cuts.divides(before, after) and not _touches(text, place, cuts.added)
+        if divided and _keeps_ids(before, after, encode):
+            return place
+        misses += 1
+        position = place + 1 + misses // 16  # so 8 million places that all fail take 16,000 looks
+    return None
+
+
+def _touches(text: str, place: int, tokens: tuple[str, ...]) -> bool:
+    return any(token in text[max(0, place - len(token) - 1) : place + len(token) + 1] for token in tokens)
+
+
+def _keeps_ids(before: str, after: str, encode: Encode) -> bool:
+    """The engine has the last word: its tables of Unicode may be older than Python's."""
+    ids, (_, size, _) = encode([before, before + after])
+    return np.array_equal(ids[:size], ids[size : 2 * size])
+
+
+def _refusal(piece: str, cuts: Cuts | None, most_bytes: int) -> str:
+    limit = f"the limit of {most_bytes >> 20} MB"
+    divide = "Divide it into shorter records (in a text file, set document: line or paragraph)"
+    if cuts is None:
+        return (
+            f"the text is over {limit} for this tokenizer, which has no known place to cut a text without changing "
+            f"its ids. {divide}."
+        )
+    middle = piece[len(piece) // 2 :][:20]
+    return (
+        f"the text runs past {limit} with no place where this tokenizer can cut it (near {middle!r}). {divide}, "
+        "or put spaces or line breaks into it."
+    )

@@ -1,13 +1,14 @@
 """Hugging Face tokenizers. `tokenizers` is the reference, and a fast engine runs in its place where it is safe."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.tokenizer import guards, hub
 from tokenloom.tokenizer.base import Encoded, Ids, Tokenizer, flatten, refuse_surrogates
-from tokenloom.tokenizer.cuts import Cuts
+from tokenloom.tokenizer.cuts import Cuts, encode_in_pieces
 from tokenloom.tokenizer.definition import Definition, json_file
 from tokenloom.tokenizer.fast import FastEngine
 from tokenloom.tokenizer.numerals import NumeralEngine
@@ -36,9 +37,12 @@ _USUAL = {
     "cls_token": ("[CLS]",),
     "sep_token": ("[SEP]",),
 }
+_SCORED = msgspec.json.Decoder(tuple[str, msgspec.Raw])
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # So little text is encoded sooner than the reference's threads wake up.
 _FEW_TEXTS, _FEW_CHARACTERS = 4, 1000
+# The reference holds up to 400 bytes for each character of a call.
+_CHARACTERS_AT_ONCE = 1 << 16
 
 
 class PartialDefinition(Definition):
@@ -224,7 +228,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return self._sizes
 
-    def _cuts(self) -> Cuts | None:
+    def _find_cuts(self) -> Cuts | None:
         return self._pipeline.safe_cuts()
 
     @cached_property
@@ -274,11 +278,34 @@ class HuggingFaceTokenizer(Tokenizer):
         if step is None or step.get("type") == "ByteLevel":
             return (), ()
         model = {"type": "WordLevel", "vocab": {"a": self.vocab_size}, "unk_token": "a"}
-        ids = self._build(json.dumps({"version": "1.0", "model": model, "post_processor": step})).encode("a").ids
+        content = msgspec.json.encode({"version": "1.0", "model": model, "post_processor": step})
+        ids = self._build(content).encode("a").ids
         place = ids.index(self.vocab_size)
         return tuple(ids[:place]), tuple(ids[place + 1 :])
 
     def _encode_by_reference(self, texts: list[str], parse_special: bool) -> Encoded:
+        """Encodes each long text in pieces, and the others together."""
+        encode = partial(self._encode_in_groups, parse_special=parse_special)
+        if max(map(len, texts), default=0) <= _CHARACTERS_AT_ONCE:
+            return encode(texts)
+        refuse_surrogates(texts)
+        results = []
+        for is_long, run in itertools.groupby(texts, lambda text: len(text) > _CHARACTERS_AT_ONCE):
+            if is_long:
+                rows = [np.concatenate(list(encode_in_pieces([text], self._cuts, encode))) for text in run]
+                results += [(row, bounds([len(row)])) for row in rows]
+            else:
+                results.append(encode(list(run)))
+        return _joined(results)
+
+    def _encode_in_groups(self, texts: list[str], parse_special: bool) -> Encoded:
+        if sum(map(len, texts)) <= _CHARACTERS_AT_ONCE:
+            return self._encode_at_once(texts, parse_special)
+        groups = bounds(list(map(len, texts)))[:-1] // _CHARACTERS_AT_ONCE
+        edges = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
+        return _joined([self._encode_at_once(texts[a:b], parse_special) for a, b in itertools.pairwise(edges)])
+
+    def _encode_at_once(self, texts: list[str], parse_special: bool) -> Encoded:
         reference = self._reference(parse_special)
         try:
             if len(texts) <= _FEW_TEXTS and sum(map(len, texts)) <= _FEW_CHARACTERS:
@@ -301,11 +328,11 @@ class HuggingFaceTokenizer(Tokenizer):
                     self._references[parse_special] = reference
         return self._references[parse_special]
 
-    def _build(self, content: str) -> Any:
+    def _build(self, content: bytes) -> Any:
         import tokenizers
 
         try:
-            return tokenizers.Tokenizer.from_str(content)
+            return tokenizers.Tokenizer.from_buffer(content)
         except Exception as error:  # tokenizers raises nothing narrower
             raise self._damaged(error) from error
 
@@ -321,13 +348,18 @@ class HuggingFaceTokenizer(Tokenizer):
         split = steps[0] if len(steps) == 1 else {"type": "Sequence", "pretokenizers": steps}
         normalizer = next(iter(self._pipeline.normalizers), None)
         content = self._pipeline.to_json(normalizer=normalizer, pre_tokenizer=split, decoder=None)
-        return package.Tokenizer.from_json_str(content)
+        return package.Tokenizer.from_json_str(content.decode())
 
     def _damaged(self, error: Exception) -> TokenloomError:
         cause = f"no {error}" if isinstance(error, KeyError) else error
         return TokenloomError(
             f'The tokenizer "{self.definition.name}" is not a valid tokenizer.json ({cause}). Fetch or save it again.'
         )
+
+
+def _joined(results: list[Encoded]) -> Encoded:
+    sizes = np.concatenate([np.diff(offsets) for _, offsets in results])
+    return np.concatenate([ids for ids, _ in results]), bounds(sizes)
 
 
 def _with_tokens_of(config: dict[str, Any], pipeline: Pipeline) -> Pipeline:
@@ -347,7 +379,7 @@ def _hidden(token: str) -> str:
     return f"\uffff {token} \uffff"
 
 
-def _without_controls(pipeline: Pipeline, rename: bool = False) -> str:
+def _without_controls(pipeline: Pipeline, rename: bool = False) -> bytes:
     """The tokenizer.json for text in which control strings stay text.
 
     A Unigram model has `</s>` among its own pieces, and finds it in a text even with added tokens turned off. Such
@@ -357,9 +389,9 @@ def _without_controls(pipeline: Pipeline, rename: bool = False) -> str:
     added = [msgspec.structs.replace(t, content=hidden.get(t.content, t.content)) for t in pipeline.added]
     if pipeline.model["type"] != "Unigram":
         return pipeline.to_json(added_tokens=added if rename else pipeline.added)
-    vocab = [(hidden.get(piece, piece), score) for piece, score in _scored(pipeline)]
+    # Entry by entry, since the 250,000 of XLM-R take 80 MB as objects.
+    vocab = msgspec.json.decode(pipeline.raw_model["vocab"], type=list[msgspec.Raw])
+    for index, (piece, score) in enumerate(map(_SCORED.decode, vocab)):
+        if piece in hidden:
+            vocab[index] = msgspec.Raw(msgspec.json.encode((hidden[piece], score)))
     return pipeline.to_json(model={**pipeline.model, "vocab": vocab}, added_tokens=added)
-
-
-def _scored(pipeline: Pipeline) -> list[tuple[str, msgspec.Raw]]:
-    return msgspec.json.decode(pipeline.raw_model["vocab"], type=list[tuple[str, msgspec.Raw]])

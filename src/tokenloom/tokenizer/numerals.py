@@ -36,7 +36,7 @@ class NumeralEngine:
             *itertools.starmap(Added, enumerate(numerals, vocab_size)),
         ]
         content = pipeline.to_json(added_tokens=added, pre_tokenizer=pipeline.pre_tokenizers[-1], decoder=None)
-        self._engine = fastokens.Tokenizer.from_json_str(content)
+        self._engine = fastokens.Tokenizer.from_json_str(content.decode())
         self._first_stand_in = vocab_size
         self._ids, self._offsets = flatten([self._engine.encode_ordinary(numeral).ids for numeral in numerals])
 

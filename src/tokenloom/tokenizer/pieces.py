@@ -1,6 +1,7 @@
 """The fast engine for SentencePiece-style BPE with byte fallback. Importing it imports numba."""
 
 import itertools
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
@@ -57,7 +58,7 @@ def _new_cache() -> Ints:
     return memory[-memory.ctypes.data % 64 // 8 :][: 8 * merging.CACHE_ROWS].reshape(-1, 8)
 
 
-def _joins(vocab: dict[str, int], spacing: Spacing) -> Array:
+def _joins(vocab: Mapping[str, int], spacing: Spacing) -> Array:
     """For each two bytes, whether they can be neighbours in a token. No merge crosses the others."""
     data = np.frombuffer(b"\xff".join(token.replace("▁", " ").encode() for token in vocab), np.uint8)
     joins = np.zeros((256, 256), np.bool_)
@@ -68,7 +69,7 @@ def _joins(vocab: dict[str, int], spacing: Spacing) -> Array:
     return joins
 
 
-def _characters(vocab: dict[str, int]) -> Array:
+def _characters(vocab: Mapping[str, int]) -> Array:
     """The id of each code point, or -1."""
     known = {ord(token): index for token, index in vocab.items() if len(token) == 1} | {ord(" "): vocab["▁"]}
     ids = np.full(max(known) + 1, -1, np.int32)

@@ -1,12 +1,14 @@
 """The steps of a tokenizer.json, read without building an engine, and what follows from them."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from tokenloom.tokenizer import cuts, patterns
+from tokenloom.tokenizer.vocabulary import parse_vocabulary
 
 Step = dict[str, Any]
 
@@ -51,7 +53,7 @@ class Pipeline:
     decoder: Step | None
     model: Step
     """The model's settings, without its vocabulary and merges."""
-    vocab: dict[str, int]
+    vocab: Mapping[str, int]
     added: list[Added]
     raw_model: dict[str, msgspec.Raw]
 
@@ -60,11 +62,10 @@ class Pipeline:
         """Raises ValueError, KeyError or TypeError if this is no tokenizer.json."""
         file = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
         raw = msgspec.json.decode(file["model"], type=dict[str, msgspec.Raw])
-        model = {key: msgspec.json.decode(value) for key, value in raw.items() if key != "merges"}
-        vocab = model.pop("vocab")
+        model = {key: msgspec.json.decode(value) for key, value in raw.items() if key not in ("vocab", "merges")}
+        vocab, scored = parse_vocabulary(raw["vocab"])
         # Old files leave the type out.
-        if isinstance(vocab, list):
-            vocab = {piece: index for index, (piece, _) in enumerate(vocab)}
+        if scored:
             model.setdefault("type", "Unigram")
         elif "merges" in raw:
             model.setdefault("type", "BPE")
@@ -79,7 +80,7 @@ class Pipeline:
         added = msgspec.json.decode(file.get("added_tokens", b"[]"), type=list[Added])
         return cls(normalizer, pre_tokenizer, post_processor, decoder, model, vocab, added, raw)
 
-    def to_json(self, **changes: object) -> str:
+    def to_json(self, **changes: object) -> bytes:
         """A tokenizer.json with no truncation, padding or post-processor."""
         file = {
             "version": "1.0",
@@ -90,7 +91,7 @@ class Pipeline:
             "decoder": self.decoder,
             "model": {**self.raw_model, **self.model},
         }
-        return msgspec.json.encode(file | changes).decode()
+        return msgspec.json.encode(file | changes)
 
     @property
     def normalizers(self) -> list[Step]:
@@ -146,34 +147,43 @@ class Pipeline:
 
     def safe_cuts(self) -> cuts.Cuts | None:
         """Where a text can be cut without changing its ids."""
-        pattern = self._cut_pattern()
-        # Tokens that are matched after normalizing cannot be seen in the raw text.
+        added = [token.content for token in self.added if token.content]
+        # Tokens that are matched after normalizing cannot be seen in the raw text, so only white space is safe.
         hidden = [token for token in self.added if token.normalized and self.normalizers]
-        if not pattern or any(t.lstrip or t.rstrip or re.search(r"\S[\s▁]|\s\S", t.content) for t in hidden):
+        if any(t.lstrip or t.rstrip or re.search(r"\S[\s▁]|\s\S", t.content) for t in hidden):
             return None
-        return cuts.Cuts(pattern, tuple(token.content for token in self.added))
-
-    def _cut_pattern(self) -> re.Pattern[str] | None:
-        normalizers = self.normalizers
-        if self.splits_in_a_known_way and normalizers in ([], [{"type": "NFC"}]):
-            return cuts.AT_WORD_ENDS
-        if all(map(_is_local, normalizers)) and self._splits_at_spaces():
-            return cuts.BEFORE_SPACE
-        # Llama 2, Mistral and Gemma merge over the whole text, but no merge joins a word to the space after it.
-        if (spacing := self.spacing) is None or cuts.joins_words(self.vocab):
+        if self.splits_in_a_known_way and self.normalizers in ([], [{"type": "NFC"}]):
+            found = cuts.at_word_edges(added)
+        elif self.spacing:
+            found = cuts.between_merges(cuts.AFTER_CHARACTERS, lambda text: text.replace(" ", "▁"), self.vocab, added)
+        elif all(map(_is_local, self.normalizers)) and (places := self._word_edges()):
+            found = cuts.between_words(places, self._word_splitter(), added)
+        else:
             return None
-        return cuts.DROPPING_SPACE if spacing.doubles else cuts.BEFORE_SPACE
+        return replace(found, places=cuts.AT_SPACES) if hidden else found
 
-    def _splits_at_spaces(self) -> bool:
-        if not self.pre_tokenizers:
-            return False
-        first, *rest = self.pre_tokenizers
-        if first["type"] == "Metaspace":
-            return not rest and bool(first.get("split", True))
-        if first["type"] == "ByteLevel":
-            return not rest and bool(first.get("use_regex", True))
-        words = first["type"] in ("Whitespace", "WhitespaceSplit", "BertPreTokenizer")
-        return words and all(step.get("prepend_scheme") != "first" for step in rest)
+    def _word_edges(self) -> re.Pattern[str] | None:
+        """Where the first pre-tokenizer may split, if it looks only at neighbours. The others work on its words."""
+        first = next(iter(self.pre_tokenizers), {"type": None})
+        if first["type"] == "WhitespaceSplit" or (first["type"] == "Metaspace" and first.get("split", True)):
+            return cuts.AT_SPACES
+        if first["type"] == "ByteLevel" and first.get("use_regex", True):
+            return cuts.AT_NON_WORDS
+        return cuts.AT_NON_WORDS if first["type"] in ("Whitespace", "BertPreTokenizer", "Punctuation") else None
+
+    def _word_splitter(self) -> Callable[[str], list[str]]:
+        """A function that runs the normalizer and the first pre-tokenizer."""
+        import tokenizers
+
+        model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+        content = self.to_json(model=model, added_tokens=[], pre_tokenizer=self.pre_tokenizers[0], decoder=None)
+        steps = tokenizers.Tokenizer.from_buffer(content)
+
+        def words(text: str) -> list[str]:
+            normalized = steps.normalizer.normalize_str(text) if self.normalizers else text
+            return [word for word, _ in steps.pre_tokenizer.pre_tokenize_str(normalized)]
+
+        return words
 
 
 def _steps(step: Step | None, key: str) -> list[Step]:

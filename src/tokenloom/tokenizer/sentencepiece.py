@@ -134,19 +134,12 @@ class SentencePieceTokenizer(Tokenizer):
         sizes.flags.writeable = False
         return sizes
 
-    def _cuts(self) -> cuts.Cuts | None:
+    def _find_cuts(self) -> cuts.Cuts | None:
         # A unigram model sums scores over the whole text in floats, so a cut can change how a later tie falls.
         trainer = dict(_fields(self._model)).get(_TRAINER_SPEC)
         if not isinstance(trainer, bytes) or dict(_fields(trainer)).get(_MODEL_TYPE) != _BPE:
             return None
-        if self.token_id("▁") is None or cuts.joins_words(self._pieces):
-            return None
-        normalize = self._processor.normalize
-        if normalize("a b") == "▁a▁b":
-            return cuts.Cuts(cuts.DROPPING_SPACE, tuple(self.control_tokens))
-        if normalize("a b") == "a▁b" and normalize(" b") == "▁b":
-            return cuts.Cuts(cuts.BEFORE_SPACE, tuple(self.control_tokens))
-        return None
+        return cuts.between_merges(cuts.AFTER_CHARACTERS, self._processor.normalize, self._pieces, self.control_tokens)
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:

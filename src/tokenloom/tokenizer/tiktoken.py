@@ -117,8 +117,8 @@ class TiktokenTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return self._sizes
 
-    def _cuts(self) -> cuts.Cuts | None:
-        return cuts.Cuts(cuts.AT_WORD_ENDS, tuple(self.control_tokens)) if self._pattern in _KNOWN else None
+    def _find_cuts(self) -> cuts.Cuts | None:
+        return cuts.at_word_edges(self.control_tokens) if self._pattern in _KNOWN else None
 
     @cached_property
     def _sizes(self) -> NDArray[np.int32]:
