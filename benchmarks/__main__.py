@@ -30,7 +30,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--corpus", type=Path, metavar="FILE", help='JSONL with a "text" field')
     parser.add_argument(
-        "--data", type=Path, metavar="FOLDER", help="real sample data: gsm8k_test.jsonl, kto_en_demo.json"
+        "--data",
+        type=Path,
+        metavar="FOLDER",
+        help="real sample data: gsm8k_test.jsonl, kto_en_demo.json, c4_demo.jsonl, fastchat_dummy_conversation.json",
     )
     parser.add_argument(
         "--repeat",

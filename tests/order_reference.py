@@ -354,7 +354,9 @@ def batch(step, rank, world_size, format, segmented):
         "use_cache": False,
         "num_items_in_batch": max(1, sum(row.targets for row in step.rows)) / world_size,
     }
-    for side in "qk" if format == "flat" else "":
+    if format == "hf":  # over the rows end to end, with each row's padding as one more sequence
+        lengths = [n for row in rows for n in [*map(len, row), width - sum(map(len, row))] if n]
+    for side in "qk" if format == "flat" or segmented else "":
         found |= {f"cu_seq_lens_{side}": [0, *itertools.accumulate(lengths)], f"max_length_{side}": max(lengths)}
     return found
 

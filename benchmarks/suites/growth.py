@@ -4,14 +4,19 @@ The long jobs have 3 documents of 10 or 100 MB, the short ones 1 or 10 million l
 and `holdout`. Loading makes a loader that packs a prepared store, builds its index, and serves one epoch of the long
 documents or a tenth of one of the short. A run serves 20,000 or 200,000 steps of a mix, over many passes.
 
+Three more jobs have real tokenizers and a bound of 500 MB: preparing a tiny Parquet file of 30,000 equal texts of 10 KB,
+preparing one 20 MB text of Arabic, and `loader[1000]` of web text with a tenth of chat in long rows. The last needs
+c4_demo.jsonl and fastchat_dummy_conversation.json in `--data`.
+
 "Anonymous" is the peak of the main process without mapped file pages, which the kernel takes back when it needs them.
 """
 
 import itertools
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +24,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks import many_documents
+from benchmarks import large_inputs, many_documents
 from benchmarks.stopwatch import Sample, Stopwatch
 from benchmarks.suite import PEAK_MEMORY, SECONDS, Contestant, Goal, Suite, counted
 from benchmarks.workspace import Workspace
@@ -29,6 +34,7 @@ LONG_DOCUMENTS, LONG_BYTES = 3, 10_000_000
 SHORT_DOCUMENTS = 1_000_000
 STEPS = 20_000
 POLL_SECONDS = 0.01
+MOST_MEGABYTES = 500
 ANONYMOUS = counted("MB anonymous", "anonymous", min, digits=0)
 
 
@@ -128,6 +134,12 @@ def run(workspace: Workspace, scale: int) -> Sample:
     return watch.sample(tokens, **figures)
 
 
+def watched(workspace: Workspace, trial: Callable[[Workspace], Sample]) -> Sample:
+    with anonymous_peak() as figures:
+        sample = trial(workspace)
+    return replace(sample, figures=figures)
+
+
 def build(workspace: Workspace) -> Suite:
     def pair(job: str, function: Any, shape: str | None = None) -> list[Contestant]:
         contestants = []
@@ -162,6 +174,8 @@ def build(workspace: Workspace) -> Suite:
                 [small.name],
             ),
         ]
-    return Suite(
-        contestants=list(itertools.chain(*pairs.values())), metrics=[SECONDS, PEAK_MEMORY, ANONYMOUS], goals=goals
-    )
+    contestants = list(itertools.chain(*pairs.values()))
+    for job, (trial, setup) in large_inputs.jobs(workspace).items():
+        contestants.append(Contestant(job, partial(watched, trial=trial), setup, work=job))
+        goals.append(Goal(f"{job}: memory", job, PEAK_MEMORY, "at most", MOST_MEGABYTES))
+    return Suite(contestants=contestants, metrics=[SECONDS, PEAK_MEMORY, ANONYMOUS], goals=goals)

@@ -44,10 +44,12 @@ def interrupted_at(moment, function):
 
 
 @pytest.mark.filterwarnings("ignore:.*is repeated")
-@pytest.mark.parametrize("kind", SOURCES)
-def test_ctrl_c_at_any_call_is_a_keyboard_interrupt_and_changes_no_batch(kind, no_collector):
+@pytest.mark.parametrize(
+    ("kind", "format"), [*((kind, "shifted") for kind in SOURCES), ("chat", "hf"), ("chat", "flat"), ("chat", "padded")]
+)
+def test_ctrl_c_at_any_call_is_a_keyboard_interrupt_and_changes_no_batch(kind, format, no_collector):
     keys = {"tokenizer": "bytes", "seq_len": 128, "batch_size": 2, "steps": 999, "sources": SOURCES[kind]}
-    loader = tl.Loader(keys, tensors="numpy")
+    loader = tl.Loader(keys, format=format, tensors="numpy")
     expected = plain(loader[0])
     for moment in itertools.count():
         loader[20], loader[40]  # so that step 0 is planned again

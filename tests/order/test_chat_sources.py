@@ -33,4 +33,5 @@ def test_chat_beside_text_equals_the_reference(layout):
     explicit = {"chat": {"share": 0.3, "layout": layout or "pack", "overflow": "drop"}, "web": {}}
     steps = reference.run(recipe | {"sources": explicit}, data, bos_id=255)
     batches = [plain(batch) for batch in tl.Loader(recipe, format="hf", tensors="numpy")]
-    assert batches == [reference.batch(step, 0, 1, "hf", True) for step in steps]
+    isolated = layout not in ("concat", "random")
+    assert batches == [reference.batch(step, 0, 1, "hf", isolated) for step in steps]

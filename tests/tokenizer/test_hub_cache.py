@@ -114,8 +114,12 @@ def test_a_processors_template_is_downloaded(server, file):
     assert template() == {"default": "processor"}
 
 
-def test_a_model_without_a_template_gets_the_built_in_one(server):
+def test_a_model_without_a_template_gets_the_built_in_one_and_offline_too(server, tmp_path, monkeypatch):
     del server.files["chat_template.jinja"]
+    server.before = lambda handler: 404 if "chat_template" in handler.path else None  # as a mirror, with no commit
+    assert template() == builtin().sources
+    shutil.rmtree(tmp_path / "assets")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert template() == builtin().sources
 
 

@@ -28,6 +28,9 @@ from transformers import modeling_flash_attention_utils as flash
 import tokenloom as tl
 from tokenloom.adapters import DataModule, check_isolation
 
+RECORDS = [{"prompt": f"{n}+1?", "chosen": str(n + 1), "rejected": "no idea" * (n + 1)} for n in range(4)]
+PAIRS = {"tokenizer": "bytes", "seq_len": 192, "batch_size": 4, "sources": {"pairs": {"records": RECORDS}}}
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -112,10 +115,13 @@ def test_a_model_that_cannot_be_run_is_judged_by_its_structure(data):
 
 
 def test_the_trial_leaves_the_model_and_the_random_state_alone(data):
-    model = tiny("llama")
-    model.model.layers[0].eval()
+    model = tiny("rwkv")  # which rescales its weights whenever it is run in eval mode
+    model.rwkv.blocks[0].eval()
     before = [one.training for one in model.modules()], torch.get_rng_state().tolist()
     tl.Loader(data, model=model)
+    now = torch.get_rng_state()
+    torch.testing.assert_close(model.state_dict(), tiny("rwkv").state_dict(), rtol=0, atol=0)
+    torch.set_rng_state(now)
     assert ([one.training for one in model.modules()], torch.get_rng_state().tolist()) == before
 
 
@@ -124,8 +130,71 @@ def test_a_model_of_ones_own_gets_shifted_unless_it_ignores_the_segments(data):
         def forward(self, input_ids):
             return super().forward(input_ids, torch.zeros_like(input_ids), torch.ones_like(input_ids))
 
-    assert tl.Loader(data, model=TinyGPT(256, 32)).format == "shifted"
-    assert tl.Loader(data, model=Unmasked(256, 32)).format == "padded"
+    taught, young = TinyGPT(256, 32), Unmasked(256, 32)
+    taught.teacher = tiny("bloom")
+    torch.nn.init.zeros_(young.head[1].weight)
+    models = [TinyGPT(256, 32), taught, Unmasked(256, 32), young]
+    assert [tl.Loader(data, model=model).format for model in models] == ["shifted", "shifted", "padded", "padded"]
+    assert not young.head[1].weight.any()
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = tiny("llama")
+
+
+class OnlyLoss(Wrapper):
+    def forward(self, **inputs):
+        return (self.model(**inputs).loss,)
+
+
+class WithPenalty(Wrapper):
+    def forward(self, input_ids, position_ids=None, shift_labels=None, labels=None, use_cache=False, **rest):
+        logits = self.model(input_ids, position_ids=position_ids, use_cache=False).logits
+        return {"loss": 3 * summed_loss(logits, shift_labels) / rest.get("num_items_in_batch", 1), "logits": logits}
+
+
+class NoPositions(Wrapper):
+    def forward(self, input_ids, labels, shift_labels, num_items_in_batch=1, attention_mask=None, use_cache=False):
+        logits = self.model(input_ids, attention_mask=attention_mask).logits
+        return {"loss": summed_loss(logits, shift_labels) / num_items_in_batch}
+
+
+class OwnMean(Wrapper):
+    def forward(self, input_ids, labels=None, position_ids=None, **rest):
+        return self.model(input_ids, labels=labels, position_ids=position_ids, use_cache=False)
+
+
+@pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+@pytest.mark.parametrize(
+    ("kind", "format", "scale"), [(OnlyLoss, "hf", 1), (WithPenalty, "hf", 3), (NoPositions, "padded", 1)]
+)
+def test_a_module_around_a_transformers_model_is_judged_as_a_whole(kind, format, scale, data, tmp_path):
+    model, expected = kind(), one_by_one(tiny("llama"), data)[0]
+    assert tl.Loader(data, model=model).format == format
+    assert one_step("Trainer", tmp_path, data, model)[0] == pytest.approx(scale * expected, rel=1e-4)
+
+
+def test_a_module_that_takes_a_mean_around_a_right_model_is_refused(data, tmp_path):
+    with pytest.raises(tl.TokenloomError, match="OwnMean does not take num_items_in_batch"):
+        one_step("Trainer", tmp_path, data, OwnMean())
+
+
+def test_a_router_loss_counts_once_in_a_step(data, tmp_path):
+    def loss(weight, parts):
+        model = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=weight)
+        return one_step("Trainer", tmp_path, data, model, gradient_accumulation_steps=parts)[0]
+
+    # Both experts get every token, so the router's loss is 2.
+    assert [loss(0.5, 1), loss(0.5, 4)] == pytest.approx([loss(0.0, 1) + 1] * 2, rel=1e-4)
+
+
+def test_the_labels_of_pairs_are_those_that_the_model_reads_rightly():
+    batch, model = tl.Loader(PAIRS, model=tiny("bart"))[0], tiny("bart")
+    output = model(batch["chosen_input_ids"], batch["chosen_attention_mask"], labels=batch["chosen_labels"])
+    targets = batch["chosen_shift_labels"]
+    assert output.loss.item() == pytest.approx((summed_loss(output.logits, targets) / (targets >= 0).sum()).item())
 
 
 def test_a_loss_that_a_subclass_has_changed_is_kept_or_refused_and_never_replaced(data, tmp_path):
@@ -185,9 +254,9 @@ def test_flash_attention_leaks_without_the_bounds(flash_llama, data):
 
 
 def test_a_reward_model_scores_each_answer_as_it_would_alone():
-    pairs = [{"prompt": f"{n}+1?", "chosen": str(n + 1), "rejected": "no idea" * (n + 1)} for n in range(4)]
-    data = {"tokenizer": "bytes", "seq_len": 192, "batch_size": 4, "sources": {"pairs": {"records": pairs}}}
-    model = tiny("llama", transformers.AutoModelForSequenceClassification, num_labels=1, pad_token_id=2)
+    data, model = PAIRS, tiny("llama", transformers.AutoModelForSequenceClassification, num_labels=1, pad_token_id=2)
+    with pytest.raises(tl.TokenloomError, match="would score the padding"):
+        fit(model, data)
     with pytest.raises(tl.TokenloomError, match='format="padded"'):
         tl.Loader(data, model=model, format="hf")
     batch = tl.Loader(data, model=model)[0]

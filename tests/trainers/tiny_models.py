@@ -53,7 +53,7 @@ LEAKING = {
         "head_dim": 16,
     },
     "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
-    "rwkv": {"rescale_every": 0},
+    "rwkv": {"rescale_every": 1},
     "mpt": {},
     "bloom": {},
     "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 32, "init_std": 0.2},

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, strategies
 
-from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, holds_tokens, rows_per_rank
+from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
 from tokenloom.batch.formats import Presentation
 from tokenloom.batch.maker import Maker
@@ -115,9 +115,13 @@ def _fitted(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
         # The training step is written for these keys, so no other format can take their place.
         if model.is_causal and packs(loader._maker.members) and not fit.reads(replace(wanted, format="hf")):
             raise TokenloomError(f'{printable(model.name)} cannot keep packed documents apart. Pass format="padded".')
+        if model.pools_at_last_token and model.pad_id:
+            raise TokenloomError(
+                f'{printable(model.name)} would score the padding, which is not its pad id. Pass format="padded".'
+            )
         return wanted
     presentation = readable(loader, fit, wanted)
-    if model.is_causal and holds_tokens(loader) and fit.labels() != "shifted":
+    if model.is_causal and fit.labels() != "shifted":
         warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=2)
         return replace(presentation, labels="none")
     return presentation

@@ -14,12 +14,20 @@ def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
     """The presentation that is wanted, or `padded` if the model is found to mix up its documents."""
     members = loader._maker.members
     check_size(fit.model, members.vocabulary)
-    if fit.reads(wanted) is False:
-        wanted = replace(wanted, format="padded")
+    name, message = fit.model.name, None
+    wanted = replace(wanted, bounds=wanted.bounds and fit.model.takes("cu_seq_lens_q"))
+    if (reads := fit.reads(wanted)) is False:
         if loader.format != "shifted":
             message = (
-                f'{fit.model.name} does not read each document of format="{loader.format}" as it would alone, so it '
-                'gets the same steps in format="padded".'
+                f'{name} does not read each document of format="{wanted.format}" as it would alone, so it gets the '
+                'same steps in format="padded". If their padding takes too much memory, use more micro-batches.'
             )
-            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
+        wanted = replace(wanted, format="padded")
+    elif reads is None:
+        message = (
+            f"It cannot be told whether {name} keeps packed documents apart: {fit.failure}. Try it with "
+            'tokenloom.adapters.check_isolation, or pass format="padded".'
+        )
+    if message:
+        warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
     return padded_for(wanted, members, fit.model)

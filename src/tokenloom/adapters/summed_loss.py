@@ -1,17 +1,36 @@
-"""Replaces the loss of a transformers model that takes a mean of its own, as BART and its kin do."""
+"""Makes the loss of a transformers model add up over micro-batches and ranks.
 
+BART and its kin take a mean of their own, and a mixture of experts adds its whole router loss to each micro-batch.
+"""
+
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from tokenloom.batch.fill import IGNORE
 
-def with_summed_loss(model: Any, positional: Any, named: dict[str, Any], output: Any) -> Any:
+
+@dataclass(frozen=True)
+class SummedLoss:
     """A forward hook. The loss becomes the sum over `shift_labels`, divided by `num_items_in_batch`."""
-    targets, items = named.get("shift_labels"), named.get("num_items_in_batch")
-    if targets is None or items is None or output.get("logits") is None:
-        return output  # the caller takes a loss of its own
-    logits = output["logits"].float().flatten(0, 1)
-    summed = torch.nn.functional.cross_entropy(logits, targets.flatten().to(logits.device), reduction="sum")
-    # Under DataParallel there is a count for each device, and their losses must add up to the whole.
-    output["loss"] = summed / items.to(logits.device) / items.numel()
-    return output
+
+    always: bool
+    """Whether the model's own loss is wrong even without a router loss."""
+    router_weight: float | None
+
+    def __call__(self, model: Any, positional: Any, named: dict[str, Any], output: Any) -> Any:
+        targets, items = named.get("shift_labels"), named.get("num_items_in_batch")
+        if targets is None or items is None or not isinstance(output, dict) or output.get("logits") is None:
+            return output  # the caller takes a loss of its own
+        router = None if self.router_weight is None else output.get("aux_loss")
+        if not (self.always or torch.is_tensor(router)):
+            return output
+        logits = output["logits"].float().flatten(0, 1)
+        targets = targets.flatten().to(logits.device)
+        summed = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        if torch.is_tensor(router):  # a mean, so it counts once for each target
+            summed = summed + self.router_weight * router.mean().to(logits.device) * (targets != IGNORE).sum()
+        # Under DataParallel there is a count for each device, and their losses must add up to the whole.
+        output["loss"] = summed / items.to(logits.device) / items.numel()
+        return output

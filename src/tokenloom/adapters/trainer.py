@@ -17,7 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from tokenloom.adapters import trainer_checks as checks
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
-from tokenloom.adapters.summed_loss import with_summed_loss
+from tokenloom.adapters.summed_loss import SummedLoss
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.maker import Maker
 from tokenloom.batch.tensors import Tensors
@@ -89,7 +89,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         if isinstance(loader, Loader):
             self.train_dataset = loader
         self._makers: weakref.WeakKeyDictionary[Maker, Maker] = weakref.WeakKeyDictionary()
-        self._replaces_loss = False
+        self._summed_loss: SummedLoss | None = None
         self._progress = _Progress()
         self.add_callback(self._progress)
 
@@ -149,7 +149,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             fit = Fit(Model.of(self.model), own.members, may_run=not divided)
             wanted = readable(loader, fit, replace(wanted, bounds=not scattered))
             if fit.model.has_stock_loss:
-                self._replaces_loss = fit.labels() != "shifted" or not self.model_accepts_loss_kwargs
+                hook = SummedLoss(always=fit.labels() != "shifted", router_weight=fit.model.router_weight)
+                self._summed_loss = hook if hook.always or hook.router_weight else None
             else:
                 checks.own_loss_adds_up(self, fit, overridden=self._base.compute_loss is not Trainer.compute_loss)
         tensors = Tensors("torch", None) if own.tensors.kind == "numpy" else own.tensors
@@ -217,8 +218,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             return compute(inputs, num_items_in_batch=num_items_in_batch)
         given = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
         with self._passing_the_count(), contextlib.ExitStack() as hooks:
-            if self._replaces_loss:
-                hooks.enter_context(model.register_forward_hook(with_summed_loss, with_kwargs=True))
+            if self._summed_loss is not None:
+                hooks.enter_context(model.register_forward_hook(self._summed_loss, with_kwargs=True))
             found = compute(given, num_items_in_batch=self._items(inputs))
         loss = found[0] if return_outputs else found
         if self.args.n_gpu > 1 and loss.ndim:

@@ -94,7 +94,8 @@ def _fits(trainer: Any, loader: Loader) -> None:
 
 def own_loss_adds_up(trainer: Any, fit: Fit, overridden: bool) -> None:
     """For a model whose loss cannot be replaced. `overridden` says that the trainer has a compute_loss of its own."""
-    if not trainer.model_accepts_loss_kwargs or not (overridden or fit.labels() in ("shifted", None)):
+    labels = fit.labels()
+    if labels != "shifted" and not (trainer.model_accepts_loss_kwargs and (overridden or labels is None)):
         raise TokenloomError(
             f"{printable(fit.model.name)} does not take num_items_in_batch and shift_labels, so micro-batches would be "
             "misweighed and an empty one would give NaN. Override compute_loss to divide the summed loss on "

@@ -27,7 +27,7 @@ class Fit:
     """Tries the model where it can be run here. Otherwise its structure decides, and a doubt gives `padded`."""
 
     def __init__(self, model: Model, members: Members, may_run: bool = True) -> None:
-        self.model, self._trial, self._failure = model, None, "it is divided among processes"
+        self.model, self._trial, self.failure = model, None, "it is divided among processes"
         self._isolated, self._packs = any(member.layout.isolated for member in members.all), packs(members)
         if may_run and model.is_whole:
             sizes = [model.vocab_size, None if members.vocabulary is None else members.vocabulary.size]
@@ -38,25 +38,34 @@ class Fit:
                     trial.runs()
                 self._trial = trial
             except Failed as error:  # as FlashAttention does on a CPU
-                self._failure = str(error)
+                self.failure = str(error)
 
     def reads(self, presentation: Presentation) -> bool | None:
-        """None for a model of the user's own of which nothing can be told."""
+        """Whether it reads each document as it would alone. None for a user's own model of which nothing can be told."""
         model, name = self.model, presentation.format
         if name == "padded" or (model.inner is None and not self._packs and name != "flat"):
             return True
+        core = model if model.inner is not None else model.held
         # A young model's recurrent layers may leak too little to be seen. Some follow the bounds of a single row.
-        if model.inner is not None and model.is_recurrent and self._isolated and name != "flat":
+        if core is not None and core.is_recurrent and self._isolated and name != "flat":
             return False
         if self._trial is not None:
             try:
                 return self._trial.reads(presentation)
             except Failed as error:
-                self._failure = str(error)
-                return None if model.inner is None else False
-        if model.inner is None:
+                self.failure = str(error)
+                if model.inner is not None:
+                    return False
+        if core is None:
             return None
-        if not model.is_causal:
+        if not self._looks_able(core, presentation) or not model.takes("position_ids"):
+            return False
+        return True if core is model else None
+
+    def _looks_able(self, model: Model, presentation: Presentation) -> bool:
+        """Judges a transformers model by its structure."""
+        name = presentation.format
+        if model is self.model and not model.is_causal:
             return False
         if name != "flat" and not self._isolated and not model.counts_from_pad:
             return True
@@ -69,7 +78,7 @@ class Fit:
         if (reads := self.reads(wanted)) is None:
             raise TokenloomError(
                 printable(
-                    f"It cannot be told whether {self.model.name} keeps packed documents apart: {self._failure}. "
+                    f"It cannot be told whether {self.model.name} keeps packed documents apart: {self.failure}. "
                     'Pass format="padded", or the format that it is written for.'
                 )
             )
@@ -92,7 +101,8 @@ def present(members: Members, format: str | None, model: Model | None, whole_ste
         check_size(model, members.vocabulary)
     if model is None or members.kind == "choices":
         return padded_for(Presentation(format or "shifted"), members, None)
-    fit, wanted = Fit(model, members), Presentation(format or ("shifted" if model.inner is None else "hf"))
+    fit, is_own = Fit(model, members), model.inner is None and model.held is None
+    wanted = Presentation(format or ("shifted" if is_own else "hf"), bounds=model.takes("cu_seq_lens_q"))
     if format is None:
         wanted = fit.best(wanted)
     elif fit.reads(wanted) is False:
@@ -102,11 +112,13 @@ def present(members: Members, format: str | None, model: Model | None, whole_ste
                 'or pass format="padded".'
             )
         )
-    if model.inner is not None and members.kind == "tokens" and wanted.format != "shifted":
-        labels = fit.labels() or "none"
-        if labels != "shifted" and model.is_causal:
-            warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=3)
-        wanted = replace(wanted, labels="none" if labels == "aligned" and not whole_steps else labels)
+    if not is_own and wanted.format != "shifted":
+        labels = fit.labels() or "shifted"
+        if members.kind == "tokens":  # pairs have no count, and a mean is all that a model can take of them
+            if labels != "shifted" and (model.held or model).is_causal:
+                warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=3)
+            labels = "none" if labels == "aligned" and not whole_steps else labels
+        wanted = replace(wanted, labels=labels)
     return padded_for(wanted, members, model)
 
 

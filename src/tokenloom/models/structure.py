@@ -8,6 +8,8 @@ from typing import Any
 from tokenloom.errors import TokenloomError
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_ROUTER_WEIGHTS = ("router_aux_loss_coef", "aux_loss_coef")
+_WRAPPERS = ("peft.", "deepspeed.", "torch.distributed.")
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,7 @@ class Model:
     module: Any
     """Without the wrappers of DDP and torch.compile."""
     inner: Any
-    """The transformers model that it is or holds, or None."""
+    """The transformers model that it is, or that a library's wrapper passes its calls on to. None for a user's own."""
 
     @classmethod
     def of(cls, module: Any) -> "Model":
@@ -28,7 +30,22 @@ class Model:
         parallel = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
         while isinstance(module, parallel) or "_orig_mod" in module._modules:
             module = module.module if isinstance(module, parallel) else module._orig_mod
-        return cls(module, next(iter(transformers_models(module)), None))
+        is_wrapper = type(module).__module__.startswith(_WRAPPERS)
+        held = transformers_models(module)
+        return cls(module, held[0] if held and (held[0] is module or is_wrapper) else None)
+
+    @property
+    def held(self) -> "Model | None":
+        """The transformers model that a user's own module is built around. A mere teacher or scorer is none."""
+        found = [] if self.inner is not None else transformers_models(self.module)
+        if not found or (self.takes("segment_ids", by_name=True) and not self.takes("labels", by_name=True)):
+            return None
+        return Model(found[0], found[0])
+
+    def takes(self, key: str, by_name: bool = False) -> bool:
+        """Whether its `forward` has this argument, or else, unless `by_name`, takes any."""
+        parameters = inspect.signature(self.module.forward).parameters
+        return key in parameters or (not by_name and any(one.kind is one.VAR_KEYWORD for one in parameters.values()))
 
     @property
     def name(self) -> str:
@@ -36,7 +53,9 @@ class Model:
 
     @property
     def config(self) -> Any:
-        return None if self.inner is None else self.inner.config.get_text_config()
+        if self.inner is not None:
+            return self.inner.config.get_text_config()
+        return None if self.held is None else self.held.config
 
     @property
     def embedding(self) -> Any:
@@ -77,6 +96,17 @@ class Model:
         """Whether it is a next-token model as transformers ships it, whose loss is meant as plain cross-entropy."""
         shipped = type(self.inner).__module__.startswith("transformers.")
         return self.is_causal and shipped and "_loss_function" not in vars(self.inner)
+
+    @property
+    def router_weight(self) -> float | None:
+        """What a mixture of experts multiplies its `aux_loss` by."""
+        found = (getattr(owner, key, None) for owner in (self.inner, self.config) for key in _ROUTER_WEIGHTS)
+        return next((weight for weight in found if weight is not None), None)
+
+    @property
+    def pools_at_last_token(self) -> bool:
+        """Whether it is a classifier that reads the last input that is not its pad id."""
+        return hasattr(self.inner, "score") and self.name.endswith("ForSequenceClassification")
 
     @property
     def is_whole(self) -> bool:

@@ -1,6 +1,7 @@
 """Runs a model on a few made-up tokens, to see how it reads a format. The model is left as it was."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import warnings
@@ -19,6 +20,7 @@ from tokenloom.models.structure import Model
 # Two calls of a trial do the same sums in another order, so a model that does not leak comes far below this.
 _LEAK = 1e-4
 _LONGEST = 6
+_TARGETS = ("targets", "labels", "shift_labels")
 
 
 class Failed(Exception):
@@ -68,7 +70,7 @@ class Trial:
         """Raises unless the model takes the format `padded`."""
         ids = self._texts(1)
         with self._running():
-            self._call(self._model.module, {"input_ids": ids, "attention_mask": np.ones_like(ids), "use_cache": False})
+            self._call({"input_ids": ids, "attention_mask": np.ones_like(ids), "use_cache": False})
 
     def labels(self) -> Labels:
         """The labels with which the model's own loss is that of the targets."""
@@ -76,20 +78,18 @@ class Trial:
         labels = np.where(np.arange(self._size) == 0, targets, IGNORE)  # a model that shifts these has none left
         given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "use_cache": False}
         given |= {"labels": labels, "shift_labels": targets}
-        torch, module = sys.modules["torch"], self._model.module if self._model.inner is None else self._model.inner
         with self._running():
-            one, two = (self._call(module, given | {"num_items_in_batch": np.array(count)}) for count in (1.0, 2.0))
-            logits = _field(one, "logits")[0].float()
-            each = as_numpy(
-                torch.nn.functional.cross_entropy(logits, torch.tensor(targets[0]).to(logits.device), reduction="none")
-            )
-            first, second = (float(_field(output, "loss")) for output in (one, two))
+            one, two = (self._call(given | {"num_items_in_batch": np.array(count)}) for count in (1.0, 2.0))
+            first, second = (float(_loss(output)) for output in (one, two))
+            of_label = np.nan  # the loss of the one label, as it stands
+            if (logits := _logits(one, ids.shape)) is not None:
+                of_label = -as_numpy(logits[0, 0].float().log_softmax(-1))[targets[0, 0]]
         # The difference leaves out a router's loss, and any other that is added.
         summed = 2 * (first - second)
         if summed == 0:
-            return "aligned" if np.isclose(first, each[0], rtol=0.01) else "none"
+            return "aligned" if np.isclose(first, of_label, rtol=0.01) else "none"
         # Any other loss that follows the count is taken as meant: it may be the user's own, and no cross-entropy.
-        of_labels = len(each) > 1 and np.isclose(summed, each[0], rtol=0.01)
+        of_labels = self._size > 1 and np.isclose(summed, of_label, rtol=0.01)
         return "shifted" if np.isfinite(summed) and not of_labels else "none"
 
     def _inputs(self, texts: Ints, presentation: Presentation) -> dict[str, Any]:
@@ -109,31 +109,49 @@ class Trial:
         return found | {"use_cache": False}
 
     def _per_position(self, inputs: dict[str, Any]) -> Array:
-        output = self._call(self._model.module, inputs)
-        values = output if hasattr(output, "shape") else getattr(output, "logits", None)
-        values = output[0] if values is None else values
-        if values.ndim < 3 or tuple(values.shape[:2]) != inputs["input_ids"].shape:
-            raise Failed(f"it returns the shape {tuple(values.shape)}, and not outputs for each position")
-        return as_numpy(values.flatten(2))
+        """The model's outputs. Where it returns only a loss, those of the transformers model that it holds."""
+        ids, held, inside = inputs["input_ids"], self._model.held, []
+        if self._model.inner is None:  # it may need targets, or give only the last position's logits without them
+            inputs = inputs | {key: ids for key in _TARGETS if self._model.takes(key, by_name=True)}
+        with contextlib.ExitStack() as stack:
+            if held is not None:
+                stack.enter_context(held.module.register_forward_hook(lambda *call: inside.append(call[-1])))
+            output = self._call(inputs)
+        for found in (output, *inside[:1]):
+            if (values := _logits(found, ids.shape)) is not None:
+                return as_numpy(values.flatten(2))
+        raise Failed("it returns no outputs for each position")
 
-    def _call(self, module: Any, inputs: dict[str, Any]) -> Any:
+    def _call(self, inputs: dict[str, Any]) -> Any:
         """Gives the model those of the inputs that it has a name for."""
-        torch, parameters = sys.modules["torch"], inspect.signature(module.forward).parameters
-        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        torch, model = sys.modules["torch"], self._model
         given = {
-            name: torch.tensor(value, device=self._model.device) if isinstance(value, np.ndarray) else value
+            name: torch.tensor(value, device=model.device) if isinstance(value, np.ndarray) else value
             for name, value in inputs.items()
-            if takes_any or name in parameters or name == "input_ids"
+            if model.takes(name) or name == "input_ids"
         }
-        first = next(iter(parameters.values()))
-        by_place = "input_ids" not in parameters and first.kind not in (first.VAR_KEYWORD, first.VAR_POSITIONAL)
-        return module(given.pop("input_ids"), **given) if by_place else module(**given)
+        first = next(iter(inspect.signature(model.module.forward).parameters.values()))
+        is_named = model.takes("input_ids", by_name=True) or first.kind in (first.VAR_KEYWORD, first.VAR_POSITIONAL)
+        by_place = () if is_named else (given.pop("input_ids"),)
+        if self._in_place_of_zeros:
+            return torch.func.functional_call(model.module, self._in_place_of_zeros, by_place, given)
+        return model.module(*by_place, **given)
+
+    @functools.cached_property
+    def _in_place_of_zeros(self) -> dict[str, Any]:
+        """A user's model may start with projections of zeros, through which nothing leaks until it has learnt."""
+        torch = sys.modules["torch"]
+        weights = self._model.module.named_parameters() if self._model.inner is None else ()
+        return {name: torch.randn_like(one) / 10 for name, one in weights if one.ndim > 1 and not one.any()}
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         torch = sys.modules["torch"]
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(list(self._model.module.modules())))
+            for part in self._model.module.modules():
+                if hasattr(part, "layers_are_rescaled"):
+                    stack.callback(_rescale, part, part.layers_are_rescaled)
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             if "torch._dynamo" in sys.modules:  # or compiled layers would be compiled again for these shapes
@@ -146,5 +164,21 @@ class Trial:
                 raise Failed(f"it raises {error!r:.200}") from error
 
 
-def _field(output: Any, name: str) -> Any:
-    return output[name] if isinstance(output, dict) else getattr(output, name)
+def _rescale(rwkv: Any, rescaled: bool) -> None:
+    """RWKV divides its weights in place when it is run in eval mode, and weights that are loaded later would be hit."""
+    rwkv.training = not rescaled
+    rwkv._rescale_layers()
+
+
+def _logits(output: Any, shape: tuple[int, ...]) -> Any:
+    """The first part of a model's output that has a vector for each position, or None."""
+    if isinstance(output, dict):
+        parts = [output.get("logits"), *output.values()]
+    else:
+        parts = [*output] if isinstance(output, tuple | list) else [getattr(output, "logits", output)]
+    return next((one for one in parts if getattr(one, "ndim", 0) > 2 and tuple(one.shape[:2]) == shape), None)
+
+
+def _loss(output: Any) -> Any:
+    """Where transformers' Trainer looks for it."""
+    return output["loss"] if isinstance(output, dict) else output[0] if isinstance(output, tuple) else output.loss

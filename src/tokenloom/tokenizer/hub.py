@@ -123,7 +123,6 @@ def _download(model: str, revision: str) -> Path:
 
 def _fetch(model: str, revision: str) -> Path:
     from huggingface_hub import hf_hub_download, model_info
-    from huggingface_hub.errors import EntryNotFoundError
 
     info = model_info(model, revision=revision, timeout=10)
     listed = [sibling.rfilename for sibling in info.siblings or ()]
@@ -138,10 +137,17 @@ def _fetch(model: str, revision: str) -> Path:
         raise urls.Transient("the model changed while it was downloaded")
     for file in _wanted(listed):
         hf_hub_download(model, file, revision=info.sha)
-    for file in set(_FILES).difference(listed, _unused(folder)):
-        with contextlib.suppress(EntryNotFoundError, OSError):  # asking makes the cache record that there is none
-            hf_hub_download(model, file, revision=info.sha)
+    _record_absent(folder, set(_FILES).difference(listed))
     return folder
+
+
+def _record_absent(folder: Path, files: set[str]) -> None:
+    """Marks files that the commit lacks, as the client does after a 404 from the Hub, but not one from every mirror."""
+    marks = folder.parents[1] / ".no_exist" / folder.name
+    with contextlib.suppress(OSError):  # a read-only cache
+        marks.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            (marks / file).touch()
 
 
 def _not_available(name: str, error: TokenloomError) -> TokenloomError:
