@@ -12,7 +12,7 @@ from tiny_llama import tiny_llama
 from transformers import Trainer, TrainingArguments
 
 import tokenloom as tl
-from tokenloom.adapters import check_isolation, with_loader
+from tokenloom.adapters import with_loader
 
 
 def train(folder: Path, steps: int = 100) -> dict[str, float]:
@@ -29,7 +29,6 @@ def train(folder: Path, steps: int = 100) -> dict[str, float]:
     loader = tl.Loader(recipe(folder, steps))
     validation = tl.Loader(recipe(folder, steps), split="validation")
     model = tiny_llama(loader.vocab_size)
-    check_isolation(model, loader)
     trainer = with_loader(Trainer)(model, args, train_dataset=loader, eval_dataset=validation)
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
     return trainer.evaluate()

@@ -15,7 +15,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tokenloom.encode.kinds import make_encoder
+from tokenloom.kinds.detect import make_encoder
 from tokenloom.recipe import Source
 from tokenloom.tokenizer import define
 

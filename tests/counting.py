@@ -14,12 +14,12 @@ import pytest
 import tokenizers
 
 import tokenloom as tl
-from tokenloom.encode import text
+from tokenloom.kinds.text import encoder
 
 BOS, UNTRAINED, VOCABULARY = 1, 2000, 4000
 
 
-class MaskingEncoder(text.TextEncoder):
+class MaskingEncoder(encoder.TextEncoder):
     """Gives a loss mask to the sources that read the field "masked"."""
 
     def __init__(self, source, *rest):
@@ -158,7 +158,7 @@ def _shared(folder):
 
 @pytest.fixture
 def corpora(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(text, "TextEncoder", MaskingEncoder)
+    monkeypatch.setattr(encoder, "TextEncoder", MaskingEncoder)
     return _shared(tmp_path_factory.getbasetemp())
 
 

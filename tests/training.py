@@ -31,7 +31,7 @@ def write(path, records):
 def trained(records=None, split="train", **keys):
     """Each document with what is trained in ⟦ ⟧. A pair is a tuple, and a row of choices a dict."""
     source = keys | ({} if records is None else {"records": records})
-    kind = tl.prepare(recipe(**source))["s"][split]._folder.manifest.kind
+    kind = tl.prepare(recipe(**source))["s"][split]._files.manifest.kind
     source |= {"template": TEMPLATE} if kind in ("chat", "pairs") else {}
     source |= {"layout": "windows"} if kind in ("text", "chat") else {}
     found = []

@@ -25,10 +25,10 @@ def recipe(workspace: Workspace) -> dict[str, Any]:
 def find_step(workspace: Workspace) -> None:
     """Also fills the cache that the trials share."""
     import tokenloom as tl
-    from tokenloom.batch.members import Members
     from tokenloom.recipe import load_recipe
+    from tokenloom.sources.open_run import OpenRun
 
-    run = Members(load_recipe(recipe(workspace)), "train", True, True).run
+    run = OpenRun(load_recipe(recipe(workspace)), "train", True, True).run
     number = [stream.name for stream in run.streams].index("many")
     row = run.stretches[0].mix.row_of(number, (2 * PASS + 1) * run.streams[number].size // 2)
     step = row // run.stretches[0].batch_size

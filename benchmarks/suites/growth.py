@@ -4,7 +4,7 @@ The long jobs have 3 documents of 10 or 100 MB, the short ones 1 or 10 million l
 and `holdout`. Loading makes a loader that packs a prepared store, builds its index, and serves one epoch of the long
 documents or a tenth of one of the short. A run serves 20,000 or 200,000 steps of a mix, over many passes.
 
-Three more jobs have real tokenizers and a bound of 500 MB: preparing a tiny Parquet file of 30,000 equal texts of 10 KB,
+Three more jobs have real tokenizers and a bound of 500 MB: preparing a Parquet file of 30,000 equal texts of 10 KB,
 preparing one 20 MB text of Arabic, and `loader[1000]` of web text with a tenth of chat in long rows. The last needs
 c4_demo.jsonl and fastchat_dummy_conversation.json in `--data`.
 

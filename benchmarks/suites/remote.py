@@ -32,12 +32,12 @@ CPU = counted("s of CPU", "cpu", min, digits=1)
 
 
 def upload_store(workspace: Workspace) -> None:
-    from tokenloom.store.cache import Cache
+    from tokenloom.cache.cache import Cache
     from tokenloom.store.copy import copy_store
-    from tokenloom.store.store import Folder
+    from tokenloom.store.files import StoreFiles
 
     path = many_tokens.store_path(workspace)
-    copy_store(Folder.open(path, path), Cache(workspace.shared).url(STORE))
+    copy_store(StoreFiles.open(path, path), Cache(workspace.shared).url(STORE))
 
 
 def upload_litdata(workspace: Workspace) -> None:

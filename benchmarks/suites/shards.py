@@ -33,7 +33,7 @@ def write_shards(workspace: Workspace) -> None:
         (workspace.shared / "files" / f"{number:05}.txt").write_text(f"{number:05} " * (SHARD_BYTES // 5))
     os.environ["TOKENLOOM_WORKERS"] = "1"
     with mock.patch.object(os, "fsync", lambda descriptor: None):  # nothing here needs to survive a power cut
-        folder = tl.prepare(recipe(workspace, "files"))["many"]["train"]._folder
+        folder = tl.prepare(recipe(workspace, "files"))["many"]["train"]._files
     assert len(folder.manifest.shards) == SHARDS
     # As `prepare --out` lays it out, without the time of a copy.
     shutil.copytree(folder.path, workspace.shared / "store")

@@ -29,7 +29,7 @@ READS = counted("ranged requests", "reads", min, digits=0)
 def run_rank(recipe: dict[str, Any], world_size: int, rank: int) -> tuple[int, list[tuple[str, int, int]]]:
     """Its tokens, and the ranges that it read."""
     from tokenloom import Loader
-    from tokenloom.store.remote import Url
+    from tokenloom.storage.remote_folder import Url
 
     read, ranges = Url.read, []
 

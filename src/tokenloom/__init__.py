@@ -8,8 +8,8 @@ from tokenloom.errors import TokenloomError, TokenloomWarning
 if TYPE_CHECKING:
     from tokenloom.batch.batch import Batch
     from tokenloom.loader import Loader
-    from tokenloom.preparing.sources import prepare
     from tokenloom.recipe import Recipe
+    from tokenloom.sources.stores import prepare
     from tokenloom.store.store import Store
 
 __all__ = ["Batch", "Loader", "Recipe", "Store", "TokenloomError", "TokenloomWarning", "prepare"]
@@ -20,7 +20,7 @@ _HOMES = {
     "Loader": "loader",
     "Recipe": "recipe",
     "Store": "store.store",
-    "prepare": "preparing.sources",
+    "prepare": "sources.stores",
 }
 
 

@@ -12,13 +12,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.builder import BatchBuilder
 from tokenloom.batch.formats import FORMATS, Presentation
-from tokenloom.batch.maker import Maker
-from tokenloom.batch.members import Members
 from tokenloom.batch.prefetch import Prefetcher
 from tokenloom.batch.ranks import Ranks, among_workers
-from tokenloom.batch.recorded import as_recorded, hint_about_copies
-from tokenloom.batch.repeats import about_repeats
 from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
@@ -26,8 +23,11 @@ from tokenloom.models.fit import present
 from tokenloom.models.structure import Model
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
-from tokenloom.preparing.stand_in import pinned
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.sources.open_run import OpenRun
+from tokenloom.sources.prepared_ref import pinned
+from tokenloom.sources.repeats import about_repeats
+from tokenloom.sources.resume import as_recorded, hint_about_copies
 from tokenloom.tokenizer import Tokenizer
 
 
@@ -93,7 +93,7 @@ class Loader:
         handover = Tensors(tensors, device)
         self._recipe = load_recipe(recipe, **overrides)
         self._prepare, self._augment = prepare, augment
-        members = Members(self._recipe, split, prepare, augment)
+        members = OpenRun(self._recipe, split, prepare, augment)
         self._start(members, ranks, present(members, format, known, ranks.world_size == 1), handover)
         self._divided_among_workers = ranks.given and among_workers()
         for message in about_repeats(members):
@@ -102,10 +102,10 @@ class Loader:
             message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
             warnings.warn(message, TokenloomWarning, stacklevel=2)
 
-    def _start(self, members: Members, ranks: Ranks, presentation: Presentation, tensors: Tensors) -> None:
+    def _start(self, members: OpenRun, ranks: Ranks, presentation: Presentation, tensors: Tensors) -> None:
         self._ranks, self.rank, self.world_size = ranks, ranks.rank, ranks.world_size
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
-        self._open: Maker | None = None
+        self._open: BatchBuilder | None = None
         self._adopt(members, presentation, tensors)
         self._split, self._training = members.split, members.training
         self._skipped = self._recipe.skip_steps if members.training else frozenset()
@@ -113,15 +113,15 @@ class Loader:
         self._seeks = 0
         self._divided_among_workers = False
 
-    def _adopt(self, members: Members, presentation: Presentation, tensors: Tensors) -> None:
+    def _adopt(self, members: OpenRun, presentation: Presentation, tensors: Tensors) -> None:
         """Serves these from now on."""
         self.close()
-        self._open = Maker(members, self.rank, self.world_size, presentation, tensors)
+        self._open = BatchBuilder(members, self.rank, self.world_size, presentation, tensors)
         self._steps, self._end = members.run.steps, members.run.end
         vars(self).pop("fingerprint", None)
 
     @property
-    def _maker(self) -> Maker:
+    def _maker(self) -> BatchBuilder:
         if self._open is None:
             raise TokenloomError("This loader is closed. Make a new one.")
         return self._open
@@ -165,7 +165,7 @@ class Loader:
     def __iter__(self) -> Iterator[Batch]:
         return self._loop(self._maker)
 
-    def _loop(self, maker: Maker) -> Iterator[Batch]:
+    def _loop(self, maker: BatchBuilder) -> Iterator[Batch]:
         if not self._training and (not self._resumed or self._step == self._steps):
             self._step = 0
         elif self._finished:
@@ -196,7 +196,7 @@ class Loader:
         self._resumed = self._resumed and self._step >= end
         return self._serve(maker, end)
 
-    def _serve(self, maker: Maker, end: int) -> Iterator[Batch]:
+    def _serve(self, maker: BatchBuilder, end: int) -> Iterator[Batch]:
         """The loops over a training run share its place. Each loop over another split has its own, until a seek."""
         self._ranks.check()
         if among_workers() and not self._divided_among_workers:
@@ -206,7 +206,7 @@ class Loader:
             )
         return self._batches(maker, self._step, self._seeks, end)
 
-    def _batches(self, maker: Maker, place: int, seeks: int, end: int) -> Iterator[Batch]:
+    def _batches(self, maker: BatchBuilder, place: int, seeks: int, end: int) -> Iterator[Batch]:
         skipped = self._skipped
 
         def served_from(step: int) -> int | None:
@@ -257,7 +257,7 @@ class Loader:
         if recipe is not self._recipe:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", TokenloomWarning)  # they were given when the loader was made
-                members = Members(recipe, self._split, False, self._augment, like=members)
+                members = OpenRun(recipe, self._split, False, self._augment, like=members)
         try:
             step = states.restore(members.run, members.facts, self._split, state)
         except states.PastChanged as error:
@@ -343,7 +343,7 @@ class Loader:
     def __setstate__(self, saved: _Pickled) -> None:
         self._recipe, self._prepare, self._augment = saved.recipe, saved.prepare, saved.augment
         with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # the original has given them
-            members = Members(saved.recipe, saved.split, saved.prepare, saved.augment)
+            members = OpenRun(saved.recipe, saved.split, saved.prepare, saved.augment)
         for name in saved.facts.keys() | members.facts.keys():
             if saved.facts.get(name) != members.facts.get(name):
                 raise TokenloomError(

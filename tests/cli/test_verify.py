@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenloom as tl
-from tokenloom.store.cache import Cache
+from tokenloom.cache.cache import Cache
 from tokenloom.store.verify import Verifier
 
 

@@ -161,5 +161,5 @@ def test_no_example_hides_behind_another_language_or_none():
 
 def test_each_block_that_is_listed_and_each_test_that_covers_it_exists():
     assert not [entry for entry in NOT_RUN if sum(is_listed(block, [entry]) for block in BLOCKS) != 1]
-    tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/**/test_*.py"))
     assert not [name for name in re.findall(r"test_\w+", str(NOT_RUN)) if f"def {name}(" not in tests]

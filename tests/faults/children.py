@@ -21,7 +21,8 @@ _CALL = (
 
 def in_new_python(function, folder):
     """The function's result. It runs in the folder, in a process that has no threads and so can fork."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "OPENBLAS_NUM_THREADS": "1"}
+    folders = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders), "OPENBLAS_NUM_THREADS": "1"}
     environment["TOKENLOOM_CACHE"] = str(folder / "cache")
     command = [sys.executable, "-X", "faulthandler", "-c", _CALL, function.__module__, function.__name__]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)

@@ -21,7 +21,7 @@ from promises import freeze, observed
 
 import tokenloom as tl
 from tokenloom.store import npy
-from tokenloom.store.sealed import seal
+from tokenloom.store.checksummed_json import seal
 from tokenloom.store.verify import Verifier
 
 FIXTURE = freeze.HERE / "fixtures" / freeze.current()

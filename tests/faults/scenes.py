@@ -16,8 +16,8 @@ from pathlib import Path
 from faults.children import fork, without_output
 
 import tokenloom as tl
-from tokenloom.batch import members
 from tokenloom.cli import main
+from tokenloom.sources import open_run
 from tokenloom.store import npy
 from tokenloom.store.copy import copy_store
 
@@ -42,7 +42,7 @@ def _prepare(*flags):
 
 def _prepare_and_copy():
     """What `prepare --out` does, in half the time, since no command line is parsed."""
-    copy_store(tl.prepare("recipe.yaml")["text"]["train"]._folder, Path("out"))
+    copy_store(tl.prepare("recipe.yaml")["text"]["train"]._files, Path("out"))
     return 0
 
 
@@ -160,7 +160,7 @@ def full_disks():
 def full_disks_under_an_index():
     _set_up(documents=150)
     expected, found = _batches(), []
-    members._WORTH_KEEPING = 0
+    open_run._WORTH_KEEPING = 0
     before = set(CACHE.glob("indexes/*"))  # the comparison with the held-out documents
 
     def made():
@@ -189,7 +189,7 @@ def _bound_by_modes(function):
 
 def read_only():
     whole, expected = _set_up(), _batches()
-    members._WORTH_KEEPING = 0
+    open_run._WORTH_KEEPING = 0
     paths = [CACHE, *CACHE.rglob("*")]
     for path in paths:
         path.chmod(0o555 if path.is_dir() else 0o444)
@@ -210,7 +210,7 @@ def read_only():
 def ranks():
     """32 ranks start at once on an empty cache, and each prints its rows of the first step."""
     whole = _set_up()
-    members._WORTH_KEEPING = 0
+    open_run._WORTH_KEEPING = 0
     with tl.Loader("recipe.yaml", tensors="numpy", batch_size=32) as loader:
         expected = loader[0]["input_ids"].tolist()
     shutil.rmtree(CACHE)

@@ -5,8 +5,9 @@ import pytest
 from counting import served
 
 import tokenloom as tl
-from tokenloom.batch import members
-from tokenloom.store import index, npy, paged
+from tokenloom.cache import index
+from tokenloom.sources import open_run
+from tokenloom.store import npy, paged
 
 TEXTS = [{"text": "word " * (n % 7 + 1) + str(n)} for n in range(90)]
 CHATS = [{"prompt": f"Say {n}", "completion": "so " * (n % 5 + 1)} for n in range(40)]
@@ -26,7 +27,7 @@ RECIPES = {
 @pytest.fixture(params=["checked at once", "checked by page"])
 def small_indexes(request, monkeypatch):
     """So that small sources get indexes, with several pages."""
-    monkeypatch.setattr(members, "_WORTH_KEEPING", 0)
+    monkeypatch.setattr(open_run, "_WORTH_KEEPING", 0)
     if request.param == "checked by page":
         monkeypatch.setattr(index, "SMALL_BYTES", 64)
         monkeypatch.setattr(paged, "_PAGE_BYTES", 64)

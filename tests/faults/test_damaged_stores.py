@@ -12,7 +12,7 @@ from promises import observed
 
 import tokenloom as tl
 from tokenloom.cli import main
-from tokenloom.store.sealed import seal
+from tokenloom.store.checksummed_json import seal
 
 PARTS = [
     "manifest.json",

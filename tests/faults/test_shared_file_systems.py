@@ -12,10 +12,11 @@ import pytest
 from corpora import start, texts, train
 
 import tokenloom as tl
-from tokenloom.store import folders, lease, presence
-from tokenloom.store.cache import Cache
-from tokenloom.store.prune import prune
-from tokenloom.store.publish import publish
+from tokenloom.cache import lease, presence
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.prune import prune
+from tokenloom.storage import folders
+from tokenloom.storage.publish import publish
 
 fcntl = pytest.importorskip("fcntl")
 

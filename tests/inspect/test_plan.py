@@ -8,7 +8,7 @@ import pytest
 import tokenloom as tl
 from tokenloom.inspect import overlap, plan_tally
 from tokenloom.inspect.plan import make_plan
-from tokenloom.store.lookup import Lookup
+from tokenloom.store.document_index import DocumentIndex
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.errors.TokenloomWarning")
 
@@ -136,7 +136,7 @@ def test_passes_that_are_alike_are_counted_once():
 
 def test_no_token_is_read(monkeypatch):
     recipe = recipe_of({"a": {"records": records(0, 50), "layout": "pack", "holdout": 0.2}}, bucket=2)
-    monkeypatch.delattr(Lookup, "tokens_of")
+    monkeypatch.delattr(DocumentIndex, "tokens_of")
     assert make_plan(recipe).run.served.targets
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from tokenloom.encode.chat import sandbox
+from tokenloom.kinds.chat import sandbox
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 

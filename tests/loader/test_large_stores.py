@@ -7,8 +7,8 @@ import tokenizers
 from counting import served, targets_of
 
 import tokenloom as tl
-from tokenloom.store import atlas
-from tokenloom.store.atlas import Atlas
+from tokenloom.store import mmap_pool
+from tokenloom.store.mmap_pool import MmapPool
 
 
 def test_ids_may_be_wider_than_16_bits(corpora, tmp_path):
@@ -31,7 +31,7 @@ def test_offsets_may_be_wider_than_32_bits(corpora, layout, edge):
 def test_more_shards_than_descriptors_can_be_read(corpora):
     resource = pytest.importorskip("resource")
     recipe = corpora.recipe({"a": corpora.source([15] * 300, first=1000)}, shard_bytes=64, batch_size=600)
-    assert len(tl.prepare(recipe)["a"]["train"]._lookup.sizes) > 256
+    assert len(tl.prepare(recipe)["a"]["train"]._index.sizes) > 256
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
@@ -44,21 +44,21 @@ def test_more_shards_than_descriptors_can_be_read(corpora):
 def test_batches_are_the_same_when_maps_are_evicted(corpora, monkeypatch):
     sources = {"a": corpora.stock[7] | {"layout": "pack"}, "b": corpora.stock[3] | {"isolate": True}}
     expected = served(corpora.loader(sources, shard_bytes=200))
-    monkeypatch.setattr(atlas, "MOST_MAPS", 3)
+    monkeypatch.setattr(mmap_pool, "MOST_MAPS", 3)
     monkeypatch.setattr("tokenloom.batch.prefetch.AWAY_SECONDS", -1)
     assert served(corpora.loader(sources, shard_bytes=200)) == expected
 
 
 def test_evicted_maps_are_closed_once_nobody_holds_them(monkeypatch):
-    monkeypatch.setattr(atlas, "MOST_MAPS", 4)
-    monkeypatch.setattr(Atlas, "_opened", 0)
+    monkeypatch.setattr(mmap_pool, "MOST_MAPS", 4)
+    monkeypatch.setattr(MmapPool, "_opened", 0)
     opened = []
 
     def open_one(number):
         opened.append(weakref.ref(array := np.full(3, number)))
         return array
 
-    arrays = Atlas(50, open_one)
+    arrays = MmapPool(50, open_one)
     held = arrays.holding(np.array([0, 1]))
     for number in range(2, 50):
         assert arrays.holding(np.array([number])).arrays[number][0] == number

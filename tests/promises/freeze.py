@@ -16,7 +16,7 @@ from unittest import mock
 import tokenloom as tl
 from tokenloom import cli
 from tokenloom.order import state
-from tokenloom.store import sealed
+from tokenloom.store import checksummed_json
 
 from . import observed, sample, surface
 
@@ -24,7 +24,7 @@ HERE = Path(__file__).resolve().parent
 
 
 def current():
-    return f"store{sealed.FORMAT}-state{state.VERSION}-order{tl.Recipe.model_fields['order_version'].default}"
+    return f"store{checksummed_json.FORMAT}-state{state.VERSION}-order{tl.Recipe.model_fields['order_version'].default}"
 
 
 def add_fixture(fixtures):

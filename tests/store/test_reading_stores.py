@@ -9,9 +9,9 @@ import pytest
 from corpora import BOS, output, recipe, sentences, splits, start, texts, train
 
 import tokenloom as tl
-from tokenloom.store import atlas, npy
-from tokenloom.store.publish import publish
-from tokenloom.store.sealed import seal
+from tokenloom.storage.publish import publish
+from tokenloom.store import mmap_pool, npy
+from tokenloom.store.checksummed_json import seal
 
 TEXTS = sentences(40)
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "store-format.md"
@@ -118,10 +118,10 @@ def test_documents_past_32_bit_offsets(tmp_path, cache, edge):
 
 
 def test_maps_are_let_go_when_there_are_too_many(monkeypatch):
-    monkeypatch.setattr(atlas, "MOST_MAPS", 3)
+    monkeypatch.setattr(mmap_pool, "MOST_MAPS", 3)
     store = train(records=TEXTS, shard_bytes=200)
     assert [bytes(store[n][1:].tolist()).decode() for n in range(40)] == TEXTS
-    assert len(store._lookup._tokens.maps.arrays) <= 3
+    assert len(store._index._tokens.maps.arrays) <= 3
 
 
 def test_thousands_of_shards_need_few_descriptors():

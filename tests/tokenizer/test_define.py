@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tokenloom.encode.chat.choice import choose
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.chat.choice import choose
 from tokenloom.tokenizer import define, load
 
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]

@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors, hf_api
 from web_server import MODEL
 
 import tokenloom as tl
-from tokenloom.encode.chat.choice import builtin, choose
+from tokenloom.kinds.chat.choice import builtin, choose
 from tokenloom.tokenizer import define, load
 
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from tokenloom.encode.chat.choice import choose
+from tokenloom.kinds.chat.choice import choose
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROBERTA, T5, BERT = "FacebookAI/roberta-base", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"

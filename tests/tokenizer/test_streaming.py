@@ -7,7 +7,7 @@ from corpora import jsonl
 from tokenizers import normalizers, pre_tokenizers
 
 from tokenloom import TokenloomError, prepare
-from tokenloom.encode import text as text_kind
+from tokenloom.kinds.text import encoder as text_kind
 from tokenloom.read import text as text_files
 from tokenloom.tokenizer import base, cuts, huggingface, patterns
 

@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, LightningDataModule, strategies
 
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
+from tokenloom.batch.builder import BatchBuilder
 from tokenloom.batch.formats import Presentation
-from tokenloom.batch.maker import Maker
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.loader import Loader
 from tokenloom.models.fit import OWN_LOSS, Fit, packs
@@ -42,7 +42,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             self._recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **self._arguments
         )
 
-    def _maker_for(self, loader: Loader) -> Maker:
+    def _maker_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
         own, strategy = loader._maker, self.trainer.strategy
         held = transformers_models(self.trainer.lightning_module)

@@ -8,10 +8,10 @@ import numpy as np
 
 from tokenloom.adapters.feeds import holds_tokens
 from tokenloom.batch.batch import Batch
-from tokenloom.encode.evaluating import evaluating
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
 from tokenloom.models.outputs import MOVED, as_numpy, change
+from tokenloom.user_code.eval_mode import evaluating
 
 _STEPS_SEARCHED = 64
 _OWN_ROWS = 'With format="padded", each document has a row of its own.'

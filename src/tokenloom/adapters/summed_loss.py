@@ -23,7 +23,7 @@ class SummedLoss:
         targets, items = named.get("shift_labels"), named.get("num_items_in_batch")
         if targets is None or items is None or not isinstance(output, dict) or output.get("logits") is None:
             return output  # the caller takes a loss of its own
-        router = None if self.router_weight is None else output.get("aux_loss")
+        router: Any = None if self.router_weight is None else output.get("aux_loss")
         if not (self.always or torch.is_tensor(router)):
             return output
         logits = output["logits"].float().flatten(0, 1)

@@ -19,7 +19,7 @@ from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
 from tokenloom.adapters.summed_loss import SummedLoss
 from tokenloom.batch.batch import Batch
-from tokenloom.batch.maker import Maker
+from tokenloom.batch.builder import BatchBuilder
 from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
@@ -88,7 +88,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         super().__init__(*positional, **named)
         if isinstance(loader, Loader):
             self.train_dataset = loader
-        self._makers: weakref.WeakKeyDictionary[Maker, Maker] = weakref.WeakKeyDictionary()
+        self._makers: weakref.WeakKeyDictionary[BatchBuilder, BatchBuilder] = weakref.WeakKeyDictionary()
         self._summed_loss: SummedLoss | None = None
         self._progress = _Progress()
         self.add_callback(self._progress)
@@ -135,7 +135,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         feed.maker = self._maker_for(loader)
         return feed
 
-    def _maker_for(self, loader: Loader) -> Maker:
+    def _maker_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as this trainer's model must get them. The model is tried once a loader."""
         own = loader._maker
         if own in self._makers:

@@ -12,7 +12,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import EMPTY, Rows
 
 if TYPE_CHECKING:
-    from tokenloom.batch.maker import Chunk, Maker
+    from tokenloom.batch.builder import BatchBuilder, StepPlan
 
 _KNOWN = ("soft", "teacher_logits", "score")
 _ANSWERS = {"targets", "shift_labels", "labels", "num_items_in_batch", "target", "row_present", *_KNOWN}
@@ -26,15 +26,15 @@ class Batch(dict[str, Any]):
     __slots__ = ("__dict__", "__weakref__", *_PLACE)
 
     step: int
-    _maker: "Maker | None"
-    _chunk: "Chunk"
+    _maker: "BatchBuilder | None"
+    _chunk: "StepPlan"
     _start: int
     _stop: int
     _unpacked: Unpacked | None
     """In the format `padded`, where its rows lie among rows _start:_stop."""
     _kept: dict[str, Any]
 
-    def _source(self, what: str) -> "Maker":
+    def _source(self, what: str) -> "BatchBuilder":
         if self._maker is None:
             raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
         return self._maker
@@ -120,7 +120,7 @@ class Batch(dict[str, Any]):
                 micro.pop("labels", None)
         return micros
 
-    def _split_in_order(self, maker: "Maker", micros: "list[Batch]", rows: int) -> None:
+    def _split_in_order(self, maker: "BatchBuilder", micros: "list[Batch]", rows: int) -> None:
         edges = [-(-rows * part // len(micros)) for part in range(len(micros) + 1)]
         cuts = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         for micro, cut in zip(micros, cuts, strict=True):

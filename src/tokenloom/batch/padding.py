@@ -27,8 +27,8 @@ def pad(result: Ints, pieces: Ints, edges: Ints, first: int, pad_id: int, masked
 
 
 @kernel
-def _bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tuple[Array, int]:
-    found = np.empty(edges[stop] - edges[first] + stop - first + 1, np.int32)
+def _bounds(found: Array, pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tuple[int, int]:
+    """Fills `found` with the bounds. Returns the number of sequences, and the length of the longest."""
     count = 0
     for row in range(stop - first):
         done = 0
@@ -43,12 +43,14 @@ def _bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tup
     found[count], longest = (stop - first) * width, 0
     for i in range(count):
         longest = max(longest, found[i + 1] - found[i])
-    return found[: count + 1], longest
+    return count, longest
 
 
 def row_bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> dict[str, Any]:
     """Over rows first:stop end to end. A row's padding is one more sequence."""
-    return _keys(*_bounds(pieces, edges, first, stop, width))
+    found = np.empty(edges[stop] - edges[first] + stop - first + 1, np.int32)
+    count, longest = _bounds(found, pieces, edges, first, stop, width)
+    return _keys(found[: count + 1], longest)
 
 
 def flat_bounds(pieces: Ints, width: int) -> dict[str, Any]:

@@ -11,19 +11,19 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, groups
 from tokenloom.batch import fill
 from tokenloom.batch.background import Queue
-from tokenloom.batch.members import Member
-from tokenloom.batch.seams import Seams
+from tokenloom.batch.boundary_blocks import BoundaryBlocks
 from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.sources.open_run import RunSource
 from tokenloom.store import npy
-from tokenloom.store.atlas import Maps
 from tokenloom.store.blocks import GROUP, Blocks
+from tokenloom.store.mmap_pool import Maps
 
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
 _BITS = 28
 _THREADS = 8
 # Of a store that is more than this many times the room, too few seams could be kept to matter.
-_SEAMS_KEPT_UP_TO = 32
+_BOUNDARIES_KEPT_UP_TO = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class InUnits(Located):
 
 
 class RemoteReader(TokenReader):
-    def __init__(self, members: list[Member]) -> None:
+    def __init__(self, members: list[RunSource]) -> None:
         super().__init__(members)
         self._per_block = np.full(self._bases[-1], 1 << 62)
         for member, base, end in zip(members, self._bases, self._bases[1:], strict=False):
@@ -49,7 +49,7 @@ class RemoteReader(TokenReader):
         self._queue = Queue(_THREADS)
         weakref.finalize(self, self._queue.clear)
         tokens = np.concatenate([member.lookup.sizes[:, 1] * member.remote for member in members])
-        self._seams, self._unkept = Seams(-(-tokens // self._per_block), self._bases), 0
+        self._boundaries, self._unkept = BoundaryBlocks(-(-tokens // self._per_block), self._bases), 0
 
     def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
         shard, offset, room = super()._place(source, positions)
@@ -74,15 +74,15 @@ class RemoteReader(TokenReader):
         )
         self._queue.add([functools.partial(_fetch, self._blocks, np.sort(group)) for _, group in jobs], urgent)
 
-    def keep_seams(self, units: Ints, rows: Rows, room: int) -> None:
+    def keep_boundaries(self, units: Ints, rows: Rows, room: int) -> None:
         """Notes blocks as used. Now and then marks the open seams as used again, so that `room` blocks keep them."""
-        if not room // 2 < self._seams.total <= room * _SEAMS_KEPT_UP_TO:
+        if not room // 2 < self._boundaries.total <= room * _BOUNDARIES_KEPT_UP_TO:
             return
         passes = {source: int(rows.passes[at].max()) for source, at in groups(rows.source) if source != EMPTY}
-        self._unkept += self._seams.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
+        self._unkept += self._boundaries.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
         if self._unkept >= room // 16:
             self._unkept = 0
-            shards, blocks = (part[: room // 4] for part in self._seams.open())
+            shards, blocks = (part[: room // 4] for part in self._boundaries.open())
             jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
             self._queue.add([*jobs], urgent=True)
 
@@ -116,11 +116,11 @@ class RemoteReader(TokenReader):
         self._queue.clear()
 
 
-def _blocks_of(members: list[Member], bases: list[int], shard: int) -> Blocks:
+def _blocks_of(members: list[RunSource], bases: list[int], shard: int) -> Blocks:
     owner = bisect.bisect_right(bases, shard) - 1
     store = members[owner].store
     assert store is not None
-    return store._folder.blocks(shard - bases[owner])
+    return store._files.blocks(shard - bases[owner])
 
 
 def _fetch(blocks_of: Callable[[int], Blocks], units: Ints) -> None:

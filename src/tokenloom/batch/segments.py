@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenloom.arrays import expand, groups
-from tokenloom.batch.members import Member
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.sources.open_run import RunSource
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Segment:
     line: int | None
 
 
-def list_segments(members: list[Member], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
+def list_segments(members: list[RunSource], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
     """In the order in which they lie in the rows."""
     found = []
     for source, at in groups(rows.source):
@@ -38,7 +38,7 @@ def list_segments(members: list[Member], rows: Rows, unpacked: Unpacked | None =
         begin = np.maximum(starts, spans.start[span])
         counts = np.minimum(starts + lengths, (spans.start + spans.count)[span]) - begin
         numbers = np.column_stack([np.arange(len(rows))[at][spans.row[span]], documents, begin - starts, counts])
-        origins = member.store._origins(documents) if member.store else [(None, None)] * len(documents)
+        origins = member.store._index.origins(documents) if member.store else [(None, None)] * len(documents)
         for (row, document, start, count), origin in zip(numbers.tolist(), origins, strict=True):
             found.append(Segment(row, member.name, document, start, count, *origin))
     found.sort(key=lambda segment: segment.row)

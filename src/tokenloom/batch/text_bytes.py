@@ -8,10 +8,10 @@ bytes that their tokens spell. Where those do add up, each target gets exactly i
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
-from tokenloom.batch.members import Member
 from tokenloom.batch.tokens import TokenReader
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.sources.open_run import RunSource
 from tokenloom.store.shard import TEXT_BYTES
 
 # A longer document is read once, and its running total kept for every _STRIDE tokens.
@@ -20,7 +20,7 @@ _AT_ONCE, _MOST_KEPT = 1 << 20, 4096
 
 
 class TextBytes:
-    def __init__(self, members: list[Member], reader: TokenReader, token_bytes: Array) -> None:
+    def __init__(self, members: list[RunSource], reader: TokenReader, token_bytes: Array) -> None:
         self._members, self._reader, self._token_bytes = members, reader, token_bytes
         self._long: dict[tuple[int, int], Ints] = {}
 
@@ -69,10 +69,10 @@ class TextBytes:
         np.add.at(result, owner, scaled[:, 1] - scaled[:, 0])
         return result
 
-    def _sizes(self, member: Member, documents: Ints) -> Ints:
+    def _sizes(self, member: RunSource, documents: Ints) -> Ints:
         """The bytes that each one's targets stand for, or -1 where the store does not know."""
         assert member.store is not None
-        lookup, folder = member.store._lookup, member.store._folder
+        lookup, folder = member.store._index, member.store._files
         if TEXT_BYTES in folder.shard(int(lookup.home(documents[:1])[0][0])).info.arrays:
             return lookup.column(TEXT_BYTES, documents)
         if lookup.masked or member.store.bytes_per_token is None:

@@ -7,15 +7,15 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.batch import fill
-from tokenloom.batch.members import Member
-from tokenloom.batch.planes import Planes
+from tokenloom.batch.buffers import Buffers
 from tokenloom.errors import TokenloomError
 from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
-from tokenloom.store.atlas import Atlas
-from tokenloom.store.lookup import Lookup
+from tokenloom.sources.open_run import RunSource
+from tokenloom.store.document_index import DocumentIndex
+from tokenloom.store.external_tokens import ExternalFile, read_unchanged
+from tokenloom.store.mmap_pool import MmapPool
 from tokenloom.store.npy import Damaged
-from tokenloom.store.outside import OutsideFile, read_unchanged
 
 FLAT = -1
 MOST_POSITIONS = 1 << 28
@@ -36,8 +36,8 @@ class Located:
 
 
 class TokenReader:
-    def __init__(self, members: list[Member]) -> None:
-        self._members, self._planes = members, Planes()
+    def __init__(self, members: list[RunSource]) -> None:
+        self._members, self._buffers = members, Buffers()
         self._bases = bases = bounds([len(member.lookup.sizes) for member in members]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
         for member, base, end in zip(members, bases, bases[1:], strict=False):
@@ -48,10 +48,10 @@ class TokenReader:
             shard, is_mask = divmod(number, 2)
             owner = bisect.bisect_right(bases, shard) - 1
             lookup, shard = members[owner].lookup, shard - bases[owner]
-            return lookup.mask_of(shard) if is_mask and isinstance(lookup, Lookup) else lookup.tokens_of(shard)
+            return lookup.mask_of(shard) if is_mask and isinstance(lookup, DocumentIndex) else lookup.tokens_of(shard)
 
-        self._open_array, self._atlas = open_array, Atlas(2 * bases[-1], open_array)
-        numbers: dict[OutsideFile, int] = {}
+        self._open_array, self._pool = open_array, MmapPool(2 * bases[-1], open_array)
+        numbers: dict[ExternalFile, int] = {}
         self._file_numbers = np.full(bases[-1], -1)
         for member, base in zip(members, bases, strict=False):
             for shard, place in enumerate(member.lookup.outside or (), base):
@@ -138,7 +138,7 @@ class TokenReader:
         if width == FLAT:  # a rank without rows still needs something to run its model on
             rows, width = 1, max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
         _require_room(rows * width)
-        result = self._planes.take((3 if extra == fill.NOTHING else 4, rows, width))
+        result = self._buffers.take((3 if extra == fill.NOTHING else 4, rows, width))
         if self._files:
             files = self._files_under(located, start, stop)
             fault = read_unchanged(files, lambda: self._write(result, located, start, stop, extra))
@@ -148,7 +148,7 @@ class TokenReader:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")
         return result
 
-    def _files_under(self, located: Located, start: int, stop: int) -> list[OutsideFile]:
+    def _files_under(self, located: Located, start: int, stop: int) -> list[ExternalFile]:
         """At least the token files that these rows read."""
         if located.files is None:
             return self._files
@@ -157,14 +157,14 @@ class TokenReader:
 
     def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
         """Opens what it needs, and returns the kernel's fault."""
-        maps, pieces, edges = self._atlas.maps, located.pieces, located.edges
+        maps, pieces, edges = self._pool.maps, located.pieces, located.edges
         fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
         if fault != fill.NOT_OPEN:
             return fault
         used = pieces[edges[start] : edges[stop]]
         shards = used[:, fill.SHARD]
         masks = 2 * shards[self._shards[shards, fill.RUNS] >= 0] + 1
-        maps = self._atlas.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
+        maps = self._pool.holding(np.concatenate([2 * shards, 2 * used[:, fill.NEXT_SHARD], masks]))
         return fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
 
 

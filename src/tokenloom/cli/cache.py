@@ -13,9 +13,9 @@ from tokenloom.cli.output import count, say, say_json, say_table, size
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
-    from tokenloom.store.cache import Cache
-    from tokenloom.store.inventory import CachedStore, Item
-    from tokenloom.store.prune import Pruned
+    from tokenloom.cache.cache import Cache
+    from tokenloom.cache.inventory import CachedStore, Item
+    from tokenloom.cache.prune import Pruned
 
 _NOUNS = {
     "stores": "store",
@@ -48,8 +48,8 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """List the cache's stores, or remove what is unused."""
-    from tokenloom.store import prune as pruning
-    from tokenloom.store.cache import Cache
+    from tokenloom.cache import prune as pruning
+    from tokenloom.cache.cache import Cache
 
     if (unfinished or older_than is not None) and not prune:
         flag = "--unfinished" if unfinished else "--older-than"
@@ -109,8 +109,8 @@ def _summary(items: "list[Item]") -> str:
 
 
 def _list(place: "Cache", as_json: bool) -> None:
-    from tokenloom.store.inventory import take_inventory
-    from tokenloom.store.lease import leased
+    from tokenloom.cache.inventory import take_inventory
+    from tokenloom.cache.lease import leased
 
     inventory = take_inventory(place)
     try:

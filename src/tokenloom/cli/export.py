@@ -25,13 +25,13 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write the tokens for Megatron, llm.c or nanoGPT."""
-    from tokenloom.foreign.export import Export, refuse_kind
-    from tokenloom.preparing.sources import Sources
-    from tokenloom.preparing.tokenizers import shared_vocabulary
+    from tokenloom.sources.stores import SourceStores
+    from tokenloom.store.foreign.export import Export, refuse_kind
+    from tokenloom.store.vocabulary import shared_vocabulary
 
     if "://" in out:
         raise TokenloomError(f"{out}: export writes to a local folder. Name one, and upload it afterwards.")
-    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens, without_mask), Sources(recipe)
+    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens, without_mask), SourceStores(recipe)
     if not sources.stored():
         raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
     for name, source in recipe.ordered():

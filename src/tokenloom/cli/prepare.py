@@ -14,13 +14,14 @@ from tokenloom.cli.failures import FOUND
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say, say_json, say_table, size
 from tokenloom.errors import TokenloomError
-from tokenloom.urls import is_url
+from tokenloom.storage.urls import is_url
+from tokenloom.store.store import stores_of
 
 if TYPE_CHECKING:
-    from tokenloom.preparing.sources import Opened, Sources
     from tokenloom.recipe import Recipe
-    from tokenloom.store.remote import Place
-    from tokenloom.store.store import Folder
+    from tokenloom.sources.stores import OpenSource, SourceStores
+    from tokenloom.storage.remote_folder import Place
+    from tokenloom.store.files import StoreFiles
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:[0-9]+")
 _ALWAYS_COUNTED = ("records", "filtered", "skipped", "dropped", "duplicates")
@@ -39,21 +40,21 @@ def prepare(
     as_json: Json = False,
 ) -> int:
     """Tokenize what the cache lacks."""
-    from tokenloom.preparing.sources import Sources
+    from tokenloom.sources.stores import SourceStores
 
     if part is not None and (check or out or left_out):
         raise TokenloomError("--part makes no store, so --check, --out and --left-out go with the last `prepare`.")
     if check:
         if out or left_out:
             raise TokenloomError("--check does no work, so it goes with neither --out nor --left-out. Keep one.")
-        return _check(Sources(recipe), as_json)
+        return _check(SourceStores(recipe), as_json)
     with contextlib.ExitStack() as stack:
         if ray is None:
-            sources = Sources(recipe)
+            sources = SourceStores(recipe)
         else:
-            from tokenloom.preparing.ray_driver import OnRay
+            from tokenloom.preparing.ray.driver import OnRay
 
-            sources = Sources(recipe, stack.enter_context(OnRay(ray or "local")))
+            sources = SourceStores(recipe, stack.enter_context(OnRay(ray or "local")))
         return _whole(sources, out, left_out, as_json) if part is None else _part(sources, part, as_json)
 
 
@@ -66,9 +67,9 @@ def with_ray_address(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def _part(sources: "Sources", text: str, as_json: bool) -> int:
+def _part(sources: "SourceStores", text: str, as_json: bool) -> int:
     from tokenloom.preparing.parts import Part
-    from tokenloom.store.publish import published
+    from tokenloom.storage.publish import published
 
     part, results = Part.parse(text), dict[str, dict[str, Any]]()
     for name in sources.stored():
@@ -88,7 +89,7 @@ def _part(sources: "Sources", text: str, as_json: bool) -> int:
     return 0
 
 
-def _whole(sources: "Sources", out: str | None, left_out: bool, as_json: bool) -> int:
+def _whole(sources: "SourceStores", out: str | None, left_out: bool, as_json: bool) -> int:
     from tokenloom.store.copy import copy_store
 
     recipe, targets = sources.recipe, _targets(sources, out)
@@ -119,18 +120,18 @@ def _whole(sources: "Sources", out: str | None, left_out: bool, as_json: bool) -
     return 0
 
 
-def _listed(folder: "Folder") -> Iterator[tuple[str, int, str]]:
+def _listed(folder: "StoreFiles") -> Iterator[tuple[str, int, str]]:
     yield from folder.left_out()
     for file, line, why in folder.left_out("changed"):
         yield file, line, f"changed: {why}"
 
 
-def _targets(sources: "Sources", written: str | None) -> "dict[str, Place]":
+def _targets(sources: "SourceStores", written: str | None) -> "dict[str, Place]":
     """Where each store goes. A place that is taken is refused before hours of work, not after."""
     if written is None:
         return {}
+    from tokenloom.storage.remote_folder import is_file
     from tokenloom.store.copy import folder_name, refuse_foreign
-    from tokenloom.store.remote import is_file
 
     names = sources.stored()
     out: Place = sources.cache.url(written) if is_url(written) else Path(os.path.expanduser(written))
@@ -144,11 +145,11 @@ def _targets(sources: "Sources", written: str | None) -> "dict[str, Place]":
     return targets
 
 
-def _describe(opened: "Opened", seconds: float) -> dict[str, Any]:
+def _describe(opened: "OpenSource", seconds: float) -> dict[str, Any]:
     folder, manifest = opened.folder, opened.folder.manifest
     splits = {
         split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}
-        for split, store in folder.stores().items()
+        for split, store in stores_of(folder).items()
     }
     # Where shards were reused, the time belongs to an unknown part of the text.
     whole = opened.built == len(manifest.shards) and seconds > 0
@@ -192,11 +193,11 @@ def _print(name: str, result: dict[str, Any]) -> None:
         say(f"  {'written to' if result['out_written'] else 'already in'} {result['out']}")
 
 
-def _check(sources: "Sources", as_json: bool) -> int:
-    from tokenloom.preparing.changes import changes
+def _check(sources: "SourceStores", as_json: bool) -> int:
+    from tokenloom.cache.explain_miss import changes
+    from tokenloom.kinds.choices.tables.source import NotEncoded
+    from tokenloom.storage.publish import published
     from tokenloom.store.manifest import read_manifest
-    from tokenloom.store.publish import published
-    from tokenloom.tables.source import NotEncoded
 
     results: dict[str, dict[str, Any]] = {}
     for name in sources.stored():

@@ -12,7 +12,7 @@ from tokenloom.recipe import Recipe, Source, load_recipe
 from tokenloom.recipe.keys import BATCH_KEYS, written_out
 from tokenloom.recipe.load import read_keys
 from tokenloom.recipe.paths import is_recipe, sources_at
-from tokenloom.urls import is_url
+from tokenloom.storage.urls import is_url
 
 
 def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], settings: list[str]) -> Recipe:

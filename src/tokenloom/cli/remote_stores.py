@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from tokenloom.store.cache import Cache
-from tokenloom.store.remote import Url
-from tokenloom.urls import Refused
+from tokenloom.cache.cache import Cache
+from tokenloom.storage.remote_folder import Url
+from tokenloom.storage.urls import Refused
 
 # Globs and the names of data files are not worth a request.
 _DATA = re.compile(r"(?i)[*?\[]|\.(n?d?jsonl?|parquet|[ct]sv|txt|md|gz|zstd?|bz2|xz|bin|idx|ds|npy)$")

@@ -36,9 +36,9 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print what the model sees at one step."""
-    from tokenloom.batch.overflow import TooMuchOverflow
     from tokenloom.inspect.show import show_step
     from tokenloom.loader import Loader
+    from tokenloom.sources.overflow import TooMuchOverflow
 
     if template:
         show_templates(recipe, as_json)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tokenloom.cli.passages import Style
 
 if TYPE_CHECKING:
-    from tokenloom.inspect.show_choices import ShownChoices
+    from tokenloom.kinds.choices.display import ShownChoices
 
 LEGEND = "The answer is marked with *, and a dropped choice with x."
 _MOST_CHOICES, _LONGEST = 12, 300

@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 
 def show_templates(recipe: "Recipe", as_json: bool) -> None:
     """Reads no record, so that it also works where a template refuses the data. Only templates go to stdout."""
-    from tokenloom.encode.chat.choice import choose
-    from tokenloom.preparing.sources import Sources
+    from tokenloom.kinds.chat.choice import choose
+    from tokenloom.sources.stores import SourceStores
 
-    definition = Sources(recipe).definition
+    definition = SourceStores(recipe).definition
     choices = {
         name: choose(source.template, definition, recipe._base)
         for name, source in recipe.ordered()

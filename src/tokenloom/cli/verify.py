@@ -9,8 +9,8 @@ from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say, say_json, size
 
 if TYPE_CHECKING:
-    from tokenloom.preparing.sources import Sources
     from tokenloom.recipe import Recipe
+    from tokenloom.sources.stores import SourceStores
     from tokenloom.store.verify import Fault
 
 _NO_RAW_FILES = (
@@ -26,9 +26,9 @@ def verify(
     as_json: Json = False,
 ) -> int:
     """Check every stored byte. Exits 1 if any is damaged."""
-    from tokenloom.preparing.sources import Sources
+    from tokenloom.sources.stores import SourceStores
 
-    sources, results = Sources(recipe), {}
+    sources, results = SourceStores(recipe), {}
     for name in sources.stored():
         results[name] = _verify(sources, name, repair)
         if not as_json:
@@ -41,8 +41,8 @@ def verify(
     return 0 if sound else FOUND
 
 
-def _verify(sources: "Sources", name: str, mend: bool) -> dict[str, Any]:
-    from tokenloom.preparing import repair
+def _verify(sources: "SourceStores", name: str, mend: bool) -> dict[str, Any]:
+    from tokenloom.sources import repair
 
     verdict, built = repair.verify(sources, name), 0
     seen: list[Fault] = []

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.batch.members import Member, Members
 from tokenloom.errors import TokenloomError, nearest
-from tokenloom.inspect.find_record import LeftOut, Records, read_record
+from tokenloom.inspect.find_record import LeftOut, SourceRecords, read_record
 from tokenloom.inspect.find_rows import Appearance, Tracer, Wanted
 from tokenloom.inspect.find_text import Searcher
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import RecipeLike, load_recipe
+from tokenloom.sources.open_run import OpenRun, RunSource
 
 # The steps of an endless run that are looked at, unless told.
 HORIZON = 1_000_000
@@ -73,7 +73,7 @@ class Finder:
         for name, value in (("world_size", world_size), ("max_matches", max_matches), ("max_rows", max_rows)):
             if value < 1:
                 raise TokenloomError(f"{name} is at least 1 (got {value}).")
-        self._members = members = Members(load_recipe(recipe, **overrides), split, prepare, True)
+        self._members = members = OpenRun(load_recipe(recipe, **overrides), split, prepare, True)
         run = members.run
         if until_step is None:
             until_step = from_step + HORIZON if run.steps == FOREVER else run.steps
@@ -84,7 +84,9 @@ class Finder:
         self._first, self._end, self._world_size = from_step, min(until_step, run.end), world_size
         self._max_matches, self._max_rows = max_matches, max_rows
         self._tracer = Tracer(run, self._first, self._end, world_size)
-        self._records = {name: Records(members.recipe.sources[name], found) for name, found in members.folders.items()}
+        self._records = {
+            name: SourceRecords(members.recipe.sources[name], found) for name, found in members.folders.items()
+        }
 
     def record(self, file: str, line: int) -> Found:
         """`file` is a path, a name as `show` prints it, or the end of one. `line` may be any line of the record."""
@@ -202,7 +204,7 @@ class Finder:
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
 
 
-def _longest(member: Member, document: int, length: int) -> int:
+def _longest(member: RunSource, document: int, length: int) -> int:
     """The tokens that have to fit in a row: in a pair, those of the longer side."""
     if member.options.layout != "pairs":
         return length
@@ -210,7 +212,7 @@ def _longest(member: Member, document: int, length: int) -> int:
     return max(chosen, length - chosen)
 
 
-def _why_in_no_row(member: Member, begin: int, length: int, longest: int) -> LeftOut:
+def _why_in_no_row(member: RunSource, begin: int, length: int, longest: int) -> LeftOut:
     seq_len, overflow = member.layout.setting.seq_len, member.options.overflow
     if longest > seq_len + 1:
         size = f"The document has {longest:,} tokens and seq_len is {seq_len:,}"

@@ -13,9 +13,10 @@ from tokenloom import read
 from tokenloom.errors import BadRecord, printable
 from tokenloom.preparing.job import Job
 from tokenloom.recipe import Source
-from tokenloom.store.select import is_held_out
+from tokenloom.select.fates import is_held_out
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import CONTENT, GROUP, Shard
-from tokenloom.store.store import Folder, Store
+from tokenloom.store.store import Store, stores_of
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,12 @@ class LeftOut:
     why: str
 
 
-class Records:
+class SourceRecords:
     """Of one source. A file is a number in the manifest's `files`."""
 
-    def __init__(self, source: Source, folder: Folder) -> None:
+    def __init__(self, source: Source, folder: StoreFiles) -> None:
         self.source, self.folder, self._manifest = source, folder, folder.manifest
-        self._stores: dict[str, Store] = folder.stores()
+        self._stores: dict[str, Store] = stores_of(folder)
         self._narrowed = {split: Store(folder.whole, split) for split in folder.narrowed}
         """The splits that lost copies of held-out documents, as they are stored."""
 
@@ -70,10 +71,10 @@ class Records:
     def split_of(self, shard: int, row: int) -> tuple[str, int] | LeftOut:
         """The split that takes this document, and its number there."""
         for split, store in self._stores.items():
-            if (document := store._lookup.document_at(shard, row)) is not None:
+            if (document := store._index.document_at(shard, row)) is not None:
                 return split, document
         for split, store in self._narrowed.items():
-            if store._lookup.document_at(shard, row) is not None:
+            if store._index.document_at(shard, row) is not None:
                 fate = "is held out, so it is not trained" if split == "train" else "is evaluated in another source"
                 return LeftOut("held_out_copy", f"A copy of it, or a record with its prompt, {fate}.")
         counts, hashes = self._manifest.counts, self.folder.shard(shard).array("hashes")[row]

@@ -16,9 +16,9 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.compiled import kernel
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
-from tokenloom.store import choices
+from tokenloom.kinds.choices import stored
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import Shard
-from tokenloom.store.store import Folder
 from tokenloom.tokenizer import Tokenizer
 
 WINDOW = 1 << 13
@@ -43,7 +43,7 @@ class Searcher:
         self._tokenizer, self._decode, self._progress = tokenizer, tokenizer.decode, progress
         self._table: tuple[Array, Ints] | None = None
 
-    def search(self, folder: Folder, text: str) -> Iterator[Occurrence]:
+    def search(self, folder: StoreFiles, text: str) -> Iterator[Occurrence]:
         """In stored order, with the documents that no split takes. No occurrence runs across two documents."""
         entries = folder.manifest.shards
         if self._table is None and sum(e.tokens for e in entries) > TOKENS_PER_ID * self._tokenizer.vocab_size:
@@ -99,12 +99,12 @@ class Searcher:
 
 def _in_choices(number: int, shard: Shard, text: str, in_states: Iterator[Occurrence]) -> Iterator[Occurrence]:
     """Each row once. Questions and choices are stored as strings, and only states as tokens."""
-    found = {one.row: one.context for one in in_states} if choices.text_parts(shard) else {}
-    strings = {choices.string_key(string): string for _, string in choices.strings(shard) if text in string}
+    found = {one.row: one.context for one in in_states} if stored.text_parts(shard) else {}
+    strings = {stored.string_key(string): string for _, string in stored.strings(shard) if text in string}
     rows = shard.array("rows")
-    columns = [(np.arange(len(rows)), rows[:, column]) for column in (choices.QUESTION_KEY, choices.LABEL_KEY)]
+    columns = [(np.arange(len(rows)), rows[:, column]) for column in (stored.QUESTION_KEY, stored.LABEL_KEY)]
     if shard.rows("choices"):
-        columns.append((np.repeat(np.arange(len(rows)), rows[:, choices.CHOICES]), shard.array("choices")))
+        columns.append((np.repeat(np.arange(len(rows)), rows[:, stored.CHOICES]), shard.array("choices")))
     for owners, keys in columns:
         at = np.isin(keys, np.array(list(strings), np.int64))
         for row, key in zip(owners[at].tolist(), keys[at].tolist(), strict=True):

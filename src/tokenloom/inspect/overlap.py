@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, bounds
-from tokenloom.store.held_out import HashSet
+from tokenloom.select.held_out_copies import HashSet
 from tokenloom.store.shard import CONTENT
 from tokenloom.store.store import Store
 
@@ -76,7 +76,7 @@ def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]
 def _hashes(store: Store) -> Iterator[tuple[int, Array]]:
     """Consecutive documents: the number of the first, and the hash of each."""
     for first in range(0, len(store), CHUNK):
-        yield first, store._lookup.column("hashes", np.arange(first, min(first + CHUNK, len(store))))[:, CONTENT].copy()
+        yield first, store._index.column("hashes", np.arange(first, min(first + CHUNK, len(store))))[:, CONTENT].copy()
 
 
 def _loads(held_out: Mapping[Split, Store]) -> Iterator[list[tuple[Split, int, Array]]]:

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.members import Member, Members
-from tokenloom.batch.repeats import MANY_PASSES
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.inspect.overlap import Overlap, find_overlaps
-from tokenloom.inspect.plan_figures import Counts, Part, Period, PhasePlan, Plan, SourcePlan, SplitSize
+from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
 from tokenloom.inspect.plan_tally import ROWS, TARGETS, Progress, Tallies
 from tokenloom.order.run import FOREVER, Run, Stretch
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
 from tokenloom.recipe import RecipeLike, load_recipe
+from tokenloom.sources.open_run import OpenRun, RunSource
+from tokenloom.sources.repeats import MANY_PASSES
+from tokenloom.store.store import stores_of
 
 
 def make_plan(
@@ -32,7 +33,7 @@ def make_plan(
         raise TokenloomError("A run with steps: forever has no totals. Say how many steps to plan, with --steps N.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TokenloomWarning)
-        members = Members(recipe, "train", prepare, True)
+        members = OpenRun(recipe, "train", prepare, True)
     run = members.run
     if run.steps * max(stage.batch_size for stage in run.stages) * run.seq_len >= FOREVER:
         raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
@@ -110,7 +111,7 @@ def _period(run: Run, stages: list[Stage], first: int, end: int, tally: Ints) ->
     total, parts = max(1, sum(costs)), {}
     for name, layout, line, cost in zip(run.names, run.layouts, tally[:EMPTY], costs, strict=True):
         asked = {stage.shares.get(name, 0) for stage in stages}
-        parts[name] = Part(
+        parts[name] = SourceFigures(
             served=_counts(line),
             share_asked=asked.pop() / ONE if len(asked) == 1 and run.recipe.sources[name].share is not None else None,
             share_reached=cost / total,
@@ -136,13 +137,13 @@ def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> Phase
     )
 
 
-def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
+def _source(members: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
     source, folder = members.recipe.sources[name], members.folders.get(name)
     splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
     if folder is not None:
         splits = {
             split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
-            for split, store in folder.stores().items()
+            for split, store in stores_of(folder).items()
         }
     number = members.run.names.index(name) if "train" in splits else None
     member = None if number is None else members.all[number]
@@ -158,7 +159,7 @@ def _source(members: Members, name: str, dropped: Ints, skipped: Ints) -> Source
     )
 
 
-def _cut(member: Member) -> dict[str, int]:
+def _cut(member: RunSource) -> dict[str, int]:
     losses = dict(member.layout.losses)
     # Tables belong to all splits of a source, and hold each distinct question and choice once.
     for name, (texts, _) in member.tables.truncated().items() if member.tables else ():
@@ -166,11 +167,11 @@ def _cut(member: Member) -> dict[str, int]:
     return {what: count for what, count in losses.items() if count}
 
 
-def _overlaps(members: Members, total: Period) -> list[Overlap]:
+def _overlaps(members: OpenRun, total: Period) -> list[Overlap]:
     held_out = {
         (name, split): store
         for name, folder in members.folders.items()
-        for split, store in folder.stores().items()
+        for split, store in stores_of(folder).items()
         if split != "train"
     }
     keeping = (member for member in members.all if members.recipe.sources[member.name].held_out_copies == "keep")
@@ -179,7 +180,7 @@ def _overlaps(members: Members, total: Period) -> list[Overlap]:
     return find_overlaps(held_out, training) if training else []
 
 
-def _warnings(members: Members, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
+def _warnings(members: OpenRun, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
     run = members.run
     for member in members.all:
         part = total.sources[member.name]

@@ -19,7 +19,7 @@ class Counts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part:
+class SourceFigures:
     """What one source gives to some steps."""
 
     served: Counts
@@ -39,7 +39,7 @@ class Period:
     served: Counts
     """With the empty rows."""
     empty_rows: int
-    sources: dict[str, Part]
+    sources: dict[str, SourceFigures]
 
 
 @dataclass(frozen=True, kw_only=True)

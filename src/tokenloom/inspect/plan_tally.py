@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
-from tokenloom.order.pairs import Pairs
+from tokenloom.kinds.pairs.layout import Pairs
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.stream import EMPTY, Rows, Stream
 from tokenloom.order.windows import Windows

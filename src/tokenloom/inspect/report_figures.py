@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.members import Member, Members
 from tokenloom.errors import TokenloomWarning
 from tokenloom.inspect.find_rows import Tracer
 from tokenloom.inspect.plan import make_plan
 from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.plan_tally import Progress
 from tokenloom.inspect.show import ShownRow, show_step
+from tokenloom.kinds.choices.stored import text_parts
 from tokenloom.loader import Loader
 from tokenloom.private import public_name, public_names
 from tokenloom.recipe import RecipeLike, load_recipe
-from tokenloom.store.choices import text_parts
-from tokenloom.store.held_out import EVALUATED_ELSEWHERE, HELD_OUT_COPIES
+from tokenloom.select.held_out_copies import EVALUATED_ELSEWHERE, HELD_OUT_COPIES
+from tokenloom.sources.open_run import OpenRun, RunSource
 
 PERIODS, CHUNK = 60, 1 << 16
 _BINS_PER_DOUBLING = 3
@@ -60,7 +60,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampleRow:
     step: int
     row: ShownRow
 
@@ -72,7 +72,7 @@ class Report:
     plan: Plan
     lengths: dict[str, Lengths]
     losses: list[Loss]
-    samples: list[Sample]
+    samples: list[SampleRow]
 
 
 def make_report(
@@ -98,7 +98,7 @@ def make_report(
             plan=plan,
             lengths={member.name: _lengths(member, plan) for member in members.all if member.store is not None},
             losses=[loss for name in plan.sources for loss in _losses(members, plan, name) if loss.amount],
-            samples=[Sample(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
+            samples=[SampleRow(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
         )
         files = sorted({name for folder in members.folders.values() for name in folder.manifest.files})
         return _renamed(report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new})
@@ -120,7 +120,7 @@ def _renamed(value: Any, names: dict[str, str], field: str = "") -> Any:
     return names.get(value, value) if field == "file" else value
 
 
-def _lengths(member: Member, plan: Plan) -> Lengths:
+def _lengths(member: RunSource, plan: Plan) -> Lengths:
     lookup, tables = member.lookup, member.tables
     of, key, limit, fits = "documents", "seq_len", plan.seq_len, plan.seq_len + 1
     parts: list[str] = []
@@ -167,7 +167,7 @@ def _lengths(member: Member, plan: Plan) -> Lengths:
     )
 
 
-def _losses(members: Members, plan: Plan, name: str) -> Iterator[Loss]:
+def _losses(members: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     """In the order in which they happen."""
     source, folder = plan.sources[name], members.folders.get(name)
     for what, cause in _LEFT_OUT_RECORDS.items():

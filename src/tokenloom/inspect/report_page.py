@@ -5,14 +5,14 @@ import hashlib
 from collections.abc import Iterator
 from importlib import resources
 
-from tokenloom.batch.repeats import MANY_PASSES
 from tokenloom.inspect import report_charts as charts
 from tokenloom.inspect.markup import Content, Markup, tag
 from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.report_charts import percent, short
-from tokenloom.inspect.report_figures import Report, Sample
+from tokenloom.inspect.report_figures import Report, SampleRow
 from tokenloom.inspect.show import ShownSegment
-from tokenloom.inspect.show_choices import ShownChoices
+from tokenloom.kinds.choices.display import ShownChoices
+from tokenloom.sources.repeats import MANY_PASSES
 
 _COLOURS = 9
 # A passage of over _LONG characters keeps only its head and its tail. Segments after the first few are folded away.
@@ -150,7 +150,7 @@ def _samples(report: Report, colours: dict[str, str]) -> Markup:
     )
 
 
-def _sample(sample: Sample, colours: dict[str, str]) -> Markup:
+def _sample(sample: SampleRow, colours: dict[str, str]) -> Markup:
     row, facts = sample.row, f"step {sample.step:,}, row {sample.row.row:,}"
     if row.choices:
         content: Content = _choices(row.choices)

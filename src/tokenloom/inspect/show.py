@@ -13,12 +13,12 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
-from tokenloom.batch.members import Member
 from tokenloom.batch.segments import Segment
 from tokenloom.errors import TokenloomError
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
-from tokenloom.inspect.show_choices import ShownChoices, show_choices
+from tokenloom.kinds.choices.display import ShownChoices, show_choices
 from tokenloom.loader import Loader
+from tokenloom.sources.open_run import RunSource
 
 Decode = Callable[[list[int]], str]
 # The tokens of a character that may lie beyond a cut.
@@ -135,7 +135,7 @@ def _sides(
 
 
 def _segments(
-    member: Member,
+    member: RunSource,
     decode: Decode | None,
     side: str | None,
     parts: list[Segment],
@@ -163,7 +163,7 @@ def _segments(
         at = end
 
 
-def _neighbours(member: Member, part: Segment, size: int) -> tuple[list[int], list[int]]:
+def _neighbours(member: RunSource, part: Segment, size: int) -> tuple[list[int], list[int]]:
     """A few tokens of the document on each side. The whole of it may be too large to read."""
     starts, lengths = member.lookup.spans(np.array([part.document]))
 

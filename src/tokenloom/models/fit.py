@@ -5,11 +5,11 @@ import warnings
 from dataclasses import replace
 
 from tokenloom.batch.formats import Labels, Presentation
-from tokenloom.batch.members import Members
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.models.structure import Model
 from tokenloom.models.trial import Failed, Trial
 from tokenloom.models.vocabulary import check_size, pad_id
+from tokenloom.sources.open_run import OpenRun
 
 OWN_LOSS = (
     "{}'s own loss ignores shift_labels or num_items_in_batch, so a batch has labels only where that loss is right. "
@@ -17,7 +17,7 @@ OWN_LOSS = (
 )
 
 
-def packs(members: Members) -> bool:
+def packs(members: OpenRun) -> bool:
     """Whether a row may hold several documents that are to be kept apart."""
     several = (member.layout.isolated and member.options.layout != "windows" for member in members.all)
     return members.kind == "tokens" and any(several)
@@ -26,7 +26,7 @@ def packs(members: Members) -> bool:
 class Fit:
     """Tries the model where it can be run here. Otherwise its structure decides, and a doubt gives `padded`."""
 
-    def __init__(self, model: Model, members: Members, may_run: bool = True) -> None:
+    def __init__(self, model: Model, members: OpenRun, may_run: bool = True) -> None:
         self.model, self._trial, self.failure = model, None, "it is divided among processes"
         self._isolated, self._packs = any(member.layout.isolated for member in members.all), packs(members)
         if may_run and model.is_whole:
@@ -41,7 +41,7 @@ class Fit:
                 self.failure = str(error)
 
     def reads(self, presentation: Presentation) -> bool | None:
-        """Whether it reads each document as it would alone. None for a user's own model of which nothing can be told."""
+        """Whether it reads each document as it would alone. None if that cannot be told of a user's own model."""
         model, name = self.model, presentation.format
         if name == "padded" or (model.inner is None and not self._packs and name != "flat"):
             return True
@@ -95,7 +95,7 @@ class Fit:
         return None if model.inner is None else "shifted" if model.looks_to_share_the_loss else "none"
 
 
-def present(members: Members, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
+def present(members: OpenRun, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
     """What a loader serves, given its `format` and its `model`. `whole_steps` says that there is one rank."""
     if model is not None:
         check_size(model, members.vocabulary)
@@ -122,7 +122,7 @@ def present(members: Members, format: str | None, model: Model | None, whole_ste
     return padded_for(wanted, members, model)
 
 
-def padded_for(presentation: Presentation, members: Members, model: Model | None) -> Presentation:
+def padded_for(presentation: Presentation, members: OpenRun, model: Model | None) -> Presentation:
     """With the pad id: the model's, or else the tokenizer's."""
     if presentation.format not in ("hf", "padded") or members.kind == "choices":
         return presentation

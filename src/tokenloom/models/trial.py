@@ -13,9 +13,9 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.formats import Labels, Presentation
-from tokenloom.encode.evaluating import evaluating
 from tokenloom.models.outputs import MOVED, as_numpy, change
 from tokenloom.models.structure import Model
+from tokenloom.user_code.eval_mode import evaluating
 
 # Two calls of a trial do the same sums in another order, so a model that does not leak comes far below this.
 _LEAK = 1e-4
@@ -173,7 +173,7 @@ def _rescale(rwkv: Any, rescaled: bool) -> None:
 def _logits(output: Any, shape: tuple[int, ...]) -> Any:
     """The first part of a model's output that has a vector for each position, or None."""
     if isinstance(output, dict):
-        parts = [output.get("logits"), *output.values()]
+        parts: list[Any] = [output.get("logits"), *output.values()]
     else:
         parts = [*output] if isinstance(output, tuple | list) else [getattr(output, "logits", output)]
     return next((one for one in parts if getattr(one, "ndim", 0) > 2 and tuple(one.shape[:2]) == shape), None)

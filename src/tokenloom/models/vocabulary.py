@@ -7,7 +7,7 @@ import numpy as np
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.models.structure import Model
-from tokenloom.preparing.tokenizers import Vocabulary
+from tokenloom.store.vocabulary import Vocabulary
 from tokenloom.tokenizer import Definition, Tokenizer
 
 _COMPARED = 1000

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Column, Layout, Setting, Spans
+from tokenloom.order.layout import CachedArray, Layout, Setting, Spans
 from tokenloom.order.ring import Ring
 from tokenloom.order.shuffle import turn
 
@@ -19,7 +19,7 @@ class Concat(Layout):
         self.isolated, self._ring = isolated, Ring(setting.documents, isolated)
         self.many_spans = isolated
         self._key = setting.key("turn") if setting.varies and not self.documents.masked else None
-        self._kept: Column | None = None
+        self._kept: CachedArray | None = None
         self.rows = -(-self._ring.size // setting.seq_len)
         if not self.documents.masked:
             self.even = setting.seq_len, self._ring.size - (self.rows - 1) * setting.seq_len

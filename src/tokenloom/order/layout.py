@@ -14,7 +14,7 @@ Build = Callable[[Callable[[int], Array]], dict[str, Array]]
 _TOKENS_AT_ONCE = 1 << 23
 
 
-class Column(Protocol):
+class CachedArray(Protocol):
     """An array that is kept in the cache. It may be too large to read whole, which `column[:]` does."""
 
     def __len__(self) -> int: ...
@@ -22,7 +22,7 @@ class Column(Protocol):
     def searchsorted(self, values: Any, /, side: Literal["left", "right"] = "left") -> Any: ...
 
 
-Cached = Callable[[object, Build], Mapping[str, Column]]
+Cached = Callable[[object, Build], Mapping[str, CachedArray]]
 """Keeps arrays that follow from the documents and some JSON. `Build` gets a function that allocates int64s.
 
 It is called again if the arrays turn out to be damaged, so it must give the same at any later time.
@@ -132,7 +132,7 @@ def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:
     return documents.trained(np.minimum(start + count + 1, documents.tokens)) - documents.trained(start + 1)
 
 
-def overlapping(starts: Column, counts: Column, start: int, stop: int) -> Ints:
+def overlapping(starts: CachedArray, counts: CachedArray, start: int, stop: int) -> Ints:
     """Which spans share a position with start:stop. They are disjoint and rising, and a count's sign is ignored."""
     first, end = starts.searchsorted([start, stop]).tolist()
     reaches = first > 0 and starts[first - 1] + abs(counts[first - 1]) > start

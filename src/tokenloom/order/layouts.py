@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.pairs.layout import Pairs
 from tokenloom.order.concat import Concat
 from tokenloom.order.layout import Layout, Setting
 from tokenloom.order.pack import Pack, PackInBlocks
-from tokenloom.order.pairs import Pairs
 from tokenloom.order.random import Random
 from tokenloom.order.single import Single
 from tokenloom.order.windows import Windows

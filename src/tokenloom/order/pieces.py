@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, expand
-from tokenloom.order.layout import Column, Setting, TooLong, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, Setting, TooLong, count_targets, overlapping
 
 LOSSES = ("documents_split", "documents_truncated", "documents_dropped", "tokens_lost", "pieces_without_targets")
 
@@ -67,5 +67,5 @@ class Cutter:
         return Pieces(starts[useful], counts[useful], first[useful])
 
 
-def named_losses(losses: Column) -> dict[str, int]:
+def named_losses(losses: CachedArray) -> dict[str, int]:
     return dict(zip(LOSSES, losses[:].tolist(), strict=True))

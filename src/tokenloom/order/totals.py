@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from tokenloom.arrays import Ints, bounds
-from tokenloom.order.layout import Cached, Column
+from tokenloom.order.layout import Cached, CachedArray
 from tokenloom.order.stream import Stream
 
 # Sparse totals are kept for every _STRIDE rows, in laps of whole passes that have at least _LAP rows. Where rows have
@@ -84,7 +84,7 @@ class SparseTotals:
         self._cached: Cached = cached if worth_keeping else lambda _, build: build(np.empty)
         self._laps = [0]
         self._per_pass = 0
-        self._last: tuple[int, Column] | None = None
+        self._last: tuple[int, CachedArray] | None = None
 
     def _sums(self, start: int, stop: int, shuffled: bool) -> Ints:
         """The targets in each stride."""
@@ -110,7 +110,7 @@ class SparseTotals:
             self._laps.append(self._laps[-1] + self._total(start, start + self._size))
         return self._laps[lap]
 
-    def _sparse(self, lap: int) -> Column:
+    def _sparse(self, lap: int) -> CachedArray:
         if self._last is None or self._last[0] != lap:
             start = lap * self._size
             found = self._cached(

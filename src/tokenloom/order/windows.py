@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Column, Layout, Setting, Spans, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, Layout, Setting, Spans, count_targets, overlapping
 from tokenloom.order.pieces import Cutter, named_losses
 from tokenloom.order.shuffle import draw, last_hit
 from tokenloom.recipe import Crop
@@ -17,7 +17,7 @@ class Windows(Layout):
         self._cutter, self._crop = Cutter(setting, overflow), crop if crop and crop.probability else None
         self._keys = setting.key("crop"), setting.key("crop length")
         self.steady = self._crop is None
-        self._table: Mapping[str, Column] | None = None
+        self._table: Mapping[str, CachedArray] | None = None
         inputs = self.documents.tokens - 1
         if self.documents.count == 1 and overflow == "split" and not self.documents.masked:
             # One document needs no table, however long it is.

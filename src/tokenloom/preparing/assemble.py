@@ -12,18 +12,19 @@ import xxhash
 from msgspec.structs import replace
 
 from tokenloom.arrays import Array, bounds
-from tokenloom.encode.base import id_type
+from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.hashing import key
+from tokenloom.kinds.encoder import id_type
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
 from tokenloom.read.split_field import MARKED_SPLITS
-from tokenloom.store import npy, select
-from tokenloom.store.cache import Cache
-from tokenloom.store.folders import make_folder
+from tokenloom.select.fates import REMOVED, Fates
+from tokenloom.storage.folders import make_folder
+from tokenloom.storage.publish import publish, published, write_synced
+from tokenloom.store import npy
+from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
-from tokenloom.store.publish import publish, published, write_synced
-from tokenloom.store.sealed import seal, unseal
 from tokenloom.store.shard import GROUP, HELD_OUT, MOST_UNUSED, Shard
 from tokenloom.store.split import describe
 from tokenloom.tokenizer import Definition, load
@@ -128,12 +129,12 @@ def _select(
     }
     if not partial:
         return {name: (*span, None) for name, span in ranges.items()}
-    if len(ranges) >= select.REMOVED:
-        raise TokenloomError(f'Source "{job.name}" has {len(ranges)} splits, and the limit is {select.REMOVED - 1}.')
+    if len(ranges) >= REMOVED:
+        raise TokenloomError(f'Source "{job.name}" has {len(ranges)} splits, and the limit is {REMOVED - 1}.')
 
     number = {name: place for place, name in enumerate(ranges)}
     starting = [number[name] for name, members in shards.items() for _ in members]
-    fates = select.Fates(list(itertools.chain(*shards.values())), starting, room)
+    fates = Fates(list(itertools.chain(*shards.values())), starting, room)
     if marks:
         counts[BY_FIELD] = fates.follow_marks(number["train"], [number.get(name, 0) for name in MARKED_SPLITS])
         if counts[BY_FIELD] == sum(shard.rows("hashes") for shard in trains) and not (source.holdout or source.sample):

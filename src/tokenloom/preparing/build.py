@@ -13,18 +13,18 @@ from typing import Protocol
 import numpy as np
 
 from tokenloom import read
-from tokenloom.encode.base import id_type
-from tokenloom.encode.losses import question
+from tokenloom.cache.file_hashes import check_unchanged
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.encoder import id_type
+from tokenloom.kinds.token_losses import question
 from tokenloom.preparing.assemble import keep_tokenizer
 from tokenloom.preparing.job import Job
-from tokenloom.preparing.memo import check_unchanged
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task, unfinished
 from tokenloom.preparing.work import Result, Work
 from tokenloom.preparing.workers import Workers
 from tokenloom.read.block import BLOCK_BYTES
-from tokenloom.store.publish import publish, published
+from tokenloom.storage.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 

@@ -10,11 +10,11 @@ from typing import Any
 import xxhash
 
 from tokenloom import read
-from tokenloom.encode.base import VERSION
-from tokenloom.encode.names import CONTENT
+from tokenloom.cache.file_hashes import Memo, Signature, signature
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.preparing.memo import Memo, Signature, signature
+from tokenloom.kinds.encoder import VERSION
+from tokenloom.kinds.field_names import CONTENT
 from tokenloom.read.block import BLOCK_BYTES
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source

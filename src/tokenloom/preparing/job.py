@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenloom.encode.base import Encoder
-from tokenloom.encode.kinds import SELECTION_KEYS, make_encoder, settings
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.file_hashes import Memo, hub_memory
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.hashing import digest
+from tokenloom.kinds.detect import SELECTION_KEYS, make_encoder, settings
+from tokenloom.kinds.encoder import Encoder
 from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
-from tokenloom.preparing.memo import Memo, hub_memory
 from tokenloom.preparing.work import Work
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe, Source
-from tokenloom.store.cache import Cache
-from tokenloom.store.publish import published
-from tokenloom.store.remote import Place
-from tokenloom.store.sealed import FORMAT
+from tokenloom.storage.publish import published
+from tokenloom.storage.remote_folder import Place
+from tokenloom.store.checksummed_json import FORMAT
 from tokenloom.tokenizer import Definition, load
 
 _MUCH = 16 << 20

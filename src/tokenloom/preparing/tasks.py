@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tokenloom import read
+from tokenloom.cache.cache import Cache
 from tokenloom.hashing import digest, key
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
-from tokenloom.store.cache import Cache
-from tokenloom.store.publish import published
+from tokenloom.storage.publish import published
 from tokenloom.store.shard import Shard
 
 # Files under this size are grouped, where a split has more than a few of them.

@@ -3,25 +3,25 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from tokenloom.encode.base import frame_token
-from tokenloom.encode.kinds import SELECTION_KEYS
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.file_hashes import Memo, Signature, check_unchanged, signature
 from tokenloom.errors import TokenloomError
-from tokenloom.foreign.file import TokenFile
-from tokenloom.foreign.find import find_token_files
-from tokenloom.foreign.formats import read_token_file
-from tokenloom.foreign.scan import Separator
 from tokenloom.hashing import digest
+from tokenloom.kinds.detect import SELECTION_KEYS
+from tokenloom.kinds.encoder import frame_token
 from tokenloom.preparing.inputs import Input, Reader, hash_file
 from tokenloom.preparing.job import Job, check_splits
-from tokenloom.preparing.memo import Memo, Signature, check_unchanged, signature
-from tokenloom.preparing.tokenizers import NO_TOKENIZER
 from tokenloom.read import InputFile
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import Tokens
-from tokenloom.store.cache import Cache
+from tokenloom.store.checksummed_json import FORMAT
+from tokenloom.store.external_tokens import ExternalFile, ExternalTokens
+from tokenloom.store.foreign.file import TokenFile
+from tokenloom.store.foreign.find import find_token_files
+from tokenloom.store.foreign.formats import read_token_file
+from tokenloom.store.foreign.scan import Separator
 from tokenloom.store.manifest import Manifest
-from tokenloom.store.outside import Outside, OutsideFile
-from tokenloom.store.sealed import FORMAT
+from tokenloom.store.vocabulary import NO_TOKENIZER
 from tokenloom.tokenizer import Definition, load
 
 # Raise it when the same files would give other shards.
@@ -77,15 +77,15 @@ class TokenJob(Job):
         reader = Reader.of(source, recipe.shard_bytes)
         return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection, pinned, separator)
 
-    def outside(self, manifest: Manifest) -> list[Outside]:
+    def outside(self, manifest: Manifest) -> list[ExternalTokens]:
         """Where each shard's tokens are. A file's shards follow each other in it."""
         parts = (pinned.parts[0] for pinned in self.pinned)
-        files = [OutsideFile(data.path, data.name, before, content) for data, before, content in parts]
+        files = [ExternalFile(data.path, data.name, before, content) for data, before, content in parts]
         places, done = [], [0] * len(self.pinned)
         for entry in manifest.shards:
             tokens = self.pinned[entry.file].tokens
             offset = tokens.offset + done[entry.file] * tokens.itemsize
-            places.append(Outside(files[entry.file], offset))
+            places.append(ExternalTokens(files[entry.file], offset))
             done[entry.file] += entry.tokens
         return places
 

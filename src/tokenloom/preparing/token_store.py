@@ -10,21 +10,21 @@ import msgspec
 import numpy as np
 
 from tokenloom.arrays import bounds
+from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
-from tokenloom.foreign.scan import Scanned, scan
 from tokenloom.preparing.assemble import keep_tokenizer, write_store
 from tokenloom.preparing.inputs import hash_file
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.token_job import TokenJob
-from tokenloom.preparing.tokenizers import NO_TOKENIZER
+from tokenloom.storage.publish import publish, published, write_synced
 from tokenloom.store import npy
-from tokenloom.store.cache import Cache
+from tokenloom.store.checksummed_json import seal
+from tokenloom.store.foreign.scan import Scanned, scan
 from tokenloom.store.manifest import TokenizerInfo
-from tokenloom.store.publish import publish, published, write_synced
-from tokenloom.store.sealed import seal
 from tokenloom.store.shard import ShardInfo
 from tokenloom.store.verify import Fault, Verifier
+from tokenloom.store.vocabulary import NO_TOKENIZER
 from tokenloom.tokenizer import load
 
 # What a shard stores for each document, rounded up.

@@ -7,8 +7,8 @@ import numpy as np
 
 from tokenloom import read
 from tokenloom.arrays import Ints
-from tokenloom.encode.base import Encoder
 from tokenloom.errors import BadFile, BadRecord
+from tokenloom.kinds.encoder import Encoder
 from tokenloom.read.split_field import SplitField
 from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded

@@ -16,7 +16,7 @@ _INPUT_BYTES = 256 << 10
 _OUTPUT_BYTES = 1 << 20
 
 
-class Damaged(Exception):
+class CorruptArchive(Exception):
     """The compressed data is corrupt. Data that merely stops short raises EOFError."""
 
 
@@ -25,7 +25,7 @@ def _gzip(raw: BinaryIO) -> Iterator[bytes]:
         with gzip.open(raw) as reader:
             yield from iter(lambda: reader.read(_OUTPUT_BYTES), b"")
     except (gzip.BadGzipFile, zlib.error) as error:
-        raise Damaged(error) from None
+        raise CorruptArchive(error) from None
 
 
 def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Exception]) -> Iterator[bytes]:
@@ -44,7 +44,7 @@ def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Ex
             try:
                 output = stream.decompress(data, _OUTPUT_BYTES)
             except damage as error:
-                raise Damaged(error) from None
+                raise CorruptArchive(error) from None
             data = b""
             yield output
         data = stream.unused_data
@@ -73,7 +73,7 @@ def _zstd(raw: BinaryIO) -> Iterator[bytes]:
         with zstd.open(raw, options=long_windows) as reader:
             yield from iter(lambda: reader.read(_OUTPUT_BYTES), b"")
     except zstd.ZstdError as error:
-        raise Damaged(error) from None
+        raise CorruptArchive(error) from None
 
 
 @dataclass(frozen=True)
@@ -108,5 +108,5 @@ def decompressor(head: bytes, named: str | None) -> Callable[[BinaryIO], Iterato
     if magic.startswith(head) or not head.strip(b"\0"):
         raise EOFError
     if sum(ours == theirs for ours, theirs in zip(magic, head, strict=False)) >= len(magic) - 1:
-        raise Damaged(f"it does not start as {named} does")
+        raise CorruptArchive(f"it does not start as {named} does")
     return None

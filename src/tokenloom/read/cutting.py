@@ -11,7 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.read.block import MAX_RECORD_BYTES, Block, Portion, Records
 from tokenloom.read.inputs import InputFile
 from tokenloom.read.newlines import count_newlines
-from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, Stream, open_bytes
+from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, TextStream, open_bytes
 
 
 class Parser(Protocol):
@@ -57,7 +57,7 @@ def line_portions(file: InputFile, size: int) -> list[Portion]:
 
 
 def cut_blocks(
-    stream: Stream, size: int, boundary: Callable[[bytearray, bool], tuple[int, Parser]], advice: str
+    stream: TextStream, size: int, boundary: Callable[[bytearray, bool], tuple[int, Parser]], advice: str
 ) -> Iterator[Block]:
     """Blocks of about `size` bytes that together hold the whole stream.
 
@@ -92,5 +92,5 @@ def cut_blocks(
         line += newlines
 
 
-def line_blocks(stream: Stream, size: int, parser: Parser, advice: str) -> Iterator[Block]:
+def line_blocks(stream: TextStream, size: int, parser: Parser, advice: str) -> Iterator[Block]:
     return cut_blocks(stream, size, lambda buffer, _: (buffer.rfind(b"\n") + 1, parser), advice)

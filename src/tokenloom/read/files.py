@@ -15,10 +15,10 @@ from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.read import split_names
 from tokenloom.read.inputs import InputFile, ReadOptions, named_type
 from tokenloom.splits import SPLIT_NAMES, train_first
-from tokenloom.urls import is_url, shown
+from tokenloom.storage.urls import is_url, shown
 
 if TYPE_CHECKING:
-    from tokenloom.read.remote.finding import Found
+    from tokenloom.storage.listing import Listing
 
 T = TypeVar("T")
 _NOTE = re.compile(
@@ -84,10 +84,10 @@ def _without_file_scheme(entry: str) -> str:
     return entry.removeprefix("file://")
 
 
-def _look_up(urls: list[str]) -> dict[str, "Found"]:
+def _look_up(urls: list[str]) -> dict[str, "Listing"]:
     if not urls:
         return {}
-    from tokenloom.read.remote.finding import find_objects
+    from tokenloom.storage.listing import find_objects
 
     with ThreadPoolExecutor(16) as pool:
         return dict(zip(urls, pool.map(find_objects, urls), strict=True))
@@ -108,9 +108,9 @@ def _relative(path: str, folder: str) -> str:
     return path[len(folder) + 1 :] if path.startswith(folder + os.sep) else os.path.relpath(path, folder)
 
 
-def _objects(url: str, found: "Found", any_type: bool, notes: list[str]) -> Iterator[tuple[str, InputFile, str]]:
+def _objects(url: str, found: "Listing", any_type: bool, notes: list[str]) -> Iterator[tuple[str, InputFile, str]]:
     """As `_files`, by the same rules."""
-    from tokenloom.read.remote.web import lasting
+    from tokenloom.storage.web import lasting
 
     objects = found.objects
     if found.how == "glob":

@@ -9,7 +9,7 @@ from tokenloom.errors import TokenloomError, nearest
 from tokenloom.read.names import squashed
 
 if TYPE_CHECKING:
-    from tokenloom.read.remote.base import Remote
+    from tokenloom.storage.remote_object import Remote
 
 _ENDINGS = {
     "jsonl": (".jsonl", ".ndjson", ".jsonlines", ".jl"),

@@ -16,7 +16,7 @@ from tokenloom.read.json_values import parse_each
 from tokenloom.read.messages import CONTENT_KEYS, role_of
 from tokenloom.read.names import squashed
 from tokenloom.read.newlines import find_newlines
-from tokenloom.read.stream import Stream
+from tokenloom.read.stream import TextStream
 
 _WINDOW = 512 << 10  # bounds the scanner's arrays, and keeps them in the processor's cache
 _NOT_SPACE = re.compile(rb"\S")
@@ -152,7 +152,7 @@ def _opens_conversation(head: bytes, options: ReadOptions) -> bool:
     return "text" not in first and not first.keys().isdisjoint(CONTENT_KEYS)
 
 
-def blocks(stream: Stream, options: ReadOptions, size: int) -> Iterator[Block]:
+def blocks(stream: TextStream, options: ReadOptions, size: int) -> Iterator[Block]:
     in_array = stream.head.lstrip().startswith(b"[") and not _opens_conversation(stream.head, options)
     scanner = _Scanner(stream.file.name, in_array)
     return cut_blocks(

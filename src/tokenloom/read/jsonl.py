@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tokenloom.read.block import Block, Records
 from tokenloom.read.cutting import line_blocks
 from tokenloom.read.json_values import is_json, parse_each, parse_lines
-from tokenloom.read.stream import Stream
+from tokenloom.read.stream import TextStream
 
 
 @dataclass(frozen=True)
@@ -32,5 +32,5 @@ def holds_lines(head: bytes, named_jsonl: bool) -> bool:
     return (second.startswith(b"{") and is_json(second)) or (named_jsonl and not re.match(rb'\s|"', second))
 
 
-def blocks(stream: Stream, size: int) -> Iterator[Block]:
+def blocks(stream: TextStream, size: int) -> Iterator[Block]:
     return line_blocks(stream, size, JsonLines(), "Split it, and check that each record has a line of its own.")

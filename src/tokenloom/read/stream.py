@@ -9,7 +9,7 @@ from typing import BinaryIO, cast
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Portion
-from tokenloom.read.compression import Damaged, decompressor
+from tokenloom.read.compression import CorruptArchive, decompressor
 from tokenloom.read.encoding import detect_encoding, to_utf8, unix_newlines
 from tokenloom.read.inputs import InputFile, ReadOptions, named_type
 
@@ -40,7 +40,7 @@ def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
             yield raw
     except EOFError:
         raise TokenloomError(f"{file.name}: the archive is truncated. Download or copy it again.") from None
-    except Damaged as error:
+    except CorruptArchive as error:
         raise TokenloomError(f"{file.name}: the archive is damaged ({error}). Download or copy it again.") from None
     except OSError as error:
         raise TokenloomError(
@@ -51,12 +51,12 @@ def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
 def _open(file: InputFile, until: int | None) -> BinaryIO:
     if file.remote is None:
         return open(file.path, "rb")
-    from tokenloom.read.remote.ranged import RangedFile
+    from tokenloom.storage.ranged import RangedFile
 
     return cast(BinaryIO, RangedFile(file.remote, file.size, until))
 
 
-class Stream:
+class TextStream:
     """A portion as UTF-8 without a byte-order mark.
 
     `head` is its start, for sniffing. `verbatim` says that the bytes on disk need no conversion, so that the file
@@ -142,6 +142,6 @@ def _ends_lines_with_cr(head: bytes) -> bool:
 
 
 @contextmanager
-def open_stream(file: InputFile, options: ReadOptions, portion: Portion | None = None) -> Iterator[Stream]:
+def open_stream(file: InputFile, options: ReadOptions, portion: Portion | None = None) -> Iterator[TextStream]:
     with open_bytes(file, portion.stop if portion else file.size) as raw:
-        yield Stream(raw, file, options, portion or Portion(0, file.size))
+        yield TextStream(raw, file, options, portion or Portion(0, file.size))

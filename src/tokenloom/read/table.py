@@ -18,7 +18,7 @@ from tokenloom.read.cutting import Parser, cut_blocks
 from tokenloom.read.encoding import escaped_byte, not_utf8
 from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.names import loose
-from tokenloom.read.stream import HEAD_BYTES, Stream
+from tokenloom.read.stream import HEAD_BYTES, TextStream
 
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _SNIFFED_ROWS = 60
@@ -33,7 +33,7 @@ Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
 @dataclass(frozen=True)
-class Table:
+class Dialect:
     """How a table is written. Its records start on line `data_line`."""
 
     delimiter: str
@@ -136,7 +136,7 @@ def _are_whole_rows(lines: list[list[str]], width: int) -> bool:
 
 
 def blocks(
-    stream: Stream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
+    stream: TextStream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
 ) -> Iterator[Block]:
     keys = {loose(name) for name in wanted or ()}
     table = _sniff(stream, options, usual, keys or {loose(name) for name in options.named | options.usual})
@@ -147,7 +147,7 @@ def blocks(
     return cut_blocks(stream, size, table.boundary, "Look for a quote that is never closed.")
 
 
-def _sniff(stream: Stream, options: ReadOptions, usual: str, wanted: set[str]) -> Table:
+def _sniff(stream: TextStream, options: ReadOptions, usual: str, wanted: set[str]) -> Dialect:
     """Find the delimiter and the header from the first rows."""
     head = _decode(stream.head)
     if len(stream.head) == HEAD_BYTES and "\n" in head:
@@ -231,10 +231,10 @@ def _quiz_letters(rows: list[Row]) -> list[str]:
     return letters if len(letters) > 1 and cells[-1] in letters and _fit(len(cells), rows) > 0.5 else []
 
 
-def _dialect(head: str, delimiter: str) -> Table:
+def _dialect(head: str, delimiter: str) -> Dialect:
     first = head.lstrip().partition("\n")[0]
     spaced = delimiter in ",;" and first.count(delimiter + " ") == first.count(delimiter) > 0
-    table = Table(delimiter, spaced=spaced and not re.search(rf'{delimiter}[^ "\r\n]', re.sub(_QUOTED, '""', head)))
+    table = Dialect(delimiter, spaced=spaced and not re.search(rf'{delimiter}[^ "\r\n]', re.sub(_QUOTED, '""', head)))
     if delimiter != "\t":
         return table
     # TSV comes with and without quoting. A writer that quotes leaves no quote outside a quoted value.
@@ -245,7 +245,7 @@ def _dialect(head: str, delimiter: str) -> Table:
     return dataclasses.replace(table, quotes=not (plain or (spans_lines and _are_whole_rows(lines[1:], len(lines[0])))))
 
 
-def _sample(table: Table, head: str, first_line: int) -> list[Row]:
+def _sample(table: Dialect, head: str, first_line: int) -> list[Row]:
     rows = (
         (line, cells)
         for line, cells in table.rows(head.encode(errors="surrogateescape"), first_line)

@@ -13,7 +13,7 @@ from tokenloom.read.cutting import Parser, TextBlock, cut_blocks, line_blocks
 from tokenloom.read.encoding import escaped_byte, not_utf8, unix_newlines
 from tokenloom.read.inputs import InputFile, ReadOptions
 from tokenloom.read.newlines import count_newlines
-from tokenloom.read.stream import Stream, open_stream
+from tokenloom.read.stream import TextStream, open_stream
 
 LONG_TEXT_BYTES = 8 << 20
 
@@ -88,7 +88,7 @@ class TextPieces:
         return Records(values, lines, problems)
 
 
-def blocks(stream: Stream, options: ReadOptions, size: int) -> Iterable[Block]:
+def blocks(stream: TextStream, options: ReadOptions, size: int) -> Iterable[Block]:
     if options.document == "line":
         return line_blocks(stream, size, TextPieces(paragraphs=False), _ADVICE)
     if options.document == "paragraph":
@@ -96,7 +96,7 @@ def blocks(stream: Stream, options: ReadOptions, size: int) -> Iterable[Block]:
     return [_whole_file(stream, options)]
 
 
-def _whole_file(stream: Stream, options: ReadOptions) -> Block:
+def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
     data = stream.read(LONG_TEXT_BYTES + 1)
     if len(data) <= LONG_TEXT_BYTES:
         lines = count_newlines(data) + (not data.endswith(b"\n"))

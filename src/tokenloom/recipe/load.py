@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError
 from tokenloom.recipe.keys import Recipe, Source
 from tokenloom.recipe.paths import is_recipe, sources_at
-from tokenloom.urls import is_url
+from tokenloom.storage.urls import is_url
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _LARGEST_FILE = 16 << 20

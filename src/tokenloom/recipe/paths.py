@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.recipe.keys import DATA_SOURCE, Recipe
-from tokenloom.urls import is_url
+from tokenloom.storage.urls import is_url
 
 _LARGEST_JSON_RECIPE = 1 << 20
 _TOKEN_ENDINGS = (".bin", ".idx", ".ds", ".npy")

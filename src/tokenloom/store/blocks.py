@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 import xxhash
 
-from tokenloom import urls
 from tokenloom.arrays import Array
+from tokenloom.storage import urls
+from tokenloom.storage.remote_folder import Url
 from tokenloom.store import npy
-from tokenloom.store.remote import Url
 
 # Neighbouring blocks are fetched in one request, up to this many.
 GROUP = 32

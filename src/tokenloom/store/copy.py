@@ -17,16 +17,16 @@ from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.private import public_name, public_names
+from tokenloom.storage.publish import publish, published, scratch, sync_folder, upload, write_synced
+from tokenloom.storage.remote_folder import Place, Url, is_file
 from tokenloom.store import npy
+from tokenloom.store.checksummed_json import seal, unseal
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD, ShardEntry, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
-from tokenloom.store.publish import publish, published, scratch, sync_folder, upload, write_synced
-from tokenloom.store.remote import Place, Url, is_file
 from tokenloom.store.rewrite import narrowest, rewrite
-from tokenloom.store.sealed import seal, unseal
 from tokenloom.store.shard import Shard
 from tokenloom.store.split import before_documents, edges_of
-from tokenloom.store.store import Folder
 from tokenloom.store.verify import Verifier
 
 _LONGEST_NAME = 200
@@ -52,7 +52,7 @@ def refuse_foreign(target: Place) -> None:
         raise TokenloomError(f"{target}: exists and is not a store. Choose a new or empty folder.")
 
 
-def copy_store(folder: Folder, target: Place) -> bool:
+def copy_store(folder: StoreFiles, target: Place) -> bool:
     """Returns False where the same store is there already. Never replaces anything.
 
     The copy has no document that its splits leave out, and no path of this machine.
@@ -84,7 +84,7 @@ def copy_store(folder: Folder, target: Place) -> bool:
 
 
 class _Copy:
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: StoreFiles) -> None:
         self._folder, manifest = folder, folder.manifest
         self._taken = [folder.taken(split) for split in manifest.splits]
         self._tokenizer = replace(manifest.tokenizer, name=public_name(manifest.tokenizer.name))

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tokenloom.storage.remote_folder import Place
+from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.npy import ArrayInfo, Damaged
-from tokenloom.store.remote import Place
-from tokenloom.store.sealed import unseal
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16,64}\Z")]

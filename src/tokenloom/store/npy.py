@@ -17,7 +17,7 @@ from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
-from tokenloom.store.remote import Place, Url
+from tokenloom.storage.remote_folder import Place, Url
 from tokenloom.threads import aside
 
 HEADER = 128

@@ -9,12 +9,13 @@ import msgspec
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.store import choices, npy
-from tokenloom.store.publish import sync_folder, write_synced
-from tokenloom.store.sealed import seal
+from tokenloom.kinds.choices import stored
+from tokenloom.storage.publish import sync_folder, write_synced
+from tokenloom.store import npy
+from tokenloom.store.checksummed_json import seal
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import HELD_OUT, Shard
 from tokenloom.store.split import edges_of
-from tokenloom.store.store import Folder
 
 _AT_ONCE = 1 << 22
 # The message about a skipped record may quote it, and may cut the quotation short.
@@ -23,11 +24,11 @@ _QUOTED = re.compile(r"""(?<!\w)["'].*["']|(?<!\w)["'].*""")
 _OF_THE_SHARD = ("changed", "remarks", "ids")
 
 
-def narrowest(folder: Folder) -> str:
+def narrowest(folder: StoreFiles) -> str:
     return str(np.min_scalar_type(folder.manifest.tokenizer.vocab_size - 1).name)
 
 
-def rewrite(folder: Folder, number: int, kept: Array, target: Path) -> None:
+def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path) -> None:
     """`kept` flags the documents that stay."""
     shard = folder.whole_shard(number)
     target.mkdir(parents=True)
@@ -45,8 +46,8 @@ def rewrite(folder: Folder, number: int, kept: Array, target: Path) -> None:
             array = np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)
         elif name == "strings":
             array = _strings(shard, kept)
-        elif name in choices.RAGGED:
-            array = array[np.repeat(kept, shard.checked("rows")[:, choices.RAGGED[name]])]
+        elif name in stored.RAGGED:
+            array = array[np.repeat(kept, shard.checked("rows")[:, stored.RAGGED[name]])]
         elif name not in _OF_THE_SHARD:
             array = array[kept]
         arrays[name] = npy.write(target / f"{name}.npy", array)
@@ -84,10 +85,10 @@ def _strings(shard: Shard, kept: Array) -> Array:
     """Those of the rows that stay. All labels stay, since each row of a classification file has them as its choices."""
     rows = shard.checked("rows")
     used = {
-        choices.QUESTION: set(rows[kept, choices.QUESTION_KEY].tolist()),
-        choices.CHOICE: set(shard.checked("choices")[np.repeat(kept, rows[:, choices.CHOICES])].tolist()),
+        stored.QUESTION: set(rows[kept, stored.QUESTION_KEY].tolist()),
+        stored.CHOICE: set(shard.checked("choices")[np.repeat(kept, rows[:, stored.CHOICES])].tolist()),
     }
     lines = [
-        (use, text) for use, text in choices.strings(shard) if use not in used or choices.string_key(text) in used[use]
+        (use, text) for use, text in stored.strings(shard) if use not in used or stored.string_key(text) in used[use]
     ]
     return np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)

@@ -11,10 +11,10 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.storage.publish import write_synced
+from tokenloom.storage.remote_folder import Place
 from tokenloom.store import npy
-from tokenloom.store.publish import write_synced
-from tokenloom.store.remote import Place
-from tokenloom.store.sealed import seal, unseal
+from tokenloom.store.checksummed_json import seal, unseal
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
 GROUP, CONTENT, TOKENS = range(3)

@@ -7,15 +7,15 @@ from typing import Literal, TypeVar
 
 import xxhash
 
+from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
+from tokenloom.storage.remote_folder import Place, Url, inside
+from tokenloom.storage.urls import Unreachable
 from tokenloom.store import npy
-from tokenloom.store.cache import Cache
-from tokenloom.store.contained import require_inside
+from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
-from tokenloom.store.remote import Place, Url, inside
-from tokenloom.store.sealed import unseal
 from tokenloom.store.shard import Shard
-from tokenloom.urls import Unreachable
+from tokenloom.store.symlink_check import require_inside
 
 Part = Literal["manifest", "extents", "shard", "tokenizer", "index", "tokens"]
 T = TypeVar("T")

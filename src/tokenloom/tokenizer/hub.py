@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenloom import urls
 from tokenloom.errors import TokenloomError
+from tokenloom.storage import urls
 from tokenloom.tokenizer import hub_notes
 
 NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)

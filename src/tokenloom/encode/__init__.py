@@ -1,1 +1,0 @@
-"""Records in, documents out. Each kind is one module, listed in `kinds`."""

@@ -1,0 +1,244 @@
+"""kind: chat. A record gives one document, or one for each assistant's turn, with a mask of what is trained."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array
+from tokenloom.errors import BadRecord, TokenloomError
+from tokenloom.kinds import field_names
+from tokenloom.kinds.chat.messages import Conversation, Message, Tidier
+from tokenloom.kinds.chat.review import ChatReviewer
+from tokenloom.kinds.chat.roles import RoleValues
+from tokenloom.kinds.chat.samples import Renderer, Sample
+from tokenloom.kinds.chat.shapes import Shapes
+from tokenloom.kinds.chat.template import ESCAPE
+from tokenloom.kinds.chat.tokens import SampleTokenizer
+from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
+from tokenloom.kinds.token_losses import UNKNOWN, ControlStrings, count_unknown
+from tokenloom.read.names import squashed
+from tokenloom.recipe import Source
+from tokenloom.store.shard import TEXT_BYTES, Encoded
+from tokenloom.tokenizer import Definition, load
+
+NO_TARGET = "it has no assistant's turn to train on"
+BLANK = "its answer is empty"
+LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, remove per_turn: false"
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
+_GREETING = re.compile(
+    r"\W*(hi|hello|hey|good (morning|afternoon|evening)|hola|hallo|bonjour|ciao"
+    r"|привет|你好|您好|こんにちは|안녕하세요)( there)?\W*",
+    re.IGNORECASE,
+)
+
+
+class Dropped(Exception):
+    """A sound record that gives no document."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A document before it is tokenized: its samples end to end, and the hashes for holdout and dedupe."""
+
+    samples: tuple[Sample, ...]
+    group: int
+    content: int
+    controls: list[str]
+    """The counts of control strings that its record adds to."""
+
+
+def content_hash(*values: object) -> int:
+    return xxhash.xxh3_64_intdigest(_as_json(values).encode())
+
+
+def is_empty(message: Message) -> bool:
+    said = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
+    return message["role"] in ("user", "assistant") and not said
+
+
+def _prompt_hash(whole: Conversation) -> int | None:
+    """Of what the record has before the first answer to more than a greeting. None if that is blank."""
+    prompt: list[str] = []
+    asked = False
+    for message in whole.messages[not whole.own_system :]:
+        if message["role"] != "assistant":
+            prompt += message["role"], message["content"]
+            asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"][:40])
+        elif asked:
+            break
+    if not any(map(str.strip, prompt[1::2])):
+        return None
+    return xxhash.xxh3_64_intdigest("\0".join([*prompt, _as_json(whole.tools) if whole.tools else ""]).encode())
+
+
+class ChatEncoder:
+    kind, masked, python_bound, portable = "chat", True, True, True
+    answers: tuple[str, ...] = ("chosen", "completion")
+
+    def __init__(self, source: Source, definition: Definition, base: Path, first: list[Any]) -> None:
+        tokenizer = load(definition)
+        if source.per_turn and source.loss == "all":
+            raise TokenloomError("per_turn with loss: all would train the early turns many times. Keep one of them.")
+        self._source, self._dtype = source, id_type(tokenizer.vocab_size)
+        self._renderer = renderer = Renderer(source, tokenizer, base)
+        fields = source.fields or {}
+        weights = frozenset([squashed(fields["weight"])]) if "weight" in fields else None
+        tidier = Tidier(source.images == "drop", source.reasoning == "drop", weights, renderer.result_tags)
+        self._shapes = Shapes(fields, tidier, source.system, renderer.plain, source.loss == "all")
+        self._reviewer = ChatReviewer(self._shapes, fields_in_use(source), not fields, first)
+        self._definition, self._controls = definition, ControlStrings(tokenizer, but="think")
+        # Without `fields`, every column has to be accounted for.
+        self.wanted: frozenset[str] | None = self._shapes.roots if fields else None
+        self.detected: object = None
+        # A template frames its own text.
+        bos, eos = (
+            frame_token(key, choice, tokenizer) if renderer.plain or choice is not None else None
+            for key, choice in (("bos", source.bos), ("eos", source.eos))
+        )
+        eos = tokenizer.eos_id if renderer.needs_eos else eos
+        example = "An example." if renderer.plain else renderer.habits["default"].example
+        self._tokenize = SampleTokenizer(definition, bos, eos, example)
+        opens_with_bos = not renderer.plain and tokenizer.encode(example, True)[0] == tokenizer.bos_id
+        self.bos_id = tokenizer.bos_id if bos is None and opens_with_bos else bos
+        self.notes = [*renderer.notes, *self._choices_made(first)]
+
+    def _choices_made(self, first: list[Any]) -> Iterator[str]:
+        for record in first[:1]:
+            try:
+                found = self._shapes.find(record)
+            except BadRecord:
+                return
+            usual = map(squashed, field_names.CHAT["completion"])
+            others = [key for name in usual for key in record if squashed(key) == name and key not in found.used]
+            if "completion" in found.specs and others and "completion" not in (self._source.fields or {}):
+                remedy = f'For "{others[0]}", set {self._shapes.line(found, completion=others[0])}.'
+                yield f'The answer is taken from "{found.specs["completion"]}". {remedy}'
+            for role in ("context", "reasoning"):
+                if role in found.specs and not (role == "reasoning" and found.is_pair):
+                    yield f'The {role} is taken from "{found.specs[role]}".'
+
+    def review(self, records: list[Any], opening: bool) -> list[str]:
+        return self._reviewer(records, opening)
+
+    def _count_controls(self, samples: list[Sample], conversation: Conversation) -> list[str]:
+        if not any(ESCAPE in sample.text for sample in samples):
+            return []
+        return self._controls.of_record(message["content"] for message in conversation.messages)
+
+    def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
+        if self._shapes.is_undesirable(found):
+            raise Dropped("its label is false, which marks a bad answer")
+        if not self._shapes.has_weight(found):
+            raise Dropped("its weight is 0")
+        if "blank" in found.extras:
+            raise Dropped(BLANK)
+        whole = self._shapes.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
+        if empty := [number for number, message in enumerate(whole.messages) if is_empty(message)]:
+            counts["with an empty message"] += 1
+            had_target = any(whole.trained)
+            whole.trained = [flag and number not in empty for number, flag in enumerate(whole.trained)]
+            if had_target and not any(whole.trained):
+                raise Dropped(BLANK)
+        if not whole.messages or not (any(whole.trained) or self._source.loss == "all"):
+            raise Dropped(NO_TARGET)
+        parts = self._parts(whole)
+        content = content_hash(whole.messages, whole.tools)
+        group = (self._source.holdout_by == "prompt" and _prompt_hash(whole)) or content
+        controls = self._count_controls([sample for _, sample in parts], whole)
+        if len(parts) > 1 and not self._source.per_turn:
+            counts["with several documents, to keep their reasoning"] += 1
+        masks = [list(whole.untrained.items())] if whole.untrained else []
+        return [
+            Draft((sample,), group, content_hash(content, part.trained, part.arguments, *masks), controls)
+            for part, sample in parts
+        ]
+
+    def _parts(self, whole: Conversation) -> list[tuple[Conversation, Sample]]:
+        """The documents of one record. Together they train each of its turns once."""
+        source, turns = self._source, [number for number, flag in enumerate(whole.trained) if flag]
+        parts = [whole]
+        if source.per_turn:
+            parts = [whole.upto(turn + 1, turn) for turn in turns]
+        elif source.loss == "last":
+            last = max(number for number, message in enumerate(whole.messages) if message["role"] == "assistant")
+            if last not in turns:
+                raise Dropped(NO_TARGET)
+            parts = [whole.upto(len(whole.messages), last)]
+        made = [(part, self._renderer.sample(part, whole.trained)) for part in parts]
+        # Where the template drops a turn's reasoning, that turn ends a document of its own, in which it is the last.
+        while (lost := made[0][1].lost_reasoning) is not None and not source.wrote("per_turn"):
+            if source.loss == "all":
+                raise BadRecord(
+                    "the template leaves out the reasoning of earlier turns. To train on it, remove loss: all. "
+                    "To go without it, set per_turn: false."
+                )
+            part = made[0][0]
+            parts = [part.upto(lost + 1), part.upto(len(part.messages), lost + 1)]
+            made[:1] = [(part, self._renderer.sample(part, whole.trained)) for part in parts if any(part.trained)]
+        return made
+
+    def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        drafts: list[tuple[int, Draft, int]] = []
+        problems, dropped, changed = list[tuple[int, str]](), list[tuple[int, str]](), list[tuple[int, str]]()
+        counts: Counter[str] = Counter()
+        for number, record in enumerate(records):
+            own: Counter[str] = Counter()
+            try:
+                found = self._shapes.find(record)
+                made = self._drafts(found, own)
+                drafts += [(number, draft, sum(len(s.text.encode()) for s in draft.samples)) for draft in made]
+            except BadRecord as error:
+                problems.append((number, str(error)))
+            except Dropped as error:
+                dropped.append((number, str(error)))
+            except UnicodeEncodeError:
+                problems.append((number, SURROGATE))
+            except (TypeError, ValueError, RecursionError) as error:
+                problems.append((number, f"the record holds something that is not JSON ({error}). Mend it."))
+            else:
+                counts.update(own)
+                counts[f"read from {' + '.join(found.taken(self.answers)).lower()}"] += 1
+                counts.update(made[0].controls)
+                if any(sample.lost_reasoning is not None for draft in made for sample in draft.samples):
+                    changed.append((number, LOST_REASONING))
+
+        tokenized = iter(self._tokenize([sample for _, draft, _ in drafts for sample in draft.samples]))
+        pieces: list[Array] = [np.zeros(0, np.uint32)]
+        runs, rows, hashes, size = [], [], [], 0
+        for number, draft, text_size in drafts:
+            sides = [next(tokenized) for _ in draft.samples]
+            if not all(side_runs for _, side_runs in sides):
+                dropped.append((number, NO_TARGET))
+                continue
+            token_hash, start = xxhash.xxh3_64(), size
+            for ids, side_runs in sides:
+                token_hash.update(ids.astype("<u4").tobytes() + repr(side_runs).encode())
+                runs += [(size + first, size + stop) for first, stop in side_runs]
+                pieces.append(ids)
+                size += len(ids)
+            trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
+            rows.append((size - start, number, text_size, len(sides[0][0]), trained_bytes))
+            hashes.append((draft.group, draft.content, token_hash.intdigest()))
+        lengths, numbers, sizes, divides, text_bytes = np.array(rows, np.int64).reshape(-1, 5).T
+        tokens = np.concatenate(pieces).astype(self._dtype)
+        counts[UNKNOWN] = count_unknown(tokens, load(self._definition))
+        yield Encoded(
+            tokens,
+            lengths,
+            numbers,
+            np.array(hashes, np.uint64).reshape(-1, 3),
+            sizes,
+            runs=np.array(runs, np.int64).reshape(-1, 2),
+            extras={TEXT_BYTES: text_bytes} | ({"divide": divides} if self.kind == "pairs" else {}),
+            problems=problems,
+            dropped=dropped,
+            changed=changed,
+            counts=dict(counts),
+        )

@@ -1,0 +1,264 @@
+"""Messages as people store them, brought into the one form that templates take."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tokenloom.errors import BadRecord, printable
+from tokenloom.kinds import field_names
+from tokenloom.kinds.chat import tools
+from tokenloom.kinds.chat.values import as_json, listed
+from tokenloom.kinds.unused_fields import flag_of, hides_something
+from tokenloom.read.messages import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, spelled_role
+from tokenloom.read.names import squashed
+
+Message = dict[str, Any]
+Span = tuple[int, int]
+
+_REASONING = tuple(map(squashed, field_names.REASONING))
+_WEIGHTS, _MASKED = (frozenset(map(squashed, usual)) for usual in (field_names.TURN_WEIGHT, field_names.TURN_MASKED))
+_CONSUMED = frozenset(
+    {"role", "from", "content", "value", "toolcalls", "functioncall", *_REASONING, *_WEIGHTS, *_MASKED}
+)
+_MEDIA = ("image", "audio", "video", "file", "document", "inlinedata")
+_CALLS = ("toolcall", "tooluse", "functioncall")
+
+
+@dataclass
+class Conversation:
+    messages: list[Message] = field(default_factory=list)
+    trained: list[bool] = field(default_factory=list)
+    """For each message. False for all but the assistant's, and for those of weight 0."""
+    tools: list[Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Further variables for the template."""
+    untrained: dict[int, list[Span]] = field(default_factory=dict)
+    """By the number of a trained message, the characters of its content that blocks of weight 0 gave."""
+    masks: list[tuple[str, Any]] = field(default_factory=list)
+    """The unknown keys of messages and blocks that look like masks, with their values."""
+    own_system: bool = True
+    """False where the first message is the recipe's system prompt."""
+
+    def upto(self, stop: int, first_trained: int = 0) -> "Conversation":
+        trained = [flag and number >= first_trained for number, flag in enumerate(self.trained[:stop])]
+        return replace(self, messages=self.messages[:stop], trained=trained)
+
+    def put_first(self, message: Message) -> None:
+        self.messages.insert(0, message)
+        self.trained.insert(0, False)
+        self.untrained = {number + 1: spans for number, spans in self.untrained.items()}
+
+
+@dataclass
+class _Blocks:
+    """What the typed blocks of one message hold."""
+
+    texts: list[tuple[str, bool]] = field(default_factory=list)
+    """Each with whether it is trained."""
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Any] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    weights: set[bool] = field(default_factory=set)
+    """Those of the thoughts and calls."""
+
+    def untrained(self) -> list[Span]:
+        spans, start = [], 0
+        for text, trained in self.texts:
+            if text and not trained:
+                spans.append((start, start + len(text)))
+            start += len(text)
+        return spans
+
+
+@dataclass(frozen=True)
+class Tidier:
+    drop_media: bool
+    drop_reasoning: bool
+    weights: frozenset[str] | None = None
+    """The squashed keys that hold a weight, where the recipe says which."""
+    result_tags: tuple[str, ...] = ()
+    """The tags that the template itself puts around a tool's result."""
+
+    def media(self, what: str, counts: Counter[str], amount: int = 1) -> None:
+        if not self.drop_media:
+            raise BadRecord(
+                f"the record has {printable(what)}, and only text is encoded. To keep the text, set images: drop."
+            )
+        counts["images_dropped"] += amount
+
+    def add(self, conversation: Conversation, given: Any, counts: Counter[str], trained: bool = True) -> None:
+        """Appends one stored message, which becomes several where it holds tools' results.
+
+        `trained` is for an answer that has no weight of its own.
+        """
+        if _is_plain(given) and not self.drop_reasoning:
+            conversation.messages.append({"role": given["role"], "content": given["content"]})
+            conversation.trained.append(trained and given["role"] == "assistant")
+            return
+        where = f"message {len(conversation.messages) + 1}"
+        if not isinstance(given, dict):
+            raise BadRecord(f"{where} is of type {type(given).__name__}. Give an object with a role and a content.")
+        if not ("role" in given or "from" in given):
+            given = {str(key).strip().lower(): value for key, value in given.items()}
+        spelled = spelled_role(given)
+        if (role := SPEAKERS.get(spelled or "")) is None:
+            found = f'the role "{printable(spelled[:40])}"' if spelled else "no role"
+            raise BadRecord(f"{where} has {found}. Use system, user, assistant or tool.")
+        content_key = next((key for key in CONTENT_KEYS if given.get(key) is not None), None)
+        content = given.get(content_key)
+        # All else that it has, which most messages lack.
+        rest = {squashed(key): value for key, value in given.items()} if len(given) > 2 or content is None else {}
+        reasoning = next((rest[key] for key in _REASONING if _is_reasoning(key, rest.get(key))), "") if rest else ""
+        calls = (
+            listed(rest.get("toolcalls") or rest.get("functioncall") or [], f"tool_calls in {where}") if rest else []
+        )
+        trained = role == "assistant" and (self._weight(conversation, given, where, trained) if rest else trained)
+        blocks = None
+        if spelled in ("function_call", "tool_call") and content is not None:
+            content, calls = tools.calls_in(content, where)
+        if isinstance(content, list) and (role != "tool" or content_key == "parts" or all(map(_is_block, content))):
+            blocks = self._blocks(conversation, content, where, counts)
+            content = "".join(text for text, _ in blocks.texts)
+            reasoning, calls = reasoning or "".join(blocks.thoughts), calls + blocks.calls
+            for result in blocks.results:
+                self.add(conversation, result, counts)
+            if blocks.results and not content:
+                return
+        elif content is not None and not isinstance(content, str):
+            if role != "tool" and type(content) not in (int, float):
+                raise BadRecord(f"the content of {where} is of type {type(content).__name__}. Give text or blocks.")
+            content = as_json(content)
+        if content is None and not (calls or reasoning):
+            raise BadRecord(f"{where} has no content (found: {printable(', '.join(map(str, given)))}). Give it one.")
+        if not isinstance(reasoning, str) or (role != "assistant" and (calls or reasoning)):
+            raise BadRecord(f"{where} has tool calls or reasoning that no template takes. Give them to the assistant.")
+
+        message: Message = {"role": role, "content": content or ""}
+        if rest:
+            taken = (content_key, next(key for key in SPEAKER_KEYS if given.get(key)))
+            message |= {
+                k: v for k, v in given.items() if squashed(k) not in _CONSUMED and k not in taken and v is not None
+            }
+        if role == "assistant":
+            self.give_reasoning(message, reasoning, counts)
+            if rest.get("reasoning") and "reasoning_content" in message:
+                message["reasoning"] = reasoning
+        if calls:
+            message["tool_calls"] = [tools.read_call(call, where) for call in calls]
+        if blocks and trained:
+            trained = _weigh_blocks(conversation, blocks, message, where)
+        self._append(conversation, message, trained)
+
+    def give_reasoning(self, message: Message, reasoning: str, counts: Counter[str]) -> None:
+        if self.drop_reasoning and (reasoning or _inline_thought(message["content"])):
+            counts["reasoning_dropped"] += 1
+            if _inline_thought(message["content"]):
+                message["content"] = message["content"].partition("</think>")[2].lstrip()
+        elif reasoning:
+            message |= {"reasoning_content": reasoning, "thinking": reasoning}
+
+    def _append(self, conversation: Conversation, message: Message, trained: bool) -> None:
+        before = conversation.messages[-1] if conversation.messages else {}
+        only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"].strip()
+        if only_calls and "tool_calls" in before and conversation.trained[-1] == trained:
+            before["tool_calls"] += message["tool_calls"]  # no result lies between them, so they are made together
+            return
+        messages = [message]
+        for tag in self.result_tags if message["role"] == "tool" else ():
+            messages = [message | {"content": text} for text in tools.inside(tag, message["content"])] or messages
+        conversation.messages += messages
+        conversation.trained += [trained] * len(messages)
+
+    def _weight(self, conversation: Conversation, given: Message, where: str, default: bool) -> bool:
+        """Of a message or a block. Notes any other key of it that looks like a mask."""
+        flags = []
+        for key, value in given.items():
+            name = squashed(key)
+            if value is None or value == "" or key in ("content", "value", "text"):
+                continue
+            if name in (_WEIGHTS | _MASKED if self.weights is None else self.weights):
+                if (flag := flag_of(value)) is None:
+                    raise BadRecord(f"{where} has the {key} {value!r:.40}, and a loss mask is on or off. Use 0 or 1.")
+                flags.append(flag != (name in _MASKED))
+            elif hides_something(key, value) or (name == "label" and value is False):
+                conversation.masks.append((str(key), value))
+        return all(flags) if flags else default
+
+    def _blocks(self, conversation: Conversation, given: list[Any], where: str, counts: Counter[str]) -> _Blocks:
+        found = _Blocks()
+        for block in given:
+            if not isinstance(block := {"text": block} if isinstance(block, str) else block, dict):
+                raise BadRecord(f'{where} has a block of the unknown type "{type(block).__name__}". Make it text.')
+            spelled = _type_of(block)
+            kind, trained = squashed(spelled), self._weight(conversation, block, f"a block of {where}", True)
+            value = next(
+                (block[key] for key in ("text", "value", "content", spelled) if block.get(key) is not None), None
+            )
+            if kind in ("text", "inputtext", "outputtext", "refusal", "reasoning", "thinking"):
+                if not isinstance(value, str):
+                    raise BadRecord(f'{where} has a block without text. Give it a "text" field.')
+                if kind in ("reasoning", "thinking") or block.get("thought") is True:
+                    found.thoughts.append(value)
+                    found.weights.add(trained)
+                else:
+                    found.texts.append((value, trained))
+            elif kind in _CALLS:
+                found.calls += listed(block if value is None else value, f"the call in {where}")
+                found.weights.add(trained)
+            elif kind == "toolresult":
+                found.results.append({"role": "tool", "content": value or "", "tool_call_id": block.get("tool_use_id")})
+            elif kind == "functionresponse" and isinstance(value, dict):
+                found.results.append({"role": "tool", "content": value.get("response", ""), "name": value.get("name")})
+            elif any(word in kind for word in _MEDIA):
+                self.media(f"a block of type {spelled[:40]}", counts)
+            else:
+                raise BadRecord(f'{where} has a block of the unknown type "{printable(spelled[:40])}". Make it text.')
+        return found
+
+
+def _is_plain(given: Any) -> bool:
+    """Whether a stored message is already as templates take it, as most are."""
+    is_pair = type(given) is dict and len(given) == 2 and type(given.get("content")) is str
+    return is_pair and given.get("role") in ("user", "assistant", "system")
+
+
+def _weigh_blocks(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> bool:
+    """Whether any of the message is trained. Notes the parts of its content that are not."""
+    untrained = blocks.untrained()
+    if not untrained and False not in blocks.weights:
+        return True
+    if True not in blocks.weights and not any(trained and text.strip() for text, trained in blocks.texts):
+        return False
+    if False in blocks.weights or len(message["content"]) != sum(len(text) for text, _ in blocks.texts):
+        raise BadRecord(f"{where} leaves out only its reasoning or a call. Give weights to its text, or to all of it.")
+    conversation.untrained[len(conversation.messages)] = untrained
+    return True
+
+
+def _type_of(block: Message) -> str:
+    """Gemini's parts have no type, and say what they are by their one key."""
+    if "type" in block:
+        return str(block["type"])
+    typed = (key for key in block if re.fullmatch("function(call|response)|(inline|file)data", squashed(key)))
+    return str(next(typed, "text"))
+
+
+def _is_reasoning(key: str, value: Any) -> bool:
+    """Under the three names that servers use, a value of another type is a mistake and no metadata."""
+    return bool(value) and (isinstance(value, str) or key in _REASONING[:3])
+
+
+def split_reasoning(message: Message) -> tuple[str, str]:
+    """An answer's reasoning and its text, stripped. Templates take what comes before a `</think>` for reasoning."""
+    thought, _, answer = message["content"].rpartition("</think>")
+    return (message.get("reasoning_content") or thought.partition("<think>")[2] or thought).strip(), answer.strip()
+
+
+def _inline_thought(content: str) -> bool:
+    return "</think>" in content and (content.lstrip().startswith("<think>") or "<think>" not in content)
+
+
+def _is_block(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, dict) else None
+    return isinstance(kind, str) and (kind.endswith("text") or kind.startswith(("image", "input_")))

@@ -1,0 +1,101 @@
+"""One template with its variables: renders conversations, plainly or with markers around what others said."""
+
+import datetime
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from tokenloom.errors import BadRecord, printable
+from tokenloom.kinds.chat import sandbox
+from tokenloom.kinds.chat.messages import Conversation, Message
+
+# Noncharacters, which Unicode sets aside for a program's own use.
+OPEN, CLOSE, ESCAPE = "\ufdd0", "\ufdd1", "\ufdd2"
+OTHER_TEMPLATE = "Set template to one that takes it, such as template: builtin."
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A rendered conversation, and where the text of each marked message lies in it."""
+
+    text: str
+    places: dict[int, tuple[int, int]]
+    starts: list[int]
+    """Of all marked texts, rising. A template may write one twice."""
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    source: str
+    variables: dict[str, Any]
+    date: datetime.date
+    # What templates disagree on. The probe finds the form that this one takes.
+    blocks: bool = False
+    string_arguments: bool = False
+    null_content: bool = False
+
+    def render(self, conversation: Conversation, prompt: bool = False, messages: list[Message] | None = None) -> str:
+        messages = conversation.messages if messages is None else messages
+        if self.blocks or self.string_arguments or self.null_content:
+            messages = [self._adapted(message) for message in messages]
+        given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
+        try:
+            return sandbox.render(
+                self.source, {"documents": None} | self.variables | conversation.arguments | given, self.date
+            )
+        except Exception as error:  # a template can fail in any way that Python can
+            cause = printable(str(error)[:300].rstrip(".") or type(error).__name__)
+            raise BadRecord(f"{self.name} refuses this conversation: {cause}. {OTHER_TEMPLATE}") from None
+
+    def _adapted(self, message: Message) -> Message:
+        message = dict(message)
+        if self.string_arguments and "tool_calls" in message:
+            message["tool_calls"] = [
+                call
+                | {
+                    "function": call["function"]
+                    | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+                }
+                for call in message["tool_calls"]
+            ]
+        if self.null_content and "tool_calls" in message and not message["content"]:
+            message["content"] = None
+        elif self.blocks:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        return message
+
+    def mark(self, conversation: Conversation, prompt: bool = False, answer: int | None = None) -> Marked:
+        """Refuses a conversation unless the template writes each marked text whole, and just as without markers.
+
+        Of the assistant's messages, only number `answer` is marked.
+        """
+        messages, expected = list(conversation.messages), {}
+        for number, message in enumerate(messages):
+            content = message["content"]
+            core = content.strip()
+            # Templates tell an empty system message from any other, and it has nothing to protect.
+            if (message["role"] != "assistant" or number == answer) and (core or message["role"] in ("user", "tool")):
+                lead = len(content) - len(content.lstrip())
+                marked = f"{content[:lead]}{OPEN}{number}{CLOSE}{core}{CLOSE}{content[lead + len(core) :]}"
+                messages[number], expected[number] = message | {"content": marked}, core
+        text = self.render(conversation, prompt)
+        first, *parts = self.render(conversation, prompt, messages).split(OPEN)
+        pieces, places, starts, size = [first], {}, [], len(first)
+        for part in parts:
+            label, *rest = part.split(CLOSE)
+            # A template may quote a text, but not shorten it.
+            if len(rest) == 2 and label.isdecimal() and len(rest[0]) >= len(expected.get(int(label), "")):
+                places[int(label)] = size, size + len(rest[0])
+            starts.append(size)
+            pieces += rest
+            size += sum(map(len, rest))
+        for number in expected.keys() - places.keys():
+            role = messages[number]["role"]
+            raise BadRecord(f"{self.name} drops all or part of message {number + 1} ({role}). {OTHER_TEMPLATE}")
+        if "".join(pieces) != text:
+            raise BadRecord(
+                f"{self.name} acts on the text of a system, user or tool message, so no loss mask can be trusted. "
+                + OTHER_TEMPLATE
+            )
+        return Marked(text, places, starts)

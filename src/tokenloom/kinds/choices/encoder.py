@@ -1,0 +1,335 @@
+"""Encodes records of choices. A document's tokens are the state's text; all else is in further arrays.
+
+Questions and choices are not tokenized here. Rows name them by a hash, and each block lists the texts that it met.
+"""
+
+import contextlib
+import difflib
+import functools
+import math
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, bounds
+from tokenloom.errors import BadFile, BadRecord, TokenloomError, printable
+from tokenloom.kinds.choices import state as states
+from tokenloom.kinds.choices import values
+from tokenloom.kinds.choices.review import ChoicesReviewer, minus_one_is_a_class, numbered_answers
+from tokenloom.kinds.choices.roles import Roles, find_roles, lifted
+from tokenloom.kinds.choices.stored import (
+    CHOICE,
+    FOUND,
+    LABEL,
+    MINUS_ONE,
+    MISSING,
+    PARSED,
+    QUESTION,
+    UNUSED,
+    string_key,
+)
+from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
+from tokenloom.kinds.token_losses import UNKNOWN, count_unknown
+from tokenloom.recipe import Source
+from tokenloom.store.shard import Encoded
+from tokenloom.tokenizer import Definition, load
+from tokenloom.user_code.eval_mode import evaluating
+from tokenloom.user_code.fingerprint import torch_modules
+
+_ONE_AT_A_TIME = threading.Lock()
+_ROWS_PER_CALL = 1024
+
+
+@dataclass(frozen=True)
+class _Row:
+    state: dict[str, str | Array]
+    question: str
+    choices: list[str]
+    """Empty where the choices are the source's distinct labels."""
+    answer: int
+    label: str | None
+    soft: Array | None
+    teacher: Array | None
+    score: float
+    minus_one: bool
+    """Whether its label was -1, and is taken for none."""
+
+    @property
+    def is_unlabelled(self) -> bool:
+        nothing = self.label is None and self.soft is None and self.teacher is None
+        return nothing and self.answer < 0 and math.isnan(self.score)
+
+
+class ChoicesEncoder:
+    kind, masked = "choices", False
+    bos_id: int | None = None
+    wanted: frozenset[str] | None = None
+
+    def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
+        self._source, self._definition = source.model_copy(update={"records": None}), definition
+        self._roles: dict[tuple[Any, ...], Roles] = {}
+        self._fixed = None if source.choices is None else values.Choices(list(source.choices))
+        self.python_bound, self.portable = True, source.state_encoder is None
+        if source.question is not None and "question" in (source.fields or {}):
+            raise TokenloomError("question and fields.question both give the question. Keep one.")
+        self._modules = torch_modules(source.state_encoder)
+        first = self._lifted(first)
+        found = [state for state in self._states(first) if not isinstance(state, BadRecord)]
+        self._schema = states.learn(found, source.state_dtype)
+        self._listed = any(self._roles_of(record).has_choices for record in first)
+        self._minus_one_is_a_class = minus_one_is_a_class(self._labels(first))
+        self.detected: object = [self._schema, self._listed, self._minus_one_is_a_class]
+        self._counts_from_zero = source.answer_as is not None or numbered_answers(first, self._answer_and_choices)[0]
+        asks = not source.fields and source.state_encoder is None
+        self._reviewer = ChoicesReviewer(self._roles_of, fields_in_use(source), asks, first)
+        self.notes = []
+        for roles in map(self._roles_of, first[:1]):
+            self.notes.append(f"Takes {roles}." + " The choices are the distinct labels." * self._by_labels(roles))
+            self.notes += [f'For "{b}" instead, set fields: {{{a}: {b}}}.' for a, b in roles.passed_over.items()]
+
+    def _lifted(self, records: list[Any]) -> list[Any]:
+        """`fields` and a `state_encoder` see records as they are."""
+        return records if self._source.fields or self._source.state_encoder else list(map(lifted, records))
+
+    def _labels(self, records: list[Any]) -> set[str | None]:
+        labels = set()
+        for record in records:
+            with contextlib.suppress(BadRecord):
+                labels.add(values.read_label(self._roles_of(record).get("answer", record)))
+        return labels
+
+    def _answer_and_choices(self, record: dict[str, Any]) -> tuple[Any, values.Choices | None]:
+        return self._roles_of(record).get("answer", record), self._choices(record)
+
+    def review(self, records: list[Any], opening: bool) -> list[str]:
+        records = self._lifted(records)
+        if self._source.answer_as is None and (opening or not self._counts_from_zero):
+            has_zero, beyond = numbered_answers(records, self._answer_and_choices)
+            if beyond is not None and not has_zero:
+                raise BadFile(
+                    "the answer is the number of the choices, and no answer is 0, so answers seem to count from 1. "
+                    "If they do, set answer_as: number. If they count from 0, set answer_as: index.",
+                    beyond,
+                )
+        return [] if self._source.state_encoder else self._reviewer(records, opening)
+
+    def _roles_of(self, record: dict[str, Any]) -> Roles:
+        names = tuple(record)
+        if names not in self._roles:
+            self._roles[names] = find_roles(names, self._source.fields or {}, self._source.question is not None)
+        return self._roles[names]
+
+    def _by_labels(self, roles: Roles) -> bool:
+        return self._fixed is None and not roles.has_choices
+
+    def _states(self, records: list[Any]) -> Iterator[dict[str, Any] | BadRecord]:
+        source = self._source
+        if source.state_encoder is not None:
+            for start in range(0, len(records), _ROWS_PER_CALL):
+                some = records[start : start + _ROWS_PER_CALL]
+                with _ONE_AT_A_TIME, evaluating(self._modules):
+                    result = source.state_encoder(some)
+                yield from states.rows_of(result, len(some))
+            return
+        for record in records:
+            try:
+                roles = self._roles_of(record)
+                if roles.state_columns:
+                    cells = {field.spec: field.get(record) for field in roles.state_columns}
+                    state = states.of_columns(cells, source.state_dtype)
+                elif (source.fields or {}).get("state"):
+                    state = roles.fields["state"].get(record)
+                else:
+                    state = roles.get("state", record)
+                yield states.parts(state, source.state_dtype)
+            except BadRecord as error:
+                yield error
+
+    def _choices(self, record: dict[str, Any]) -> values.Choices | None:
+        """None where they are the source's distinct labels."""
+        roles = self._roles_of(record)
+        if self._fixed is not None:
+            return self._fixed
+        if roles.columns:
+            cells = [field.get(record) if field.present(record) else None for field in roles.columns]
+            while cells and values.is_missing(cells[-1]):
+                cells.pop()
+            return values.read_choices(cells)
+        if roles.has_choices:
+            return values.read_choices(roles.fields["choices"].get(record))
+        if self._listed:
+            raise BadRecord(f"the record has no choices, unlike the first (found: {_names(record)}). Give it some.")
+        return None
+
+    def _row(self, record: dict[str, Any], state: dict[str, Any] | BadRecord) -> _Row:
+        if isinstance(state, BadRecord):
+            raise state
+        roles, source = self._roles_of(record), self._source
+        question = source.question
+        if question is None and "question" in roles.fields:
+            question = values.text_of(roles.fields["question"].get(record), "the question")
+            instruction = roles.instruction and roles.instruction.get(record)
+            if isinstance(instruction, str) and instruction.strip() not in question:
+                question = f"{instruction}\n\n{question}"
+        if question is None and not self._schema:
+            raise BadRecord(
+                f"the record has no question and no state (found: {_names(record)}). "
+                "Set fields: {question: NAME}, or columns for a file without a header."
+            )
+        choices = self._choices(record)
+        given, label, answer = roles.get("answer", record), None, values.NO_ANSWER
+        if isinstance(given, list | dict | np.ndarray):
+            raise BadRecord("the answer is a list or an object. Give one choice, or name it with fields: {soft: NAME}.")
+        minus_one = values.read_label(given) == "-1" and source.answer_as != "text"
+        if choices is not None:
+            minus_one &= "-1" not in choices.texts
+            answer = answer if minus_one else values.read_answer(given, choices, source.answer_as)
+        else:
+            minus_one &= not self._minus_one_is_a_class
+            label = values.read_label(given)
+        soft = values.read_numbers(roles.get("soft", record), "soft", choices)
+        scored, logits = roles.fields.get("choices"), roles.fields.get("teacher_logits")
+        if (
+            soft is None
+            and choices
+            and choices.scores is not None
+            and not (scored and logits and scored.spec == logits.spec)
+        ):
+            soft = values.read_numbers(choices.scores, "the choices' scores", choices)
+            if answer == values.NO_ANSWER and soft is not None and soft.max() > 0 and (soft == soft.max()).sum() == 1:
+                answer = int(soft.argmax())
+        teacher = values.read_numbers(roles.get("teacher_logits", record), "teacher_logits", choices)
+        if teacher is not None and not (teacher < np.inf).all():
+            raise BadRecord("teacher_logits has NaN or infinity. Mend it.")
+        return _Row(
+            states.checked(state, self._schema),
+            question or "",
+            choices.texts if choices else [],
+            answer,
+            None if minus_one else label,
+            None if soft is None else values.distribution(soft),
+            teacher,
+            values.read_score(roles.get("score", record)),
+            minus_one,
+        )
+
+    def _check_names(self, record: dict[str, Any], remarks: dict[tuple[str, str], str]) -> None:
+        """A record may lack a named field, but not because it spells the name in another way."""
+        roles, named = self._roles_of(record), self._source.fields or {}
+        for field in (*(roles.fields[role] for role in named if role in roles.fields), *roles.columns):
+            try:
+                field.get(record)
+                remarks[FOUND, field.spec] = ""
+            except BadRecord as error:
+                if difflib.get_close_matches(field.spec, roles.unused, 1, 0.8):
+                    raise
+                remarks.setdefault((MISSING, field.spec), str(error))
+
+    def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        records = self._lifted(records)
+        rows: list[_Row] = []
+        kept, problems, dropped, hashes = [], [], [], []
+        remarks = {(PARSED, ""): ""} if self._source.special_tokens == "parse" else {}
+        for number, (record, state) in enumerate(zip(records, self._states(records), strict=True)):
+            try:
+                row = self._row(record, state)
+                self._check_names(record, remarks)
+                if not (row.question.strip() or row.state or self._listed):
+                    dropped.append((number, "the text is empty"))
+                    continue
+                hashes.append(_hashes(row))
+            except BadRecord as error:
+                problems.append((number, str(error)))
+            except UnicodeEncodeError:
+                problems.append((number, SURROGATE))
+            else:
+                rows.append(row)
+                kept.append(number)
+                if row.is_unlabelled and self._source.state_encoder is None:
+                    remarks |= {(UNUSED, printable(name[:60])): "" for name in self._roles_of(record).unused}
+
+        texts = [name for name, (dtype, _) in self._schema.items() if dtype == states.TEXT]
+        tokenizer, parse = load(self._definition), self._source.special_tokens == "parse"
+        ids, offsets = tokenizer.encode_batch([str(row.state[name]) for row in rows for name in texts], parse)
+        unknown = count_unknown(ids, tokenizer)
+        parts = np.diff(offsets).reshape(len(rows), len(texts))
+        lengths = parts.sum(axis=1)
+        # Every document has a token, so one without text gets a 0 that no batch holds.
+        ids = np.insert(ids, bounds(lengths)[:-1][lengths == 0], 0)
+        lengths = np.maximum(lengths, 1)
+        extras = _arrays(rows) | {f"length_{name}": parts[:, at] for at, name in enumerate(texts)}
+        for name, (dtype, shape) in self._schema.items():
+            if dtype != states.TEXT:
+                extras[name] = np.array([row.state[name] for row in rows], dtype).reshape(len(rows), *shape)
+        lines = msgspec.json.Encoder().encode_lines([(*key, printable(text)) for key, text in remarks.items()])
+        extras["remarks"] = np.frombuffer(lines, np.uint8)
+        table = np.array(hashes, np.uint64).reshape(-1, 3)
+        counts = Counter(
+            unlabelled=sum(row.is_unlabelled for row in rows),
+            with_soft=sum(row.soft is not None for row in rows),
+            with_teacher_logits=sum(row.teacher is not None for row in rows),
+            with_score=int((~np.isnan(extras["score"])).sum()),
+        )
+        counts.update({MINUS_ONE: sum(row.minus_one for row in rows), UNKNOWN: unknown})
+        yield Encoded(
+            ids.astype(id_type(tokenizer.vocab_size)),
+            lengths,
+            np.array(kept, np.int64),
+            np.column_stack([table[:, :2], table[:, 1] ^ hash_tokens(ids, lengths)]),
+            table[:, 2].astype(np.int64),
+            extras=extras,
+            problems=problems,
+            dropped=dropped,
+            counts=dict(counts),
+        )
+
+
+def _names(record: dict[str, Any]) -> str:
+    return printable(", ".join(map(str, record))[:200])
+
+
+def _hashes(row: _Row) -> tuple[int, int, int]:
+    """Of what the model is given, of the whole row, and the bytes of its state's text."""
+    state = {name: value if isinstance(value, str) else value.tobytes() for name, value in row.state.items()}
+    inputs = msgspec.msgpack.encode([state, row.question, row.choices])
+    numbers = [None if array is None else array.tobytes() for array in (row.soft, row.teacher)]
+    known = msgspec.msgpack.encode([row.answer, row.label, numbers, repr(row.score)])
+    size = sum(len(value.encode()) for value in state.values() if isinstance(value, str))
+    return xxhash.xxh3_64_intdigest(inputs), xxhash.xxh3_64_intdigest(inputs + known), size
+
+
+def _arrays(rows: list[_Row]) -> dict[str, Array]:
+    """As store/choices.py describes them."""
+    met: dict[tuple[int, str], None] = {}
+
+    @functools.cache
+    def key(use: int, text: str) -> int:
+        met[use, text] = None
+        return string_key(text)
+
+    table = [
+        (
+            key(QUESTION, row.question),
+            row.answer if row.label is None else 0,
+            0 if row.label is None else key(LABEL, row.label),
+            len(row.choices),
+            0 if row.soft is None else len(row.soft),
+            0 if row.teacher is None else len(row.teacher),
+        )
+        for row in rows
+    ]
+    none = [np.zeros(0, np.float32)]
+    return {
+        "rows": np.array(table, np.int64).reshape(-1, 6),
+        "choices": np.array([key(CHOICE, text) for row in rows for text in row.choices], np.int64),
+        "soft": np.concatenate(none + [row.soft for row in rows if row.soft is not None]),
+        "teacher_logits": np.concatenate(none + [row.teacher for row in rows if row.teacher is not None]),
+        "score": np.array([row.score for row in rows], np.float32),
+        "strings": np.frombuffer(msgspec.json.Encoder().encode_lines(met), np.uint8),
+    }

@@ -1,0 +1,221 @@
+"""The tables of one source of choices, under the recipe's wording, length limits and encoder."""
+
+import functools
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.cache.cache import Allocate, Cache
+from tokenloom.errors import TokenloomError, nearest
+from tokenloom.hashing import digest
+from tokenloom.kinds.choices import stored
+from tokenloom.kinds.choices.tables import strings
+from tokenloom.kinds.choices.tables.frozen import OWN_POOLING, FrozenEncoder
+from tokenloom.kinds.choices.tables.ids import Wrap, tokenize
+from tokenloom.kinds.choices.tables.table_cache import TableCache
+from tokenloom.kinds.token_losses import count_unknown
+from tokenloom.recipe import Recipe
+from tokenloom.recipe.keys import MaxLength
+from tokenloom.store.files import StoreFiles
+from tokenloom.store.paged import IndexArray
+from tokenloom.tokenizer import Tokenizer
+
+_USUAL_LIMIT = 512
+
+
+@dataclass(frozen=True)
+class Table:
+    """The distinct questions, or choices. Entry k + 1 belongs to keys[k], and has ids[edges[k + 1]:edges[k + 2]]."""
+
+    keys: IndexArray
+    ids: IndexArray
+    edges: IndexArray
+    cut: IndexArray
+    checksum: IndexArray
+    states: IndexArray | None = None
+    pooled: IndexArray | None = None
+    own_pooling: IndexArray | None = None
+
+    @property
+    def digest(self) -> str:
+        """Stands for the ids of all entries."""
+        return self.checksum[:].tobytes().hex()
+
+    def entries(self, keys: Ints) -> Ints:
+        return self.keys.searchsorted(keys) + 1
+
+    @functools.cached_property
+    def longest(self) -> int:
+        return int(np.diff(self.edges[:]).max())
+
+
+class NotEncoded(TokenloomError):
+    """The cache lacks an encoder's table, and the encoder may not run."""
+
+
+class ChoiceTables:
+    def __init__(
+        self,
+        name: str,
+        recipe: Recipe,
+        folder: StoreFiles,
+        cache: Cache,
+        tokenizer: Callable[[], Tokenizer],
+        encoder: FrozenEncoder | None,
+        build: bool,
+    ) -> None:
+        self.name, self._source, self.folder = name, recipe.sources[name], folder
+        self._cache, self._tokenizer, self._encoder = TableCache(cache, folder.manifest), tokenizer, encoder
+        self._build, self._recipe_file = build, recipe._file
+        self.given_limits = given = self._source.max_length or MaxLength()
+        self.limits = {part: getattr(given, part) or recipe.seq_len or _USUAL_LIMIT for part in MaxLength.model_fields}
+        self._strings = self._cache.own("texts", lambda _: strings.collect(name, folder))
+        self.most_choices = int(self._strings["most"][0])
+        wrap = self._cache.own("wrap", self._find_wrap)
+        self.wrap = Wrap(wrap["before"][:], wrap["after"][:])
+        self._worded = self._reword()
+        self.questions, self.choices = self._table("question"), self._table("choice")
+        self.labels = self.choices.entries(self._strings["labels"][:])
+        """The entries of the distinct labels, in their order."""
+        self.state_room = self.wrap.room(self.limits["state"], "state")
+        self._state = self._cache.own(["state", self.state_room], self._measure_state)["lengths"]
+        if encoder is not None:
+            encoder.release()
+
+    def _find_wrap(self, allocate: object) -> dict[str, Array]:
+        before, after = self._tokenizer().wrap
+        return {"before": np.array(before, np.int64), "after": np.array(after, np.int64)}
+
+    def _reword(self) -> list[str] | None:
+        """The function is called at each start, on each distinct choice, so it needs no fingerprint."""
+        wording: Any = self._source.labels
+        if wording is None:
+            return None
+        stored = strings.texts(self._strings, "choice")
+        if not callable(wording):
+            if isinstance(wording, list | tuple):  # names for the labels 0, 1, 2 and so on
+                wording = {number: text for number, text in enumerate(wording) if str(number) in stored} or None
+            if not isinstance(wording, Mapping):
+                raise TokenloomError(
+                    f'Source "{self.name}": labels is a map of label to wording, a function, or a list of names for '
+                    "the labels 0, 1, 2 and so on. To fix the choices of every row, set choices."
+                )
+            wording = {str(key).lower() if isinstance(key, bool) else str(key): text for key, text in wording.items()}
+            for label in sorted(wording.keys() - set(stored)):
+                raise TokenloomError(
+                    f'Source "{self.name}": labels: no choice is "{label}". {nearest(label, stored[:999]):.300}'
+                )
+        worded = [wording(text) if callable(wording) else wording.get(text, text) for text in stored]
+        for text, new in zip(stored, worded, strict=True):
+            if not isinstance(new, str):
+                raise TokenloomError(f'Source "{self.name}": labels turns "{text}" into {new!r:.60}. Make it text.')
+        return worded
+
+    def texts(self, name: str) -> list[str]:
+        """Of the questions or choices as the model gets them, in the order of their keys."""
+        return self._worded if name == "choice" and self._worded is not None else strings.texts(self._strings, name)
+
+    def label_names(self) -> list[str]:
+        """The distinct labels as the data spells them, in their order."""
+        stored = strings.texts(self._strings, "choice")
+        return [stored[entry - 1] for entry in self.labels.tolist()]
+
+    def _table(self, name: str) -> Table:
+        room = self.wrap.room(self.limits[name], name)
+        what = [name, room, digest(self._worded) if name == "choice" else None]
+
+        def make_ids(allocate: object) -> dict[str, Array]:
+            made = tokenize(self.texts(name), self._tokenizer(), self.wrap, room, bool(self._strings["parse"][0]))
+            checksum = xxhash.xxh3_64_digest(made["ids"].tobytes() + made["edges"].tobytes())
+            return made | {"checksum": np.frombuffer(checksum, np.uint8)}
+
+        found, encoder = self._cache.own(what, make_ids), self._encoder
+        if encoder is not None and f"{name}s" in encoder.keys.of:
+            found = {**found, **self._encoded(name, found, encoder)}
+        return Table(self._strings[f"{name}_keys"], **found)
+
+    def _encoded(self, name: str, table: Mapping[str, IndexArray], encoder: FrozenEncoder) -> Mapping[str, IndexArray]:
+        def encode(allocate: Allocate) -> dict[str, Array]:
+            if not self._build:
+                file = self._recipe_file
+                command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "tl.prepare"
+                raise NotEncoded(
+                    f'Source "{self.name}": the encoder\'s table of its {name}s is not in {self._cache.cache.root}. '
+                    f"Run {command} first."
+                )
+            vocab_size = self.folder.manifest.tokenizer.vocab_size
+            return encoder.build(table["ids"][:], table["edges"][:], self.texts(name), vocab_size, allocate)
+
+        texts = digest(self.texts(name)) if encoder.keys.takes == "text" else None
+        own = [OWN_POOLING] if encoder.may_pool_itself else []
+        return self._cache.shared([table["checksum"][:].tobytes().hex(), texts, encoder.key, *own], encode)
+
+    def _measure_state(self, allocate: object) -> dict[str, Array]:
+        """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
+        longest = cut = lost = 0
+        for number in range(len(self.folder.manifest.shards)):
+            shard = self.folder.shard(number)
+            for part in stored.text_parts(shard):
+                lengths = shard.checked(f"length_{part}")
+                over = np.maximum(lengths - self.state_room, 0)
+                longest = max(longest, int((lengths - over).max(initial=0)))
+                cut, lost = cut + int(np.count_nonzero(over)), lost + int(over.sum())
+        return {"lengths": np.array([longest + len(self.wrap.before) + len(self.wrap.after), cut, lost])}
+
+    @property
+    def longest_state(self) -> int:
+        return int(self._state[0])
+
+    def truncated(self) -> dict[str, tuple[int, int]]:
+        """For states, distinct questions and distinct choices: how many are cut, and the tokens that they lose."""
+        cuts = {"state": self._state[1:], "question": self.questions.cut, "choice": self.choices.cut}
+        return {name: (int(cut[0]), int(cut[1])) for name, cut in cuts.items()}
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the store's counts cannot know. A count of zero is absent."""
+        cut = self.truncated()
+        found = {f"{name}s_truncated": texts for name, (texts, _) in cut.items()}
+        found["tokens_truncated"] = sum(tokens for _, tokens in cut.values())
+        return {name: count for name, count in found.items() if count}
+
+    def unknown_tokens(self) -> tuple[int, int]:
+        """Among the tokens of the distinct questions and choices that a model gets: the unknown ones, and all."""
+        as_text = self._encoder.keys.of if self._encoder and self._encoder.keys.takes == "text" else frozenset()
+        tables = [t for name, t in (("questions", self.questions), ("choices", self.choices)) if name not in as_text]
+
+        def count(allocate: object) -> dict[str, Array]:
+            return {"count": np.array([sum(count_unknown(table.ids[:], self._tokenizer()) for table in tables)])}
+
+        found = self._cache.own(["unknown", [table.digest for table in tables]], count)
+        return int(found["count"][0]), sum(len(table.ids) for table in tables)
+
+    def surprises(self) -> Iterator[str]:
+        manifest, unused = self.folder.manifest, self._strings["unused"][:].tobytes().decode()
+        rows = sum(shard.documents for shard in manifest.shards)
+        if unused and manifest.counts.get("unlabelled") == rows:
+            yield f"no record has an answer, and these fields are not used: {unused}. Set fields: {{answer: NAME}}."
+        for name, (texts, tokens) in self.truncated().items():
+            if texts:
+                yield (
+                    f"{texts:,} {'distinct ' * (name != 'state')}{name}s are longer than {self.limits[name]} tokens "
+                    f"and lose {tokens:,} in all. To keep them whole, raise max_length: {{{name}: N}}."
+                )
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """All that decides its batches besides its rows. Saved states hold these, so they may never change."""
+        texts = [table.digest for table in (self.questions, self.choices)]
+        encoder = self._encoder and digest(self._encoder.key, sorted(self._encoder.keys.of))[:16]
+        found: dict[str, Any] = {
+            "wording": digest(texts, self._strings["labels"][:].tolist())[:16],
+            "max_length": self.limits,
+        }
+        if self.questions.own_pooling is not None or self.choices.own_pooling is not None:
+            found["pooling"] = "the encoder's own"
+        return found | {"encoder": encoder}

@@ -1,0 +1,1 @@
+"""kind: pairs. A record is a prompt with a chosen and a rejected answer."""

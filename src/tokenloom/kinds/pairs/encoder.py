@@ -1,0 +1,50 @@
+"""kind: pairs. A record gives one document: the chosen conversation, then the rejected one, each tokenized whole.
+
+The shard array `divide` has the length of the chosen one. The messages that the two share are the prompt.
+"""
+
+from collections import Counter
+
+from tokenloom.errors import BadRecord
+from tokenloom.kinds import advice
+from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, Dropped, content_hash, is_empty
+from tokenloom.kinds.chat.roles import RoleValues
+
+
+class PairsEncoder(ChatEncoder):
+    kind = "pairs"
+    answers = ("chosen", "rejected")
+
+    def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
+        if not found.is_pair:
+            raise BadRecord(
+                f"no chosen and rejected answers found (fields: {advice.listed(found.record)}). "
+                "Set fields: {chosen: NAME, rejected: NAME}."
+            )
+        if not self._shapes.has_weight(found):
+            raise Dropped("its weight is 0")
+        chosen = self._shapes.conversation(found, "chosen", counts)
+        rejected = self._shapes.conversation(found, "rejected", Counter())
+        if chosen.messages == rejected.messages:
+            raise Dropped("chosen and rejected are the same")
+        if chosen.messages and chosen.trained[-1] and is_empty(chosen.messages[-1]):
+            raise Dropped(BLANK)
+        pairs = enumerate(zip(chosen.messages, rejected.messages, strict=False))
+        shorter = min(len(chosen.messages), len(rejected.messages))
+        prompt = next((number for number, (one, other) in pairs if one != other), shorter)
+        samples = []
+        for side in (chosen, rejected):
+            turns = [number for number, flag in enumerate(side.trained) if flag and number >= prompt]
+            if not turns:
+                raise Dropped("one side has no assistant's turn after the prompt that both share")
+            first = turns[-1] if self._source.loss == "last" else prompt
+            samples.append(self._renderer.sample(side.upto(len(side.messages), first), side.trained))
+        if any(sample.lost_reasoning is not None for sample in samples):
+            raise BadRecord(
+                "the template leaves out the reasoning of an earlier turn of an answer. Set loss: last to compare only "
+                "the last turns, or reasoning: drop."
+            )
+        # Pairs with one prompt go to the same split.
+        group = content_hash(chosen.messages[:prompt], chosen.tools)
+        content = content_hash(chosen.messages, rejected.messages, chosen.arguments)
+        return [Draft(tuple(samples), group, content, self._count_controls(samples, chosen))]

@@ -1,0 +1,1 @@
+"""kind: text. One field of each record is one document."""

@@ -1,0 +1,1 @@
+"""Prepares on a Ray cluster."""

@@ -1,0 +1,132 @@
+"""Hands a job's tasks to Ray. Workers write to the cache themselves, and only counts come back."""
+
+import contextlib
+import time
+import warnings
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+from tokenloom.errors import TokenloomError, TokenloomWarning
+from tokenloom.preparing.build import Builder, Built, measure
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.progress import Progress
+from tokenloom.preparing.ray.session import session
+from tokenloom.preparing.ray.worker import Order, Outcome, Tally, not_shared, run_task, version
+from tokenloom.preparing.tasks import Task, unfinished
+from tokenloom.storage.urls import patience
+
+_RETRIES = 5
+# Tasks handed over at a time, at least. Those that wait tell an autoscaler to add nodes.
+_QUEUED = 1024
+_IDLE_SECONDS = 30
+_STOP_SECONDS = 10
+
+
+class OnRay(contextlib.ExitStack):
+    """Connects when there is first something to build, and stays connected until it is closed."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__()
+        self._address = address
+        self._ray: Any = None
+
+    def __call__(self, job: Job, tasks: list[Task]) -> Built:
+        if not (missing := unfinished(tasks, job.cache)):
+            return Built(0, set())
+        if not job.encoder.portable:
+            why = f'Source "{job.name}" is prepared on this machine: its state_encoder cannot be sent to Ray.'
+            warnings.warn(why, TokenloomWarning, stacklevel=2)
+            return Builder(job).run(missing)
+        if self._ray is None:
+            self._ray = self.enter_context(session(self._address))
+        size, records = measure(missing)
+        with (
+            contextlib.nullcontext() if job.cache.remote else job.cache.scratch(job.key) as mark,
+            contextlib.closing(Progress(job.name, size or records, bool(size))) as progress,
+        ):
+            order = Order(replace(job, inputs={}), job.work, mark, version(), patience())
+            try:
+                return _Run(self._ray, order, progress).finish(missing)
+            except self._ray.exceptions.RayError as error:
+                raise TokenloomError(_explained(self._ray, error)) from None
+
+
+class _Run:
+    def __init__(self, ray: Any, order: Order, progress: Progress) -> None:
+        self._ray, self._order, self._progress = ray, order, progress
+        self._tally = ray.remote(num_cpus=0, max_restarts=-1)(Tally).remote()
+        self._running: dict[Any, Task] = {}
+        self._shown: dict[str, int] = {}
+        """How much of each running task the progress has."""
+        self._hosts: set[str] = set()
+        """Those that have been seen to share the cache."""
+
+    def finish(self, tasks: list[Task]) -> Built:
+        ray, built, engines = self._ray, 0, set[str]()
+        function, order = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_task), ray.put(self._order)
+        waiting = deque(sorted(tasks, key=lambda task: -task.size))  # the longest first, so that none is left alone
+        asked, began = self._tally.take.remote(), time.monotonic()
+        try:
+            while waiting or self._running:
+                cores = int(ray.cluster_resources().get("CPU", 0))
+                if not cores and time.monotonic() - began > _IDLE_SECONDS:
+                    warnings.warn("Waiting for Ray to get a node with CPUs.", TokenloomWarning, stacklevel=2)
+                while waiting and len(self._running) < max(_QUEUED, 4 * cores):
+                    task = waiting.popleft()
+                    self._running[function.remote(order, task, self._tally)] = task
+                    self._shown[task.key] = 0
+                for ready in ray.wait(list(self._running), num_returns=len(self._running), timeout=0.25)[0]:
+                    outcome = self._settle(self._running.pop(ready), ray.get(ready))
+                    built, engines = built + outcome.built, engines | outcome.engines
+                if ray.wait([asked], timeout=0)[0]:
+                    with contextlib.suppress(ray.exceptions.RayError):  # it only feeds the progress
+                        for key, done in ray.get(asked).items():
+                            self._show(key, done)
+                    asked = self._tally.take.remote()
+        finally:
+            self._stop()
+        return Built(built, engines)
+
+    def _settle(self, task: Task, outcome: Outcome) -> Outcome:
+        if outcome.error is not None:
+            raise TokenloomError(outcome.error)
+        cache = self._order.job.cache
+        if cache.remote and outcome.host not in self._hosts and not task.is_done(cache):
+            raise not_shared(cache, outcome.host)
+        self._hosts.add(outcome.host)
+        self._show(task.key, sum(measure([task])))
+        del self._shown[task.key]
+        return outcome
+
+    def _show(self, key: str, done: int) -> None:
+        if done > self._shown.get(key, done):  # a task that is tried again starts from nothing
+            self._progress.advance(done - self._shown[key])
+            self._shown[key] = done
+
+    def _stop(self) -> None:
+        """Asks the tasks that are left to end, and gives them a moment to remove their unfinished shards.
+
+        Any that begin later find the tally gone, and end at once.
+        Not by ray.cancel: Ray aborts this process if a task finishes just as it is cancelled.
+        """
+        with contextlib.suppress(self._ray.exceptions.RayError):
+            if self._running:
+                self._tally.stop.remote()
+                if self._ray.cluster_resources().get("CPU"):
+                    self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_STOP_SECONDS)
+            self._ray.kill(self._tally)
+
+
+def _explained(ray: Any, error: Exception) -> str:
+    kinds = ray.exceptions
+    if isinstance(error, kinds.WorkerCrashedError | kinds.OutOfMemoryError | kinds.NodeDiedError):
+        return (
+            "A Ray worker was killed each time that it tried a task, perhaps for lack of memory. "
+            "Run again, with fewer CPUs on each node if it recurs. Finished shards are kept."
+        )
+    cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".")
+    return (
+        f"A task failed on Ray ({cause}). Check that every node has the same tokenloom, with the extras that the "
+        "recipe needs. Finished shards are kept."
+    )

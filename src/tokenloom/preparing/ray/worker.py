@@ -1,0 +1,165 @@
+"""What runs on Ray's workers: one task at a time, by the same Builder as on one machine."""
+
+import functools
+import importlib.metadata
+import os
+import socket
+import time
+from concurrent import futures
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.file_hashes import signature
+from tokenloom.errors import TokenloomError, changed_while_read
+from tokenloom.preparing.build import Builder
+from tokenloom.preparing.inputs import Input
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.work import Work
+from tokenloom.storage.folders import appears
+
+# A task begins without the tally's answer after this long, since the tally may be starting on a new node.
+_ANSWER_SECONDS = 1.0
+_STOPPED = "The driver stopped this task."
+
+
+@dataclass(frozen=True)
+class Order:
+    """What all tasks of a job share."""
+
+    job: Job
+    """Without its inputs, which may be millions."""
+    work: Work
+    mark: Path | None
+    """A folder that the driver has just made in the cache, unless that is on object storage."""
+    version: str | None
+    patience: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    host: str
+    built: int = 0
+    engines: frozenset[str] = frozenset()
+    error: str | None = None
+
+
+class Tally:
+    """An actor that holds how far running tasks have come, and whether they should go on."""
+
+    def __init__(self) -> None:
+        self._done: dict[str, int] = {}
+        self._stopped = False
+
+    def note(self, key: str, done: int) -> bool:
+        """Returns whether to stop."""
+        self._done[key] = done
+        return self._stopped
+
+    def take(self) -> dict[str, int]:
+        done, self._done = self._done, {}
+        return done
+
+    def stop(self) -> None:
+        self._stopped = True
+
+
+class _Reporter:
+    """Tells the tally of a task's progress, and ends the task if that is the answer."""
+
+    def __init__(self, tally: Any, key: str) -> None:
+        self._tally, self._key, self._done = tally, key, 0
+        # The driver removes the tally when it leaves. One that dies by accident starts again, and fails one call so.
+        if self._finds_it_dead() and self._finds_it_dead():
+            raise TokenloomError(_STOPPED)
+        self.advance(0)
+
+    def _finds_it_dead(self) -> bool:
+        from ray.exceptions import ActorDiedError
+
+        self._send()
+        # Not ray.get, which lends this task's CPU to another while it waits.
+        futures.wait([self._answer], _ANSWER_SECONDS)
+        return self._answer.done() and isinstance(self._answer.exception(), ActorDiedError)
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if not self._answer.done():
+            return
+        if not self._answer.exception() and self._answer.result():  # a tally that died with its node starts again
+            raise TokenloomError(_STOPPED)
+        if time.monotonic() - self._sent >= 1:
+            self._send()
+
+    def _send(self) -> None:
+        self._sent = time.monotonic()
+        self._answer: futures.Future[bool] = self._tally.note.remote(self._key, self._done).future()
+
+    def close(self) -> None:
+        pass
+
+
+def run_task(order: Order, task: Task, tally: Any) -> Outcome:
+    host = socket.gethostname()
+    os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray has granted one core
+    os.environ["TOKENLOOM_PATIENCE"] = str(order.patience)
+    try:
+        reporter = _Reporter(tally, task.key)
+        if len({order.version, version()} - {None}) > 1:
+            raise TokenloomError(
+                f"The Ray worker on {host} has tokenloom {version()}, and this machine {order.version}. "
+                "Install the same version on every node."
+            )
+        job = replace(order.job, cache=_cache(order, host))
+        task = replace(task, inputs=[_as_seen_here(item, host) for item in task.inputs])
+        builder = Builder(job, order.work, cores=1, meter=reporter)
+        with job.cache.writing():
+            built = builder.run([task])
+    except TokenloomError as error:
+        return Outcome(host, error=str(error))
+    return Outcome(host, built.shards, frozenset(built.engines))
+
+
+@functools.cache
+def version() -> str | None:
+    """None where tokenloom was sent as source and not installed."""
+    try:
+        return importlib.metadata.version("tokenloom")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def not_shared(cache: Cache, host: str) -> TokenloomError:
+    remedy = (
+        "Give every node the same endpoint and credentials"
+        if cache.remote
+        else "Set cache_dir to a folder that every node mounts at the same path, or to an s3:// URL"
+    )
+    return TokenloomError(f"{cache.shared}: the Ray worker on {host} does not share this cache. {remedy}.")
+
+
+def _cache(order: Order, host: str) -> Cache:
+    cache = order.job.cache
+    if order.mark is None:  # the working folder is this node's own
+        return Cache.at(cache.remote, Path.cwd(), cache.download_bytes)
+    if not appears(order.mark):
+        raise not_shared(cache, host)
+    return cache
+
+
+def _as_seen_here(item: Input, host: str) -> Input:
+    if item.file is None or item.signature is None:
+        return item
+    if not os.path.exists(item.file.path):
+        raise TokenloomError(
+            f"{item.name}: the Ray worker on {host} has no {item.file.path}. "
+            "Put the files in a folder that every node mounts at the same path, or on object storage."
+        )
+    here = signature(item.file)
+    if here[1:] != item.signature[1:]:  # each mount may number its inodes in its own way
+        raise TokenloomError(
+            f"{changed_while_read(item.name)} If {host} has a copy of its own, share one file instead."
+        )
+    return replace(item, signature=here)

@@ -1,0 +1,26 @@
+"""Ties a recipe that is pickled to the stores that it has open, whatever becomes of their files."""
+
+from dataclasses import dataclass
+
+from tokenloom.recipe import Recipe
+from tokenloom.store.external_tokens import ExternalTokens
+from tokenloom.store.files import StoreFiles
+
+
+@dataclass(frozen=True)
+class PreparedRef:
+    """Names a store in the cache. It takes the place of a source's `records`."""
+
+    key: str
+    files: list[str]
+    outside: list[ExternalTokens] | None
+
+
+def pinned(recipe: Recipe, folders: dict[str, StoreFiles]) -> Recipe:
+    """A recipe that opens the same stores from the same cache, and is small however many records it had."""
+    sources = dict(recipe.sources)
+    for name, folder in folders.items():
+        if sources[name].store is None:
+            stand_in = PreparedRef(folder.path.name, folder.manifest.files, folder.outside)
+            sources[name] = sources[name].model_copy(update={"records": stand_in})
+    return recipe.model_copy(update={"sources": sources})

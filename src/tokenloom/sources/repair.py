@@ -1,0 +1,94 @@
+"""Verifies the store of a source, and builds again what is damaged in it."""
+
+import contextlib
+from dataclasses import dataclass
+
+from tokenloom.errors import TokenloomError
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.progress import Progress
+from tokenloom.preparing.tasks import plan_tasks
+from tokenloom.preparing.token_job import TokenJob
+from tokenloom.preparing.token_store import verify_token_files
+from tokenloom.sources.stores import SourceStores
+from tokenloom.storage.publish import published, withdraw
+from tokenloom.storage.remote_folder import Place, inside
+from tokenloom.store.manifest import Manifest, read_manifest
+from tokenloom.store.verify import Fault, Verifier
+
+
+@dataclass(frozen=True)
+class Verdict:
+    store: Place
+    prepared: bool
+    """If not, only what an unfinished run left was read."""
+    files: int
+    bytes: int
+    faults: list[Fault]
+
+
+def verify(sources: SourceStores, name: str) -> Verdict:
+    job, cache = sources.job(name), sources.cache
+    if job is None:
+        path = sources.store_place(name)
+        if not inside(path / "shards"):  # with shards, it is a store that has lost its manifest
+            path = sources.store_path(name)
+    else:
+        path, cache = job.path, job.cache
+        sources.lease.add([job.key, job.definition.fingerprint])
+    prepared = job is None or published(path)
+    with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
+        verifier = Verifier(progress.advance)
+        manifest: Manifest | None = None
+        if job is None:
+            manifest = verifier.standalone(path)
+        else:
+            tokenizers = list(filter(published, [cache.shared / "tokenizers" / job.definition.fingerprint]))
+            if prepared:
+                manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
+            else:
+                verifier.parts(_shards(sources, job), tokenizers)
+        if isinstance(job, TokenJob):
+            verify_token_files(job, verifier)
+        if manifest is not None:
+            sources.lease.add(split.fingerprint for split in manifest.splits.values())
+            verifier.indexes(cache, manifest)
+    return Verdict(path, prepared, verifier.files, verifier.bytes, verifier.faults)
+
+
+def can_repair(sources: SourceStores, name: str, fault: Fault) -> bool:
+    """Of a `store:` source only the indexes can be made again: all else needs its raw files."""
+    return fault.part == "index" or (fault.part != "tokens" and sources.recipe.sources[name].store is None)
+
+
+def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
+    """Returns the number of shards that were built. An index is only withdrawn: the next loader builds it."""
+    job, cache = sources.job(name), sources.cache
+    faults = [fault for fault in faults if can_repair(sources, name, fault)]
+    folders = [fault.folder for fault in faults]
+    rebuild = job is not None and any(fault.part != "index" for fault in faults)
+    if job is not None and rebuild:
+        sources.lease.add(task.key for task in plan_tasks(job))
+        folders.insert(0, job.path)  # first, so that an interrupted repair leaves a miss and not a hit with a hole
+    with cache.writing():
+        for folder in dict.fromkeys(folders):
+            withdraw(folder, cache.root / "tmp")
+    return sources.open_job(job).built if job is not None and rebuild else 0
+
+
+def _shards(sources: SourceStores, job: Job) -> list[Place]:
+    """The job's shards that are in the cache, found without a manifest."""
+    keys = {task.key for task in plan_tasks(job)}
+    sources.lease.add(keys)
+    return [
+        path for path in inside(job.cache.shared / "shards") if path.name.partition("-")[0] in keys and published(path)
+    ]
+
+
+def _expected_bytes(path: Place) -> int:
+    """Near enough for a progress bar: the tokens, and seven numbers for each document."""
+    try:
+        manifest = read_manifest(path)
+    except TokenloomError:
+        return 0
+    width = int(manifest.dtype.removeprefix("uint")) // 8
+    return sum(shard.tokens * width + shard.documents * 56 + shard.runs * 24 for shard in manifest.shards)

@@ -1,0 +1,57 @@
+"""Estimates how often a run goes through each source that has a share, without a seek to its end."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tokenloom.order.run import FOREVER
+from tokenloom.order.schedule import POOL
+from tokenloom.sources.open_run import OpenRun, RunSource
+
+MANY_PASSES = 4
+"""More passes than this over one source get a warning."""
+_SAMPLED_ROWS = 4096
+
+
+def about_repeats(members: OpenRun) -> Iterator[str]:
+    run = members.run
+    shared = [
+        (number, members.all[stream.sources[0]]) for number, stream in enumerate(run.streams) if stream.name != POOL
+    ]
+    shared = [(number, member) for number, member in shared if member.store is not None]
+    if not shared or (run.steps == FOREVER and POOL not in run.stages[-1].shares):
+        return
+    passes = _passes(members)
+    for number, member in shared:
+        if passes[number] > MANY_PASSES:
+            period = "for each pass over the sources without a share" if run.steps == FOREVER else "in this run"
+            yield (
+                f'Source "{member.name}" is repeated about {passes[number]:,.0f} times {period}. Lower its share, '
+                "or add data."
+            )
+
+
+def _passes(members: OpenRun) -> list[float]:
+    """For each stream. Of an endless run, in one pass over the pool in its last phase."""
+    run = members.run
+    if run.by_epochs:  # finding the end of each epoch has summed these already
+        places = run.stretches[-1].mix.places(run.stretches[-1].stop)
+        return [place / stream.size for place, stream in zip(places, run.streams, strict=True)]
+    by_rows = run.recipe.share_of == "rows"
+    sizes = np.array([stream.size for stream in run.streams], float)
+    costs = sizes if by_rows else np.array([sum(_targets(members.all[n]) for n in s.sources) for s in run.streams])
+    passes = np.zeros(len(sizes))
+    for stage, stretch in zip(run.stages, run.stretches, strict=True):
+        speeds = np.array([stage.shares.get(stream.name, 0) for stream in run.streams]) / costs
+        rows = max(0, min(stretch.end, run.steps) - stretch.first) * stretch.batch_size
+        passes += speeds * rows / (speeds @ sizes)
+    return (speeds / speeds[0] if run.steps == FOREVER else passes).tolist()
+
+
+def _targets(member: RunSource) -> float:
+    """In one pass, judged by some rows that are spread over it."""
+    layout = member.layout
+    if layout.even:
+        return layout.even[0] * (layout.rows - 1) + layout.even[1]
+    rows = np.arange(0, layout.rows, -(-layout.rows // _SAMPLED_ROWS))
+    return float(layout.measure(np.zeros_like(rows), rows)[1].mean()) * layout.rows

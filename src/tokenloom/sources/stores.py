@@ -1,0 +1,217 @@
+"""Opens each source of a recipe, and prepares those that the cache lacks."""
+
+import functools
+import os
+import shlex
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from tokenloom.cache import explain_miss
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.lease import Lease
+from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.token_job import TokenJob
+from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.select.held_out_copies import without_copies
+from tokenloom.sources.prepared_ref import PreparedRef
+from tokenloom.sources.warnings import (
+    about_notes,
+    about_removal,
+    ask_about_losses,
+    ask_about_prompts,
+    list_surprises,
+    with_notes,
+)
+from tokenloom.storage.publish import published, write_note
+from tokenloom.storage.remote_folder import Place, inside, is_file
+from tokenloom.storage.urls import is_url
+from tokenloom.store.files import StoreFiles
+from tokenloom.store.store import Store, stores_of
+from tokenloom.store.vocabulary import stored_tokenizer
+from tokenloom.tokenizer import Definition, define
+from tokenloom.user_code.fingerprint import in_use
+
+if TYPE_CHECKING:
+    from tokenloom.kinds.choices.tables.frozen import FrozenEncoder
+    from tokenloom.kinds.choices.tables.source import ChoiceTables
+    from tokenloom.preparing.build import Built
+    from tokenloom.preparing.parts import Part
+    from tokenloom.preparing.tasks import Task
+
+
+def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
+    """Tokenizes what the cache lacks, and returns {source: {split: Store}}. Synthetic sources have no store."""
+    sources = SourceStores(load_recipe(recipe, **overrides))
+    return {name: stores_of(opened.folder) for name, opened in sources.open_all().items()}
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    folder: StoreFiles
+    hit: bool
+    built: int = 0
+    """Shards that this process wrote for it."""
+    tables: "ChoiceTables | None" = None
+
+
+class SourceStores:
+    def __init__(self, recipe: Recipe, run: "Callable[[Job, list[Task]], Built] | None" = None) -> None:
+        """`run` builds shards somewhere else than on this machine."""
+        self.recipe, self._run = recipe, run or _run_here
+        self.cache = Cache.at(recipe.cache_dir, recipe._base, recipe.download_bytes)
+        self.lease = Lease(self.cache)
+
+    @functools.cached_property
+    def definition(self) -> Definition | None:
+        return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe._base)
+
+    @functools.cached_property
+    def _frozen(self) -> "FrozenEncoder | None":
+        from tokenloom.kinds.choices.tables.frozen import FrozenEncoder
+        from tokenloom.preparing.progress import Progress
+
+        keys, progress = self.recipe.encoder, functools.partial(Progress, "encoder", in_bytes=False)
+        return None if keys is None else FrozenEncoder(keys, self.recipe._base, progress)
+
+    def stored(self) -> list[str]:
+        """The names of the sources that have a store, in their order."""
+        return [name for name, source in self.recipe.ordered() if source.synthetic is None]
+
+    def job(self, name: str, building: bool = False) -> Job | None:
+        """None for a source that is a store already. `building` says that this process will build it on a miss."""
+        if self.recipe.sources[name].store is not None:
+            return None
+        if self.recipe.sources[name].tokens is not None:
+            return TokenJob.find(name, self.recipe, self.definition, self.cache)
+        if self.definition is None:
+            raise TokenloomError(
+                f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
+            )
+        return Job.of(name, self.recipe, self.definition, self.cache, building)
+
+    def store_place(self, name: str) -> Place:
+        written = self.recipe.sources[name].store or ""
+        return self.cache.url(written) if is_url(written) else self.recipe._base / os.path.expanduser(written)
+
+    def store_path(self, name: str) -> Place:
+        """Raises unless there is a store."""
+        path = self.store_place(name)
+        if not is_file(path / "manifest.json"):
+            inner = [found.name for found in inside(path)[:100] if is_file(found / "manifest.json")]
+            remedy = (
+                f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
+            )
+            raise TokenloomError(f'Source "{name}": {path} is not a store (it has no manifest.json). {remedy}.')
+        return path
+
+    def open_all(self, build: bool = True) -> dict[str, OpenSource]:
+        return self.narrow({name: self.open(name, build) for name in self.stored()})
+
+    def narrow(self, opened: dict[str, OpenSource], quiet: bool = False) -> dict[str, OpenSource]:
+        """Leaves out the copies of held-out documents. `opened` has every source that has a store."""
+        keeping = {name for name in opened if self.recipe.sources[name].held_out_copies == "keep"}
+        narrowed = without_copies({name: one.folder.whole for name, one in opened.items()}, keeping, self.cache)
+        for name, (folder, removals) in narrowed.items():
+            for removal in () if quiet else removals:
+                ask_about_prompts(name, self.recipe.sources[name], removal, folder)
+                _warn(name, about_removal(removal, folder))
+        return {name: replace(one, folder=narrowed[name][0]) for name, one in opened.items()}
+
+    def open(self, name: str, build: bool = True, quiet: bool = False) -> OpenSource:
+        """One source by itself, so its splits may still hold copies of what others hold out."""
+        source = self.recipe.sources[name]
+        if (folder := self._open_pinned(name)) is not None:
+            opened = OpenSource(folder, hit=True)
+        elif (job := self.job(name, build)) is None:
+            path = self.store_path(name)
+            opened = OpenSource(StoreFiles.open(path, path, lease=self.lease), hit=True)
+        else:
+            opened = self.open_job(job, build)
+        self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
+        if opened.folder.manifest.kind == "choices":
+            from tokenloom.kinds.choices.tables.source import ChoiceTables
+
+            tokenizer = functools.partial(stored_tokenizer, opened.folder)
+            tables = ChoiceTables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen, build)
+            opened = replace(opened, tables=tables)
+        ask_about_losses(name, source, opened.folder, opened.tables)
+        for surprise in () if quiet else list_surprises(source, opened.folder, opened.tables):
+            _warn(name, surprise)
+        return opened
+
+    def _open_pinned(self, name: str) -> StoreFiles | None:
+        """The store that a pickle names. If this machine's cache lacks it, the source's files may give it again."""
+        source = self.recipe.sources[name]
+        if not isinstance(pin := source.records, PreparedRef):
+            return None
+        self.lease.add([pin.key])
+        if not published(self.cache.store(pin.key)) and (source.files or source.tokens):
+            unpinned = source.model_copy(update={"records": None})
+            self.recipe = self.recipe.model_copy(update={"sources": self.recipe.sources | {name: unpinned}})
+            return None
+        return replace(StoreFiles.cached(self.cache, pin.key, pin.files, self.lease), outside=pin.outside)
+
+    def open_job(self, job: Job, build: bool = True) -> OpenSource:
+        self.lease.add([job.key, job.definition.fingerprint])
+        hit, built = published(job.path), 0
+        if not hit and not build:
+            file = self.recipe._file
+            command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
+            why = "; ".join(explain_miss.changes(job))
+            raise TokenloomError(f'Source "{job.name}" is not in {job.cache.shared}: {why}. Run {command} first.')
+        if not hit:
+            with in_use(job.source.state_encoder, "state_encoder"):
+                built = self._build(job)
+        explain_miss.remember(job)
+        write_note(self.cache.root / "used" / job.key, b"")
+        names = [printable(item.name) for item in job.all_inputs]
+        folder = StoreFiles.open(job.path, job.cache.shared, names, self.lease)
+        if job.notes:
+            folder = with_notes(folder, job)
+            if message := about_notes(job):
+                _warn(job.name, message)
+        if isinstance(job, TokenJob):
+            folder = replace(folder, outside=job.outside(folder.manifest))
+        return OpenSource(folder, hit, built)
+
+    def _build(self, job: Job) -> int:
+        # Imported here, so that a warm start does not pay for them.
+        from tokenloom.preparing.assemble import assemble
+        from tokenloom.preparing.tasks import plan_tasks
+        from tokenloom.preparing.token_store import build_token_store
+
+        tasks = plan_tasks(job)
+        self.lease.add(task.key for task in tasks)
+        if isinstance(job, TokenJob):
+            return build_token_store(job, tasks)
+        with self.cache.writing():
+            built = self._run(job, tasks)
+            with self.cache.lock(job.key):
+                if not published(job.path):
+                    assemble(job, tasks, built.engines)
+        return built.shards
+
+    def build_part(self, job: Job, part: "Part") -> tuple[int, int, int]:
+        """Makes no store. Returns the part's tasks, all of the job's, and the shards that were written."""
+        from tokenloom.preparing.tasks import plan_tasks
+        from tokenloom.preparing.token_store import build_token_shards
+
+        tasks = plan_tasks(job)
+        mine = part.of(tasks, turn=self.stored().index(job.name))
+        self.lease.add(task.key for task in tasks)
+        with in_use(job.source.state_encoder, "state_encoder"), self.cache.writing():
+            built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
+            return len(mine), len({task.key for task in tasks}), built
+
+
+def _warn(source: str, message: str) -> None:
+    warnings.warn(printable(f'Source "{source}": {message}'), TokenloomWarning, stacklevel=4)
+
+
+def _run_here(job: Job, tasks: "list[Task]") -> "Built":
+    from tokenloom.preparing.build import Builder
+
+    return Builder(job).run(tasks)

@@ -1,0 +1,1 @@
+"""Files on disk and behind URLs: list, read, publish once, retry, download."""

@@ -1,0 +1,103 @@
+"""What a machine has fetched from remote stores: checked files, named by their checksums, shared by all its ranks.
+
+A file appears by rename and is never changed, so removing the least recently used is safe at any time: a process
+that has one mapped keeps its content.
+"""
+
+import contextlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from tokenloom.errors import TokenloomError
+from tokenloom.hashing import key
+from tokenloom.storage import urls
+from tokenloom.storage.locks import locked
+
+USUAL_LIMIT = 20 << 30
+_LOCKS = 4096
+# An unfinished file, whose name starts with a dot, belongs to no running process once it is this old.
+ABANDONED_SECONDS = 3600
+
+
+class Downloads:
+    def __init__(self, root: Path, limit: int) -> None:
+        self.folder, self.limit, self._locks = root / "downloads", limit, root / "locks"
+        self._unswept = limit
+
+    def has(self, name: str) -> bool:
+        """Also marks it as used just now."""
+        try:
+            os.utime(self.folder / name)
+        except FileNotFoundError:
+            return False
+        except OSError:  # another user's
+            return os.path.exists(self.folder / name)
+        return True
+
+    @contextlib.contextmanager
+    def fetching(self, label: str) -> Iterator[None]:
+        """Waits for whoever else fetches under this label, but not for ever: the lock only spares a second request."""
+        deadline = time.monotonic() + urls.patience() / 2
+        with self._writing():
+            while True:
+                with locked(self._locks / f"download-{key(label) % _LOCKS}", wait=False) as held:
+                    if held or time.monotonic() > deadline:
+                        yield
+                        return
+                time.sleep(0.004)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.filename and urls.is_url(error.filename):
+                raise
+            raise TokenloomError(
+                f"{self.folder}: cannot keep downloads there ({error.strerror or error}). Lower download_bytes, or "
+                "set TOKENLOOM_CACHE to a local folder with more room."
+            ) from error
+
+    def keep(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        """Nothing is kept if `pieces` raises."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        temporary = self.folder / f".{uuid.uuid4().hex}"
+        try:
+            with temporary.open("wb") as file:
+                self._unswept += sum(map(file.write, pieces))
+            temporary.replace(self.folder / name)
+        finally:
+            temporary.unlink(missing_ok=True)
+        if self._unswept > self.limit // 64:
+            self._unswept = 0
+            self._sweep(name)
+
+    def file(self, name: str, pieces: Callable[[], Iterable[bytes]]) -> Path:
+        """Fetches it unless it is here. Under pressure it may be gone again before it is opened."""
+        if not self.has(name):
+            with self.fetching(name):
+                if not self.has(name):
+                    self.keep(name, pieces())
+        return self.folder / name
+
+    def discard(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / name).unlink()
+
+    def _sweep(self, newest: str) -> None:
+        found = []
+        for entry in list(os.scandir(self.folder)):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat()
+                found.append((status.st_mtime, status.st_size, entry.name))
+        # Leaves room for what eight ranks add before they next look.
+        over = sum(size for _, size, _ in found) - self.limit * 7 // 8
+        for used, size, name in sorted(found):
+            if over <= 0:
+                break
+            if name != newest and (name[0] != "." or used < time.time() - ABANDONED_SECONDS):
+                self.discard(name)
+                over -= size

@@ -1,0 +1,45 @@
+"""JSON files that carry their format's version and a checksum of themselves."""
+
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from tokenloom.errors import TokenloomError
+from tokenloom.storage.remote_folder import Place
+from tokenloom.store.npy import Damaged
+
+FORMAT = 1
+T = TypeVar("T")
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    checksum: str = ""
+    content: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def seal(content: object) -> tuple[bytes, str]:
+    """The file's bytes, and the checksum in them."""
+    raw = msgspec.json.encode(content, order="deterministic")
+    checksum = xxhash.xxh3_128_hexdigest(raw)
+    return msgspec.json.encode(_Envelope(FORMAT, checksum, msgspec.Raw(raw))), checksum
+
+
+def unseal(path: Place, shape: type[T]) -> tuple[T, str]:
+    """The content and its checksum."""
+    try:
+        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        if envelope.version > FORMAT:
+            raise TokenloomError(
+                f"{path}: has store format {envelope.version}, and this tokenloom reads up to {FORMAT}. Upgrade it."
+            )
+        if envelope.version != FORMAT or xxhash.xxh3_128_hexdigest(bytes(envelope.content)) != envelope.checksum:
+            raise Damaged(path, "its content does not match its checksum")
+        return msgspec.json.decode(envelope.content, type=shape), envelope.checksum
+    except FileNotFoundError:
+        raise Damaged(path, "it is missing") from None
+    except OSError as error:
+        raise TokenloomError(f"{path}: cannot be read ({error.strerror}). Check the disk and its rights.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Damaged(path, f"it cannot be parsed ({error})") from None

@@ -1,0 +1,260 @@
+"""Questions about a store's documents, answered for whole arrays at a time, without reading a token.
+
+A *position* counts tokens from the start of the split, as if its documents lay end to end.
+"""
+
+import bisect
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenloom.arrays import Array, Ints, groups
+from tokenloom.compiled import int64s, kernel
+from tokenloom.store import npy
+from tokenloom.store.files import StoreFiles
+from tokenloom.store.manifest import (
+    DOCUMENTS,
+    FIRST_DOCUMENT,
+    FIRST_TOKEN,
+    FIRST_TRAINED,
+    SHARD,
+    TOKENS,
+    TRAINED,
+)
+from tokenloom.store.mmap_pool import MmapPool
+from tokenloom.store.paged import Paged
+
+
+class DocumentIndex:
+    def __init__(self, folder: StoreFiles, split: str) -> None:
+        folder.check_sizes()
+        self.files = folder
+        self.info = info = folder.manifest.splits[split]
+        self._table = extents = folder.narrowed[split] if split in folder.narrowed else folder.extents(split)
+        entries = folder.manifest.shards
+        if extents[0][:SHARD].any() or extents[-1][:TRAINED].tolist() != [info.documents, info.tokens]:
+            raise npy.Damaged(folder.path, "its extents do not match its manifest")
+        self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
+        self.outside = folder.outside
+        self.itemsize = np.dtype(folder.manifest.dtype).itemsize
+        # For each shard: documents, tokens and mask runs.
+        self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
+
+        def open_array(name: str, shard: int, dtype: str, *shape: int) -> Array:
+            return folder.array(shard, name, dtype, *map(int, shape))
+
+        self._offsets = MmapPool(len(sizes), lambda s: open_array("offsets", s, "int64", sizes[s, 0] + 1))
+        self._masks = MmapPool(len(sizes), lambda s: open_array("mask", s, "int64", sizes[s, 2], 3))
+        self._tokens = MmapPool(len(sizes), lambda s: open_array("tokens", s, folder.manifest.dtype, sizes[s, 1]))
+
+    @property
+    def _extents(self) -> Ints:
+        """Only the rows that `_find` has given, and the one after each, are known to be sound."""
+        return self._table.unchecked if isinstance(self._table, Paged) else self._table
+
+    def tokens_of(self, shard: int) -> Array:
+        return self._tokens.holding(np.array([shard])).arrays[shard]
+
+    def read(self, shard: int, start: int, stop: int, dtype: DTypeLike) -> Array:
+        """A copy of these tokens of a shard."""
+        return self.files.copy_tokens(shard, self.tokens_of(shard)[start:stop], dtype)
+
+    def mask_of(self, shard: int) -> Array:
+        return self._masks.holding(np.array([shard])).arrays[shard]
+
+    def _find(self, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints]:
+        extents, shards = _results(values)
+        sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
+        if isinstance(table := self._table, Paged):
+            # Whatever a bisection met on its way, it is right if the two rows between which it ends are sound.
+            if not sound:
+                table.confirm_all()
+            if not (sound and table.confirm(extents) and table.confirm(extents + 1)):
+                sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
+        if not sound:
+            raise npy.Damaged(self.files.path, "its offsets lead outside its shards")
+        return extents, shards
+
+    def spans(self, documents: Ints) -> tuple[Ints, Ints]:
+        """The position and the length of each document."""
+        extents, shards = self._find(documents, 1, 0)
+        maps = self._offsets.holding(shards)
+        starts, lengths = _results(documents)
+        bad = _spans(self._extents, extents, maps.addresses, self.sizes, documents, starts, lengths)
+        if bad >= 0:
+            raise npy.Damaged(self.files.shard_path(bad) / "offsets.npy", "its offsets do not rise")
+        return starts, lengths
+
+    def locate(self, positions: Ints, less: int = 0) -> Ints:
+        """The document at each position, were every document shorter by `less` tokens."""
+        extents, shards = self._find(positions, -less, 1)
+        maps = self._offsets.holding(shards)
+        return _locate(self._extents, extents, maps.addresses, positions, less)
+
+    def trained(self, positions: Ints) -> Ints:
+        """How many tokens before each position carry loss."""
+        if not self.masked:
+            return positions
+        extents, shards = self._find(positions, 0, 1)
+        maps = self._masks.holding(shards)
+        counts = np.empty(len(positions), np.int64)
+        bad = _trained(self._extents, extents, maps.addresses, self.sizes, positions, counts)
+        if bad >= 0:
+            raise npy.Damaged(self.files.shard_path(bad) / "mask.npy", "its runs do not add up")
+        return counts
+
+    def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
+        extents, shards = self._find(positions, 0, 1)
+        offsets, room = _results(positions)
+        _places(self._extents, extents, positions, offsets, room)
+        return shards, offsets, room
+
+    def home(self, documents: Ints) -> tuple[Ints, Ints]:
+        """For each document: its shard, and its number there."""
+        extents, shards = self._find(documents, 1, 0)
+        return shards, documents + self._extents[extents, FIRST_DOCUMENT] - self._extents[extents, DOCUMENTS]
+
+    def document_at(self, shard: int, row: int) -> int | None:
+        """The inverse of `home`. None if the split does not take that document of the shard."""
+        table = self._table[:]
+        at = bisect.bisect(
+            range(len(table) - 1), (shard, row), key=lambda e: (table[e, SHARD], table[e, FIRST_DOCUMENT])
+        )
+        if not at or table[at - 1, SHARD] != shard:
+            return None
+        document = int(table[at - 1, DOCUMENTS] + row - table[at - 1, FIRST_DOCUMENT])
+        return document if document < table[at, DOCUMENTS] else None
+
+    def origins(self, documents: Ints) -> list[tuple[str, int]]:
+        """The file and the line that each document came from."""
+        manifest = self.files.manifest
+        shards, rows = self.home(documents)
+        found = np.empty((len(documents), 2), np.int64)
+        for number, at in groups(shards):
+            entry, path = manifest.shards[number], self.files.shard_path(number) / "origins.npy"
+            origins = self.files.array(number, "origins", "int64", entry.documents, 3)
+            found[at] = origins[rows[at], :2] + np.array([entry.file, entry.line])
+            if not 0 <= found[at, 0].min() <= found[at, 0].max() < len(manifest.files):
+                raise npy.Damaged(path, "it names a file that the manifest lacks")
+        return [(manifest.files[file], line) for file, line in found.tolist()]
+
+    def column(self, name: str, documents: Ints) -> Array:
+        """These documents' rows of a shard array that has one row per document."""
+        shards, rows = self.home(documents)
+        found = []
+        for number, at in groups(shards):
+            shard = self.files.shard(number)
+            # Rows are cut at `divide`, and a wrong one would train on the wrong tokens.
+            array = shard.checked(name) if name == "divide" else shard.array(name)
+            if len(array) != self.sizes[number, 0]:
+                raise npy.Damaged(shard.folder / f"{name}.npy", "it does not have a row for each document")
+            found.append((at, array[rows[at]]))
+        result = np.empty((len(documents), *found[0][1].shape[1:]), found[0][1].dtype)
+        for at, values in found:
+            result[at] = values
+        return result
+
+
+def _results(values: Ints) -> tuple[Ints, Ints]:
+    """Two arrays for a kernel to fill."""
+    return np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+
+
+@kernel
+def _find_extents(
+    table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int, extents: Ints, shards: Ints
+) -> bool:
+    """The last extent that starts at or before each value. Returns whether all that other kernels rely on holds."""
+    low = shard = begin = end = 0
+    for i, value in enumerate(values):
+        if not begin <= value < end:
+            low, high = 0, len(table) - 1
+            while high - low > 1:
+                middle = (low + high) >> 1
+                if table[middle, DOCUMENTS] * per_document + table[middle, TOKENS] * per_token <= value:
+                    low = middle
+                else:
+                    high = middle
+            this, following, shard = table[low], table[low + 1], table[low, SHARD]
+            begin = this[DOCUMENTS] * per_document + this[TOKENS] * per_token
+            end = following[DOCUMENTS] * per_document + following[TOKENS] * per_token
+            if not (
+                begin <= value < end + per_token
+                and 0 <= shard < len(sizes)
+                and 0 < following[DOCUMENTS] - this[DOCUMENTS] <= sizes[shard, 0] - this[FIRST_DOCUMENT]
+                and 0 < following[TOKENS] - this[TOKENS] <= sizes[shard, 1] - this[FIRST_TOKEN]
+                and min(this[FIRST_DOCUMENT], this[FIRST_TOKEN], this[DOCUMENTS], this[TOKENS]) >= 0
+            ):
+                return False
+        extents[i], shards[i] = low, shard
+    return True
+
+
+@kernel
+def _places(table: Ints, extents: Ints, positions: Ints, offsets: Ints, room: Ints) -> None:
+    for i, extent in enumerate(extents):
+        offsets[i] = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
+        room[i] = table[extent + 1, TOKENS] - positions[i]
+
+
+@kernel
+def _spans(
+    table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: Ints, starts: Ints, lengths: Ints
+) -> int:
+    """Returns a shard that is damaged, or -1."""
+    for i, extent in enumerate(extents):
+        shard = table[extent, SHARD]
+        offsets = int64s(addresses[shard])
+        at = documents[i] - table[extent, DOCUMENTS] + table[extent, FIRST_DOCUMENT]
+        if not 0 <= offsets[at] < offsets[at + 1] <= sizes[shard, 1]:
+            return shard
+        starts[i] = offsets[at] - table[extent, FIRST_TOKEN] + table[extent, TOKENS]
+        lengths[i] = offsets[at + 1] - offsets[at]
+        if starts[i] < table[extent, TOKENS] or starts[i] + lengths[i] > table[extent + 1, TOKENS]:
+            return shard
+    return -1
+
+
+@kernel
+def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: int) -> Ints:
+    documents = np.empty(len(positions), np.int64)
+    for i, extent in enumerate(extents):
+        offsets = int64s(addresses[table[extent, SHARD]])
+        # Add these to a document's number and offset in the shard to get those in the split.
+        number = table[extent, DOCUMENTS] - table[extent, FIRST_DOCUMENT]
+        position = table[extent, TOKENS] - table[extent, FIRST_TOKEN]
+        low, high = table[extent, FIRST_DOCUMENT], table[extent + 1, DOCUMENTS] - number
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if offsets[middle] + position - less * (middle + number) <= positions[i]:
+                low = middle
+            else:
+                high = middle
+        documents[i] = low + number
+    return documents
+
+
+@kernel
+def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints, result: Ints) -> int:
+    """Returns a shard that is damaged, or -1."""
+    for i, extent in enumerate(extents):
+        shard = table[extent, SHARD]
+        runs = int64s(addresses[shard])
+        offset = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
+        low, high = -1, sizes[shard, 2]
+        while high - low > 1:
+            middle = (low + high) >> 1
+            if runs[3 * middle] <= offset:
+                low = middle
+            else:
+                high = middle
+        before = 0 if low < 0 else runs[3 * low + 2] + min(offset, runs[3 * low + 1]) - runs[3 * low]
+        result[i] = before - table[extent, FIRST_TRAINED] + table[extent, TRAINED]
+        sound = table[extent, TRAINED] <= result[i] <= table[extent + 1, TRAINED]
+        for run in range(max(low - 1, 0), min(low + 1, sizes[shard, 2] - 1)):
+            start, stop, earlier = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
+            sound &= 0 <= start <= stop <= runs[3 * run + 3] and earlier + stop - start == runs[3 * run + 5]
+        if not sound:
+            return shard
+    return -1

@@ -1,0 +1,105 @@
+"""Tokens that lie in another tool's file. No manifest names such a file: the recipe does, when a store is opened.
+
+A map shows whatever is written to its file, so every read is made between two looks at the file's signature.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError
+from tokenloom.store import npy
+
+Signature = tuple[int, int, int, int]
+"""A file's inode, size, mtime and ctime."""
+T = TypeVar("T")
+
+
+def _signature(status: os.stat_result) -> Signature:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class ExternalFile:
+    """A token file that had the hash `content` when it had this signature."""
+
+    def __init__(self, path: str, name: str, signature: Signature, content: str) -> None:
+        self._path, self._name, self._signature, self._content = path, name, signature, content
+        self._mapped_inode: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExternalFile, (self._path, self._name, self._signature, self._content)
+
+    def confirm(self) -> Signature:
+        """Its signature, or an error if its content has changed. A file that was only touched is hashed once more."""
+        try:
+            found = _signature(os.stat(self._path))
+            if found != self._signature:
+                self._accept(found)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        return found
+
+    def _accept(self, found: Signature) -> None:
+        inode, size = found[:2]
+        # A map stays with its inode, which can no longer be checked once another has its name.
+        if size != self._signature[1] or self._mapped_inode not in (None, inode):
+            raise self._changed()
+        with open(self._path, "rb") as file:
+            if hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() != self._content:
+                raise self._changed()
+        self._signature = found
+
+    def map(self, start: int, size: int) -> Array:
+        inode, whole = self.confirm()[:2]
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_ino != inode or start + size > whole:
+                    raise self._changed()
+                self._mapped_inode = inode
+                return npy.map_range(file.fileno(), start, size)
+        except OSError as error:
+            raise self._unreadable(error) from None
+
+    def _changed(self) -> TokenloomError:
+        return TokenloomError(
+            f"{self._name}: has changed since it was opened, and its tokens are read in place. Make the loader again "
+            "once nothing writes to it. To train on a copy, write one with `tokenloom prepare --out`."
+        )
+
+    def _unreadable(self, error: OSError) -> TokenloomError:
+        return TokenloomError(
+            f"{self._name}: cannot be read ({error.strerror}). Its tokens are read in place, so it has to stay."
+        )
+
+
+@dataclass(frozen=True)
+class ExternalTokens:
+    """Where the tokens of one shard are."""
+
+    file: ExternalFile
+    offset: int
+    """In bytes."""
+
+    def open(self, dtype: str, count: int) -> Array:
+        """A map, to be read through `read_unchanged`."""
+        if not count:
+            return np.zeros(0, dtype)
+        return self.file.map(self.offset, count * np.dtype(dtype).itemsize).view(dtype)
+
+
+def read_unchanged(files: Sequence[ExternalFile], read: Callable[[], T]) -> T:
+    """What `read` copies from these files' maps, at a time when they had their content throughout."""
+    # The first look is also what keeps a file that was cut short from ending the process with SIGBUS.
+    before = [file.confirm() for file in files]
+    while True:
+        result = read()
+        after = [file.confirm() for file in files]
+        if after == before:
+            return result
+        before = after

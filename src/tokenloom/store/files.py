@@ -1,0 +1,202 @@
+"""An open store on disk or behind a URL: its manifest, and the shards and arrays that it lists."""
+
+import bisect
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.cache.cache import Cache
+from tokenloom.cache.lease import Lease
+from tokenloom.errors import TokenloomError
+from tokenloom.storage.publish import published
+from tokenloom.storage.remote_folder import Place, Url
+from tokenloom.store import npy
+from tokenloom.store.blocks import Blocks
+from tokenloom.store.checksummed_json import unseal
+from tokenloom.store.external_tokens import ExternalTokens, read_unchanged
+from tokenloom.store.manifest import (
+    DOCUMENTS,
+    FIRST_DOCUMENT,
+    SHARD,
+    TOKENS,
+    TRAINED,
+    Manifest,
+    extents_file,
+    read_manifest,
+)
+from tokenloom.store.paged import IndexArray
+from tokenloom.store.shard import Shard, ShardInfo
+from tokenloom.store.symlink_check import require_inside
+
+
+@dataclass(frozen=True, eq=False)
+class StoreFiles:
+    """An open manifest, and where its files are. `root` has the shards and the tokenizer; a cache shares them."""
+
+    path: Place
+    root: Place
+    manifest: Manifest
+    lease: object = None
+    """Held only to keep the cache from removing these files."""
+    outside: list[ExternalTokens] | None = None
+    """For each shard, where its tokens are, if they lie in another tool's files."""
+    stored: Manifest | None = None
+    """The manifest on disk, where `manifest` leaves out copies of held-out documents."""
+    narrowed: dict[str, IndexArray] = field(default_factory=dict)
+    """The extents of the splits that lost such copies."""
+    _contained: set[int] = field(default_factory=set)
+    """The shards whose links have been looked at."""
+
+    @classmethod
+    def open(cls, path: Place, root: Place, files: list[str] | None = None, lease: object = None) -> "StoreFiles":
+        """`files` are today's names of the inputs, which may have moved since the store was made."""
+        if path == root:
+            require_inside(root, "manifest.json")
+        manifest = read_manifest(path)
+        if path == root:
+            tables = (extents_file(manifest, split) for split in manifest.splits)
+            require_inside(root, f"tokenizers/{manifest.tokenizer.fingerprint}", *tables)
+        return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
+
+    @classmethod
+    def cached(cls, cache: Cache, key: str, files: list[str], lease: Lease) -> "StoreFiles":
+        """Opens, and leases, the store that a pickle refers to."""
+        lease.add([key])
+        if not published(cache.store(key)):
+            raise TokenloomError(
+                f"{cache.store(key)}: this store was in the cache when it was pickled, and is not there now. Make the "
+                "loader or store from its recipe here."
+            )
+        folder = cls.open(cache.store(key), cache.shared, files, lease)
+        lease.add(split.fingerprint for split in folder.manifest.splits.values())
+        return folder
+
+    def shard_path(self, number: int) -> Place:
+        name = self.manifest.shards[number].name
+        if number not in self._contained and self.path == self.root:
+            require_inside(self.root, f"shards/{name}")
+            self._contained.add(number)
+        return self.root / "shards" / name
+
+    def shard(self, number: int) -> Shard:
+        """A remote shard's description is fetched once by each machine."""
+        path, checksum = self.shard_path(number), self.manifest.shards[number].checksum
+        if isinstance(path, Url):
+            kept = f"{checksum}.json"
+            with contextlib.suppress(FileNotFoundError, npy.Damaged):
+                file = path.downloads.file(kept, lambda: [(path / "shard.json").read_bytes()])
+                if (shard := Shard(path, *unseal(file, ShardInfo))).checksum == checksum:
+                    return shard
+            path.downloads.discard(kept)
+        if (shard := Shard.open(path)).checksum != checksum:
+            raise npy.Damaged(path / "shard.json", "it is not the one that the manifest lists")
+        return shard
+
+    def whole_shard(self, number: int) -> Shard:
+        """For work on all of its documents at once: its arrays must have a row for each that the manifest counts."""
+        shard, count = self.shard(number), self.manifest.shards[number].documents
+        shapes = {
+            "hashes": ("uint64", (count, 3)),
+            "origins": ("int64", (count, 3)),
+            "offsets": ("int64", (count + 1,)),
+        }
+        for name, expected in shapes.items():
+            if (info := shard.info.arrays.get(name)) is None or (info.dtype, info.shape) != expected:
+                raise npy.Damaged(shard.folder, f"its {name} are not what the manifest says")
+        return shard
+
+    def array(self, number: int, name: str, dtype: str, *shape: int) -> Array:
+        """An array of a shard, which must have the type and shape that follow from the manifest."""
+        if name == "tokens" and self.outside is not None:
+            return self.outside[number].open(dtype, *shape)
+        path = self.shard_path(number) / f"{name}.npy"
+        if isinstance(path, Url):
+            return npy.open_listed(path, self._listed(number, name, dtype, shape))
+        return npy.open_array(path, dtype, shape)
+
+    def copy_tokens(self, number: int, tokens: Array, dtype: DTypeLike) -> Array:
+        """A copy of some mapped tokens of a shard. Raises if they lie in another tool's file, and that has changed."""
+        if self.outside is None:
+            return tokens.astype(dtype)
+        return read_unchanged([self.outside[number].file], lambda: tokens.astype(dtype))
+
+    def check_sizes(self) -> None:
+        """Layouts take memory and disk by the manifest's counts, so the largest of those are compared with files."""
+        if isinstance(self.root, Url) or self.outside is not None:
+            return
+        shards = self.manifest.shards
+        number = max(range(len(shards)), key=lambda n: shards[n].documents)
+        self.array(number, "offsets", "int64", shards[number].documents + 1)
+        number = max(range(len(shards)), key=lambda n: shards[n].tokens)
+        self.array(number, "tokens", self.manifest.dtype, shards[number].tokens)
+
+    def blocks(self, number: int) -> Blocks:
+        path = self.shard_path(number) / "tokens.npy"
+        assert isinstance(path, Url)
+        return Blocks(path, self._listed(number, "tokens", self.manifest.dtype, (self.manifest.shards[number].tokens,)))
+
+    def _listed(self, number: int, name: str, dtype: str, shape: tuple[int, ...]) -> npy.ArrayInfo:
+        info = self.shard(number).info.arrays.get(name)
+        if info is None or (info.dtype, info.shape) != (dtype, shape):
+            raise npy.Damaged(self.shard_path(number), f"its {name} are not what the manifest says")
+        return info
+
+    @property
+    def tokenizer_path(self) -> Place:
+        return self.root / "tokenizers" / self.manifest.tokenizer.fingerprint
+
+    def token_bytes(self) -> Array:
+        """For each id, the bytes of text that it stands for."""
+        return npy.open_listed(self.tokenizer_path / "token_bytes.npy", self.manifest.tokenizer.token_bytes)
+
+    @property
+    def whole(self) -> "StoreFiles":
+        """With the splits as they are stored."""
+        return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={})
+
+    def extents(self, split: str) -> Ints:
+        if split in self.narrowed:
+            return self.narrowed[split][:]
+        manifest = self.stored or self.manifest
+        info = manifest.splits[split]
+        if info.extents is not None:
+            return npy.open_listed(self.path / extents_file(manifest, split), info.extents)
+        numbers = [number for number in range(*info.shards) if manifest.shards[number].documents]
+        entries = [manifest.shards[number] for number in numbers]
+        extents = np.zeros((len(numbers) + 1, 7), np.int64)
+        extents[:, DOCUMENTS] = bounds([entry.documents for entry in entries])
+        extents[:, TOKENS] = bounds([entry.tokens for entry in entries])
+        extents[:, TRAINED] = bounds([entry.trained for entry in entries])
+        extents[:-1, SHARD] = numbers
+        extents.flags.writeable = False  # as a map is, so that kernels are compiled once for both
+        return extents
+
+    def taken(self, split: str) -> Callable[[int], Array]:
+        """A function that flags the documents which the split takes of a shard."""
+        extents = self.extents(split)
+
+        def flags(number: int) -> Array:
+            first, stop = (bisect.bisect_left(extents[:-1, SHARD], shard) for shard in (number, number + 1))
+            starts, count = extents[first:stop, FIRST_DOCUMENT], self.manifest.shards[number].documents
+            stops = starts + np.diff(extents[first : stop + 1, DOCUMENTS])
+            if len(starts) and not 0 <= min(starts.min(), stops.min()) <= max(starts.max(), stops.max()) <= count:
+                raise npy.Damaged(self.path, "its extents lead outside its shards")
+            steps = np.zeros(count + 1, np.int8)
+            steps[starts] += 1
+            steps[stops] -= 1
+            return np.cumsum(steps[:-1], dtype=np.int8) > 0
+
+        return flags
+
+    def left_out(self, name: str = "left_out") -> Iterator[tuple[str, int, str]]:
+        """(file, line, why) of each record that was bad or gave no document; under "changed", was kept in part."""
+        for number, entry in enumerate(self.manifest.shards):
+            for file, line, why in self.shard(number).left_out(name):
+                if not 0 <= entry.file + file < len(self.manifest.files):
+                    raise npy.Damaged(self.shard_path(number), "it names a file that the manifest lacks")
+                yield self.manifest.files[entry.file + file], entry.line + line, why

@@ -1,0 +1,141 @@
+"""Writes stores in another tool's format, into a folder that appears whole or not at all."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
+from tokenloom.storage.publish import scratch, sync_folder
+from tokenloom.store.copy import folder_name
+from tokenloom.store.files import StoreFiles
+from tokenloom.store.foreign import bare, llmc, megatron
+from tokenloom.store.store import Store, stores_of
+
+_TYPES = {"megatron": megatron.WRITES, "llmc": llmc.WRITES, "bin": bare.WRITES}
+
+
+@dataclass(frozen=True)
+class ExportedSplit:
+    documents: int
+    tokens: int
+    files: list[Path]
+
+
+@dataclass(frozen=True)
+class Exported:
+    dtype: str
+    lost: list[str]
+    """What the store has and the files do not."""
+    splits: dict[str, ExportedSplit]
+
+
+@dataclass(frozen=True)
+class Export:
+    """Checks its settings and its place when it is made, so before any source is prepared."""
+
+    format: str
+    out: Path
+    dtype: str | None = None
+    file_tokens: int | None = None
+    without_mask: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format not in _TYPES:
+            raise TokenloomError(f'--to: "{self.format}" is unknown. {nearest(self.format, _TYPES)}')
+        if self.dtype not in (None, *_TYPES[self.format]):
+            raise TokenloomError(f'--dtype: {self.format} has no "{self.dtype}". Choose from: {self._types}.')
+        if self.file_tokens is not None and self.format != "llmc":
+            raise TokenloomError(f"--file-tokens is for llmc: {self.format} has one file of ids a split. Leave it out.")
+        if self.file_tokens is not None and not 0 < self.file_tokens <= llmc.MOST_TOKENS:
+            raise TokenloomError(
+                f"--file-tokens: llm.c counts tokens in an int32. Give 1 to {llmc.MOST_TOKENS:,} "
+                f"(got {self.file_tokens:,})."
+            )
+        if os.path.lexists(self.out) and not (self.out.is_dir() and not any(self.out.iterdir())):
+            raise TokenloomError(f"{self.out}: exists, and export replaces nothing. Choose a new or empty folder.")
+        if self.out.resolve() == Path.cwd() or os.path.ismount(self.out.resolve()):
+            raise TokenloomError(f"{self.out}: the folder is renamed into place, which fails here. Name a subfolder.")
+
+    @property
+    def _types(self) -> str:
+        return ", ".join(_TYPES[self.format])
+
+    def run(self, folders: dict[str, StoreFiles]) -> dict[str, Exported]:
+        """One source's files go in the folder itself, and those of several each in a folder of its name."""
+        for name, folder in folders.items():
+            refuse_kind(name, folder.manifest.kind)
+            if _has_mask(folder) and not self.without_mask:
+                raise TokenloomError(
+                    f'Source "{name}" has a loss mask, which {self.format} cannot keep. Whatever read the files would '
+                    "train on every token, prompts included. If that is meant, pass --without-mask."
+                )
+        dtype, place, results = self._dtype(folders), self.out.resolve(), {}
+        try:
+            with scratch(place.parent, ".tokenloom") as draft:
+                for name, folder in folders.items():
+                    inner = Path(folder_name(name) if len(folders) > 1 else "")
+                    (draft / inner).mkdir(exist_ok=not inner.name)
+                    stores = stores_of(folder).items()
+                    splits = {split: self._write(store, split, dtype, draft, inner) for split, store in stores}
+                    results[name] = Exported(dtype, self._lost(name, folder), splits)
+                    sync_folder(draft / inner)
+                sync_folder(draft)
+                if place.is_dir():
+                    place.rmdir()  # fails if anything has appeared in it
+                draft.rename(place)
+                sync_folder(place.parent)
+        except OSError as error:
+            cause = error.strerror or error
+            raise TokenloomError(f"{self.out}: cannot be written ({cause}). Check the space and the rights.") from None
+        return results
+
+    def _dtype(self, folders: dict[str, StoreFiles]) -> str:
+        """One for all sources, since the tools take one for a run."""
+        largest = max(folder.manifest.tokenizer.vocab_size for folder in folders.values()) - 1
+        fitting = [dtype for dtype in _TYPES[self.format] if np.iinfo(dtype).max >= largest]
+        if self.dtype not in (None, *fitting):
+            raise TokenloomError(f"--dtype: {self.dtype} cannot hold ids up to {largest:,}. Use {fitting[0]}.")
+        return self.dtype or fitting[0]
+
+    def _write(self, store: Store, split: str, dtype: str, draft: Path, inner: Path) -> ExportedSplit:
+        # nanoGPT and llm.c look for "val".
+        name = "val" if split == "validation" else folder_name(split)
+        with scratch(draft, ".split") as room:
+            if self.format == "llmc":
+                llmc.write(store, room / name, dtype, self.file_tokens or llmc.USUAL_TOKENS)
+            else:
+                (megatron.write if self.format == "megatron" else bare.write)(store, room / name, dtype)
+            files = sorted(room.iterdir())
+            for path in files:
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+                if (draft / inner / path.name).exists():  # a file system that ignores case
+                    raise TokenloomError(f"Two splits would both be written to {path.name}. Rename one.")
+                path.rename(draft / inner / path.name)
+        return ExportedSplit(len(store), store.num_tokens, [self.out / inner / path.name for path in files])
+
+    def _lost(self, name: str, folder: StoreFiles) -> list[str]:
+        lost = {}
+        if _has_mask(folder):
+            lost["loss mask"] = "Whatever reads these files trains on every token, prompts included."
+        if self.format != "megatron" and any(split.documents > 1 for split in folder.manifest.splits.values()):
+            lost["document boundaries"] = "Only BOS or EOS ids mark them. --to megatron keeps them."
+        for what, effect in lost.items():
+            message = f'Source "{name}": {self.format} cannot keep its {what}. {effect}'
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=3)
+        return list(lost)
+
+
+def _has_mask(folder: StoreFiles) -> bool:
+    """Whether more than the first token of each document is without loss."""
+    shards = folder.manifest.shards
+    return folder.manifest.masked and any(shard.trained < shard.tokens - shard.documents for shard in shards)
+
+
+def refuse_kind(name: str, kind: str | None) -> None:
+    if kind not in (None, "text", "chat"):
+        hint = "Set kind: chat to export the chosen side" if kind == "pairs" else "Leave it out of the recipe"
+        raise TokenloomError(f'Source "{name}" is {kind}, which a stream of tokens cannot hold. {hint}.')

@@ -1,0 +1,103 @@
+"""Checks that the sources of a recipe agree on what each id means."""
+
+from dataclasses import dataclass, replace
+
+import xxhash
+
+from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError
+from tokenloom.store.files import StoreFiles
+from tokenloom.store.npy import Damaged
+from tokenloom.tokenizer import Definition, Tokenizer, load
+
+# Stands in where a store was made of token files by a recipe that names no tokenizer. It cannot be loaded.
+NO_TOKENIZER = Definition.of("none", "none", {})
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A tokenizer that is loaded only if it is asked for. It comes from a store, or else from the recipe."""
+
+    owner: str
+    origin: StoreFiles | Definition
+    name: str
+    fingerprint: str
+    size: int
+    bos_id: int | None
+    eos_id: int | None
+
+    @classmethod
+    def of_store(cls, source: str, folder: StoreFiles) -> "Vocabulary":
+        info = folder.manifest.tokenizer
+        facts = info.name, info.fingerprint, info.vocab_size, info.bos_id, info.eos_id
+        return cls(f'source "{source}"', folder, *facts)
+
+    @classmethod
+    def of_recipe(cls, definition: Definition) -> "Vocabulary":
+        tokenizer = load(definition)
+        facts = definition.name, definition.fingerprint, tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id
+        return cls("the recipe", definition, *facts)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.fingerprint != NO_TOKENIZER.fingerprint
+
+    def load(self) -> Tokenizer:
+        return load(self.origin) if isinstance(self.origin, Definition) else stored_tokenizer(self.origin)
+
+    def token_bytes(self) -> Array:
+        return self.load().token_bytes() if isinstance(self.origin, Definition) else self.origin.token_bytes()
+
+
+def stored_tokenizer(folder: StoreFiles) -> Tokenizer:
+    info, files = folder.manifest.tokenizer, {}
+    for name, checksum in info.files.items():
+        path = folder.tokenizer_path / "files" / name
+        try:
+            files[name] = path.read_bytes()
+        except OSError as error:
+            raise Damaged(path, f"it cannot be read ({error.strerror})") from None
+        if xxhash.xxh3_128_hexdigest(files[name]) != checksum:
+            raise Damaged(path, "its content does not match its checksum")
+    return load(Definition(info.family, info.name, files, info.fingerprint))
+
+
+def shared_vocabulary(definition: Definition | None, folders: dict[str, StoreFiles]) -> Vocabulary | None:
+    """The widest of the tokenizers, the recipe's where it is one of those. Each other must be a part of it."""
+    own = definition and definition.fingerprint
+    ordered = sorted(folders.items(), key=lambda item: item[1].manifest.tokenizer.fingerprint != own)
+    found = [Vocabulary.of_store(name, folder) for name, folder in ordered]
+    if definition and not (ordered and ordered[0][1].manifest.tokenizer.fingerprint == own):
+        found.insert(0, Vocabulary.of_recipe(definition))
+    bare = sorted((one for one in found if not one.has_tokenizer), key=lambda one: -one.size)
+    found = [one for one in found if one.has_tokenizer]
+    widest = _widest(found) if found else None
+    if bare and widest is None:
+        bos, eos = ({getattr(one, name) for one in bare} - {None} for name in ("bos_id", "eos_id"))
+        return replace(
+            bare[0], bos_id=bos.pop() if len(bos) == 1 else None, eos_id=eos.pop() if len(eos) == 1 else None
+        )
+    if bare and widest and bare[0].size > widest.size:
+        raise TokenloomError(
+            f"The tokens of {bare[0].owner} have ids up to {bare[0].size - 1:,}, and those of the tokenizer of "
+            f"{widest.owner} ({widest.name}) end at {widest.size - 1:,}. Use the tokenizer that wrote them."
+        )
+    return widest
+
+
+def _widest(found: list[Vocabulary]) -> Vocabulary:
+    """Loads the tokenizers only where their files differ."""
+    distinct = {one.fingerprint: one for one in reversed(found)}
+    if len(distinct) == 1:
+        return found[0]
+    lineages = {fingerprint: one.load().lineage() for fingerprint, one in distinct.items()}
+    widest = max(found, key=lambda one: len(lineages[one.fingerprint][1]))
+    ancestry, added = lineages[widest.fingerprint]
+    for other in found:
+        other_ancestry, other_added = lineages[other.fingerprint]
+        if other_ancestry != ancestry or not other_added.items() <= added.items():
+            raise TokenloomError(
+                f"The tokenizer of {other.owner} ({other.name}) differs from that of {widest.owner} ({widest.name}), "
+                "so the same id would mean two things. Prepare all sources with one tokenizer."
+            )
+    return widest

@@ -1,0 +1,1 @@
+from preparing_fixtures import encoded, unsynced  # noqa: F401
