@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Or each of the many processes that tests and benchmarks start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-lowest lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -11,6 +11,12 @@ demo: .venv-demo/.installed
 # xdist's own order leaves the slow files, which have few tests, to the end.
 test: .venv/.installed
 	@.venv/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Quick tests that between them use every core dependency, each at the oldest version that pyproject.toml allows.
+LOWEST_TESTS = tests/promises/test_fixtures.py tests/recipe tests/read tests/cli/test_terminal.py \
+	tests/tokenizer/test_hub_cache.py tests/tokenizer/test_fast_engine.py tests/preparing/test_processes.py
+test-lowest: .venv-lowest/.installed
+	@.venv-lowest/bin/python -m pytest $(LOWEST_TESTS) $(ARGS)
 
 lint: .venv/.installed
 	.venv/bin/ruff check .
@@ -26,6 +32,12 @@ bench: .venv-bench/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile -e ".[dev]"
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml .ci/lowest_versions.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python .ci/lowest_versions.py > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $(@D)/requirements.txt -e . pytest zstandard
 	touch $@
 
 .venv-demo/.installed: pyproject.toml

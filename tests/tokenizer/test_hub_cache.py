@@ -10,7 +10,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import web_server
-from huggingface_hub import constants, errors, hf_api
+from huggingface_hub import constants, errors, file_download, hf_api
 from web_server import MODEL
 
 import tokenloom as tl
@@ -38,6 +38,9 @@ def server(tmp_path, monkeypatch, tiny):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Older clients copy this constant when they are imported.
+        url_template = "HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(file_download, url_template, settings[url_template], raising=False)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
         for name in ["HF_HUB_CACHE", "HF_ASSETS_CACHE"]:
             monkeypatch.setenv(name, settings[name])
