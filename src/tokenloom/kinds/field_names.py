@@ -9,7 +9,7 @@ from tokenloom.read.names import squashed
 
 TEXT = ("text", "content", "document", "body", "raw_content", "code")
 CONTEXT = ("context", "passage", "article", "paragraph", "story", "document", "contexts", "passages", "documents")
-"""What a question is about."""
+"""Fields with the passage that a question is about."""
 REASONING = (
     *("reasoning_content", "thinking", "reasoning", "thought", "thoughts", "reasoning_trace", "rationale"),
     *("cot", "chain_of_thought", "complex_cot", "long_cot", "cot_content", "scratchpad"),
@@ -37,7 +37,7 @@ PROMPT_PARTS = ("instruction", "prompt", "input", *CONTEXT, "user", "human", "qu
 TURN_WEIGHT = ("weight", "train", "loss", "loss_weight", "trainable", "training", "learn", "compute_loss")
 """Keys of a message or a block. 0 or false makes it context only."""
 TURN_MASKED = ("masked",)
-"""The same, where true does."""
+"""Keys of a message or a block for which true makes it context only."""
 CHAT_EXTRAS = ("history", "chat_template_kwargs", *MEDIA)
 
 CHOICES = {
@@ -65,4 +65,4 @@ CONTENT = frozenset(
         ),
     )
 )
-"""An object with one of these is a record, and a row with one is a header."""
+"""The squashed names of fields that hold content. Readers tell a record, or a table's header, by one of these."""

@@ -1,6 +1,6 @@
-"""Counts what a tokenizer makes of the data unasked: control strings that stay text, and unknown tokens.
+"""Counts two things that tokenizing does silently: keeping control strings as text, and giving unknown tokens.
 
-A few of either are counted. Many are a question, which a key of the source answers.
+A few of either are only reported. With many, the user is asked to set `special_tokens` or `unknown_tokens`.
 """
 
 import re
@@ -20,15 +20,18 @@ UNKNOWN = "unknown_tokens"
 MOST_LOST = 0.01
 """The part of a source's tokens that a default may lose."""
 _FEW = 3
-_MANY = 1000  # texts in a block, which are then short, and are searched faster as one
-_SPARSE = 100_000  # characters for each control string
+_JOIN_ABOVE = 1000  # more texts than this in one call are short ones, which are searched faster when joined
+_SPARSE = 100_000  # control strings that are on average more characters apart than this are no separators
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that captures any of these strings, the longest first. With none, it never matches."""
     return re.compile("(" + ("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)") + ")")
 
 
 class ControlStrings:
+    """Finds records whose text spells one of the tokenizer's control tokens, such as <|endoftext|>."""
+
     def __init__(self, tokenizer: Tokenizer, but: str = "") -> None:
         """Leaves out the tokens with `but` in them, and the unknown token, which corpora such as WikiText spell."""
         tokens = [
@@ -47,8 +50,8 @@ class ControlStrings:
         return self._only in text if self._only else bool(self._pattern.search(text))
 
     def count(self, texts: list[str]) -> Counter[str]:
-        """Each text is a record."""
-        many = len(texts) > _MANY
+        """How many of these texts, one for each record, count as WITH_CONTROLS and as FRAMED."""
+        many = len(texts) > _JOIN_ABOVE
         suspects = filter(self._holds_any, texts) if not many or self._holds_any("\0".join(texts)) else ()
         counts: Counter[str] = Counter()
         for text in suspects:
@@ -56,7 +59,7 @@ class ControlStrings:
         return counts
 
     def of_record(self, texts: Iterable[str]) -> list[str]:
-        """The counts that a record with these texts adds to."""
+        """The counters that a record with these texts adds to: none, WITH_CONTROLS, or also FRAMED."""
         found = []
         for text in texts:
             if not (places := [match.span() for match in self._pattern.finditer(text)]):
@@ -75,9 +78,10 @@ def count_unknown(ids: Array, tokenizer: Tokenizer) -> int:
 
 
 def question(source: Source, counts: Mapping[str, int], tokens: int) -> str | None:
-    """Why these counts call for a key that the source lacks, and its values."""
+    """The message that asks for `special_tokens` or `unknown_tokens`, if these counts call for one. Else None."""
     records = counts.get("records", 0) - counts.get("filtered", 0)
-    having, framed = counts.get(WITH_CONTROLS, 0), counts.get(FRAMED, 0)
+    having = counts.get(WITH_CONTROLS, 0)
+    framed = counts.get(FRAMED, 0)
     widespread = 2 * (having if having >= _FEW else framed) > records or (framed >= _FEW and 20 * framed > records)
     if widespread and not source.wrote("special_tokens"):
         return (

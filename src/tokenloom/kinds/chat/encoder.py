@@ -14,13 +14,13 @@ import xxhash
 from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds import field_names
-from tokenloom.kinds.chat.messages import Conversation, Message, Tidier
+from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
+from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
+from tokenloom.kinds.chat.renderer import Renderer, Sample
 from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
-from tokenloom.kinds.chat.samples import Renderer, Sample
-from tokenloom.kinds.chat.shapes import Shapes
+from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.kinds.chat.template import ESCAPE
-from tokenloom.kinds.chat.tokens import SampleTokenizer
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.kinds.token_losses import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.read.names import squashed
@@ -39,8 +39,8 @@ _GREETING = re.compile(
 )
 
 
-class Dropped(Exception):
-    """A sound record that gives no document."""
+class RecordDropped(Exception):
+    """Raised for a valid record that gives no document. The message is the reason that is reported."""
 
 
 @dataclass(frozen=True)
@@ -55,19 +55,25 @@ class Draft:
 
 
 def content_hash(*values: object) -> int:
+    """A 64-bit hash of these JSON values, for dedupe and holdout."""
     return xxhash.xxh3_64_intdigest(_as_json(values).encode())
 
 
 def is_empty(message: Message) -> bool:
+    """Whether this is a user's or an assistant's message with no text, call or reasoning."""
     said = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
     return message["role"] in ("user", "assistant") and not said
 
 
 def _prompt_hash(whole: Conversation) -> int | None:
-    """Of what the record has before the first answer to more than a greeting. None if that is blank."""
+    """The hash by which `holdout_by: prompt` groups records. None if the prompt is blank.
+
+    It covers the tools, and what others say before the first answer to more than a greeting.
+    """
     prompt: list[str] = []
     asked = False
-    for message in whole.messages[not whole.own_system :]:
+    first = 0 if whole.own_system else 1
+    for message in whole.messages[first:]:
         if message["role"] != "assistant":
             prompt += message["role"], message["content"]
             asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"][:40])
@@ -79,23 +85,33 @@ def _prompt_hash(whole: Conversation) -> int | None:
 
 
 class ChatEncoder:
-    kind, masked, python_bound, portable = "chat", True, True, True
+    """The Encoder of `kind: chat`: finds each record's conversation, renders it, and tokenizes it."""
+
+    kind = "chat"
+    masked = True
+    python_bound = True
+    portable = True
     answers: tuple[str, ...] = ("chosen", "completion")
+    """The roles that may hold the answer, the preferred one first."""
 
     def __init__(self, source: Source, definition: Definition, base: Path, first: list[Any]) -> None:
         tokenizer = load(definition)
         if source.per_turn and source.loss == "all":
             raise TokenloomError("per_turn with loss: all would train the early turns many times. Keep one of them.")
-        self._source, self._dtype = source, id_type(tokenizer.vocab_size)
+        self._source = source
+        self._dtype = id_type(tokenizer.vocab_size)
         self._renderer = renderer = Renderer(source, tokenizer, base)
         fields = source.fields or {}
         weights = frozenset([squashed(fields["weight"])]) if "weight" in fields else None
-        tidier = Tidier(source.images == "drop", source.reasoning == "drop", weights, renderer.result_tags)
-        self._shapes = Shapes(fields, tidier, source.system, renderer.plain, source.loss == "all")
-        self._reviewer = ChatReviewer(self._shapes, fields_in_use(source), not fields, first)
-        self._definition, self._controls = definition, ControlStrings(tokenizer, but="think")
+        normalizer = MessageNormalizer(
+            source.images == "drop", source.reasoning == "drop", weights, renderer.result_tags
+        )
+        self._builder = ConversationBuilder(fields, normalizer, source.system, renderer.plain, source.loss == "all")
+        self._reviewer = ChatReviewer(self._builder, fields_in_use(source), not fields, first)
+        self._definition = definition
+        self._controls = ControlStrings(tokenizer, but="think")
         # Without `fields`, every column has to be accounted for.
-        self.wanted: frozenset[str] | None = self._shapes.roots if fields else None
+        self.wanted: frozenset[str] | None = self._builder.roots if fields else None
         self.detected: object = None
         # A template frames its own text.
         bos, eos = (
@@ -103,22 +119,23 @@ class ChatEncoder:
             for key, choice in (("bos", source.bos), ("eos", source.eos))
         )
         eos = tokenizer.eos_id if renderer.needs_eos else eos
-        example = "An example." if renderer.plain else renderer.habits["default"].example
+        example = "An example." if renderer.plain else renderer.turn_formats["default"].example
         self._tokenize = SampleTokenizer(definition, bos, eos, example)
         opens_with_bos = not renderer.plain and tokenizer.encode(example, True)[0] == tokenizer.bos_id
         self.bos_id = tokenizer.bos_id if bos is None and opens_with_bos else bos
-        self.notes = [*renderer.notes, *self._choices_made(first)]
+        self.notes = [*renderer.notes, *self._field_notes(first)]
 
-    def _choices_made(self, first: list[Any]) -> Iterator[str]:
+    def _field_notes(self, first: list[Any]) -> Iterator[str]:
+        """Notes for the user on which fields of the first record were taken, where that is not obvious."""
         for record in first[:1]:
             try:
-                found = self._shapes.find(record)
+                found = self._builder.find(record)
             except BadRecord:
                 return
             usual = map(squashed, field_names.CHAT["completion"])
             others = [key for name in usual for key in record if squashed(key) == name and key not in found.used]
             if "completion" in found.specs and others and "completion" not in (self._source.fields or {}):
-                remedy = f'For "{others[0]}", set {self._shapes.line(found, completion=others[0])}.'
+                remedy = f'For "{others[0]}", set {self._builder.suggest_fields(found, completion=others[0])}.'
                 yield f'The answer is taken from "{found.specs["completion"]}". {remedy}'
             for role in ("context", "reasoning"):
                 if role in found.specs and not (role == "reasoning" and found.is_pair):
@@ -128,27 +145,29 @@ class ChatEncoder:
         return self._reviewer(records, opening)
 
     def _count_controls(self, samples: list[Sample], conversation: Conversation) -> list[str]:
+        """The counters that the record adds to, if it has control strings that stay text."""
         if not any(ESCAPE in sample.text for sample in samples):
             return []
         return self._controls.of_record(message["content"] for message in conversation.messages)
 
     def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
-        if self._shapes.is_undesirable(found):
-            raise Dropped("its label is false, which marks a bad answer")
-        if not self._shapes.has_weight(found):
-            raise Dropped("its weight is 0")
-        if "blank" in found.extras:
-            raise Dropped(BLANK)
-        whole = self._shapes.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
+        """The documents of one record, rendered. Raises RecordDropped if it has nothing to train."""
+        if self._builder.is_undesirable(found):
+            raise RecordDropped("its label is false, which marks a bad answer")
+        if not self._builder.has_weight(found):
+            raise RecordDropped("its weight is 0")
+        if found.has_blank_answer:
+            raise RecordDropped(BLANK)
+        whole = self._builder.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
         if empty := [number for number, message in enumerate(whole.messages) if is_empty(message)]:
             counts["with an empty message"] += 1
             had_target = any(whole.trained)
             whole.trained = [flag and number not in empty for number, flag in enumerate(whole.trained)]
             if had_target and not any(whole.trained):
-                raise Dropped(BLANK)
+                raise RecordDropped(BLANK)
         if not whole.messages or not (any(whole.trained) or self._source.loss == "all"):
-            raise Dropped(NO_TARGET)
-        parts = self._parts(whole)
+            raise RecordDropped(NO_TARGET)
+        parts = self._render_documents(whole)
         content = content_hash(whole.messages, whole.tools)
         group = (self._source.holdout_by == "prompt" and _prompt_hash(whole)) or content
         controls = self._count_controls([sample for _, sample in parts], whole)
@@ -160,16 +179,17 @@ class ChatEncoder:
             for part, sample in parts
         ]
 
-    def _parts(self, whole: Conversation) -> list[tuple[Conversation, Sample]]:
-        """The documents of one record. Together they train each of its turns once."""
-        source, turns = self._source, [number for number, flag in enumerate(whole.trained) if flag]
+    def _render_documents(self, whole: Conversation) -> list[tuple[Conversation, Sample]]:
+        """Splits a conversation into its documents, and renders each. No turn is trained in two of them."""
+        source = self._source
+        turns = [number for number, flag in enumerate(whole.trained) if flag]
         parts = [whole]
         if source.per_turn:
             parts = [whole.upto(turn + 1, turn) for turn in turns]
         elif source.loss == "last":
             last = max(number for number, message in enumerate(whole.messages) if message["role"] == "assistant")
             if last not in turns:
-                raise Dropped(NO_TARGET)
+                raise RecordDropped(NO_TARGET)
             parts = [whole.upto(len(whole.messages), last)]
         made = [(part, self._renderer.sample(part, whole.trained)) for part in parts]
         # Where the template drops a turn's reasoning, that turn ends a document of its own, in which it is the last.
@@ -185,18 +205,21 @@ class ChatEncoder:
         return made
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        # 1. Render each record, or note why it gives no document.
         drafts: list[tuple[int, Draft, int]] = []
-        problems, dropped, changed = list[tuple[int, str]](), list[tuple[int, str]](), list[tuple[int, str]]()
+        problems: list[tuple[int, str]] = []
+        dropped: list[tuple[int, str]] = []
+        changed: list[tuple[int, str]] = []
         counts: Counter[str] = Counter()
         for number, record in enumerate(records):
             own: Counter[str] = Counter()
             try:
-                found = self._shapes.find(record)
+                found = self._builder.find(record)
                 made = self._drafts(found, own)
                 drafts += [(number, draft, sum(len(s.text.encode()) for s in draft.samples)) for draft in made]
             except BadRecord as error:
                 problems.append((number, str(error)))
-            except Dropped as error:
+            except RecordDropped as error:
                 dropped.append((number, str(error)))
             except UnicodeEncodeError:
                 problems.append((number, SURROGATE))
@@ -204,20 +227,27 @@ class ChatEncoder:
                 problems.append((number, f"the record holds something that is not JSON ({error}). Mend it."))
             else:
                 counts.update(own)
-                counts[f"read from {' + '.join(found.taken(self.answers)).lower()}"] += 1
+                counts[f"read from {' + '.join(found.source_fields(self.answers)).lower()}"] += 1
                 counts.update(made[0].controls)
                 if any(sample.lost_reasoning is not None for draft in made for sample in draft.samples):
                     changed.append((number, LOST_REASONING))
 
+        # 2. Tokenize all samples in one batch.
         tokenized = iter(self._tokenize([sample for _, draft, _ in drafts for sample in draft.samples]))
+
+        # 3. Lay the documents end to end, with their mask runs and hashes. A pair has two samples in one document.
         pieces: list[Array] = [np.zeros(0, np.uint32)]
-        runs, rows, hashes, size = [], [], [], 0
+        runs = []
+        rows = []
+        hashes = []
+        size = 0
         for number, draft, text_size in drafts:
             sides = [next(tokenized) for _ in draft.samples]
             if not all(side_runs for _, side_runs in sides):
                 dropped.append((number, NO_TARGET))
                 continue
-            token_hash, start = xxhash.xxh3_64(), size
+            token_hash = xxhash.xxh3_64()
+            start = size
             for ids, side_runs in sides:
                 token_hash.update(ids.astype("<u4").tobytes() + repr(side_runs).encode())
                 runs += [(size + first, size + stop) for first, stop in side_runs]

@@ -1,4 +1,4 @@
-"""Messages as people store them, brought into the one form that templates take."""
+"""Normalizes stored messages, in any of the usual spellings, to the one form that chat templates take."""
 
 import re
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import tools
-from tokenloom.kinds.chat.values import as_json, listed
+from tokenloom.kinds.chat.json_values import as_json, decoded_list
 from tokenloom.kinds.unused_fields import flag_of, hides_something
 from tokenloom.read.messages import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, spelled_role
 from tokenloom.read.names import squashed
@@ -17,7 +17,8 @@ Message = dict[str, Any]
 Span = tuple[int, int]
 
 _REASONING = tuple(map(squashed, field_names.REASONING))
-_WEIGHTS, _MASKED = (frozenset(map(squashed, usual)) for usual in (field_names.TURN_WEIGHT, field_names.TURN_MASKED))
+_WEIGHTS = frozenset(map(squashed, field_names.TURN_WEIGHT))
+_MASKED = frozenset(map(squashed, field_names.TURN_MASKED))
 _CONSUMED = frozenset(
     {"role", "from", "content", "value", "toolcalls", "functioncall", *_REASONING, *_WEIGHTS, *_MASKED}
 )
@@ -27,6 +28,8 @@ _CALLS = ("toolcall", "tooluse", "functioncall")
 
 @dataclass
 class Conversation:
+    """Normalized messages, which of them are trained, and all else that the template is given."""
+
     messages: list[Message] = field(default_factory=list)
     trained: list[bool] = field(default_factory=list)
     """For each message. False for all but the assistant's, and for those of weight 0."""
@@ -35,16 +38,18 @@ class Conversation:
     """Further variables for the template."""
     untrained: dict[int, list[Span]] = field(default_factory=dict)
     """By the number of a trained message, the characters of its content that blocks of weight 0 gave."""
-    masks: list[tuple[str, Any]] = field(default_factory=list)
+    mask_like_keys: list[tuple[str, Any]] = field(default_factory=list)
     """The unknown keys of messages and blocks that look like masks, with their values."""
     own_system: bool = True
     """False where the first message is the recipe's system prompt."""
 
     def upto(self, stop: int, first_trained: int = 0) -> "Conversation":
+        """A copy with the first `stop` messages, in which none before `first_trained` is trained."""
         trained = [flag and number >= first_trained for number, flag in enumerate(self.trained[:stop])]
         return replace(self, messages=self.messages[:stop], trained=trained)
 
     def put_first(self, message: Message) -> None:
+        """Inserts an untrained message at the start."""
         self.messages.insert(0, message)
         self.trained.insert(0, False)
         self.untrained = {number + 1: spans for number, spans in self.untrained.items()}
@@ -63,7 +68,9 @@ class _Blocks:
     """Those of the thoughts and calls."""
 
     def untrained(self) -> list[Span]:
-        spans, start = [], 0
+        """The character spans of the joined texts that have weight 0."""
+        spans = []
+        start = 0
         for text, trained in self.texts:
             if text and not trained:
                 spans.append((start, start + len(text)))
@@ -72,7 +79,9 @@ class _Blocks:
 
 
 @dataclass(frozen=True)
-class Tidier:
+class MessageNormalizer:
+    """Converts stored messages and appends them to a Conversation, as the source's keys ask."""
+
     drop_media: bool
     drop_reasoning: bool
     weights: frozenset[str] | None = None
@@ -80,7 +89,8 @@ class Tidier:
     result_tags: tuple[str, ...] = ()
     """The tags that the template itself puts around a tool's result."""
 
-    def media(self, what: str, counts: Counter[str], amount: int = 1) -> None:
+    def drop_or_refuse_media(self, what: str, counts: Counter[str], amount: int = 1) -> None:
+        """Counts dropped images, audio or video, or refuses the record unless the source has `images: drop`."""
         if not self.drop_media:
             raise BadRecord(
                 f"the record has {printable(what)}, and only text is encoded. To keep the text, set images: drop."
@@ -96,6 +106,8 @@ class Tidier:
             conversation.messages.append({"role": given["role"], "content": given["content"]})
             conversation.trained.append(trained and given["role"] == "assistant")
             return
+
+        # 1. Find the role, content, reasoning, calls and weight, under whichever keys they have.
         where = f"message {len(conversation.messages) + 1}"
         if not isinstance(given, dict):
             raise BadRecord(f"{where} is of type {type(given).__name__}. Give an object with a role and a content.")
@@ -107,20 +119,27 @@ class Tidier:
             raise BadRecord(f"{where} has {found}. Use system, user, assistant or tool.")
         content_key = next((key for key in CONTENT_KEYS if given.get(key) is not None), None)
         content = given.get(content_key)
-        # All else that it has, which most messages lack.
+        reasoning: Any = ""
+        calls: list[Any] = []
+        # All keys by their squashed names. Skipped for a message with only a role and a content, as most are.
         rest = {squashed(key): value for key, value in given.items()} if len(given) > 2 or content is None else {}
-        reasoning = next((rest[key] for key in _REASONING if _is_reasoning(key, rest.get(key))), "") if rest else ""
-        calls = (
-            listed(rest.get("toolcalls") or rest.get("functioncall") or [], f"tool_calls in {where}") if rest else []
-        )
-        trained = role == "assistant" and (self._weight(conversation, given, where, trained) if rest else trained)
+        if rest:
+            reasoning = next((rest[key] for key in _REASONING if _is_reasoning(key, rest.get(key))), "")
+            calls = decoded_list(rest.get("toolcalls") or rest.get("functioncall") or [], f"tool_calls in {where}")
+        if role != "assistant":
+            trained = False
+        elif rest:
+            trained = self._is_trained(conversation, given, where, trained)
+
+        # 2. Reduce the content to text. Typed blocks may also hold reasoning, calls and tools' results.
         blocks = None
         if spelled in ("function_call", "tool_call") and content is not None:
             content, calls = tools.calls_in(content, where)
         if isinstance(content, list) and (role != "tool" or content_key == "parts" or all(map(_is_block, content))):
-            blocks = self._blocks(conversation, content, where, counts)
+            blocks = self._read_blocks(conversation, content, where, counts)
             content = "".join(text for text, _ in blocks.texts)
-            reasoning, calls = reasoning or "".join(blocks.thoughts), calls + blocks.calls
+            reasoning = reasoning or "".join(blocks.thoughts)
+            calls = calls + blocks.calls
             for result in blocks.results:
                 self.add(conversation, result, counts)
             if blocks.results and not content:
@@ -134,6 +153,7 @@ class Tidier:
         if not isinstance(reasoning, str) or (role != "assistant" and (calls or reasoning)):
             raise BadRecord(f"{where} has tool calls or reasoning that no template takes. Give them to the assistant.")
 
+        # 3. Build the message. Unknown keys are passed on, since the template may read them.
         message: Message = {"role": role, "content": content or ""}
         if rest:
             taken = (content_key, next(key for key in SPEAKER_KEYS if given.get(key)))
@@ -141,24 +161,26 @@ class Tidier:
                 k: v for k, v in given.items() if squashed(k) not in _CONSUMED and k not in taken and v is not None
             }
         if role == "assistant":
-            self.give_reasoning(message, reasoning, counts)
+            self.set_reasoning(message, reasoning, counts)
             if rest.get("reasoning") and "reasoning_content" in message:
                 message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = [tools.read_call(call, where) for call in calls]
         if blocks and trained:
-            trained = _weigh_blocks(conversation, blocks, message, where)
+            trained = _apply_block_weights(conversation, blocks, message, where)
         self._append(conversation, message, trained)
 
-    def give_reasoning(self, message: Message, reasoning: str, counts: Counter[str]) -> None:
-        if self.drop_reasoning and (reasoning or _inline_thought(message["content"])):
+    def set_reasoning(self, message: Message, reasoning: str, counts: Counter[str]) -> None:
+        """Attaches reasoning to an answer, or with `reasoning: drop` removes any from its text."""
+        if self.drop_reasoning and (reasoning or _has_inline_reasoning(message["content"])):
             counts["reasoning_dropped"] += 1
-            if _inline_thought(message["content"]):
+            if _has_inline_reasoning(message["content"]):
                 message["content"] = message["content"].partition("</think>")[2].lstrip()
         elif reasoning:
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
 
     def _append(self, conversation: Conversation, message: Message, trained: bool) -> None:
+        """Appends a normalized message, merging consecutive calls and unwrapping results that are in tags."""
         before = conversation.messages[-1] if conversation.messages else {}
         only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"].strip()
         if only_calls and "tool_calls" in before and conversation.trained[-1] == trained:
@@ -166,12 +188,12 @@ class Tidier:
             return
         messages = [message]
         for tag in self.result_tags if message["role"] == "tool" else ():
-            messages = [message | {"content": text} for text in tools.inside(tag, message["content"])] or messages
+            messages = [message | {"content": text} for text in tools.tag_contents(tag, message["content"])] or messages
         conversation.messages += messages
         conversation.trained += [trained] * len(messages)
 
-    def _weight(self, conversation: Conversation, given: Message, where: str, default: bool) -> bool:
-        """Of a message or a block. Notes any other key of it that looks like a mask."""
+    def _is_trained(self, conversation: Conversation, given: Message, where: str, default: bool) -> bool:
+        """Whether a message or block is trained. Adds unknown keys that look like masks to the conversation."""
         flags = []
         for key, value in given.items():
             name = squashed(key)
@@ -182,16 +204,18 @@ class Tidier:
                     raise BadRecord(f"{where} has the {key} {value!r:.40}, and a loss mask is on or off. Use 0 or 1.")
                 flags.append(flag != (name in _MASKED))
             elif hides_something(key, value) or (name == "label" and value is False):
-                conversation.masks.append((str(key), value))
+                conversation.mask_like_keys.append((str(key), value))
         return all(flags) if flags else default
 
-    def _blocks(self, conversation: Conversation, given: list[Any], where: str, counts: Counter[str]) -> _Blocks:
+    def _read_blocks(self, conversation: Conversation, given: list[Any], where: str, counts: Counter[str]) -> _Blocks:
+        """Sorts a message's typed blocks into texts, reasoning, calls and results."""
         found = _Blocks()
         for block in given:
             if not isinstance(block := {"text": block} if isinstance(block, str) else block, dict):
                 raise BadRecord(f'{where} has a block of the unknown type "{type(block).__name__}". Make it text.')
-            spelled = _type_of(block)
-            kind, trained = squashed(spelled), self._weight(conversation, block, f"a block of {where}", True)
+            spelled = _block_type(block)
+            kind = squashed(spelled)
+            trained = self._is_trained(conversation, block, f"a block of {where}", True)
             value = next(
                 (block[key] for key in ("text", "value", "content", spelled) if block.get(key) is not None), None
             )
@@ -204,14 +228,14 @@ class Tidier:
                 else:
                     found.texts.append((value, trained))
             elif kind in _CALLS:
-                found.calls += listed(block if value is None else value, f"the call in {where}")
+                found.calls += decoded_list(block if value is None else value, f"the call in {where}")
                 found.weights.add(trained)
             elif kind == "toolresult":
                 found.results.append({"role": "tool", "content": value or "", "tool_call_id": block.get("tool_use_id")})
             elif kind == "functionresponse" and isinstance(value, dict):
                 found.results.append({"role": "tool", "content": value.get("response", ""), "name": value.get("name")})
             elif any(word in kind for word in _MEDIA):
-                self.media(f"a block of type {spelled[:40]}", counts)
+                self.drop_or_refuse_media(f"a block of type {spelled[:40]}", counts)
             else:
                 raise BadRecord(f'{where} has a block of the unknown type "{printable(spelled[:40])}". Make it text.')
         return found
@@ -223,7 +247,7 @@ def _is_plain(given: Any) -> bool:
     return is_pair and given.get("role") in ("user", "assistant", "system")
 
 
-def _weigh_blocks(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> bool:
+def _apply_block_weights(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> bool:
     """Whether any of the message is trained. Notes the parts of its content that are not."""
     untrained = blocks.untrained()
     if not untrained and False not in blocks.weights:
@@ -236,8 +260,8 @@ def _weigh_blocks(conversation: Conversation, blocks: _Blocks, message: Message,
     return True
 
 
-def _type_of(block: Message) -> str:
-    """Gemini's parts have no type, and say what they are by their one key."""
+def _block_type(block: Message) -> str:
+    """A block's type. Gemini's parts have no `type`, and say what they are by their one key."""
     if "type" in block:
         return str(block["type"])
     typed = (key for key in block if re.fullmatch("function(call|response)|(inline|file)data", squashed(key)))
@@ -245,7 +269,10 @@ def _type_of(block: Message) -> str:
 
 
 def _is_reasoning(key: str, value: Any) -> bool:
-    """Under the three names that servers use, a value of another type is a mistake and no metadata."""
+    """Whether a value under one of the usual keys for reasoning is meant as that.
+
+    Any text is. Under the three keys that servers use, so is a value of another type, which is then refused.
+    """
     return bool(value) and (isinstance(value, str) or key in _REASONING[:3])
 
 
@@ -255,7 +282,7 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     return (message.get("reasoning_content") or thought.partition("<think>")[2] or thought).strip(), answer.strip()
 
 
-def _inline_thought(content: str) -> bool:
+def _has_inline_reasoning(content: str) -> bool:
     return "</think>" in content and (content.lstrip().startswith("<think>") or "<think>" not in content)
 
 

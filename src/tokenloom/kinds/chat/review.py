@@ -1,4 +1,4 @@
-"""Asks about the fields that a conversation leaves out, where they may belong in it or decide whether it is trained."""
+"""Checks the fields that conversations leave unused, and asks about any that look like content or a loss mask."""
 
 import contextlib
 from typing import Any
@@ -20,18 +20,26 @@ from tokenloom.kinds.unused_fields import (
 )
 from tokenloom.read.names import squashed
 
-_OF_AN_ANSWER = frozenset(
+_ANSWER_WORDS = frozenset(
     {*field_names.CHAT["completion"], "explanation", "steps", "justification", "reply", "attempt"}
 )
-_OF_A_THOUGHT = frozenset(field_names.REASONING)
-_OF_A_BAD_ANSWER = frozenset({"wrong", "bad", "incorrect", "worse", "negative", "rejected", "dispreferred", "losing"})
+_REASONING_WORDS = frozenset(field_names.REASONING)
+_BAD_ANSWER_WORDS = frozenset({"wrong", "bad", "incorrect", "worse", "negative", "rejected", "dispreferred", "losing"})
 
 
 class ChatReviewer:
+    """Implements `Encoder.review` for chat and pairs."""
+
     def __init__(self, finder: RoleFinder, taken: frozenset[str], asks: bool, first: list[Any]) -> None:
-        """`taken` are the squashed names that other keys use. Once `fields` is written, it `asks` nothing."""
-        self._finder, self._taken, self._asks = finder, taken, asks
-        self._passed = frozenset(left.name for left in self._leftovers(first) if _prose_in(left) is None)
+        """Notes which unused fields of `first`, the source's first records, are harmless.
+
+        `taken` are the squashed names that other keys use. `asks` is false once `fields` is set: nothing is then
+        refused.
+        """
+        self._finder = finder
+        self._taken = taken
+        self._asks = asks
+        self._harmless = frozenset(left.name for left in self._leftovers(first) if _first_prose_record(left) is None)
 
     def _find(self, record: Any) -> RoleValues | None:
         with contextlib.suppress(BadRecord):  # reported when the record is encoded
@@ -40,9 +48,10 @@ class ChatReviewer:
         return None
 
     def _usage(self, record: Any) -> Usage | None:
+        """The fields that the record's conversation uses, and its text. None if it has no conversation."""
         if (found := self._find(record)) is None:
             return None
-        if found.is_finished:
+        if found.has_message_list:
             return found.used, None
         roles = ("system", "prompt", "reasoning", "completion", "chosen", "rejected")
         values = [found.values[role] for role in roles if found.values.get(role) is not None]
@@ -56,26 +65,32 @@ class ChatReviewer:
         return find_leftovers(records, self._usage, self._taken)
 
     def __call__(self, records: list[Any], opening: bool) -> list[str]:
+        """The names of the unused fields. Raises BadFile if one looks like content or a mask."""
         leftovers = self._leftovers(records)
         if self._asks:
-            judged = [left for left in leftovers if opening or left.name not in self._passed]
-            prose = {left.name: at for left in judged if (at := _prose_in(left)) is not None}
-            masks = {left.name: at for left in leftovers if (at := _mask_in(records, left.name)) is not None}
-            masks |= self._doubtful_label(records) if opening else {}
+            judged = [left for left in leftovers if opening or left.name not in self._harmless]
+            prose = {left.name: at for left in judged if (at := _first_prose_record(left)) is not None}
+            masks = {
+                left.name: at for left in leftovers if (at := _first_masked_record(records, left.name)) is not None
+            }
+            if opening:
+                masks |= self._doubtful_label(records)
             if prose or masks:
                 at = min((prose | masks).values())
                 found = self._finder.find(records[at])
-                raise BadFile(_question(self._finder, found, self._parts(records), list(prose), list(masks)), at)
+                raise BadFile(
+                    _question(self._finder, found, self._prompt_fields(records), list(prose), list(masks)), at
+                )
         return [left.name for left in leftovers]
 
-    def _parts(self, records: list[Any]) -> list[str]:
+    def _prompt_fields(self, records: list[Any]) -> list[str]:
         """The fields that make the prompt in any of these records, in their order."""
-        flat = (found for found in map(self._find, records) if found and not found.is_finished)
+        flat = (found for found in map(self._find, records) if found and not found.has_message_list)
         parts = {key for found in flat for key in found.parts or [found.specs["prompt"]]}
         return sorted(parts, key=lambda key: list(map(squashed, field_names.PROMPT_PARTS)).index(squashed(key)))
 
     def _doubtful_label(self, records: list[Any]) -> dict[str, int]:
-        """A `label` of only 0 and 1 may be a class, or may mark the bad answers."""
+        """A label field that holds only 0 and 1, with its first 0: a class, or a mark of bad answers."""
         doubts: dict[str, int] = {}
         for number, found in enumerate(map(self._find, records[:FIRST_VALUES])):
             label = None if found is None else found.values.get("label")
@@ -89,13 +104,16 @@ class ChatReviewer:
         return doubts
 
 
-def _prose_in(left: Leftover) -> int | None:
-    """Choices belong to a question, however short they are."""
+def _first_prose_record(left: Leftover) -> int | None:
+    """The first record in which an unused field is prose. Choices count as prose, however short they are."""
     return left.first_prose(always=squashed(left.name) in map(squashed, field_names.CHOICES["choices"]))
 
 
-def _mask_in(records: list[Any], name: str) -> int | None:
-    """The first record that this field would keep from being trained. A number such as a loss only happens to be 0."""
+def _first_masked_record(records: list[Any], name: str) -> int | None:
+    """The first record that this field, read as a mask, would keep from being trained.
+
+    None if any value is not a flag: a number such as a loss only happens to be 0.
+    """
     if not any(hides_something(name, value) for value in (False, True, [0])):
         return None
     values = [record.get(name) for record in records]
@@ -105,13 +123,20 @@ def _mask_in(records: list[Any], name: str) -> int | None:
 
 
 def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: list[str], masks: list[str]) -> str:
-    """One line takes all that can be taken, so that following it leaves no second question unasked."""
-    causes, changes, where = [], dict[str, str | list[str] | None](), ""
+    """The message about unused fields of `prose` and possible `masks`.
+
+    It suggests one `fields` line for all of them, so that following it does not lead to a second question.
+    """
+    causes = []
+    changes = dict[str, str | list[str] | None]()
+    where = ""
+    # 1. Guess from its name where each field of prose belongs.
     has_answer = "completion" in found.specs
-    bad = [name for name in prose if has_answer and not _OF_A_BAD_ANSWER.isdisjoint(words_of(name))]
-    answers = [name for name in prose if has_answer and not _OF_AN_ANSWER.isdisjoint(words_of(name))]
-    thoughts = [name for name in prose if has_answer and not _OF_A_THOUGHT.isdisjoint(words_of(name))][:1]
-    answers, places = [name for name in answers if name not in thoughts], []
+    bad = [name for name in prose if has_answer and not _BAD_ANSWER_WORDS.isdisjoint(words_of(name))]
+    answers = [name for name in prose if has_answer and not _ANSWER_WORDS.isdisjoint(words_of(name))]
+    thoughts = [name for name in prose if has_answer and not _REASONING_WORDS.isdisjoint(words_of(name))][:1]
+    answers = [name for name in answers if name not in thoughts]
+    places = []
     if thoughts and not bad:
         changes["reasoning"] = thoughts[0]
         places.append("as the reasoning")
@@ -124,10 +149,12 @@ def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: li
     elif answers:
         changes["completion"] = [found.specs["completion"], *answers]
         places.append("after the answer")
+    # 2. Say what is wrong.
     if prose:
         causes.append(f"{quoted(prose)} would be left out of the sample, and is not metadata")
     if masks:
         causes.append(f"{quoted(masks)} may mark what is not to be trained")
+    # 3. Add the masks to the remedy. `fields` can name only one weight, and no list or object.
     usable = True
     for name in masks:
         if isinstance(found.record.get(name), list | dict):
@@ -139,7 +166,7 @@ def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: li
             usable &= "weight" not in changes
             changes["label" if name == found.specs.get("label") else "weight"] = name
             places.append("to leave out the records where it is 0 or false")
-    remedy = f"To use it {' and '.join(places)}, set {finder.line(found, **changes)}{where}."
+    remedy = f"To use it {' and '.join(places)}, set {finder.suggest_fields(found, **changes)}{where}."
     if not usable:
         remedy = 'To use it, give each record or message one "weight" of 0 or 1.'
-    return f"{', and '.join(causes)}. {remedy} To ignore it, set {finder.line(found)}."
+    return f"{', and '.join(causes)}. {remedy} To ignore it, set {finder.suggest_fields(found)}."

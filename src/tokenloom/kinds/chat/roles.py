@@ -1,4 +1,7 @@
-"""Which field of a record plays which role. Each record is read by its own fields, so one source may mix shapes."""
+"""Finds which field of a record plays which role: messages, prompt, completion, system and so on.
+
+Each record is read by its own fields, so one source may mix shapes.
+"""
 
 import functools
 import re
@@ -8,8 +11,8 @@ from typing import Any
 
 from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
-from tokenloom.kinds.chat import turns
-from tokenloom.kinds.chat.parts import as_part, field_for, usual_parts
+from tokenloom.kinds.chat import turn_formats
+from tokenloom.kinds.chat.prompt_parts import as_part, field_for, find_prompt_parts
 from tokenloom.kinds.unused_fields import fields_line, flag_of, is_prose
 from tokenloom.read import Field
 from tokenloom.read.messages import is_conversation, role_of
@@ -37,11 +40,13 @@ class RoleValues:
     specs: dict[str, str] = field(default_factory=dict)
     """For each role, the field or pattern that `fields` would name."""
     used: set[str] = field(default_factory=set)
-    """The record's own keys."""
+    """The keys of the record that were used."""
     parts: list[str] = field(default_factory=list)
     """The fields that make a prompt of text, blank ones too."""
     extras: dict[str, Any] = field(default_factory=dict)
     """The history, the template's arguments and media, by their squashed names."""
+    has_blank_answer: bool = False
+    """Whether the record has a prompt, and a field for the answer that is null."""
 
     @property
     def is_pair(self) -> bool:
@@ -49,31 +54,39 @@ class RoleValues:
 
     @property
     def is_chat(self) -> bool:
+        """Whether the roles that were found are enough for a conversation."""
         has = self.values.keys()
         return "messages" in has or "chosen" in has or has >= {"prompt", "completion"}
 
     @property
-    def is_finished(self) -> bool:
+    def has_message_list(self) -> bool:
         """Whether the record brings its turns as messages, and not in fields of text."""
         return "messages" in self.values or "prompt" not in self.values or is_conversation(self.values["prompt"])
 
-    def taken(self, answers: Iterable[str]) -> list[str]:
-        """The fields that make the conversation, with the first of these answers that is there."""
+    def source_fields(self, answers: Iterable[str]) -> list[str]:
+        """The names of the fields that make the conversation, for counting records by shape.
+
+        Of the roles in `answers`, the first that the record has is used, or both sides of a pair.
+        """
         answers = [role for role in answers if role in self.specs]
         start = [role for role in ("messages", "prompt") if role in self.specs][:1]
         roles = start + answers[: 2 if "rejected" in answers else 1]
-        each = (self.filled if role == "prompt" and self.filled else [self.specs[role]] for role in roles)
+        each = (self.filled_parts if role == "prompt" and self.filled_parts else [self.specs[role]] for role in roles)
         return list(dict.fromkeys(spec for specs in each for spec in specs))
 
     @property
-    def filled(self) -> list[str]:
+    def filled_parts(self) -> list[str]:
+        """The prompt's parts that are not blank."""
         return [key for key in self.parts if self.record[key] not in ("", None)]
 
     def take(self, role: str, key: str) -> None:
-        self.values[role], self.specs[role] = self.record[key], key
+        """Assigns the record's field `key` to a role."""
+        self.values[role] = self.record[key]
+        self.specs[role] = key
         self.used.add(key)
 
     def drop(self, role: str) -> None:
+        """Takes a role's field away again, so that it counts as unused."""
         del self.values[role]
         self.used.discard(self.specs.pop(role))
 
@@ -87,74 +100,92 @@ def _candidates(keys: tuple[Any, ...]) -> dict[str, list[str]]:
 
 
 class RoleFinder:
+    """Assigns a record's fields to roles: as the source's `fields` key says, and else by their usual names."""
+
     def __init__(self, fields: Mapping[str, str | None]) -> None:
         self._fields = {role: field_for(spec, role) for role, spec in fields.items() if spec is not None}
         self.roots = NAMES.union(*(field.roots for field in self._fields.values()))
         self._ruled_out = {other for role in self._fields for other in _RULES_OUT.get(role, ())} | set(fields)
 
     def find(self, record: dict[str, Any]) -> RoleValues:
+        """The record's values by role. Raises BadRecord if a named field is missing or cannot be read."""
         found = RoleValues(record)
+        # 1. Take the best field with a usual name, for each role that `fields` leaves open.
         usual = {role: keys for role, keys in _candidates(tuple(record)).items() if role not in self._ruled_out}
         for role, keys in usual.items():
-            if role in field_names.CHAT and (key := next((k for k in keys if _fits(role, k, record[k])), None)):
+            if role in field_names.CHAT and (key := next((k for k in keys if _fits_role(role, k, record[k])), None)):
                 found.take(role, key)
         for key in usual.get("extras", ()):
             found.extras[squashed(key)] = record[key]
             found.used.add(key)
+        # 2. Take the fields that `fields` names.
         for role, named in self._fields.items():
             if role not in _OPTIONAL or named.present(record):
-                found.values[role], found.specs[role] = _value_of(named, record), named.spec
+                found.values[role] = _value_of(named, record)
+                found.specs[role] = named.spec
                 found.used.update(key for key in record if squashed(key) in map(squashed, named.roots))
         values = found.values
+        # 3. Settle the roles that overlap or depend on each other.
         is_flag = "chosen" in values and "chosen" not in self._fields and flag_of(values["chosen"]) is not None
         if is_flag and ("completion" in values or "rejected" not in values):  # it marks the record's own answer
             found.drop("chosen")
         if "messages" in values:
-            self._beside_messages(found)
+            self._read_messages(found)
         elif "prompt" in values:
             self._read_prompt(found, usual.get("parts", []))
             if "completion" not in values and "chosen" not in values and "completion" in usual:
-                found.extras["blank"] = True
+                found.has_blank_answer = True
         if "rejected" in values and "chosen" not in values:
-            _choose_the_answer(found)
-        if "context" in values and "context" not in self._fields and not (found.is_finished and found.is_chat):
+            _use_answer_as_chosen(found)
+        if "context" in values and "context" not in self._fields and not (found.has_message_list and found.is_chat):
             found.drop("context")  # it is among the parts of the prompt
             found.used.update(found.parts)
         return found
 
-    def _beside_messages(self, found: RoleValues) -> None:
+    def _read_messages(self, found: RoleValues) -> None:
+        """Parses the `messages` field, and drops a prompt or an answer beside it that repeats it."""
         values = found.values
-        is_transcript = isinstance(values["messages"], str) and turns.is_transcript(values["messages"])
+        is_transcript = isinstance(values["messages"], str) and turn_formats.is_transcript(values["messages"])
         if is_transcript and isinstance(values.get("system"), str):
-            values["system"] = turns.without_speaker(values["system"])
-        values["messages"] = stored = turns.messages_of(values["messages"], found.specs["messages"])
+            values["system"] = turn_formats.without_speaker(values["system"])
+        values["messages"] = stored = turn_formats.messages_of(values["messages"], found.specs["messages"])
         answered = not stored or role_of(stored[-1]) == "assistant"
         if answered and "completion" in values and "completion" not in self._fields:
             found.drop("completion")  # a copy of the last answer, or its result
         if stored and answered and "chosen" in values:
-            sides = (turns.said_in(turns.as_list(values.get(side))).strip() for side in ("chosen", "rejected"))
-            if turns.said_in(stored[-1]).strip() in sides:
+            sides = (
+                turn_formats.all_text(turn_formats.as_messages(values.get(side))).strip()
+                for side in ("chosen", "rejected")
+            )
+            if turn_formats.all_text(stored[-1]).strip() in sides:
                 values["messages"] = stored[:-1]
         if "prompt" in values:
             found.drop("prompt")
 
     def _read_prompt(self, found: RoleValues, parts: list[str]) -> None:
-        """Joins the parts of a prompt that is text."""
-        values, record, main = found.values, found.record, found.specs["prompt"]
+        """Parses a prompt that holds messages, or joins the parts of one that is text."""
+        values = found.values
+        record = found.record
+        main = found.specs["prompt"]
         given = values["prompt"]
-        values["prompt"] = turns.as_list(given)
+        values["prompt"] = turn_formats.as_messages(given)
         if isinstance(given, dict) and is_conversation(values["prompt"]) and given.get("tools"):
             values.setdefault("tools", given["tools"])
         if len(parts) > 1 and not is_conversation(values["prompt"]):
-            found.parts, texts = usual_parts(record, parts, main, values.get("completion"))
+            found.parts, texts = find_prompt_parts(record, parts, main, values.get("completion"))
             if not texts or (main not in found.parts and all(squashed(key) in field_names.CONTEXT for key in texts)):
-                found.parts, texts = [*found.parts, main], texts | {main: as_part(given)}  # the only question there is
+                # The main field is the only question there is.
+                found.parts = [*found.parts, main]
+                texts = texts | {main: as_part(given)}
             found.used.update(found.parts)
             if list(texts) != [main]:
                 values["prompt"] = "\n\n".join(texts.values())
 
     def is_undesirable(self, found: RoleValues) -> bool:
-        """KTO marks bad answers so. Under the name `label`, a 0 or "no" may also be a class."""
+        """Whether the record's label marks a bad answer, as in KTO data.
+
+        False always does. A 0 or "no" may also be a class, so it counts only if `label_is_certain`.
+        """
         label = found.values.get("label")
         label = label.strip().lower() if isinstance(label, str) else label
         if label is False or label == "false":
@@ -162,22 +193,23 @@ class RoleFinder:
         return label is not None and self.label_is_certain(found) and (flag_of(label) is False or label in _BAD_LABELS)
 
     def label_is_certain(self, found: RoleValues) -> bool:
+        """Whether the label surely judges the answer, by its name, the record's shape or `fields`."""
         of_kto = "messages" in found.specs or squashed(found.specs.get("completion")) == "completion"
         return of_kto or "label" in self._fields or squashed(found.specs.get("label")) != "label"
 
     def has_weight(self, found: RoleValues) -> bool:
-        """False for a record of weight 0."""
+        """False for a record of weight 0. Raises BadRecord for a weight that is neither 0 nor 1."""
         weight = found.values.get("weight")
         if weight is None or weight == "":
             return True
         if (flag := flag_of(weight)) is None:
             raise BadRecord(
                 f'its "{printable(found.specs["weight"])}" is {weight!r:.40}, and a loss mask is on or off. '
-                f"Use 0 or 1. If this is no weight of the loss, set {self.line(found, weight=None)}."
+                f"Use 0 or 1. If this is no weight of the loss, set {self.suggest_fields(found, weight=None)}."
             )
         return flag
 
-    def line(self, found: RoleValues, **changes: str | list[str] | None) -> str:
+    def suggest_fields(self, found: RoleValues, **changes: str | list[str] | None) -> str:
         """The `fields` line that reads records as they are read now, but for the changes.
 
         It names a prompt only to change it, since other records may have more parts than this one.
@@ -194,7 +226,7 @@ class RoleFinder:
 
 
 def _value_of(named: Field, record: dict[str, Any]) -> Any:
-    """The first of no answers is a blank one."""
+    """The value of a named field. Item 0 of an empty list of completions is None, and no error."""
     listed, _, place = named.spec.rpartition(".")
     if (
         named.role == "completion"
@@ -206,12 +238,16 @@ def _value_of(named: Field, record: dict[str, Any]) -> Any:
     return named.get(record)
 
 
-def _fits(role: str, key: str, value: Any) -> bool:
+def _fits_role(role: str, key: str, value: Any) -> bool:
     """Whether a field with a usual name for this role has a value of its sort."""
     if value is None:
         return False
     if role == "messages":
-        return is_conversation(turns.as_list(value)) if squashed(key) == "contents" else turns.is_list(value)
+        return (
+            is_conversation(turn_formats.as_messages(value))
+            if squashed(key) == "contents"
+            else turn_formats.holds_messages(value)
+        )
     if role == "context":
         return isinstance(value, str) and is_prose(value)
     if role == "reasoning":  # not "on", "high" or "deductive"
@@ -221,13 +257,16 @@ def _fits(role: str, key: str, value: Any) -> bool:
     return True
 
 
-def _choose_the_answer(found: RoleValues) -> None:
-    """Beside a rejected answer, the record's own is the chosen one."""
-    values, specs = found.values, found.specs
+def _use_answer_as_chosen(found: RoleValues) -> None:
+    """For a record with a rejected answer and no chosen one, makes its own answer the chosen one."""
+    values = found.values
+    specs = found.specs
     if flag_of(values["rejected"]) is not None and squashed(specs["rejected"]) == "rejected":
         found.drop("rejected")
     elif "completion" in values:
-        values["chosen"], specs["chosen"] = values.pop("completion"), specs.pop("completion")
+        values["chosen"] = values.pop("completion")
+        specs["chosen"] = specs.pop("completion")
     elif values.get("messages") and role_of(values["messages"][-1]) == "assistant":
-        values["chosen"], specs["chosen"] = values["messages"][-1:], specs["messages"]
+        values["chosen"] = values["messages"][-1:]
+        specs["chosen"] = specs["messages"]
         values["messages"] = values["messages"][:-1]

@@ -15,8 +15,8 @@ from jinja2.runtime import LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from tokenloom.kinds.chat import budget
-from tokenloom.kinds.chat.budget import MOST_ADDED, SMALL, Budget
+from tokenloom.kinds.chat import render_limits
+from tokenloom.kinds.chat.render_limits import MOST_ADDED, SMALL, Budget
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
@@ -24,10 +24,11 @@ _TEXT_METHODS = frozenset({"strip", "lstrip", "rstrip", "split", "startswith", "
 # Common filters that make nothing larger than what they are given.
 _FREE_FILTERS = frozenset({"trim", "length", "count", "default", "first", "last", "items", "safe"})
 _MOST_INDENT = 64
+_MOST_INT_BITS = 4096
 _TERMS_PER_CHECK = 8
 
 
-class _Generation(jinja2.ext.Extension):
+class _GenerationTag(jinja2.ext.Extension):
     """Accepts {% generation %} blocks. Masks never depend on them."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -38,11 +39,14 @@ class _Generation(jinja2.ext.Extension):
         return nodes.Scope(body, lineno=line)
 
 
-class _Generator(CodeGenerator):
-    """Pays for what `+` and `~` make. The test for a small text is written in line, since a call would cost more."""
+class _CountingCodeGenerator(CodeGenerator):
+    """Generates code that counts the results of `+` and `~` against the render's limits.
 
-    _OPEN = "(made if type(made := "
-    _CLOSE = f") is str and len(made) < {SMALL} else environment.made(made))"
+    The test for a small text is written inline, since a call would cost more.
+    """
+
+    _OPEN = "(built if type(built := "
+    _CLOSE = f") is str and len(built) < {SMALL} else environment.count_value(built))"
 
     def visit_Add(self, node: nodes.Expr, frame: Frame) -> None:
         terms: list[nodes.Expr] = []
@@ -69,11 +73,13 @@ class _Generator(CodeGenerator):
             self.write(self._CLOSE)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _LimitedEnvironment(ImmutableSandboxedEnvironment):
+    """jinja2's immutable sandbox, with limits on calls and operators, and fast paths for common look-ups."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
-    code_generator_class = _Generator
-    concat = staticmethod(budget.joined)
-    made = staticmethod(budget.made)
+    code_generator_class = _CountingCodeGenerator
+    concat = staticmethod(render_limits.join_output)
+    count_value = staticmethod(render_limits.count_value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # `message.role` otherwise costs an exception each time.
@@ -99,40 +105,44 @@ class _Environment(ImmutableSandboxedEnvironment):
         return not foreign and super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Any, callee: Any, /, *arguments: Any, **named: Any) -> Any:
-        allowed = budget.current.get()
-        allowed.spend(budget.CALL_STEPS)
+        """Makes a call for the template, counting the call and the size of its result."""
+        budget = render_limits.current.get()
+        budget.spend(render_limits.CALL_STEPS)
         named.pop("_loop_vars", None)  # only for functions that take the context, and there are none
         named.pop("_block_vars", None)
         if type(callee) is Macro:
             return callee(context.eval_ctx, *arguments, **named)
         if type(callee) is LoopContext:  # of a recursive loop
-            arguments = tuple(map(budget.looped, arguments))
+            arguments = tuple(map(render_limits.count_loop, arguments))
         method = getattr(callee, "__wrapped__", callee)  # the sandbox wraps `format`
-        if (size := budget.METHOD_SIZES.get(getattr(method, "__name__", ""))) and hasattr(method, "__self__"):
-            arguments = _listed(arguments)
-            allowed.fit(size(method.__self__, *arguments, **named))
+        if (size := render_limits.METHOD_SIZES.get(getattr(method, "__name__", ""))) and hasattr(method, "__self__"):
+            arguments = _materialized(arguments)
+            budget.check_size(size(method.__self__, *arguments, **named))
         if type(callee) is BuiltinMethodType:
-            return budget.made(callee(*arguments, **named))
-        return budget.made(super().call(context, callee, *arguments, **named))
+            return render_limits.count_value(callee(*arguments, **named))
+        return render_limits.count_value(super().call(context, callee, *arguments, **named))
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """Applies `%`, `*` or `**`, unless the result would be too large."""
         if operator == "%":
             if type(left) is int:
                 return left % right
-            budget.current.get().fit(budget.formatted(left, *(right if isinstance(right, tuple) else [right])))
-            return budget.made(left % right)
+            render_limits.current.get().check_size(
+                render_limits.format_size(left, *(right if isinstance(right, tuple) else [right]))
+            )
+            return render_limits.count_value(left % right)
         sizes = [len(side) if isinstance(side, str | list | tuple) else side for side in (left, right)]
         if all(isinstance(size, int) for size in sizes):
             numbers = isinstance(left, int) and isinstance(right, int)
             if operator == "**" and numbers:
-                too_large = left.bit_length() * right > 4096
+                too_large = left.bit_length() * right > _MOST_INT_BITS
+            elif numbers:
+                too_large = left.bit_length() + right.bit_length() > _MOST_INT_BITS
             else:
-                too_large = (
-                    left.bit_length() + right.bit_length() > 4096 if numbers else sizes[0] * sizes[1] > MOST_ADDED
-                )
+                too_large = sizes[0] * sizes[1] > MOST_ADDED
             if too_large:
                 raise jinja2.TemplateError(f"it makes too large a value with {operator}")
-        return budget.made(super().call_binop(context, operator, left, right))
+        return render_limits.count_value(super().call_binop(context, operator, left, right))
 
 
 def _raise_exception(message: object) -> None:
@@ -148,38 +158,44 @@ def _tojson(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _paying(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The filter, within the budget."""
-    size, first = budget.FILTER_SIZES.get(name), int(hasattr(function, "jinja_pass_arg"))
+def _limited_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a filter so that the size of its result counts against the render's limits."""
+    size = render_limits.FILTER_SIZES.get(name)
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # jinja2 passes some filters a context first
 
     @functools.wraps(function)
-    def paying(*arguments: Any, **named: Any) -> Any:
+    def limited(*arguments: Any, **named: Any) -> Any:
         if size:
-            arguments = _listed(arguments) if name == "join" else arguments
-            budget.current.get().fit(size(*arguments[first:], **named))
+            arguments = _materialized(arguments) if name == "join" else arguments
+            render_limits.current.get().check_size(size(*arguments[first:], **named))
         result = function(*arguments, **named)
-        return result if type(result) is str and len(result) < SMALL else budget.made(result)
+        return result if type(result) is str and len(result) < SMALL else render_limits.count_value(result)
 
-    return paying
+    return limited
 
 
 @jinja2.pass_context  # or jinja2 runs it just once, ahead of time, on a constant
-def _looped(context: Any, items: Any) -> Any:
-    return budget.looped(items)
+def _count_loop_filter(context: Any, items: Any) -> Any:
+    return render_limits.count_loop(items)
 
 
-def _listed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """So that measuring them does not use them up."""
+def _materialized(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turns iterators among the arguments into lists, so that measuring them does not use them up."""
     return tuple(list(each) if isinstance(each, Iterator) else each for each in arguments)
 
 
 @functools.lru_cache(16)
 def compiled(source: str) -> jinja2.Template:
-    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
+    """Compiles a template's text, with every loop and every costly filter counted against the limits."""
+    environment = _LimitedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
     filters: dict[str, Any] = environment.filters
     filters["tojson"] = _tojson
-    filters |= {name: _paying(name, function) for name, function in filters.items() if name not in _FREE_FILTERS}
-    filters["looped"] = _looped
+    filters |= {
+        name: _limited_filter(name, function) for name, function in filters.items() if name not in _FREE_FILTERS
+    }
+    filters["looped"] = _count_loop_filter
     environment.globals["raise_exception"] = _raise_exception
     del environment.globals["lipsum"]  # random text, of any length
     tree = environment.parse(source)
@@ -192,18 +208,20 @@ def compiled(source: str) -> jinja2.Template:
 
 
 def render(source: str, variables: dict[str, Any], date: datetime.date) -> str:
-    """Raises whatever the template does. `date` is what it takes for today."""
-    template, allowed = compiled(source), Budget(variables)
-    functions = {"range": allowed.range, "strftime_now": lambda form: date.strftime(form)}
+    """Renders a template's text. Raises whatever the template does. `date` is what it takes for today."""
+    template = compiled(source)
+    budget = Budget(variables)
+    functions = {"range": budget.range, "strftime_now": lambda form: date.strftime(form)}
     context = template.new_context({**template.globals, **variables, **functions}, shared=True)
-    parts, size = [], 0
-    token = budget.current.set(allowed)
+    parts = []
+    size = 0
+    token = render_limits.current.set(budget)
     try:
         for part in template.root_render_func(context):
             parts.append(part)
             size += len(part)
             if size > MOST_ADDED:
-                allowed.fit(size, "writes")
+                budget.check_size(size, "writes")
     finally:
-        budget.current.reset(token)
+        render_limits.current.reset(token)
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""One template with its variables: renders conversations, plainly or with markers around what others said."""
+"""Renders conversations with one chat template: plainly, or with markers that show where each message's text lands."""
 
 import datetime
 import json
@@ -10,22 +10,28 @@ from tokenloom.kinds.chat import sandbox
 from tokenloom.kinds.chat.messages import Conversation, Message
 
 # Noncharacters, which Unicode sets aside for a program's own use.
-OPEN, CLOSE, ESCAPE = "\ufdd0", "\ufdd1", "\ufdd2"
+OPEN = "\ufdd0"
+CLOSE = "\ufdd1"
+"""A marked text is OPEN, its message's number, CLOSE, the text, CLOSE."""
+ESCAPE = "\ufdd2"
+"""Put inside a control string in the data, so that it is tokenized as text."""
 OTHER_TEMPLATE = "Set template to one that takes it, such as template: builtin."
 
 
 @dataclass(frozen=True)
-class Marked:
+class MarkedText:
     """A rendered conversation, and where the text of each marked message lies in it."""
 
     text: str
     places: dict[int, tuple[int, int]]
     starts: list[int]
-    """Of all marked texts, rising. A template may write one twice."""
+    """Where each marked text starts, in rising order. A template may write one twice."""
 
 
 @dataclass(frozen=True)
 class Template:
+    """A chat template's text and variables, and the form in which it takes messages."""
+
     name: str
     source: str
     variables: dict[str, Any]
@@ -36,6 +42,10 @@ class Template:
     null_content: bool = False
 
     def render(self, conversation: Conversation, prompt: bool = False, messages: list[Message] | None = None) -> str:
+        """The conversation's text. Raises BadRecord if the template fails.
+
+        `prompt` adds the generation prompt. `messages`, if given, take the place of the conversation's.
+        """
         messages = conversation.messages if messages is None else messages
         if self.blocks or self.string_arguments or self.null_content:
             messages = [self._adapted(message) for message in messages]
@@ -49,28 +59,25 @@ class Template:
             raise BadRecord(f"{self.name} refuses this conversation: {cause}. {OTHER_TEMPLATE}") from None
 
     def _adapted(self, message: Message) -> Message:
+        """A copy of the message in the form that this template takes."""
         message = dict(message)
         if self.string_arguments and "tool_calls" in message:
-            message["tool_calls"] = [
-                call
-                | {
-                    "function": call["function"]
-                    | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-                }
-                for call in message["tool_calls"]
-            ]
+            message["tool_calls"] = [_with_string_arguments(call) for call in message["tool_calls"]]
         if self.null_content and "tool_calls" in message and not message["content"]:
             message["content"] = None
         elif self.blocks:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
 
-    def mark(self, conversation: Conversation, prompt: bool = False, answer: int | None = None) -> Marked:
-        """Refuses a conversation unless the template writes each marked text whole, and just as without markers.
+    def mark(self, conversation: Conversation, prompt: bool = False, answer: int | None = None) -> MarkedText:
+        """Renders the conversation, and locates the text of each system, user and tool message in it.
 
-        Of the assistant's messages, only number `answer` is marked.
+        Of the assistant's messages, only number `answer` is located. Raises BadRecord unless the template writes each
+        marked text whole, and just as it does without markers.
         """
-        messages, expected = list(conversation.messages), {}
+        # 1. Put markers around each text, inside its outer white space, which the template may trim.
+        messages = list(conversation.messages)
+        expected = {}
         for number, message in enumerate(messages):
             content = message["content"]
             core = content.strip()
@@ -78,10 +85,15 @@ class Template:
             if (message["role"] != "assistant" or number == answer) and (core or message["role"] in ("user", "tool")):
                 lead = len(content) - len(content.lstrip())
                 marked = f"{content[:lead]}{OPEN}{number}{CLOSE}{core}{CLOSE}{content[lead + len(core) :]}"
-                messages[number], expected[number] = message | {"content": marked}, core
+                messages[number] = message | {"content": marked}
+                expected[number] = core
+        # 2. Render with and without them. Take the markers out again, and note where they were.
         text = self.render(conversation, prompt)
         first, *parts = self.render(conversation, prompt, messages).split(OPEN)
-        pieces, places, starts, size = [first], {}, [], len(first)
+        pieces = [first]
+        places = {}
+        starts = []
+        size = len(first)
         for part in parts:
             label, *rest = part.split(CLOSE)
             # A template may quote a text, but not shorten it.
@@ -90,6 +102,7 @@ class Template:
             starts.append(size)
             pieces += rest
             size += sum(map(len, rest))
+        # 3. Check that no text is missing, and that the markers changed nothing.
         for number in expected.keys() - places.keys():
             role = messages[number]["role"]
             raise BadRecord(f"{self.name} drops all or part of message {number + 1} ({role}). {OTHER_TEMPLATE}")
@@ -98,4 +111,9 @@ class Template:
                 f"{self.name} acts on the text of a system, user or tool message, so no loss mask can be trusted. "
                 + OTHER_TEMPLATE
             )
-        return Marked(text, places, starts)
+        return MarkedText(text, places, starts)
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -7,28 +7,31 @@ from collections import Counter
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds import advice
-from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, Dropped, content_hash, is_empty
+from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, content_hash, is_empty
 from tokenloom.kinds.chat.roles import RoleValues
 
 
 class PairsEncoder(ChatEncoder):
+    """The Encoder of `kind: pairs`. Reads records as ChatEncoder does, and renders both sides of each."""
+
     kind = "pairs"
     answers = ("chosen", "rejected")
 
     def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
+        """The record's one document. Each side is trained only after the messages that both share."""
         if not found.is_pair:
             raise BadRecord(
                 f"no chosen and rejected answers found (fields: {advice.listed(found.record)}). "
                 "Set fields: {chosen: NAME, rejected: NAME}."
             )
-        if not self._shapes.has_weight(found):
-            raise Dropped("its weight is 0")
-        chosen = self._shapes.conversation(found, "chosen", counts)
-        rejected = self._shapes.conversation(found, "rejected", Counter())
+        if not self._builder.has_weight(found):
+            raise RecordDropped("its weight is 0")
+        chosen = self._builder.conversation(found, "chosen", counts)
+        rejected = self._builder.conversation(found, "rejected", Counter())
         if chosen.messages == rejected.messages:
-            raise Dropped("chosen and rejected are the same")
+            raise RecordDropped("chosen and rejected are the same")
         if chosen.messages and chosen.trained[-1] and is_empty(chosen.messages[-1]):
-            raise Dropped(BLANK)
+            raise RecordDropped(BLANK)
         pairs = enumerate(zip(chosen.messages, rejected.messages, strict=False))
         shorter = min(len(chosen.messages), len(rejected.messages))
         prompt = next((number for number, (one, other) in pairs if one != other), shorter)
@@ -36,7 +39,7 @@ class PairsEncoder(ChatEncoder):
         for side in (chosen, rejected):
             turns = [number for number, flag in enumerate(side.trained) if flag and number >= prompt]
             if not turns:
-                raise Dropped("one side has no assistant's turn after the prompt that both share")
+                raise RecordDropped("one side has no assistant's turn after the prompt that both share")
             first = turns[-1] if self._source.loss == "last" else prompt
             samples.append(self._renderer.sample(side.upto(len(side.messages), first), side.trained))
         if any(sample.lost_reasoning is not None for sample in samples):

@@ -49,7 +49,12 @@ def _agreed_field(first: list[Any]) -> str | None:
 
 
 class TextEncoder:
-    kind, masked, python_bound, portable = "text", False, False, True
+    """The Encoder of `kind: text`."""
+
+    kind = "text"
+    masked = False
+    python_bound = False
+    portable = True
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)
@@ -61,12 +66,14 @@ class TextEncoder:
         self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
         self._field = Field(spec, "text")
         self.wanted: frozenset[str] | None = self._field.roots
-        self._definition, self._dtype = definition, id_type(tokenizer.vocab_size)
+        self._definition = definition
+        self._dtype = id_type(tokenizer.vocab_size)
         self._parse = source.special_tokens == "parse"
         self.bos_id = frame_token("bos", source.bos, tokenizer)
         self._eos_id = frame_token("eos", source.eos, tokenizer)
-        self._named, self._as_text = given is not None, source.kind == "text"
-        self._in_first = any(map(self._field.present, first))
+        self._field_given = given is not None
+        self._as_text = source.kind == "text"
+        self._field_in_first_records = any(map(self._field.present, first))
         self._used = fields_in_use(source).union(map(squashed, self._field.roots))
         self._controls = ControlStrings(tokenizer)
         self._eos_string = next((text for text, at in tokenizer.control_tokens.items() if at == self._eos_id), None)
@@ -74,19 +81,22 @@ class TextEncoder:
         if self._parse:
             self._control_bytes = np.zeros(tokenizer.vocab_size, np.int64)
             for text, number in tokenizer.control_tokens.items():
-                self._control_bytes[number] = len(text.encode()) * (number != tokenizer.unk_id)
+                if number != tokenizer.unk_id:
+                    self._control_bytes[number] = len(text.encode())
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        """Whatever stands beside a text passes."""
-        seen = dict.fromkeys(name for record in records[: FIRST_VALUES * opening] for name in record)
+        """The other fields of a file's first records. Beside a text, none of them is an error."""
+        if not opening:
+            return []
+        seen = dict.fromkeys(name for record in records[:FIRST_VALUES] for name in record)
         return [str(name) for name in seen if squashed(name) not in self._used]
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
-        plain = self._plain(records)
-        return self._one_by_one(records) if plain is None else iter([plain])
+        plain = self._encode_uniform(records)
+        return self._encode_each(records) if plain is None else iter([plain])
 
-    def _plain(self, records: list[Any]) -> Encoded | None:
-        """Without a loop in Python, for records that all have a short text under the field's very name."""
+    def _encode_uniform(self, records: list[Any]) -> Encoded | None:
+        """The fast path, with no loop in Python. None unless each record has a short text under the exact name."""
         try:
             texts = list(map(operator.itemgetter(self._field.spec), records))
             if set(map(type, texts)) != {str} or not all(texts) or max(map(len, texts)) > _LONG // 4:
@@ -94,11 +104,13 @@ class TextEncoder:
             encoded = list(map(str.encode, texts))
         except (KeyError, UnicodeEncodeError):
             return None
-        digests, sizes = list(map(xxhash.xxh3_128_digest, encoded)), list(map(len, encoded))
+        digests = list(map(xxhash.xxh3_128_digest, encoded))
+        sizes = list(map(len, encoded))
         del encoded
-        return self._short(texts, np.arange(len(texts)), digests, sizes)
+        return self._encode_batch(texts, np.arange(len(texts)), digests, sizes)
 
-    def _one_by_one(self, records: list[Any]) -> Iterator[Encoded]:
+    def _encode_each(self, records: list[Any]) -> Iterator[Encoded]:
+        """The general path, which reports bad and empty records, and streams long texts."""
         texts: list[str] = []
         kept: list[int] = []
         digests: list[bytes] = []
@@ -117,10 +129,13 @@ class TextEncoder:
                 continue
             if data is None or len(data) > _LONG:
                 del data
-                yield self._short(texts, kept, digests, sizes)
-                texts, kept, digests, sizes = [], [], [], []
+                yield self._encode_batch(texts, kept, digests, sizes)
+                texts = []
+                kept = []
+                digests = []
+                sizes = []
                 try:
-                    yield from self._long(text, number)
+                    yield from self._encode_long(text, number)
                 except Uncuttable as error:  # its first pieces may be written already, so it cannot be skipped
                     if isinstance(text, LongText):
                         raise TokenloomError(f"{text.file.name}: {error}") from None
@@ -132,31 +147,32 @@ class TextEncoder:
                 sizes.append(len(data))
             else:
                 dropped.append((number, EMPTY))
-        yield self._short(texts, kept, digests, sizes, problems, dropped)
+        yield self._encode_batch(texts, kept, digests, sizes, problems, dropped)
 
     def _explain(self, record: Any, error: BadRecord) -> str:
-        """Naming another field is a remedy only where no record has this one."""
-        if self._named or squashed(self._field.spec) in map(squashed, record):
+        """The message for a record without a usable text. Suggests another field only if no first record had it."""
+        if self._field_given or squashed(self._field.spec) in map(squashed, record):
             return str(error)
         start = f'no "{self._field.spec}" field (found: {advice.listed(record)})'
-        if self._in_first:
+        if self._field_in_first_records:
             return f"{start}, unlike the first records. Mend it, or give such records a source of their own."
         return f"{start}. {advice.advise(record, as_text=True, as_chat=not self._as_text)}"
 
     def _without_own_eos(self, text: str) -> str:
-        """With `parse`, a text may bring its EOS. It then gets no second one."""
+        """Strips an EOS that ends the text, so that with `special_tokens: parse` it does not get two."""
         if self._eos_string and (stripped := text.rstrip()).endswith(self._eos_string):
             return stripped.removesuffix(self._eos_string)
         return text
 
     def _count(self, texts: list[str], ids: Array) -> Counter[str]:
+        """Counts the texts with control strings, and the unknown tokens."""
         counts = Counter[str]() if self._parse else self._controls.count(texts)
         counts[UNKNOWN] = count_unknown(ids, load(self._definition))
         if self._parse and self._unk_string and counts[UNKNOWN]:  # where the data spells it, nothing is lost
             counts[UNKNOWN] -= sum(text.count(self._unk_string) for text in texts)
         return +counts
 
-    def _short(
+    def _encode_batch(
         self,
         texts: list[str],
         kept: list[int] | Ints,
@@ -165,31 +181,33 @@ class TextEncoder:
         problems: list[tuple[int, str]] | None = None,
         dropped: list[tuple[int, str]] | None = None,
     ) -> Encoded:
+        """Tokenizes texts in one batch. `kept` has their records' numbers, `digests` and `sizes` their bytes'."""
         texts = list(map(self._without_own_eos, texts)) if self._parse else texts
         ids, offsets = load(self._definition).encode_batch(texts, self._parse)
-        tokens, lengths = self._frame(ids, offsets)
+        tokens, lengths = self._add_bos_and_eos(ids, offsets)
         hashes = np.column_stack([hash_pairs(digests), hash_tokens(tokens, lengths)])
-        records, has = np.array(kept, np.int64), np.diff(offsets) > 0
-        if not has.all():  # a normalizer left nothing of these
-            dropped = (dropped or []) + [(number, "no tokens") for number in records[~has].tolist()]
-            tokens = tokens[np.repeat(has, lengths)]
+        records = np.array(kept, np.int64)
+        has_tokens = np.diff(offsets) > 0
+        if not has_tokens.all():  # a normalizer left nothing of these
+            dropped = (dropped or []) + [(number, "no tokens") for number in records[~has_tokens].tolist()]
+            tokens = tokens[np.repeat(has_tokens, lengths)]
         extras = {}
         if self._parse:
             spelled = np.array([len(text.encode()) for text in texts], np.int64)
-            extras[TEXT_BYTES] = (spelled - np.diff(bounds(self._control_bytes[ids])[offsets]))[has]
+            extras[TEXT_BYTES] = (spelled - np.diff(bounds(self._control_bytes[ids])[offsets]))[has_tokens]
         return Encoded(
             tokens.astype(self._dtype),
-            lengths[has],
-            records[has],
-            hashes[has],
-            np.array(sizes, np.int64)[has],
+            lengths[has_tokens],
+            records[has_tokens],
+            hashes[has_tokens],
+            np.array(sizes, np.int64)[has_tokens],
             problems=problems or [],
             dropped=dropped or [],
             extras=extras,
             counts=self._count(texts, ids),
         )
 
-    def _frame(self, ids: Array, offsets: Ints) -> tuple[Array, Ints]:
+    def _add_bos_and_eos(self, ids: Array, offsets: Ints) -> tuple[Array, Ints]:
         """The ids of each text between BOS and EOS, and how many each then has."""
         lengths = np.diff(offsets)
         if self._parse and self.bos_id is not None:  # one BOS, never two
@@ -199,17 +217,26 @@ class TextEncoder:
             lengths[texts] -= 1
         lengths += (self.bos_id is not None) + (self._eos_id is not None)
         edges = bounds(lengths)
-        tokens, is_text = np.empty(edges[-1], "<u4"), np.ones(edges[-1], bool)
+        tokens = np.empty(edges[-1], "<u4")
+        is_text = np.ones(edges[-1], bool)
         for token, places in ((self.bos_id, edges[:-1]), (self._eos_id, edges[1:] - 1)):
             if token is not None:
-                tokens[places], is_text[places] = token, False
+                tokens[places] = token
+                is_text[places] = False
         tokens[is_text] = ids
         return tokens, lengths
 
-    def _long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
-        """The same document as `_short` would make, in pieces."""
-        content, token_hash, size, length = xxhash.xxh3_128(), xxhash.xxh3_64(), 0, 0
-        none, tokenizer = np.zeros(0, np.int64), load(self._definition)
+    def _encode_long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
+        """Streams one long text through the tokenizer, to the same document that `_encode_batch` would make.
+
+        Each Encoded but the last holds only tokens. The last has the document's length, hashes and counts.
+        """
+        content = xxhash.xxh3_128()
+        token_hash = xxhash.xxh3_64()
+        size = 0
+        length = 0
+        none = np.zeros(0, np.int64)
+        tokenizer = load(self._definition)
         marks: set[str] = set()
         plain_bytes = unknown = 0
 
@@ -222,7 +249,10 @@ class TextEncoder:
                 content.update(data := part.encode())
                 size += len(data)
                 if self._parse:
-                    part, tail = (tail + part)[:-_TAIL], (tail + part)[-_TAIL:]
+                    # Hold the end back, since it may turn out to be the text's own EOS.
+                    joined = tail + part
+                    part = joined[:-_TAIL]
+                    tail = joined[-_TAIL:]
                 yield counted(part)
             yield counted(self._without_own_eos(tail))
 
@@ -230,7 +260,8 @@ class TextEncoder:
             nonlocal plain_bytes, unknown
             if self._parse:
                 plain_bytes += len(part.encode())
-                unknown -= part.count(self._unk_string) if self._unk_string else 0
+                if self._unk_string:
+                    unknown -= part.count(self._unk_string)
             else:
                 marks.update(self._controls.count([part]))
             return part
@@ -244,13 +275,14 @@ class TextEncoder:
 
         for ids in tokenizer.encode_stream(chunks(), self._parse):
             unknown += count_unknown(ids, tokenizer)
-            plain_bytes -= int(self._control_bytes[ids].sum()) if self._parse else 0
+            if self._parse:
+                plain_bytes -= int(self._control_bytes[ids].sum())
             if len(ids):
                 if not length and self.bos_id is not None and not (self._parse and ids[0] == self.bos_id):
                     yield piece([self.bos_id])
                 yield piece(ids)
         if not length:
-            yield self._short([], [], [], [], dropped=[(number, "no tokens")])
+            yield self._encode_batch([], [], [], [], dropped=[(number, "no tokens")])
             return
         end = piece([] if self._eos_id is None else [self._eos_id])
         hashes = np.column_stack([hash_pairs([content.digest()]), np.array([token_hash.intdigest()], np.uint64)])

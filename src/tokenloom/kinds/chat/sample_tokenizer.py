@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.kinds.chat.samples import Sample
+from tokenloom.kinds.chat.renderer import Sample
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.token_losses import any_of
 from tokenloom.tokenizer import Definition, load
@@ -14,10 +14,18 @@ Runs = list[tuple[int, int]]
 
 
 class SampleTokenizer:
+    """Turns samples into ids and runs of trained tokens.
+
+    Where the tokens' bytes add up to the text, their sizes give each token's offset. Other samples take the tokenizer's
+    own offsets, which is slower.
+    """
+
     def __init__(self, definition: Definition, bos_id: int | None, eos_id: int | None, example: str) -> None:
         """BOS and EOS are added to a sample that lacks them. `example` is a text like the samples."""
         tokenizer = load(definition)
-        self._definition, self._bos_id, self._eos_id = definition, bos_id, eos_id
+        self._definition = definition
+        self._bos_id = bos_id
+        self._eos_id = eos_id
         self._controls = any_of(list(tokenizer.control_tokens))
         self._sizes = tokenizer.token_bytes().astype(np.int64)
         for token, number in tokenizer.control_tokens.items():
@@ -27,30 +35,40 @@ class SampleTokenizer:
 
     def __call__(self, samples: list[Sample]) -> list[tuple[Array, Runs]]:
         """The ids of each sample, and its trained runs of them."""
-        plain = [self._adds_up and ESCAPE not in sample.text for sample in samples]
-        texts = [sample.text if flag else "" for sample, flag in zip(samples, plain, strict=True)]
+        # 1. Tokenize, in one batch, the samples whose offsets may follow from the tokens' sizes.
+        by_sizes = [self._adds_up and ESCAPE not in sample.text for sample in samples]
+        texts = [sample.text if flag else "" for sample, flag in zip(samples, by_sizes, strict=True)]
         ids, offsets = load(self._definition).encode_batch(texts, True)
+        # 2. Turn each span's edges into byte offsets in the batch, and check that the sample's sizes do add up.
         edges = bounds(self._sizes[ids])
-        bases, places = edges[offsets].tolist(), list[int]()
+        bases = edges[offsets].tolist()
+        places = list[int]()
         for number, sample in enumerate(samples):
-            *inside, size = _in_bytes(sample.text, [*itertools.chain(*sample.spans), len(sample.text)])
-            plain[number] &= size == bases[number + 1] - bases[number]
+            *inside, size = _byte_offsets(sample.text, [*itertools.chain(*sample.spans), len(sample.text)])
+            by_sizes[number] &= size == bases[number + 1] - bases[number]
             places += [bases[number] + place for place in inside]
+        # 3. Find the tokens at those offsets.
         starts = iter((np.searchsorted(edges, places[::2], "right") - 1).tolist())
         stops = iter(np.searchsorted(edges, places[1::2], "left").tolist())
+        # 4. Tokenize the other samples one by one, and add BOS and EOS to all.
         result = []
-        for sample, flag, (first, end) in zip(samples, plain, itertools.pairwise(offsets.tolist()), strict=True):
+        for sample, flag, (first, end) in zip(samples, by_sizes, itertools.pairwise(offsets.tolist()), strict=True):
             runs = [(next(starts) - first, next(stops) - first) for _ in sample.spans]
-            result.append(self._framed(sample, *((ids[first:end], runs) if flag else self._by_offsets(sample))))
+            if flag:
+                result.append(self._add_bos_and_eos(sample, ids[first:end], runs))
+            else:
+                result.append(self._add_bos_and_eos(sample, *self._tokenize_with_offsets(sample)))
         return result
 
     def trained_bytes(self, sample: Sample) -> int:
-        """Of the text that is trained. A control token stands for none."""
+        """The UTF-8 size of the sample's trained text, without its control tokens."""
         text = self._controls.sub("", ESCAPE.join([sample.text[start:stop] for start, stop in sample.spans]))
         return len(text.replace(ESCAPE, "").encode())
 
-    def _by_offsets(self, sample: Sample) -> tuple[Array, Runs]:
-        tokenizer, text = load(self._definition), sample.text
+    def _tokenize_with_offsets(self, sample: Sample) -> tuple[Array, Runs]:
+        """The ids and the runs of one sample, from the character offsets that the tokenizer gives."""
+        tokenizer = load(self._definition)
+        text = sample.text
         offsets: Ints
         if ESCAPE in text:
             ids, offsets = tokenizer.encode_parts([part.replace(ESCAPE, "") for part in self._controls.split(text)])
@@ -62,17 +80,20 @@ class SampleTokenizer:
         ends = np.maximum(ends, begins + 1)
         return ids, [(int(np.searchsorted(ends, a, "right")), int(np.searchsorted(begins, b))) for a, b in spans]
 
-    def _framed(self, sample: Sample, ids: Array, found: Runs) -> tuple[Array, Runs]:
+    def _add_bos_and_eos(self, sample: Sample, ids: Array, found: Runs) -> tuple[Array, Runs]:
+        """Adds BOS and EOS where they are missing, and merges the runs that touch."""
         found = [run for run, (start, stop) in zip(found, sample.spans, strict=True) if start < stop]
         if self._eos_id is not None and not (len(ids) and ids[-1] == self._eos_id):
-            found += [(len(ids), len(ids) + 1)] * sample.trains_end
+            if sample.trains_end:
+                found.append((len(ids), len(ids) + 1))
             ids = np.append(ids, np.uint32(self._eos_id))
         shift = self._bos_id is not None and not (len(ids) and ids[0] == self._bos_id)
         if shift:
             ids = np.append(np.uint32(self._bos_id or 0), ids)
         runs: Runs = []
         for start, stop in found:
-            start, stop = max(1, start + shift), stop + shift  # nothing predicts the first token
+            start = max(1, start + shift)  # nothing predicts the first token
+            stop += shift
             if runs and start <= runs[-1][1]:
                 runs[-1] = runs[-1][0], max(stop, runs[-1][1])
             elif start < stop:
@@ -80,7 +101,7 @@ class SampleTokenizer:
         return ids, runs
 
 
-def _in_bytes(text: str, places: list[int]) -> list[int]:
+def _byte_offsets(text: str, places: list[int]) -> list[int]:
     """Rising character offsets as UTF-8 offsets."""
     if text.isascii():
         return places

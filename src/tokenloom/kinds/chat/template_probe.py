@@ -1,4 +1,4 @@
-"""Learns a template's habits from a few made-up conversations: how an assistant's turn opens, and how it stops."""
+"""Renders a few made-up conversations, to learn how a chat template opens and ends an assistant's turn."""
 
 import contextlib
 import itertools
@@ -7,16 +7,18 @@ from dataclasses import dataclass, replace
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds.chat.messages import Conversation, Message
-from tokenloom.kinds.chat.template import Marked, Template
+from tokenloom.kinds.chat.template import MarkedText, Template
 
 # Text is compared in units, so that "<think>" and "</think>" have nothing in common.
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{1,40}\]"
 _ENDING = re.compile("end|eo[mst]", re.IGNORECASE)
-_FIRST, _LAST, _VALUE = "Probe answer one", "Probe answer two", "probevalue"
+_FIRST = "Probe answer one"
+_LAST = "Probe answer two"
+_VALUE = "probevalue"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool", "parameters": _PARAMETERS}}]
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"key": _VALUE}}}
-_THOUGHTFUL: tuple[Message, ...] = (
+_ANSWERS_WITH_REASONING: tuple[Message, ...] = (
     {"role": "assistant", "content": _LAST, "reasoning_content": "Probe thought", "thinking": "Probe thought"},
     {"role": "assistant", "content": f"<think>\nProbe thought\n</think>\n\n{_LAST}"},
 )
@@ -31,23 +33,29 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Habits:
+class TurnFormat:
+    """What probing found out about a template: the text that it writes around an assistant's turn."""
+
     template: Template
+    """Set to the form of messages that it turned out to take."""
     after: dict[str, Opening]
-    """From the end of a user's or a tool's text."""
+    """By the role before it, "user" or "tool": the opening of an answer, from the end of that message's text."""
     header: Opening
     """The generation prompt alone."""
     stops: tuple[str, ...]
+    """The texts that can end an answer."""
     call_stops: tuple[str, ...]
+    """The texts that can also end a turn with tool calls."""
     ends_open: bool
     """Whether nothing follows the last answer, so that nothing teaches a model to stop."""
     example: str
+    """A plain conversation as it renders it."""
     result_tags: tuple[str, ...]
     """The names of the tags that it puts around a tool's result."""
 
 
 def is_tag(text: str) -> bool:
-    """Whether it is spelled as control tokens are."""
+    """Whether the text is spelled like a control token, such as <|im_end|> or [/INST]."""
     return bool(re.fullmatch(_TAG, text))
 
 
@@ -56,43 +64,58 @@ def _chat(*messages: tuple[str, str] | Message, tools: bool = False) -> Conversa
     return Conversation(listed, [False] * len(listed), _TOOLS if tools else None)
 
 
-def probe(template: Template, controls: tuple[str, ...]) -> Habits:
-    """Raises BadRecord for a template that cannot even hold a plain conversation."""
+def probe(template: Template, controls: tuple[str, ...]) -> TurnFormat:
+    """Learns a template's turn format. `controls` are the tokenizer's control tokens.
+
+    Raises BadRecord for a template that cannot render even a plain conversation.
+    """
     named = [re.escape(token) for token in sorted(controls, key=len, reverse=True) if not re.fullmatch(_TAG, token)]
     tag = re.compile("|".join([*named, _TAG]))
     unit = re.compile(rf"{tag.pattern}|\w+|.", re.DOTALL)
+
+    # 1. Render a plain conversation, with contents as strings or else as typed blocks.
     plain = _chat(("user", "Probe one"), ("assistant", _FIRST), ("user", "Probe two"), ("assistant", _LAST))
     try:
-        marked = _whole(template, plain)
+        marked = _mark_plain_chat(template, plain)
     except BadRecord as error:
         template = replace(template, blocks=True)
         try:
-            marked = _whole(template, plain)
+            marked = _mark_plain_chat(template, plain)
         except BadRecord:
             raise error from None
 
     def opening(prompt: str, *gaps: str) -> Opening:
+        """Splits a generation prompt into the start that all these gaps share, and the rest."""
         units = unit.findall(prompt)
-        shared = min(len(_common(units, unit.findall(gap))) for gap in gaps)
+        shared = min(len(_common_prefix(units, unit.findall(gap))) for gap in gaps)
         return Opening("".join(units[:shared]), tuple(units[shared:]))
 
+    # 2. Find how an answer to a user opens.
     asked = template.mark(plain.upto(3), prompt=True)
     gaps = _gap(marked, 0), _gap(marked, 2)
     # A generation prompt may shut out reasoning, and then an answer that has some opens differently.
-    thoughtful = [gap for answer in _THOUGHTFUL for gap in _gap_if_taken(template, _chat(("user", "Probe"), answer), 0)]
-    after = {"user": opening(_gap(asked, 2), *gaps, *thoughtful)}
+    reasoning_gaps = [
+        gap
+        for answer in _ANSWERS_WITH_REASONING
+        for gap in _gap_if_accepted(template, _chat(("user", "Probe"), answer), 0)
+    ]
+    after = {"user": opening(_gap(asked, 2), *gaps, *reasoning_gaps)}
     # The header is what remains of that once the user's turn is closed, as it is at the end or before another.
     units = unit.findall(after["user"].always)
     closings = (
-        gap for questions in (1, 2) for gap in _gap_if_taken(template, _chat(*[("user", "Probe")] * questions), 0)
+        gap for questions in (1, 2) for gap in _gap_if_accepted(template, _chat(*[("user", "Probe")] * questions), 0)
     )
-    rests = ("".join(units[len(_common(units, unit.findall(closing))) :]) for closing in closings)
+    rests = ("".join(units[len(_common_prefix(units, unit.findall(closing))) :]) for closing in closings)
     header = Opening(next(filter(None, rests), ""), after["user"].optional)
 
-    between, last = gaps[0].rpartition(_FIRST)[2], gaps[1].rpartition(_LAST)[2]
+    # 3. Find how an answer ends, in the middle of a conversation and at its end.
+    between = gaps[0].rpartition(_FIRST)[2]
+    last = gaps[1].rpartition(_LAST)[2]
     stops = _stops(unit.findall(between), unit.findall(last), tag)
-    ends_open, call_stops = not last.strip(), []
+    ends_open = not last.strip()
+    call_stops = []
 
+    # 4. Find the form in which the template takes tool calls, and how a call ends.
     call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
     result = {"role": "tool", "content": "Probe result", "name": "probe", "tool_call_id": _CALL["id"]}
     used = _chat(("user", "Probe one"), call, result, ("assistant", _LAST), tools=True)
@@ -107,45 +130,49 @@ def probe(template: Template, controls: tuple[str, ...]) -> Habits:
                 # Where answers end only with the next speaker's tag, calls do too.
                 call_stops = going_on[len(ending) :][:1] if ends_open else ending[-1:]
                 break
+
+    # 5. Find how an answer to a tool's result opens, and the tags around that result.
     result_tags: list[str] = []
     for chat in (used, _chat(("user", "Probe one"), ("assistant", _FIRST), result, ("assistant", _LAST))):
         with contextlib.suppress(BadRecord):
             prompt = _gap(template.mark(chat.upto(3), prompt=True), 2)
-            answered = (replace(chat, messages=[*chat.messages[:3], answer]) for answer in _THOUGHTFUL)
-            thoughtful = [gap for other in answered for gap in _gap_if_taken(template, other, 2)]
+            answered = (replace(chat, messages=[*chat.messages[:3], answer]) for answer in _ANSWERS_WITH_REASONING)
+            reasoning_gaps = [gap for other in answered for gap in _gap_if_accepted(template, other, 2)]
             result_tags = re.findall(r"<(\w+)>\s*Probe result\s*</\1>", template.render(chat))
-            after["tool"] = opening(prompt, _gap(template.mark(chat), 2), *thoughtful)
+            after["tool"] = opening(prompt, _gap(template.mark(chat), 2), *reasoning_gaps)
             break
-    return Habits(template, after, header, stops, tuple(call_stops), ends_open, marked.text, tuple(result_tags))
+    return TurnFormat(template, after, header, stops, tuple(call_stops), ends_open, marked.text, tuple(result_tags))
 
 
-def _whole(template: Template, chat: Conversation) -> Marked:
+def _mark_plain_chat(template: Template, chat: Conversation) -> MarkedText:
+    """Renders the plain probe conversation, and checks that each answer follows its question."""
     marked = template.mark(chat)
     if _FIRST not in _gap(marked, 0) or _LAST not in _gap(marked, 2):
         raise BadRecord(f"{template.name} does not write each answer after its question. Set another template.")
     return marked
 
 
-def _gap(marked: Marked, number: int) -> str:
-    """From the end of a marked message to the next one."""
+def _gap(marked: MarkedText, number: int) -> str:
+    """The text from the end of marked message `number` to the start of the next marked one."""
     end = marked.places[number][1]
     return marked.text[end : next((start for start in marked.starts if start >= end), None)]
 
 
-def _gap_if_taken(template: Template, chat: Conversation, number: int) -> list[str]:
+def _gap_if_accepted(template: Template, chat: Conversation, number: int) -> list[str]:
+    """That gap as a list of one, or an empty list if the template refuses the conversation."""
     try:
         return [_gap(template.mark(chat), number)]
     except BadRecord:
         return []
 
 
-def _common(one: list[str], other: list[str]) -> list[str]:
+def _common_prefix(one: list[str], other: list[str]) -> list[str]:
     return [a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
 
 
 def _stops(between: list[str], last: list[str], tag: re.Pattern[str]) -> tuple[str, ...]:
-    """From the units after an answer in the middle of a conversation, and after one at its end."""
-    common = _common(between, last)
+    """The texts that end an answer, from the units that follow one `between` turns and the `last` one."""
+    common = _common_prefix(between, last)
     for at, text in enumerate(common):
         if tag.fullmatch(text):
             more = itertools.takewhile(lambda text: tag.fullmatch(text) and _ENDING.search(text), common[at + 1 :])
