@@ -1,4 +1,4 @@
-"""Masks as they reach the model."""
+"""Loss masks of conversations, as they reach the model in batches."""
 
 import random
 from collections import Counter
@@ -21,10 +21,12 @@ def conversations(count, letters="QWXY", seed=0):
 
 
 def targets(loader):
+    """How often each id is a target in the loader's batches."""
     return Counter(int(token) for batch in loader for token in batch["targets"].ravel() if token != -100)
 
 
 def trained(tokenizer, records):
+    """How often each id is inside the loss mask of the records' documents."""
     documents = [document for record in records for document in Encoder(tokenizer).documents(record)]
     return Counter(token for one in documents for token, flag in zip(one.ids, one.mask, strict=True) if flag)
 
@@ -104,7 +106,8 @@ def test_a_packed_batch_has_the_loss_of_its_conversations_alone(recipe, tokenize
     with torch.no_grad():
         for record in records:
             (document,) = Encoder(tokenizer).documents(record)
-            ids, labels = torch.tensor([document.ids]), torch.tensor(np.where([document.mask], [document.ids], -100))
+            ids = torch.tensor([document.ids])
+            labels = torch.tensor(np.where([document.mask], [document.ids], -100))
             total += model(input_ids=ids, labels=labels).loss.item() * sum(document.mask)
             count += sum(document.mask)
         assert model(**batch).loss.item() == pytest.approx(total / count, rel=1e-5)

@@ -1,3 +1,5 @@
+"""Which tokens of a conversation are trained, and which templates are refused."""
+
 import io
 import re
 

@@ -1,3 +1,5 @@
+"""Preference pairs, from records to batches."""
+
 import numpy as np
 import pytest
 from chat_reference import Refused, chat
@@ -10,7 +12,8 @@ EXPECTED = sorted((pair["chosen"] + "<e>", pair["rejected"] + "<e>", pair["promp
 
 def sides(batch, side):
     """The inputs and targets of each conversation."""
-    ids, positions = batch[f"{side}_input_ids"], batch[f"{side}_position_ids"]
+    ids = batch[f"{side}_input_ids"]
+    positions = batch[f"{side}_position_ids"]
     targets = batch.get(f"{side}_targets", batch.get(f"{side}_shift_labels"))
     if (edges := batch.get(f"{side}_cu_seq_lens_q")) is not None:
         ids, targets, positions = (np.split(plane.reshape(-1), edges[1:-1]) for plane in (ids, targets, positions))
@@ -19,6 +22,7 @@ def sides(batch, side):
 
 
 def read(batches, tokenizer):
+    """The pairs in these batches, sorted, each as (chosen targets, rejected targets, prompt)."""
     found = []
     for batch in batches:
         for (one, chosen), (other, rejected) in zip(sides(batch, "chosen"), sides(batch, "rejected"), strict=True):

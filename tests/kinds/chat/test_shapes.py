@@ -1,3 +1,5 @@
+"""The shapes of records and messages that are read as conversations."""
+
 import csv
 import json
 

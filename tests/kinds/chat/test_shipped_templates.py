@@ -37,6 +37,8 @@ OTHER_TOKENIZERS = (("metaspace", True), ("prepend", True), ("byte-level", False
 
 @dataclass(frozen=True)
 class Outcome:
+    """One record as tokenloom encodes it, and as transformers does (`reference`)."""
+
     document: Document
     text: str
     reference: dict
@@ -44,12 +46,14 @@ class Outcome:
 
 
 def outcome(encoder, record, tagged):
+    """The record's Outcome, or the message if it is refused. `tagged` says that the template has generation tags."""
     try:
         (document,) = encoder.documents(record)
     except Refused as refusal:
         return str(refusal)
     # Contents as blocks and arguments as strings, for the templates that take nothing else.
-    adapted = list(map(encoder.inner._renderer.habits["default"].template._adapted, record["messages"]))
+    template = encoder.inner.renderer.turn_formats["default"].template
+    adapted = list(map(template.adapt, record["messages"]))
     tokenizer = encoder.tokenizer
     reference = by_transformers(tokenizer, record | {"messages": adapted}, return_assistant_tokens_mask=tagged)
     tokens = zip(document.ids, document.mask, reference.get("assistant_masks", document.mask), strict=False)
@@ -63,6 +67,7 @@ def outcome(encoder, record, tagged):
 
 @functools.cache
 def outcomes(name, style="byte-level", tags=True, cases=tuple(CASES)):
+    """The outcome of each case with the template of this name."""
     template = shipped()[name]
     try:
         encoder = Encoder(tokenizer_for(template, style, tags), **AS_THE_TEMPLATE_HAS_IT)
@@ -73,12 +78,14 @@ def outcomes(name, style="byte-level", tags=True, cases=tuple(CASES)):
 
 
 def check(results):
+    """Asserts the ids and the mask. In the cases, the assistant's words start with Q and all others with Z."""
     for case, result in results.items():
         if isinstance(result, str):
             assert "the template of " in result, case
             continue
         assert result.document.ids == result.reference["input_ids"], case
-        trained, untrained = " ".join(re.findall("⟦(.*?)⟧", result.text, re.S)), re.sub("(?s)⟦.*?⟧", " ", result.text)
+        trained = " ".join(re.findall("⟦(.*?)⟧", result.text, re.S))
+        untrained = re.sub("(?s)⟦.*?⟧", " ", result.text)
         assert not re.search("Z[a-zé]", trained), (case, result.text)
         assert not re.search("Q(?!wen)[a-zü]", untrained), (case, result.text)
         said = set(re.findall("Q[a-zü]+", str(CASES[case])))
@@ -95,7 +102,8 @@ def test_ids_equal_those_of_transformers_and_just_the_assistant_is_trained(name)
 @pytest.mark.parametrize("name", shipped())
 def test_by_default_all_reasoning_is_trained_and_the_last_answer_ends_in_a_control_token(name):
     tokenizer = tokenizer_for(shipped()[name])
-    encoder, controls = Encoder(tokenizer), set(tokenizer.get_added_vocab().values())
+    encoder = Encoder(tokenizer)
+    controls = set(tokenizer.get_added_vocab().values())
     (document,) = encoder.documents(CASES["plain"])
     trained = list(itertools.compress(document.ids, document.mask))
     assert trained[-1] in controls, marked(tokenizer, document.ids, document.mask)

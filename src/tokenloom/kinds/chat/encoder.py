@@ -100,7 +100,7 @@ class ChatEncoder:
             raise TokenloomError("per_turn with loss: all would train the early turns many times. Keep one of them.")
         self._source = source
         self._dtype = id_type(tokenizer.vocab_size)
-        self._renderer = renderer = Renderer(source, tokenizer, base)
+        self.renderer = renderer = Renderer(source, tokenizer, base)
         fields = source.fields or {}
         weights = frozenset([squashed(fields["weight"])]) if "weight" in fields else None
         normalizer = MessageNormalizer(
@@ -191,7 +191,7 @@ class ChatEncoder:
             if last not in turns:
                 raise RecordDropped(NO_TARGET)
             parts = [whole.upto(len(whole.messages), last)]
-        made = [(part, self._renderer.sample(part, whole.trained)) for part in parts]
+        made = [(part, self.renderer.sample(part, whole.trained)) for part in parts]
         # Where the template drops a turn's reasoning, that turn ends a document of its own, in which it is the last.
         while (lost := made[0][1].lost_reasoning) is not None and not source.wrote("per_turn"):
             if source.loss == "all":
@@ -201,7 +201,7 @@ class ChatEncoder:
                 )
             part = made[0][0]
             parts = [part.upto(lost + 1), part.upto(len(part.messages), lost + 1)]
-            made[:1] = [(part, self._renderer.sample(part, whole.trained)) for part in parts if any(part.trained)]
+            made[:1] = [(part, self.renderer.sample(part, whole.trained)) for part in parts if any(part.trained)]
         return made
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:

@@ -48,7 +48,7 @@ class Template:
         """
         messages = conversation.messages if messages is None else messages
         if self.blocks or self.string_arguments or self.null_content:
-            messages = [self._adapted(message) for message in messages]
+            messages = [self.adapt(message) for message in messages]
         given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
         try:
             return sandbox.render(
@@ -58,7 +58,7 @@ class Template:
             cause = printable(str(error)[:300].rstrip(".") or type(error).__name__)
             raise BadRecord(f"{self.name} refuses this conversation: {cause}. {OTHER_TEMPLATE}") from None
 
-    def _adapted(self, message: Message) -> Message:
+    def adapt(self, message: Message) -> Message:
         """A copy of the message in the form that this template takes."""
         message = dict(message)
         if self.string_arguments and "tool_calls" in message:

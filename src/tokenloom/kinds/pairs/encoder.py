@@ -41,7 +41,7 @@ class PairsEncoder(ChatEncoder):
             if not turns:
                 raise RecordDropped("one side has no assistant's turn after the prompt that both share")
             first = turns[-1] if self._source.loss == "last" else prompt
-            samples.append(self._renderer.sample(side.upto(len(side.messages), first), side.trained))
+            samples.append(self.renderer.sample(side.upto(len(side.messages), first), side.trained))
         if any(sample.lost_reasoning is not None for sample in samples):
             raise BadRecord(
                 "the template leaves out the reasoning of an earlier turn of an answer. Set loss: last to compare only "
