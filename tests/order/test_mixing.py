@@ -1,3 +1,5 @@
+"""Shares, phases and seeking in a mix of sources."""
+
 import collections
 import random
 import tracemalloc
@@ -14,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 
 
 def cropped(corpora, documents=60, **keys):
+    """A source whose rows differ in their number of targets from pass to pass."""
     rng = random.Random(documents)
     lengths = [rng.randint(4, 40) for _ in range(documents)]
     return corpora.source(lengths, layout="windows", crop={"probability": 0.3, "min_remaining": 2}, **keys)

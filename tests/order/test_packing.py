@@ -1,3 +1,5 @@
+"""Best-fit packing, and what overflow and loss masks leave out."""
+
 import random
 
 import numpy as np

@@ -26,13 +26,16 @@ def small_blocks(monkeypatch):
 
 
 def compare(corpora, seed, recipe=None):
-    recipe, rng = recipe or corpora.random_recipe(seed), random.Random(seed)
+    """Asserts that the loader serves the reference's batches, both in order and after jumps."""
+    recipe = recipe or corpora.random_recipe(seed)
+    rng = random.Random(seed)
     has_validation = any("holdout" in source for source in recipe["sources"].values())
     for split in ["train", "validation"][: 1 + has_validation]:
         data = corpora.data(recipe, split)
         steps = reference.run(recipe, data, split == "train", BOS)
         world_size = rng.choice([1, 1, 2, 3, 8])
-        rank, format = rng.randrange(world_size), rng.choice(["shifted", "hf", "flat"])
+        rank = rng.randrange(world_size)
+        format = rng.choice(["shifted", "hf", "flat"])
         arguments = {"split": split, "rank": rank, "world_size": world_size, "format": format, "tensors": "numpy"}
         if not steps:
             with pytest.raises(tl.TokenloomError, match="gives no rows" if steps is None else "leaves no step"):

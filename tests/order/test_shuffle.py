@@ -1,3 +1,5 @@
+"""Keyed permutations and draws, against the reference and for uniformity."""
+
 import collections
 
 import numpy as np
@@ -22,7 +24,9 @@ def test_a_permutation_is_one_to_one_and_has_an_inverse(size):
 
 @pytest.mark.parametrize("size", [1, 2, 64, 65, 129, 2**31 + 1, 2**32 + 1, 2**61 + 5])
 def test_permutations_and_draws_equal_the_reference(size):
-    indexes, passes, big = np.array([0, size // 3, size - 1]), np.array([0, 5, 2**40]), 2**64 - 3
+    indexes = np.array([0, size // 3, size - 1])
+    passes = np.array([0, 5, 2**40])
+    big = 2**64 - 3
     pairs = list(zip(passes.tolist(), indexes.tolist(), strict=True))
     forward = permute(indexes, size, big, passes)
     assert forward.tolist() == [reference.permute(big, number, size, index) for number, index in pairs]

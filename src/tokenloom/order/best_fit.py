@@ -18,7 +18,9 @@ from tokenloom.compiled import kernel
 
 @dataclass(frozen=True)
 class Patterns:
-    """Pattern p has rows[p]:rows[p + 1] and slots[p]:slots[p + 1]. A slot holds one piece in each of those rows.
+    """A packing, as patterns: each is a list of piece lengths, and a run of rows that all have those lengths.
+
+    Pattern p has rows[p]:rows[p + 1] and slots[p]:slots[p + 1]. A slot holds one piece in each of those rows.
 
     Row r of a pattern takes, for each slot, piece number `first + r * stride` among those of the slot's `length`.
     """
@@ -30,7 +32,11 @@ class Patterns:
     stride: Ints
 
     def pieces(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
-        """For each piece in these rows: the row's place among them, the length, and its number in that length."""
+        """Lists the pieces in these rows, as three arrays.
+
+        They are the place of the piece's row in `rows`, the piece's length, and its number among all pieces of that
+        length.
+        """
         pattern = np.searchsorted(self.rows, rows, "right") - 1
         row, nth = expand(self.slots[pattern + 1] - self.slots[pattern])
         slot = self.slots[pattern][row] + nth
@@ -46,8 +52,11 @@ class Patterns:
 
 
 def best_fit(histogram: Ints) -> Patterns:
-    """`histogram[l]` pieces have length l, and a row holds len(histogram) - 1. Each row lists its longest first."""
-    entries = _fit(histogram)
+    """Packs pieces into rows by best-fit decreasing. Each row lists its longest piece first.
+
+    `histogram[l]` pieces have length l, and a row holds len(histogram) - 1.
+    """
+    entries = _pack_histogram(histogram)
     pattern, length, copies, first, rows = entries[np.lexsort((-entries[:, 1], entries[:, 0]))].T
     repeats = rows[np.flatnonzero(np.diff(pattern, prepend=-1))]
     entry, nth = expand(copies)
@@ -56,17 +65,29 @@ def best_fit(histogram: Ints) -> Patterns:
 
 
 @kernel
-def _fit(histogram: Ints) -> Ints:
-    """The entries of each pattern, as (pattern, length, copies in a row, first piece, rows of the pattern)."""
+def _pack_histogram(histogram: Ints) -> Ints:
+    """The packing as one entry for each length in each pattern.
+
+    An entry is (pattern, length, copies in a row, first piece, rows of the pattern).
+    """
     width = len(histogram) - 1
-    # Node 0 is the empty row. `rows` counts the rows that end in a node; `link` chains groups with equal room.
-    parent, length, copies, rows, room, link = [0], [0], [0], [histogram.sum()], [width], [0]
-    waiting, stack = np.zeros(width + 1, np.int64), [0]
+    # Node 0 is the empty row. `rows` counts the rows that end in a node. `waiting[r]` is the last group with room r
+    # that is not on the stack yet, and `link` chains it to the others.
+    parent = [0]
+    length = [0]
+    copies = [0]
+    rows = [histogram.sum()]
+    room = [width]
+    link = [0]
+    waiting = np.zeros(width + 1, np.int64)
+    stack = [0]
     for size in range(width, 0, -1):
+        # 1. The groups with exactly this much room can now take a piece.
         group = waiting[size]
         while group:
             stack.append(group)
             group = link[group]
+        # 2. Fill rows of the fullest group with as many pieces as fit, until none of this length is left.
         left = histogram[size]
         while left:
             group = stack[-1]
@@ -76,6 +97,7 @@ def _fit(histogram: Ints) -> Ints:
             rows[group] -= taken
             if not rows[group]:
                 stack.pop()
+            # 3. The filled rows are a new group, which waits unless it has room for another such piece.
             spare = room[group] - each * size
             parent.append(group)
             length.append(size)
@@ -88,8 +110,10 @@ def _fit(histogram: Ints) -> Ints:
             else:
                 waiting[spare] = len(parent) - 1
 
+    # 4. Each group that still has rows is a pattern. Walk up its chain, and number the pieces of each length.
     ends = [node for node in range(1, len(parent)) if rows[node]]
-    used, found = np.zeros(width + 1, np.int64), []
+    used = np.zeros(width + 1, np.int64)
+    found = []
     for pattern, end in enumerate(ends):
         node = end
         while node:

@@ -1,4 +1,4 @@
-"""layout: concat. Documents end to end, cut every seq_len inputs. Each pass turns the ring by a keyed offset."""
+"""layout: concat. Documents end to end, cut every seq_len inputs. Each pass starts at another keyed offset."""
 
 import copy
 from collections.abc import Callable
@@ -12,11 +12,15 @@ from tokenloom.order.shuffle import turn
 
 
 class Concat(Layout):
-    """With a loss mask the ring stays still: turning it would change the number of rows that have a target."""
+    """Cuts the ring into consecutive rows.
+
+    With a loss mask every pass starts at offset 0, since another would change the number of rows that have a target.
+    """
 
     def __init__(self, setting: Setting, isolated: bool) -> None:
         super().__init__(setting)
-        self.isolated, self._ring = isolated, Ring(setting.documents, isolated)
+        self.isolated = isolated
+        self._ring = Ring(setting.documents, isolated)
         self.many_spans = isolated
         self._key = setting.key("turn") if setting.varies and not self.documents.masked else None
         self._kept: CachedArray | None = None
@@ -26,13 +30,15 @@ class Concat(Layout):
         elif self.rows:
             kept = setting.cached(["concat", setting.seq_len, isolated], self._rows_with_targets)["rows"]
             self.losses["rows_without_targets"] = self.rows - len(kept)
-            self.rows, self._kept = len(kept), kept
+            self.rows = len(kept)
+            self._kept = kept
 
     def _rows_with_targets(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        every = copy.copy(self)  # a damaged index is built again when this layout has left rows out already
-        every._kept = None
+        """Builds the cached list of the rows that have a target."""
+        every = self._with_all_rows()  # a damaged index is built again when this layout has left rows out already
         count = -(-self._ring.size // self.setting.seq_len)
-        kept, size = allocate(count), 0
+        kept = allocate(count)
+        size = 0
         for first in range(0, count, 1 << 14):
             rows = np.arange(first, min(count, first + (1 << 14)))
             rows = rows[every.measure(np.zeros_like(rows), rows)[1] > 0]
@@ -40,8 +46,15 @@ class Concat(Layout):
             size += len(rows)
         return {"rows": kept[:size]}
 
+    def _with_all_rows(self) -> "Concat":
+        """A copy of this layout that leaves no row out."""
+        layout = copy.copy(self)
+        layout._kept = None
+        return layout
+
     def spans(self, passes: Ints, rows: Ints) -> Spans:
-        size, seq_len = self._ring.size, self.setting.seq_len
+        size = self._ring.size
+        seq_len = self.setting.seq_len
         offsets = (rows if self._kept is None else self._kept[rows]) * seq_len
         counts = np.minimum(seq_len, size - offsets)
         if self._key is not None:
@@ -49,12 +62,14 @@ class Concat(Layout):
         return self._ring.spans(offsets, counts)
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
-        size, seq_len = self._ring.size, self.setting.seq_len
+        size = self._ring.size
+        seq_len = self.setting.seq_len
         offset, count = self._ring.arc(start, stop)
         if not count:
             return np.zeros(0, np.int64)
         if self._key is not None:
             offset = (offset - int(turn(np.array([0]), size, self._key, np.array([number]))[0])) % size
+        # The inputs may wrap around the ring's end, which makes a second arc.
         arcs = (offset, min(offset + count, size)), (0, max(0, offset + count - size))
         edges = np.array([(low // seq_len, -(-high // seq_len)) for low, high in arcs])
         if self._kept is not None:

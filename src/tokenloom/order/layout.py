@@ -1,4 +1,4 @@
-"""What a layout is: the rows of one pass through one source."""
+"""The interface of layouts. A layout cuts one source's documents into the numbered rows of a pass."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -11,6 +11,7 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.hashing import key
 
 Build = Callable[[Callable[[int], Array]], dict[str, Array]]
+"""Makes named arrays for the cache. Its argument allocates an int64 array of a given length."""
 _TOKENS_AT_ONCE = 1 << 23
 
 
@@ -23,9 +24,9 @@ class CachedArray(Protocol):
 
 
 Cached = Callable[[object, Build], Mapping[str, CachedArray]]
-"""Keeps arrays that follow from the documents and some JSON. `Build` gets a function that allocates int64s.
+"""Returns the arrays that the cache has for the documents and a JSON key, and calls `Build` if it has none.
 
-It is called again if the arrays turn out to be damaged, so it must give the same at any later time.
+`Build` is called again if the arrays turn out to be damaged, so it must give the same at any later time.
 """
 
 
@@ -36,15 +37,22 @@ class Documents(Protocol):
     tokens: int
     masked: bool
 
-    def spans(self, documents: Ints) -> tuple[Ints, Ints]: ...
-    def locate(self, positions: Ints, less: int = 0) -> Ints: ...
-    def trained(self, positions: Ints) -> Ints: ...
-    def column(self, name: str, documents: Ints) -> Array: ...
+    def spans(self, documents: Ints) -> tuple[Ints, Ints]:
+        """The position and the length of each document."""
+
+    def locate(self, positions: Ints, less: int = 0) -> Ints:
+        """The document at each position, were every document shorter by `less` tokens."""
+
+    def trained(self, positions: Ints) -> Ints:
+        """How many tokens before each position carry loss."""
+
+    def column(self, name: str, documents: Ints) -> Array:
+        """These documents' rows of a stored array that has one row for each document."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setting:
-    """All that a layout needs besides its own options."""
+    """What every layout is given: the source's documents, the recipe's keys that bear on rows, and the cache."""
 
     name: str
     documents: Documents
@@ -56,12 +64,16 @@ class Setting:
     cached: Cached
 
     def key(self, purpose: str) -> int:
+        """The random key of this source for one purpose: K(purpose) in docs/order.md."""
         return key(self.seed, self.name, purpose)
 
 
 @dataclass(frozen=True)
 class Spans:
-    """Inputs `tokens[start:start + count]`, with targets one further on. Sorted by row, then as they lie in the row."""
+    """The runs of tokens that fill some rows, sorted by row and then as they lie in the row.
+
+    A span's inputs are `tokens[start:start + count]`, and its targets lie one further on.
+    """
 
     row: Ints
     """The place of the row among those asked for."""
@@ -70,11 +82,14 @@ class Spans:
 
 
 class TooLong(Exception):
-    """With `overflow: error`: this document, of this many tokens, does not fit in a row."""
+    """With `overflow: error`, a document does not fit in a row. The arguments are its number and its length."""
 
 
 class Layout(ABC):
-    """Rows are numbered before any shuffle. Every pass has the same number of them, and each has a target."""
+    """Maps the number of a pass and of a row to that row's spans of tokens.
+
+    Rows are numbered before any shuffle. Every pass has the same number of them, and each has a target.
+    """
 
     rows: int
     isolated = True
@@ -89,17 +104,19 @@ class Layout(ABC):
     """Where all rows but the last have the same number of targets: that number, and the last row's."""
 
     def __init__(self, setting: Setting) -> None:
-        self.setting, self.documents = setting, setting.documents
+        self.setting = setting
+        self.documents = setting.documents
         self.losses: dict[str, int] = {}
         """What each pass leaves out or cuts, crops aside."""
 
     @abstractmethod
-    def spans(self, passes: Ints, rows: Ints) -> Spans: ...
+    def spans(self, passes: Ints, rows: Ints) -> Spans:
+        """The spans of these rows. `passes` has the number of the pass for each."""
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints | None:
-        """The inverse of `spans`: the rows of this pass that have an input among positions start:stop, before any crop.
+        """The inverse of `spans`: the rows of pass `number` with an input among positions start:stop.
 
-        The positions lie in one document. None if the layout has no inverse.
+        The positions lie in one document, and crops are ignored. None if the layout has no inverse.
         """
         return None
 
@@ -109,10 +126,11 @@ class Layout(ABC):
         return max(1, _TOKENS_AT_ONCE // self.setting.seq_len) if self.many_spans else _TOKENS_AT_ONCE
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
-        """The inputs and the targets in each row."""
+        """The number of inputs and the number of targets in each of these rows."""
         if len(rows) <= (size := self.rows_at_once):
             return self._measure_spans(passes, rows)
-        inputs, targets = np.empty_like(rows), np.empty_like(rows)
+        inputs = np.empty_like(rows)
+        targets = np.empty_like(rows)
         for first in range(0, len(rows), size):
             part = slice(first, first + size)
             inputs[part], targets[part] = self._measure_spans(passes[part], rows[part])
@@ -126,6 +144,7 @@ class Layout(ABC):
 
 
 def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:
+    """The number of targets in each span, leaving out those outside the loss mask."""
     if not documents.masked:
         return count
     # A span that ends the ring has the first token as its last target, and no mask trains a document's first token.

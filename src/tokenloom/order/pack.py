@@ -1,4 +1,4 @@
-"""layout: pack. Whole pieces, best fit, isolated from each other."""
+"""layout: pack. Packs pieces of documents into rows by best fit, isolated from each other."""
 
 import bisect
 import dataclasses
@@ -14,24 +14,33 @@ from tokenloom.order.pieces import Cutter, named_losses
 from tokenloom.order.shuffle import permute
 
 BLOCK = 4096
+"""How many consecutive documents PackInBlocks packs together."""
 
 
 class Pack(Layout):
-    """Pieces of equal length are interchangeable, so each pass fills the same patterns in a new keyed order."""
+    """Packs the whole source at once, for `shuffle: true`.
+
+    Pieces of equal length are interchangeable, so each pass fills the same patterns in a new keyed order.
+    """
 
     many_spans = True
 
     def __init__(self, setting: Setting, overflow: str) -> None:
         super().__init__(setting)
-        self._cutter, self._key = Cutter(setting, overflow), setting.key("pack")
+        self._cutter = Cutter(setting, overflow)
+        self._key = setting.key("pack")
         plan = setting.cached(["pack", setting.seq_len, overflow], self._plan)
         self._patterns = Patterns(*(plan[field.name][:] for field in dataclasses.fields(Patterns)))
-        self._starts, self._histogram = plan["start"], plan["histogram"][:]
-        self._by_length = bounds(self._histogram)
-        self._fill = np.diff(bounds(self._patterns.length)[self._patterns.slots])
-        self.rows, self.losses = int(self._patterns.rows[-1]), named_losses(plan["losses"])
+        self._starts = plan["start"]
+        self._histogram = plan["histogram"][:]
+        self._length_edges = bounds(self._histogram)
+        self._pattern_inputs = np.diff(bounds(self._patterns.length)[self._patterns.slots])
+        self.rows = int(self._patterns.rows[-1])
+        self.losses = named_losses(plan["losses"])
 
     def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        """Builds the cached plan: the patterns, and the pieces' starts sorted by length."""
+        # A counting sort in two passes over the documents, so that only the result grows with their number.
         histogram = np.zeros(self.setting.seq_len + 1, np.int64)
         for pieces in self._cutter.chunks():
             histogram += np.bincount(pieces.count, minlength=len(histogram))
@@ -45,12 +54,13 @@ class Pack(Layout):
         row, lengths, numbers = self._patterns.pieces(rows)
         # A length is at most 2**26, so this gives each length of each pass a permutation of its own.
         numbers = permute(numbers, self._histogram[lengths], self._key, (passes[row] << 27) + lengths)
-        return Spans(row, self._starts[self._by_length[lengths] + numbers], lengths)
+        return Spans(row, self._starts[self._length_edges[lengths] + numbers], lengths)
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
-        pieces, rows = self._cutter.pieces_holding(start, stop), [np.zeros(0, np.int64)]
+        pieces = self._cutter.pieces_holding(start, stop)
+        rows = [np.zeros(0, np.int64)]
         for length, at in groups(pieces.count):
-            alike = self._starts[self._by_length[length] : self._by_length[length + 1]]
+            alike = self._starts[self._length_edges[length] : self._length_edges[length + 1]]
             numbers = np.searchsorted(alike, pieces.start[at])
             slots = permute(numbers, len(alike), self._key, np.full(len(numbers), (number << 27) + length), True)
             rows.append(self._patterns.rows_of(length, slots))
@@ -59,8 +69,8 @@ class Pack(Layout):
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.documents.masked:
             return super().measure(passes, rows)
-        fill = self._fill[np.searchsorted(self._patterns.rows, rows, "right") - 1]
-        return fill, fill
+        inputs = self._pattern_inputs[np.searchsorted(self._patterns.rows, rows, "right") - 1]
+        return inputs, inputs
 
 
 class PackInBlocks(Layout):
@@ -72,25 +82,36 @@ class PackInBlocks(Layout):
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
         plan = setting.cached(["pack in blocks", setting.seq_len, overflow], self._plan)
-        self._starts, self._counts, self._edges = plan["start"], plan["count"], plan["edges"]
-        self.rows, self.losses = len(self._edges) - 1, named_losses(plan["losses"])
+        self._starts = plan["start"]
+        self._counts = plan["count"]
+        self._edges = plan["edges"]
+        self.rows = len(self._edges) - 1
+        self.losses = named_losses(plan["losses"])
 
     def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        starts, counts, edges = (allocate(self._cutter.most + 1) for _ in range(3))
-        size = rows = edges[0] = 0
+        """Builds the cached plan: each piece's start and count, and the `edges` between the rows' pieces."""
+        starts, counts, edges = (allocate(self._cutter.most_pieces + 1) for _ in range(3))
+        edges[0] = 0
+        size = 0
+        rows = 0
         for pieces in self._cutter.chunks(BLOCK):
             if not len(pieces.count):
                 continue
+            # 1. Pack the block's lengths, and give the slots of each length its pieces in stored order.
             histogram = np.bincount(pieces.count, minlength=self.setting.seq_len + 1)
             patterns = best_fit(histogram)
             row, lengths, numbers = patterns.pieces(np.arange(patterns.rows[-1]))
             piece = np.argsort(pieces.count, kind="stable")[bounds(histogram)[lengths] + numbers]
+            # 2. Sort the rows by their earliest piece, and the pieces within each row.
             earliest = np.minimum.reduceat(piece, bounds(np.bincount(row))[:-1])
             piece = piece[np.lexsort((piece, earliest[row]))]
+            # 3. Append them to the plan.
             ends = size + np.cumsum(np.bincount(row)[np.argsort(earliest)])
             edges[rows + 1 : rows + 1 + len(ends)] = ends
-            starts[size : ends[-1]], counts[size : ends[-1]] = pieces.start[piece], pieces.count[piece]
-            size, rows = int(ends[-1]), rows + len(ends)
+            starts[size : ends[-1]] = pieces.start[piece]
+            counts[size : ends[-1]] = pieces.count[piece]
+            size = int(ends[-1])
+            rows += len(ends)
         return {
             "start": starts[:size],
             "count": counts[:size],

@@ -14,47 +14,60 @@ _ATTEMPTS = 16
 
 
 class Random(Layout):
+    """Draws each row's offset on the ring anew in each pass, and puts BOS in place of its first input."""
+
     def __init__(self, setting: Setting, isolated: bool, bos_id: int) -> None:
         super().__init__(setting)
-        self.isolated, self.first_input, self._ring = isolated, bos_id, Ring(setting.documents, isolated)
+        self.isolated = isolated
+        self.first_input = bos_id
+        self._ring = Ring(setting.documents, isolated)
         self.many_spans = isolated
-        self._key, self._count = setting.key("offset"), min(setting.seq_len, self._ring.size)
+        self._key = setting.key("offset")
+        self._count = min(setting.seq_len, self._ring.size)
         self.rows = -(-self._ring.size // setting.seq_len)
         self.steady = not self.documents.masked
         if self.steady:
             self.even = self._count, self._count
         else:
-            self._trained = int(self.documents.trained(np.array([self.documents.tokens]))[0])
-            self.rows *= self._trained > 0
+            self._num_targets = int(self.documents.trained(np.array([self.documents.tokens]))[0])
+            if not self._num_targets:
+                self.rows = 0
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
-        offsets, counts = self._offsets(passes, rows, self._key), np.full(len(rows), self._count)
-        again = np.arange(len(rows) * self.documents.masked)
+        offsets = self._offsets(passes, rows, self._key)
+        counts = np.full(len(rows), self._count)
+        # With a loss mask, a row that has no target is drawn again, with another key in each attempt.
+        redraw = np.arange(len(rows) if self.documents.masked else 0)
         for attempt in itertools.count(1):
-            if len(again):
-                spans = self._ring.spans(offsets[again], counts[again])
-                has = count_targets(self.documents, spans.start, spans.count) > 0
-                again = np.delete(again, spans.row[has])
-            if not len(again):
+            if len(redraw):
+                spans = self._ring.spans(offsets[redraw], counts[redraw])
+                has_target = count_targets(self.documents, spans.start, spans.count) > 0
+                redraw = np.delete(redraw, spans.row[has_target])
+            if not len(redraw):
                 break
-            place = self._offsets if attempt < _ATTEMPTS else self._before_a_target
-            offsets[again] = place(passes[again], rows[again], key(self._key, attempt))
+            place = self._offsets if attempt < _ATTEMPTS else self._offsets_ending_on_target
+            offsets[redraw] = place(passes[redraw], rows[redraw], key(self._key, attempt))
         return self._ring.spans(offsets, counts)
 
     def _offsets(self, passes: Ints, rows: Ints, key: int) -> Ints:
+        """Uniform offsets, each moved on to the next document's start if that is less than a row away."""
         offsets = draw(rows, key, passes) % self._ring.size
         ahead = self._ring.to_next_document(offsets)
-        return (offsets + ahead * (ahead < self.setting.seq_len)) % self._ring.size
+        return (offsets + np.where(ahead < self.setting.seq_len, ahead, 0)) % self._ring.size
 
-    def _before_a_target(self, passes: Ints, rows: Ints, key: int) -> Ints:
-        """Rows that end on a uniformly drawn target: the way out where targets are too rare to hit by chance."""
-        nth = draw(rows, key, passes) % self._trained
-        low, high = np.zeros_like(nth), np.full_like(nth, self.documents.tokens)
+    def _offsets_ending_on_target(self, passes: Ints, rows: Ints, key: int) -> Ints:
+        """Offsets of rows that end on a uniformly drawn target, for targets too rare to hit by chance."""
+        nth = draw(rows, key, passes) % self._num_targets
+        # Bisect for the position of target number `nth`.
+        low = np.zeros_like(nth)
+        high = np.full_like(nth, self.documents.tokens)
         while (high - low > 1).any():
             middle = (low + high) // 2
             early = self.documents.trained(middle) <= nth
-            low, high = np.where(early, middle, low), np.where(early, high, middle)
-        return (low - self.isolated * self.documents.locate(low) - self._count) % self._ring.size
+            low = np.where(early, middle, low)
+            high = np.where(early, high, middle)
+        offsets = low - self.documents.locate(low) if self.isolated else low
+        return (offsets - self._count) % self._ring.size
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.even is None:

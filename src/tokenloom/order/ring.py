@@ -7,23 +7,34 @@ from tokenloom.order.layout import Documents, Spans
 
 
 class Ring:
-    """Joined, every token is an input, and the last one's target is the first. Isolated, a document's last is not."""
+    """A source's inputs end to end, with the last followed by the first. An *offset* counts inputs along it.
+
+    Every token is an input, and the target of the very last is the very first. With `isolated`, the last token of each
+    document is left out.
+    """
 
     def __init__(self, documents: Documents, isolated: bool) -> None:
-        self._documents, self._less = documents, int(isolated)
-        self.size = documents.tokens - self._less * documents.count
+        self._documents = documents
+        self._skipped_per_document = int(isolated)
+        self.size = documents.tokens - self._skipped_per_document * documents.count
 
     def spans(self, offsets: Ints, counts: Ints) -> Spans:
-        """The rows that start at these offsets. None is longer than the ring."""
+        """The spans of the rows that have `counts` inputs from these offsets. No row is longer than the ring."""
+        # 1. Split each row that wraps around the ring's end into two arcs.
         row = np.arange(len(offsets))
         if len(wrapped := np.flatnonzero(offsets + counts > self.size)):
             room = self.size - offsets[wrapped]
             row = np.sort(np.concatenate([row, wrapped]), kind="stable")  # at least twice as fast as with `expand`
-            offsets, counts, firsts = offsets[row], counts[row], wrapped + np.arange(len(wrapped))
-            counts[firsts], offsets[firsts + 1] = room, 0
+            offsets = offsets[row]
+            counts = counts[row]
+            firsts = wrapped + np.arange(len(wrapped))
+            counts[firsts] = room
+            offsets[firsts + 1] = 0
             counts[firsts + 1] -= room
-        if not self._less:
+        if not self._skipped_per_document:
             return Spans(row, offsets, counts)
+        # 2. Split each arc at the documents' edges. An offset plus its document's number is a position, since each
+        #    earlier document has one token that is no input.
         first = self._documents.locate(offsets, 1)
         arc, nth = expand(self._documents.locate(offsets + counts - 1, 1) - first + 1)
         numbers = first[arc] + nth
@@ -33,8 +44,8 @@ class Ring:
         return Spans(row[arc][count > 0], begin[count > 0], count[count > 0])
 
     def arc(self, start: int, stop: int) -> tuple[int, int]:
-        """The offset and the number of the inputs among these positions of one document."""
-        if not self._less:
+        """The first offset and the number of the inputs among positions start:stop, which lie in one document."""
+        if not self._skipped_per_document:
             return start, stop - start
         number = self._documents.locate(np.array([start]))
         last = int(np.add(*self._documents.spans(number))[0]) - 1
@@ -42,7 +53,7 @@ class Ring:
 
     def to_next_document(self, offsets: Ints) -> Ints:
         """How far it is from each offset to the start of a document: 0 where one starts there."""
-        numbers = self._documents.locate(offsets, self._less)
+        numbers = self._documents.locate(offsets, self._skipped_per_document)
         starts, lengths = self._documents.spans(numbers)
-        inside = offsets - (starts - self._less * numbers)
-        return np.where(inside == 0, 0, lengths - self._less - inside)
+        inside = offsets - (starts - self._skipped_per_document * numbers)
+        return np.where(inside == 0, 0, lengths - self._skipped_per_document - inside)

@@ -1,4 +1,4 @@
-"""A whole run: which rows make up each step, through epochs, phases and buckets."""
+"""Plans a whole run: which rows make up each step, through epochs, phases and buckets."""
 
 import bisect
 import functools
@@ -47,25 +47,31 @@ class Steps:
 
     @property
     def end(self) -> int:
+        """The step after the last of these."""
         return self.first + len(self.widths)
 
     def part(self, first: int, count: int) -> "Steps":
         """At most `count` steps from step `first`."""
-        at, size = first - self.first, self.batch_size
+        at = first - self.first
+        size = self.batch_size
         return Steps(first, size, self.rows[at * size : (at + count) * size], self.widths[at : at + count])
 
 
 class Run:
-    """Not safe to use from two threads at once."""
+    """Maps each step to its rows over all ranks. Not safe to use from two threads at once."""
 
     def __init__(
         self, recipe: Recipe, layouts: dict[str, Layout], training: bool, cached: Callable[[Stream], Cached]
     ) -> None:
         """Outside training all sources are in the pool, and the run is one epoch."""
         assert recipe.seq_len and recipe.batch_size
-        self.recipe, self.training, self.seq_len = recipe, training, recipe.seq_len
-        self.names, self.layouts = list(layouts), list(layouts.values())
-        self.seed, self.bucket = recipe.seed if training else 0, recipe.bucket or 1
+        self.recipe = recipe
+        self.training = training
+        self.seq_len = recipe.seq_len
+        self.names = list(layouts)
+        self.layouts = list(layouts.values())
+        self.seed = recipe.seed if training else 0
+        self.bucket = recipe.bucket or 1
         size = recipe.batch_size
         self.stages = stages(recipe, size, layouts) if training else [Stage(0, size, {POOL: ONE})]
         members: dict[str, dict[int, Layout]] = {}
@@ -89,6 +95,7 @@ class Run:
             self._check_groups()
 
     def _check_groups(self) -> None:
+        """Refuses a `bucket` that would sort too many rows together."""
         for stretch in self.stretches:
             rows = min(self.bucket, stretch.end - stretch.first) * stretch.batch_size
             if rows > MOST_ROWS and stretch.first < self.steps:
@@ -99,6 +106,8 @@ class Run:
                 )
 
     def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
+        """The mix of a stage's shares, which takes the streams over where the `previous` stretch leaves them."""
+
         def origin() -> Origin:
             nothing = [Fraction(0)] * len(self.streams)
             if previous is None:
@@ -112,24 +121,33 @@ class Run:
         return Mix(self.streams, self.totals, shares, self.recipe.share_of == "rows", origin)
 
     def _epochs(self) -> list[Stretch]:
-        mix, size = self._mix(self.stages[0], None), self.stages[0].batch_size
-        stretches, step, start = [], 0, 0
+        """One stretch for each epoch, all of one mix."""
+        mix = self._mix(self.stages[0], None)
+        size = self.stages[0].batch_size
+        stretches = []
+        step = 0
+        start = 0
         for epoch in range((self.recipe.epochs or 1) if self.training else 1):
             stop = mix.rows_before_pass(0, epoch + 1)
             steps = (stop - start) // size if self.recipe.drop_last and self.training else -((start - stop) // size)
             stretches.append(Stretch(step, step + steps, size, mix, start, stop))
-            step, start = step + steps, stop
+            step += steps
+            start = stop
         return stretches
 
     def _phases(self) -> list[Stretch]:
+        """One stretch for each phase. From order 2 on, a phase that keeps the shares keeps the mix too."""
         stretches: list[Stretch] = []
         ends = [stage.from_step for stage in self.stages[1:]] + [FOREVER]
         for number, (stage, end) in enumerate(zip(self.stages, ends, strict=True)):
-            previous, size = stretches[-1] if stretches else None, stage.batch_size
+            previous = stretches[-1] if stretches else None
+            size = stage.batch_size
             if previous and self._carries_over and stage.shares == self.stages[number - 1].shares:
-                mix, start = previous.mix, previous.stop
+                mix = previous.mix
+                start = previous.stop
             else:
-                mix, start = self._mix(stage, previous), 0
+                mix = self._mix(stage, previous)
+                start = 0
             stretches.append(Stretch(stage.from_step, end, size, mix, start, start + (end - stage.from_step) * size))
         return stretches
 
@@ -139,9 +157,11 @@ class Run:
 
     @property
     def differs_from_order_1(self) -> bool:
+        """Whether `order_version: 1` might give other steps."""
         return self._carries_over and len(self.streams) > 1 and len(self.stages) > 1
 
     def stretch_number(self, step: int) -> int:
+        """The index in `stretches` of the one that has this step."""
         return bisect.bisect_right(self._firsts, step) - 1
 
     def group(self, step: int) -> range:
@@ -151,7 +171,7 @@ class Run:
         return range(first, min(first + self.bucket, stretch.end))
 
     def epoch(self, step: int) -> int:
-        """With `steps`, the passes over the pool that were finished before this step."""
+        """The epoch of a step. With `steps`, that is the number of passes that the pool finished before it."""
         number = self.stretch_number(step)
         if self.by_epochs:
             return number
@@ -169,13 +189,16 @@ class Run:
         return self._plan_groups(step, most_rows)
 
     def whole_group(self, step: int) -> Steps:
-        """The group that holds `step`. The last one is kept."""
+        """The steps of the bucket group that holds `step`. The last result is kept for the next call."""
         if self._last_group is None or self._last_group.first != self.group(step).start:
             self._last_group = self._plan_groups(step, 0)
         return self._last_group
 
     def _plan_groups(self, step: int, most_rows: int) -> Steps:
-        stretch, first = self.stretches[self.stretch_number(step)], self.group(step).start
+        """Whole bucket groups from that of `step` on: as many as fit in `most_rows`, and at least one."""
+        # 1. Take the groups' rows from the mix, and top up an epoch's last batch with empty rows.
+        stretch = self.stretches[self.stretch_number(step)]
+        first = self.group(step).start
         size = stretch.batch_size
         end = first + max(1, most_rows // (size * self.bucket)) * self.bucket
         end = min(end, stretch.end, self.group(self.steps - 1).stop)
@@ -186,11 +209,14 @@ class Run:
         if self.recipe.bucket is None:
             return Steps(first, size, rows, np.full(end - first, self.seq_len))
 
+        # 2. Sort the rows of each group by length, which makes batches of like lengths.
         group, inside = np.divmod(np.arange(end - first), self.bucket)
         by_length = np.argsort(np.repeat(group, size) * (self.seq_len + 1) + rows.length, kind="stable")
+        # 3. Permute the batches of each group.
         group *= self.bucket
         sizes = np.minimum(self.bucket, end - first - group)
         served = group + permute(inside, sizes, key(self.seed, "bucket"), first + group)
         rows = rows[by_length.reshape(-1, size)[served].reshape(-1)]
+        # 4. A batch is as wide as its longest row, rounded up to a multiple of 8.
         longest = rows.length.reshape(-1, size)[:, -1]
         return Steps(first, size, rows, np.minimum(np.maximum(8, -(-longest // 8) * 8), self.seq_len))

@@ -8,8 +8,10 @@ from tokenloom.errors import TokenloomError
 from tokenloom.recipe import Phase, Recipe
 
 # Shares are read to 15 decimals, and may miss a sum of 1 by a billionth, so that 1/3 three times is accepted.
-ONE, _SLACK = 10**15, 10**6
+ONE = 10**15
+_SLACK = 10**6
 POOL = ""
+"""The name of the stream of all sources that have no share."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,10 @@ class Stage:
 
 
 def stages(recipe: Recipe, batch_size: int, trained: Container[str]) -> list[Stage]:
-    """`trained` names the sources that have a train split. Only those can be in the pool."""
+    """Resolves the recipe's phases, starting at step 0. Raises if the shares of one cannot be served.
+
+    `trained` names the sources that have a train split. Only those can be in the pool.
+    """
     asked = {name: source.share for name, source in recipe.ordered() if source.share is not None}
     pool = [name for name, source in recipe.ordered() if source.share is None and name in trained]
     if not pool and recipe.steps is None:
@@ -32,12 +37,12 @@ def stages(recipe: Recipe, batch_size: int, trained: Container[str]) -> list[Sta
         phases.insert(0, Phase(from_step=0))
     result = []
     for phase in phases:
-        asked, batch_size = asked | phase.shares, phase.batch_size or batch_size
+        asked |= phase.shares
+        batch_size = phase.batch_size or batch_size
         shares = {name: round(Fraction(str(share)) * ONE) for name, share in asked.items() if share}
         rest = ONE - sum(shares.values())
-        total = (
-            f"The shares{f' from step {phase.from_step}' * bool(phase.from_step)} add up to {(ONE - rest) / ONE:.12g}"
-        )
+        since = f" from step {phase.from_step}" if phase.from_step else ""
+        total = f"The shares{since} add up to {(ONE - rest) / ONE:.12g}"
         if rest < -_SLACK:
             raise TokenloomError(f"{total}. Lower them to 1 at most.")
         if rest > _SLACK and not pool:

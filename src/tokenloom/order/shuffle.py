@@ -11,7 +11,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
 # A Feistel network on so few bits is measurably uneven.
 _SMALL = 64
-_AT_ONCE = 256
+_AT_ONCE = 256  # indexes that go through the Feistel network together
 
 
 @kernel
@@ -25,7 +25,7 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
 
 @kernel
 def _fisher_yates(index: int, size: int, key: np.uint64, inverse: bool) -> int:
-    """Follows one item through the swaps, so it needs no array."""
+    """Where a Fisher-Yates shuffle puts one index. It follows that through the swaps, so it needs no array."""
     for turn in range(1, size):
         last = turn if inverse else size - turn
         other = int(((_mix(key, last) >> np.uint64(32)) * np.uint64(last + 1)) >> np.uint64(32))
@@ -38,7 +38,10 @@ def _fisher_yates(index: int, size: int, key: np.uint64, inverse: bool) -> int:
 
 @kernel
 def _feistel(values: Ints, bits: Ints, keys: Array, inverse: bool) -> None:
-    """In place. A round goes over all values before the next, so that the processor can overlap them."""
+    """Permutes each value in place among the numbers of `bits` bits, with a Feistel network.
+
+    A round goes over all values before the next, so that the processor can overlap them.
+    """
     for turn in range(_ROUNDS):
         step = _ROUNDS - 1 - turn if inverse else turn
         for i in range(len(values)):
@@ -53,28 +56,50 @@ def _feistel(values: Ints, bits: Ints, keys: Array, inverse: bool) -> None:
 
 @kernel
 def _permute(indexes: Ints, sizes: Ints, key: np.uint64, passes: Ints, inverse: bool) -> Ints:
-    result, keys = np.empty(len(indexes), np.int64), np.empty(_AT_ONCE, np.uint64)
-    places, values, bits = np.empty(_AT_ONCE, np.int64), np.empty(_AT_ONCE, np.int64), np.empty(_AT_ONCE, np.int64)
-    taken = walking = known = width = 0
+    """Permutes each index by cycle walking: the network is applied until the value is below its size.
+
+    `sizes` has one size for all, or one for each. Up to _AT_ONCE indexes are `walking` at a time.
+    """
+    result = np.empty(len(indexes), np.int64)
+    keys = np.empty(_AT_ONCE, np.uint64)
+    places = np.empty(_AT_ONCE, np.int64)
+    values = np.empty(_AT_ONCE, np.int64)
+    bits = np.empty(_AT_ONCE, np.int64)
+    taken = 0
+    walking = 0
+    known = 0  # the size for which `width` was last worked out
+    width = 0
     while walking or taken < len(indexes):
+        # 1. Top up the walking indexes. Those of a small size are done at once.
         while walking < _AT_ONCE and taken < len(indexes):
-            size, subkey = sizes[taken if len(sizes) > 1 else 0], _mix(key, passes[taken])
+            size = sizes[taken if len(sizes) > 1 else 0]
+            subkey = _mix(key, passes[taken])
             if size <= _SMALL:
                 result[taken] = _fisher_yates(indexes[taken], size, subkey, inverse)
             else:
                 if size != known:
-                    known, width = size, 7
+                    known = size
+                    width = 7
                     while (size - 1) >> width:
                         width += 1
-                places[walking], values[walking], bits[walking], keys[walking] = taken, indexes[taken], width, subkey
+                places[walking] = taken
+                values[walking] = indexes[taken]
+                bits[walking] = width
+                keys[walking] = subkey
                 walking += 1
             taken += 1
+        # 2. Take one step with each.
         _feistel(values[:walking], bits, keys, inverse)
-        count, walking = walking, 0
-        for i in range(count):  # each walks its cycle until it is back under its size
+        # 3. Keep those that are still too large. Each is copied and then counted or not, which needs no branch.
+        count = walking
+        walking = 0
+        for i in range(count):
             place = places[i]
             result[place] = value = values[i]
-            places[walking], values[walking], bits[walking], keys[walking] = place, value, bits[i], keys[i]
+            places[walking] = place
+            values[walking] = value
+            bits[walking] = bits[i]
+            keys[walking] = keys[i]
             walking += value >= sizes[place if len(sizes) > 1 else 0]
     return result
 
@@ -89,7 +114,8 @@ def _draw(indexes: Ints, key: np.uint64, passes: Ints) -> Ints:
 
 @kernel
 def _turn(offsets: Ints, size: int, key: np.uint64, passes: Ints) -> Ints:
-    result, by = np.empty(len(offsets), np.int64), 0
+    result = np.empty(len(offsets), np.int64)
+    by = 0
     for i in range(len(offsets)):
         if not i or passes[i] != passes[i - 1]:
             by = _draw(np.zeros(1, np.int64), key, passes[i : i + 1])[0] % size
@@ -108,10 +134,10 @@ def draw(indexes: Ints, key: int, passes: Ints) -> Ints:
 
 
 def turn(offsets: Ints, size: int, key: int, passes: Ints) -> Ints:
-    """Offsets on a ring of this size, each moved on by its pass's first draw."""
+    """Rotates offsets on a ring of this size, each by its pass's first draw."""
     return _turn(offsets, size, np.uint64(key), passes)
 
 
 def last_hit(probability: float) -> int:
-    """A draw is at most this with that probability, which is read as an exact decimal."""
+    """The threshold that a draw is at or below with this probability, which is read as an exact decimal."""
     return int(Fraction(str(probability)) * (1 << 63)) - 1

@@ -7,6 +7,8 @@ from tokenloom.order.layout import Layout, Setting, Spans
 
 
 class Single(Layout):
+    """Row r is document r, whatever its length."""
+
     even = 1, 1
 
     def __init__(self, setting: Setting) -> None:

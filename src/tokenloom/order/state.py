@@ -1,4 +1,7 @@
-"""The saved state: a step, and what shaped the steps before it. The future may be edited, and the past may not."""
+"""Saves and restores a loader's state: its step, and the settings and data that decided the steps before it.
+
+A recipe may be edited between runs as long as those earlier steps stay the same.
+"""
 
 import json
 from collections.abc import Mapping
@@ -10,24 +13,34 @@ from tokenloom.order.run import Run
 from tokenloom.order.schedule import ONE
 
 VERSION = 1
+# Entries of a state's "past" that follow from the others. Their names are saved, so they may not change.
 _GROUP = "bucket group"
+_ROWS_TAKEN = "rows taken (epochs, steps or drop_last)"
+_STARTS = "starts of epochs and phases"
+_DERIVED = (_GROUP, _ROWS_TAKEN, _STARTS)
+_DATA = "data of"
+"""Starts the name of the entry with a source's fingerprint."""
 
 
 class PastChanged(TokenloomError):
-    """The recipe or the data would give other steps than those that the state has behind it."""
+    """The recipe or the data has changed in a way that would alter the steps before the state's."""
 
 
 def data_of(state: object, source: str) -> object:
     """The start of the fingerprint that a state records for a source, if it has one."""
     saved = state.get("past") if isinstance(state, Mapping) else None
-    return saved.get(f'data of source "{source}"') if isinstance(saved, Mapping) else None
+    return saved.get(f'{_DATA} source "{source}"') if isinstance(saved, Mapping) else None
 
 
 def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any]:
-    """By name, all that decided the steps before `step`. `facts` has what each source contributes."""
+    """The settings and data that decided the steps before `step`, under the names that messages use for them.
+
+    `facts` has the entries of each source, by its name.
+    """
     if not step:
         return {}
-    recipe, number = run.recipe, run.stretch_number(step - 1)
+    recipe = run.recipe
+    number = run.stretch_number(step - 1)
     found: dict[str, Any] = {
         "seq_len": run.seq_len,
         "seed": run.seed,
@@ -41,16 +54,16 @@ def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any
             name = run.names[source]
             found |= {f'{fact} of source "{name}"': value for fact, value in facts[name].items()}
     for stage in begun:
-        since = f" from step {stage.from_step}" * bool(stage.from_step)
+        since = f" from step {stage.from_step}" if stage.from_step else ""
         found[f"batch_size{since}"] = stage.batch_size
         found[f"shares{since}"] = {name: share / ONE for name, share in stage.shares.items() if name}
         if len(stage.shares) > 1:
             found["share_of"] = recipe.share_of
     stretch = run.stretches[number]
     taken = (step - stretch.first) * stretch.batch_size
-    found["rows taken (epochs, steps or drop_last)"] = min(stretch.start + taken, stretch.stop)
+    found[_ROWS_TAKEN] = min(stretch.start + taken, stretch.stop)
     if recipe.bucket:
-        found["starts of epochs and phases"] = digest([earlier.first for earlier in run.stretches[: number + 1]])
+        found[_STARTS] = digest([earlier.first for earlier in run.stretches[: number + 1]])
         group = run.group(step - 1)
         rows = min(stretch.start + (group.stop - stretch.first) * stretch.batch_size, stretch.stop)
         found[_GROUP] = [group.start, group.stop, rows]
@@ -58,12 +71,17 @@ def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any
 
 
 def save(run: Run, facts: dict[str, dict[str, Any]], split: str, step: int) -> dict[str, Any]:
+    """The state at `step`, as JSON values."""
     state = {"version": VERSION, "order_version": run.recipe.order_version, "split": split, "step": step}
     return state | {"past": past(run, facts, step), "checksum": digest(state)[:16]}
 
 
 def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: object) -> int:
-    """The step to go on from."""
+    """Checks a saved state against this run, and returns the step to go on from.
+
+    Raises PastChanged if the steps before it would now differ, and TokenloomError for a state that cannot be used.
+    """
+    # 1. Check that it is an undamaged state of this split and order.
     remedy = "Pass what state_dict() returned, unchanged."
     if not isinstance(state, Mapping) or type(state.get("version")) is not int:
         raise TokenloomError(f"This is not a loader's state. {remedy}")
@@ -72,7 +90,8 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
             f"The state has version {state['version']}, and this tokenloom reads {VERSION}. Upgrade it."
         )
     head = {name: state.get(name) for name in ("version", "order_version", "split", "step")}
-    step, saved = state.get("step"), state.get("past")
+    step = state.get("step")
+    saved = state.get("past")
     sound = all(isinstance(value, int | str) for value in head.values()) and state.get("checksum") == digest(head)[:16]
     if not sound or not isinstance(saved, Mapping) or type(step) is not int or step < 0:
         raise TokenloomError(f"The state is damaged. {remedy} To go to a step of your choice, use seek(step).")
@@ -80,10 +99,11 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
         if head[name] != own:
             raise TokenloomError(f"The state has {name} {head[name]!r}, and this loader {own!r}. Make them the same.")
 
+    # 2. Compare what it recorded with what this run would record at the same step.
     now = past(run, facts, min(step, run.steps))
     changed = [name for name in {**now, **saved} if now.get(name) != saved.get(name)]
     # What follows from other changes, or from a run that is too short, is named only when it is all there is.
-    derived = [name for name in changed if name == _GROUP or str(name).startswith(("rows taken", "starts of"))]
+    derived = [name for name in changed if name in _DERIVED]
     causes = [name for name in changed if name not in derived]
     if step > run.steps and not causes:
         raise TokenloomError(f"The state is at step {step:,}, and the run has {run.steps:,}. Raise epochs or steps.")
@@ -93,7 +113,7 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
             f"The first step at which an edit can take effect is {group[1]}."
         )
     if changed:
-        listed = "; ".join(_change(name, saved.get(name), now.get(name)) for name in (causes or derived)[:6])
+        listed = "; ".join(_describe_change(name, saved.get(name), now.get(name)) for name in (causes or derived)[:6])
         raise PastChanged(
             f"The state is at step {step:,}, and what shaped the steps before it has changed: {listed}. Undo that, "
             "and put changes in a phase that starts later. To go on regardless, use seek(step)."
@@ -101,8 +121,9 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
     return step
 
 
-def _change(name: object, old: object, new: object) -> str:
-    if str(name).startswith(("data of", "starts of")):
+def _describe_change(name: object, old: object, new: object) -> str:
+    """Describes one changed entry. Hashes mean nothing to a user, so their values are left out."""
+    if name == _STARTS or str(name).startswith(_DATA):
         return f"the {name} " + ("is new" if old is None else "is gone" if new is None else "changed")
     old, new = ("unset" if value is None else json.dumps(value, default=repr)[:200] for value in (old, new))
     return f"{name} was {old} and is {new}"

@@ -12,10 +12,14 @@ from tokenloom.recipe import Crop
 
 
 class Windows(Layout):
+    """Row r is piece r. With `crop`, each pass cuts a keyed number of inputs off some documents' first pieces."""
+
     def __init__(self, setting: Setting, overflow: str, crop: Crop | None) -> None:
         super().__init__(setting)
-        self._cutter, self._crop = Cutter(setting, overflow), crop if crop and crop.probability else None
-        self._keys = setting.key("crop"), setting.key("crop length")
+        self._cutter = Cutter(setting, overflow)
+        self._crop = crop if crop and crop.probability else None
+        self._crop_key = setting.key("crop")
+        self._length_key = setting.key("crop length")
         self.steady = self._crop is None
         self._table: Mapping[str, CachedArray] | None = None
         inputs = self.documents.tokens - 1
@@ -26,15 +30,20 @@ class Windows(Layout):
             if self.steady:
                 self.even = setting.seq_len, inputs - (self.rows - 1) * setting.seq_len
         else:
-            self._table = setting.cached(["windows", setting.seq_len, overflow], self._list)
-            self.rows, self.losses = len(self._table["start"]), named_losses(self._table["losses"])
+            self._table = setting.cached(["windows", setting.seq_len, overflow], self._build_table)
+            self.rows = len(self._table["start"])
+            self.losses = named_losses(self._table["losses"])
 
-    def _list(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        """`count` is negative for a document's first window, which saves an array."""
-        start, count, size = allocate(self._cutter.most), allocate(self._cutter.most), 0
+    def _build_table(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        """Builds the cached table of windows. `count` is negative for a document's first, which saves an array."""
+        start = allocate(self._cutter.most_pieces)
+        count = allocate(self._cutter.most_pieces)
+        size = 0
         for pieces in self._cutter.chunks():
-            here = slice(size, size := size + len(pieces.start))
-            start[here], count[here] = pieces.start, np.where(pieces.first, -pieces.count, pieces.count)
+            here = slice(size, size + len(pieces.start))
+            size = here.stop
+            start[here] = pieces.start
+            count[here] = np.where(pieces.first, -pieces.count, pieces.count)
         return {"start": start[:size], "count": count[:size], "losses": self._cutter.losses}
 
     def _starts(self, rows: Ints) -> Ints:
@@ -44,17 +53,20 @@ class Windows(Layout):
         """The inputs of each window before cropping, and how many are cropped off."""
         if self._table is None:
             seq_len = self.setting.seq_len
-            counts, first = np.minimum(seq_len, self.documents.tokens - 1 - rows * seq_len), rows == 0
+            counts = np.minimum(seq_len, self.documents.tokens - 1 - rows * seq_len)
+            first = rows == 0
         else:
             signed = self._table["count"][rows]
-            counts, first = np.abs(signed), signed < 0
+            counts = np.abs(signed)
+            first = signed < 0
         cuts = np.zeros_like(counts)
         if self._crop is not None:
-            hit = draw(rows, self._keys[0], passes) <= last_hit(self._crop.probability)
+            hit = draw(rows, self._crop_key, passes) <= last_hit(self._crop.probability)
             at = np.flatnonzero(first & hit & (counts > self._crop.min_remaining))
-            cut = 1 + draw(rows[at], self._keys[1], passes[at]) % (counts[at] - self._crop.min_remaining)
+            cut = 1 + draw(rows[at], self._length_key, passes[at]) % (counts[at] - self._crop.min_remaining)
             if self.documents.masked:  # a crop that would leave no target is not made
-                cut *= count_targets(self.documents, self._starts(rows[at]) + cut, counts[at] - cut) > 0
+                keeps_target = count_targets(self.documents, self._starts(rows[at]) + cut, counts[at] - cut) > 0
+                cut = np.where(keeps_target, cut, 0)
             cuts[at] = cut
         return counts, cuts
 
@@ -65,8 +77,11 @@ class Windows(Layout):
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
         if self._table is not None:
             return overlapping(self._table["start"], self._table["count"], start, stop)
-        stop, seq_len = min(stop, self.documents.tokens - 1), self.setting.seq_len
-        return np.arange(start // seq_len, -(-stop // seq_len) * (start < stop))
+        stop = min(stop, self.documents.tokens - 1)
+        seq_len = self.setting.seq_len
+        if start >= stop:
+            return np.zeros(0, np.int64)
+        return np.arange(start // seq_len, -(-stop // seq_len))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.documents.masked:
