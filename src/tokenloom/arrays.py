@@ -25,10 +25,11 @@ def expand(counts: Array) -> tuple[Ints, Ints]:
 
 
 def groups(labels: Array) -> Iterator[tuple[int, Ints | slice]]:
-    """Each distinct label, rising, with the places that hold it, rising."""
+    """Groups indexes by label: each distinct label in rising order, with the indexes that have it, also rising."""
     if not len(labels):
         return
-    low, high = int(labels.min()), int(labels.max())
+    low = int(labels.min())
+    high = int(labels.max())
     if low == high:
         yield low, slice(None)
         return

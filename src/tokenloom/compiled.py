@@ -1,4 +1,4 @@
-"""The one way in which hot loops are compiled."""
+"""Compiles hot loops with numba, and gives them intrinsics for raw pointers, prefetching and vector stores."""
 
 import contextlib
 import os
@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, release the GIL, and keep the machine code on disk where any folder can be written.
+    """Decorates a hot loop: it is compiled on first use, releases the GIL, and is cached on disk if possible.
 
     A kernel must not return arrays in a tuple. numba runs Python code to hand over each array, and in a tuple it does
     not look whether that raised, so Ctrl-C there becomes a SystemError. Take arrays to fill instead.
@@ -53,7 +53,10 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def _ctrl_c_postponed() -> Iterator[None]:
-    """LLVM calls back into Python, where a KeyboardInterrupt would be printed and lost."""
+    """Holds Ctrl-C back until a compilation ends.
+
+    LLVM calls back into Python, where a KeyboardInterrupt would be printed and lost.
+    """
     handler = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
@@ -69,7 +72,7 @@ def _ctrl_c_postponed() -> Iterator[None]:
 
 
 def inlined(function: F) -> F:
-    """A part of kernels that is compiled into each of them, since a call passes its arguments through memory."""
+    """Decorates a helper of kernels, which is compiled into each. A call would pass its arguments through memory."""
     return cast(F, numba.njit(forceinline=True, error_model="numpy")(function))
 
 
@@ -91,7 +94,8 @@ uint8s, uint16s, uint32s, int64s = map(_pointer_to, (types.uint8, types.uint16, 
 
 def _prefetch(context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        pointer = ir.IntType(8).as_pointer()
+        number = ir.IntType(32)
         shape = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], shape)
         builder.call(function, [builder.inttoptr(arguments[0], pointer), number(0), number(3), number(1)])
@@ -103,7 +107,7 @@ prefetch = cast(Callable[[int], None], intrinsic(_prefetch))
 """For kernels: asks the processor to load an address into its nearest cache. Any address is harmless."""
 
 LANES = 8
-"""How many int64 the next two write at a time: a cache line. LLVM divides that among the processor's registers."""
+"""How many int64 `widen` and `count_up` write at a time: a cache line, which LLVM divides among registers."""
 _LINE = ir.VectorType(ir.IntType(64), LANES)
 
 

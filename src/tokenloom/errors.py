@@ -22,7 +22,7 @@ class TokenloomError(Exception):
 
 
 class TokenloomWarning(UserWarning):
-    """Data was left out or will be served in a way that its owner may not expect."""
+    """Data was left out, or will be served in a way that the user may not expect."""
 
 
 class BadRecord(TokenloomError):
@@ -30,7 +30,10 @@ class BadRecord(TokenloomError):
 
 
 class BadFile(TokenloomError):
-    """Records would be misread, as this one shows. Leaving it out would not help, so `on_error: skip` does not."""
+    """A whole file would be misread, as its record number `record` shows.
+
+    Leaving that record out would not help, so `on_error: skip` does not apply.
+    """
 
     def __init__(self, message: str, record: int = 0) -> None:
         super().__init__(message)
@@ -44,6 +47,7 @@ def without_secrets(text: str) -> str:
 
 
 def changed_while_read(name: str) -> TokenloomError:
+    """The error for a file that was written to while it was being read."""
     return TokenloomError(f"{name}: changed while it was read. Run again once nothing writes to it.")
 
 

@@ -1,4 +1,4 @@
-"""Stable hashes. They name what is stored and key every order, so their values may never change."""
+"""Stable hashes of JSON values. They name cache entries and seed every order, so their values may never change."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Keeps the folders of this machine out of what is passed on to others: stores and reports."""
+"""Strips local folders from the paths in stores and reports, which are passed on to other people."""
 
 import os
 import posixpath
@@ -9,17 +9,17 @@ _LOCAL = re.compile(r"[/\\~]|[A-Za-z]:[/\\]|\.\.[/\\]")
 
 
 def _is_local(name: str) -> bool:
-    """Whether it is a path that says where things are outside the recipe's folder."""
+    """Whether the name is a path that leads outside the recipe's folder: absolute, or starting with ~ or ".."."""
     return bool(_LOCAL.match(name))
 
 
 def public_name(name: str) -> str:
-    """Of a tokenizer or a template: the last part of such a path, and any other name as it is."""
+    """A tokenizer's or a template's name without local folders: of a local path, only the last part."""
     return os.path.basename(name.rstrip("/\\")) if _is_local(name) else name
 
 
 def public_names(names: Sequence[str]) -> list[str]:
-    """Of files: such paths without the folders that they share, so that they still differ."""
+    """File names without local folders. Local paths lose only the folders they share, so they still differ."""
     shared = os.path.commonprefix([name for name in names if _is_local(name)])  # noqa: RUF071 (cut at a slash below)
     cut = len(shared) - len(posixpath.basename(shared))
     if cut > 1:

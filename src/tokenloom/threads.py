@@ -1,4 +1,4 @@
-"""Work that goes on beside its caller."""
+"""Runs a function in the background."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def aside(name: str, function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Makes one call on a thread of its own, and returns at once."""
+    """Starts `function(*arguments)` on a new thread named after `name`, and returns its future at once."""
     pool = ThreadPoolExecutor(1, f"tokenloom-{name}")
     future = pool.submit(function, *arguments)
     pool.shutdown(wait=False)

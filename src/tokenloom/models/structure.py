@@ -1,4 +1,4 @@
-"""What can be told of a torch model without running it."""
+"""Inspects a torch model's modules, signature and config, without running it."""
 
 import inspect
 import sys
@@ -14,6 +14,8 @@ _WRAPPERS = ("peft.", "deepspeed.", "torch.distributed.")
 
 @dataclass(frozen=True)
 class Model:
+    """A user's torch module, and what its structure says about the batches that it can take."""
+
     module: Any
     """Without the wrappers of DDP and torch.compile."""
     inner: Any
@@ -21,6 +23,7 @@ class Model:
 
     @classmethod
     def of(cls, module: Any) -> "Model":
+        """Unwraps a module, and finds the transformers model that it stands for. Raises for anything but torch."""
         torch = sys.modules.get("torch")
         if torch is None or not isinstance(module, torch.nn.Module):
             raise TokenloomError(
@@ -36,14 +39,18 @@ class Model:
 
     @property
     def held(self) -> "Model | None":
-        """The transformers model that a user's own module is built around. A mere teacher or scorer is none."""
+        """The transformers model inside a user's own module, or None.
+
+        A module that takes `segment_ids` and no `labels` reads batches itself, so one inside it is only a teacher or a
+        scorer.
+        """
         found = [] if self.inner is not None else transformers_models(self.module)
         if not found or (self.takes("segment_ids", by_name=True) and not self.takes("labels", by_name=True)):
             return None
         return Model(found[0], found[0])
 
     def takes(self, key: str, by_name: bool = False) -> bool:
-        """Whether its `forward` has this argument, or else, unless `by_name`, takes any."""
+        """Whether `forward` takes this keyword: as a named parameter, or unless `by_name` through **kwargs."""
         parameters = inspect.signature(self.module.forward).parameters
         return key in parameters or (not by_name and any(one.kind is one.VAR_KEYWORD for one in parameters.values()))
 
@@ -53,13 +60,14 @@ class Model:
 
     @property
     def config(self) -> Any:
+        """The text config of the transformers model that it is or holds, or None."""
         if self.inner is not None:
             return self.inner.config.get_text_config()
         return None if self.held is None else self.held.config
 
     @property
     def embedding(self) -> Any:
-        """That of the input ids. In a model of the user's own, the largest."""
+        """The embedding of the input ids. In a model of the user's own, the largest embedding."""
         if self.inner is not None:
             return self.inner.get_input_embeddings()
         tables = [one for one in self.module.modules() if isinstance(one, sys.modules["torch"].nn.Embedding)]
@@ -71,7 +79,7 @@ class Model:
 
     @property
     def device(self) -> Any:
-        """Where its input ids go, or None."""
+        """The device for its input ids. None if it has no parameters, or they are on the meta device."""
         first = next((self.module if self.embedding is None else self.embedding).parameters(), None)
         return None if first is None or first.is_meta else first.device
 
@@ -82,7 +90,7 @@ class Model:
 
     @property
     def pad_id(self) -> int | None:
-        """A classifier pools at the last input that is not this."""
+        """The config's pad id, if the embedding has it. A classifier pools at the last input that is not this."""
         found = getattr(self.config, "pad_token_id", None)
         return found if isinstance(found, int) and 0 <= found < (self.vocab_size or 0) else None
 
@@ -111,10 +119,13 @@ class Model:
     @property
     def is_whole(self) -> bool:
         """Whether this process can run it alone: FSDP, ZeRO and tensor parallelism would wait for the others."""
-        return not any(
+        is_sharded = any(
             one.is_meta or not one.numel() or any(hasattr(one, mark) for mark in ("device_mesh", "_fsdp_flattened"))
             for one in self.module.parameters()
-        ) and not any(type(one).__name__ == "FullyShardedDataParallel" for one in self.module.modules())
+        )
+        if is_sharded:
+            return False
+        return not any(type(one).__name__ == "FullyShardedDataParallel" for one in self.module.modules())
 
     @property
     def is_recurrent(self) -> bool:
@@ -148,7 +159,7 @@ class Model:
 
 
 def transformers_models(module: Any) -> list[Any]:
-    """The outermost ones among a module and its parts."""
+    """The outermost transformers models among a module and its descendants."""
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None:
         return []

@@ -1,4 +1,4 @@
-"""Runs a model on a few made-up tokens, to see how it reads a format. The model is left as it was."""
+"""Runs a model on a few made-up tokens, to test how it reads a batch format. The model is left as it was."""
 
 import contextlib
 import functools
@@ -19,63 +19,84 @@ from tokenloom.user_code.eval_mode import evaluating
 
 # Two calls of a trial do the same sums in another order, so a model that does not leak comes far below this.
 _LEAK = 1e-4
-_LONGEST = 6
+_LONGEST = 6  # tokens in a made-up document
 _TARGETS = ("targets", "labels", "shift_labels")
 
 
 class Failed(Exception):
-    """The model raised, or gave nothing that can be judged."""
+    """The trial has no verdict: the model raised, or returned nothing that can be judged."""
 
 
 class Trial:
+    """Small forward passes that show whether a model keeps documents apart, and which labels its loss needs."""
+
     def __init__(self, model: Model, vocab_size: int, seq_len: int, isolated: bool, packs: bool) -> None:
-        self._model, self._isolated, self._packs = model, isolated, packs
+        """`isolated` says that the run isolates documents, and `packs` that a row may hold several such."""
+        self._model = model
+        self._isolated = isolated
+        self._packs = packs
         # Control tokens lie at the ends of a vocabulary, and some call for an image.
         self._ids = np.arange(vocab_size // 4, vocab_size // 2 + 1)
-        self._size = max(1, min(_LONGEST, seq_len // 3))
+        self._document_length = max(1, min(_LONGEST, seq_len // 3))
 
-    def _texts(self, count: int) -> Ints:
-        return np.resize(np.random.default_rng(0).permutation(self._ids), (count, self._size))
+    def _documents(self, count: int) -> Ints:
+        """`count` made-up documents of equal length, the same on every call."""
+        return np.resize(np.random.default_rng(0).permutation(self._ids), (count, self._document_length))
 
     def reads(self, presentation: Presentation) -> bool:
-        """Whether the outputs for a document are those that it has alone, whatever lies before and after it.
+        """Whether the model's outputs for a document in this format are those that it gives for it alone.
 
-        Two rows trade all but one document each. So the model sees the same tokens in both calls, and even a mixture
-        of experts rounds alike.
+        Two rows trade all but one document each. So the model sees the same tokens in both calls, and even a mixture of
+        experts rounds alike.
         """
-        a, b, x, y, p, q = self._texts(6)
-        rows, traded = [[a, x, p], [b, y, q]], [[b, x, q], [a, y, p]]
-        if not (packs := self._packs or presentation.format == "flat"):
-            rows, traded = [row[1:] for row in rows], [row[1:] for row in traded]
-        start = self._size * packs
+        # The outputs for x and y are compared. a and b lie before them, and p and q after.
+        a, b, x, y, p, q = self._documents(6)
+        rows = [[a, x, p], [b, y, q]]
+        traded = [[b, x, q], [a, y, p]]
+        start = self._document_length
+        if not (self._packs or presentation.format == "flat"):
+            rows = [row[1:] for row in rows]
+            traded = [row[1:] for row in traded]
+            start = 0
 
         def outputs(given: list[list[Ints]]) -> Array:
-            found = self._per_position(self._inputs(np.array(given), presentation))
-            return found.reshape(2, -1, found.shape[-1])[:, start : start + self._size].reshape(-1, found.shape[-1])
+            found = self._outputs_per_position(self._inputs(np.array(given), presentation))
+            return found.reshape(2, -1, found.shape[-1])[:, start : start + self._document_length].reshape(
+                -1, found.shape[-1]
+            )
 
         with self._running():
+            # 1. Trading the neighbours may change the outputs little more than repeating the call does.
             plain = outputs(rows)
-            noise, leak = (change(plain, outputs(given)).max() for given in (rows, traded))
+            noise = change(plain, outputs(rows)).max()
+            leak = change(plain, outputs(traded)).max()
             if not np.isfinite(noise):
                 raise Failed("its outputs are not finite")
             if not leak <= max(_LEAK, 3 * noise):
                 return False
+            # 2. They must also be close to those of each document in a row of its own.
             if presentation.format == "shifted":
                 alone = self._inputs(np.array([[x], [y]]), presentation) | {"segment_ids": np.ones((2, len(x)), int)}
             else:
                 alone = {"input_ids": np.array([x, y]), "attention_mask": np.ones((2, len(x)), int), "use_cache": False}
-            return bool(change(plain, self._per_position(alone).reshape(plain.shape)).mean() <= MOVED)
+            return bool(change(plain, self._outputs_per_position(alone).reshape(plain.shape)).mean() <= MOVED)
 
     def runs(self) -> None:
-        """Raises unless the model takes the format `padded`."""
-        ids = self._texts(1)
+        """Raises Failed unless the model runs on a batch in the format `padded`."""
+        ids = self._documents(1)
         with self._running():
             self._call({"input_ids": ids, "attention_mask": np.ones_like(ids), "use_cache": False})
 
     def labels(self) -> Labels:
-        """The labels with which the model's own loss is that of the targets."""
-        ids, targets = self._texts(2)[:, None]
-        labels = np.where(np.arange(self._size) == 0, targets, IGNORE)  # a model that shifts these has none left
+        """Which labels make the model's own loss that of the targets: "shifted", "aligned" or "none".
+
+        The model is called with `num_items_in_batch` 1 and 2. A loss that changes divides by that count. The loss is
+        also compared with the cross-entropy of the one label, to see whether the model reads `labels` unshifted.
+        """
+        ids, targets = self._documents(2)[:, None]
+        labels = np.where(
+            np.arange(self._document_length) == 0, targets, IGNORE
+        )  # a model that shifts these has none left
         given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "use_cache": False}
         given |= {"labels": labels, "shift_labels": targets}
         with self._running():
@@ -89,11 +110,11 @@ class Trial:
         if summed == 0:
             return "aligned" if np.isclose(first, of_label, rtol=0.01) else "none"
         # Any other loss that follows the count is taken as meant: it may be the user's own, and no cross-entropy.
-        of_labels = self._size > 1 and np.isclose(summed, of_label, rtol=0.01)
+        of_labels = self._document_length > 1 and np.isclose(summed, of_label, rtol=0.01)
         return "shifted" if np.isfinite(summed) and not of_labels else "none"
 
     def _inputs(self, texts: Ints, presentation: Presentation) -> dict[str, Any]:
-        """`texts` is (rows, texts, tokens). The last text of a row stands for its padding."""
+        """A batch in this format. `texts` is (rows, texts, tokens), and a row's last text stands for its padding."""
         rows, count, size = texts.shape
         shape = (1, -1) if presentation.format == "flat" else (rows, -1)
         found: dict[str, Any] = {
@@ -108,9 +129,11 @@ class Trial:
             found |= {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": size, "max_length_k": size}
         return found | {"use_cache": False}
 
-    def _per_position(self, inputs: dict[str, Any]) -> Array:
+    def _outputs_per_position(self, inputs: dict[str, Any]) -> Array:
         """The model's outputs. Where it returns only a loss, those of the transformers model that it holds."""
-        ids, held, inside = inputs["input_ids"], self._model.held, []
+        ids = inputs["input_ids"]
+        held = self._model.held
+        inside = []
         if self._model.inner is None:  # it may need targets, or give only the last position's logits without them
             inputs = inputs | {key: ids for key in _TARGETS if self._model.takes(key, by_name=True)}
         with contextlib.ExitStack() as stack:
@@ -123,8 +146,9 @@ class Trial:
         raise Failed("it returns no outputs for each position")
 
     def _call(self, inputs: dict[str, Any]) -> Any:
-        """Gives the model those of the inputs that it has a name for."""
-        torch, model = sys.modules["torch"], self._model
+        """Calls the model with those of the inputs that it takes, as tensors on its device."""
+        torch = sys.modules["torch"]
+        model = self._model
         given = {
             name: torch.tensor(value, device=model.device) if isinstance(value, np.ndarray) else value
             for name, value in inputs.items()
@@ -133,25 +157,29 @@ class Trial:
         first = next(iter(inspect.signature(model.module.forward).parameters.values()))
         is_named = model.takes("input_ids", by_name=True) or first.kind in (first.VAR_KEYWORD, first.VAR_POSITIONAL)
         by_place = () if is_named else (given.pop("input_ids"),)
-        if self._in_place_of_zeros:
-            return torch.func.functional_call(model.module, self._in_place_of_zeros, by_place, given)
+        if self._stand_in_weights:
+            return torch.func.functional_call(model.module, self._stand_in_weights, by_place, given)
         return model.module(*by_place, **given)
 
     @functools.cached_property
-    def _in_place_of_zeros(self) -> dict[str, Any]:
-        """A user's model may start with projections of zeros, through which nothing leaks until it has learnt."""
+    def _stand_in_weights(self) -> dict[str, Any]:
+        """Random stand-ins for the weight matrices of a user's own model that are all zero.
+
+        Nothing leaks through a projection of zeros until it has been trained, so a new model would pass any trial.
+        """
         torch = sys.modules["torch"]
         weights = self._model.module.named_parameters() if self._model.inner is None else ()
         return {name: torch.randn_like(one) / 10 for name, one in weights if one.ndim > 1 and not one.any()}
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
+        """Puts the model in eval mode, restores it and the CPU's random state, and turns any error into Failed."""
         torch = sys.modules["torch"]
         with contextlib.ExitStack() as stack:
             stack.enter_context(evaluating(list(self._model.module.modules())))
             for part in self._model.module.modules():
                 if hasattr(part, "layers_are_rescaled"):
-                    stack.callback(_rescale, part, part.layers_are_rescaled)
+                    stack.callback(_restore_rwkv_scale, part, part.layers_are_rescaled)
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             if "torch._dynamo" in sys.modules:  # or compiled layers would be compiled again for these shapes
@@ -164,8 +192,11 @@ class Trial:
                 raise Failed(f"it raises {error!r:.200}") from error
 
 
-def _rescale(rwkv: Any, rescaled: bool) -> None:
-    """RWKV divides its weights in place when it is run in eval mode, and weights that are loaded later would be hit."""
+def _restore_rwkv_scale(rwkv: Any, rescaled: bool) -> None:
+    """Restores the scale of an RWKV model's weights.
+
+    RWKV divides them in place when it is run in eval mode, and weights that are loaded later would be hit.
+    """
     rwkv.training = not rescaled
     rwkv._rescale_layers()
 
@@ -180,5 +211,7 @@ def _logits(output: Any, shape: tuple[int, ...]) -> Any:
 
 
 def _loss(output: Any) -> Any:
-    """Where transformers' Trainer looks for it."""
-    return output["loss"] if isinstance(output, dict) else output[0] if isinstance(output, tuple) else output.loss
+    """The loss in a model's output, taken from where transformers' Trainer looks for it."""
+    if isinstance(output, dict):
+        return output["loss"]
+    return output[0] if isinstance(output, tuple) else output.loss

@@ -10,8 +10,8 @@ from tokenloom.models.structure import Model
 from tokenloom.store.vocabulary import Vocabulary
 from tokenloom.tokenizer import Definition, Tokenizer
 
-_COMPARED = 1000
-# Tokenizers with one vocabulary part ways over digits, spaces, apostrophes, case and accents.
+_COMPARED = 1000  # ids, spread evenly over the vocabulary
+# Tokenizers with one vocabulary may still differ on digits, spaces, apostrophes, case and accents.
 _TEXTS = (
     "In 2024,  12345 of them cost 3.14 or 100000.",
     "def f(x):\n\n    return x  # it's OK\n",
@@ -20,7 +20,7 @@ _TEXTS = (
 
 
 def pad_id(vocabulary: Vocabulary | None) -> int:
-    """The tokenizer's, or 0 where it names none."""
+    """The tokenizer's pad id, or 0 where it names none."""
     if vocabulary is None or not vocabulary.has_tokenizer:
         return 0
     origin = vocabulary.origin
@@ -32,7 +32,10 @@ def pad_id(vocabulary: Vocabulary | None) -> int:
 
 
 def check_size(model: Model, vocabulary: Vocabulary | None) -> None:
-    """Only control tokens that frame no text may lie beyond the embedding, as the image token of Gemma 3 does."""
+    """Raises if the tokenizer has ids that the model's embedding lacks.
+
+    Control tokens other than BOS and EOS may lie beyond the embedding, as the image token of Gemma 3 does.
+    """
     size = model.vocab_size
     if vocabulary is None or size is None or vocabulary.size <= size:
         return
@@ -50,16 +53,20 @@ def check_size(model: Model, vocabulary: Vocabulary | None) -> None:
 
 
 def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
-    """`processor` is a trainer's `processing_class`."""
+    """Compares the recipe's tokenizer with `processor`, a trainer's `processing_class`.
+
+    Raises if their vocabularies differ, and warns if they only split text differently.
+    """
     theirs = getattr(processor, "tokenizer", processor)
     if vocabulary is None or not vocabulary.has_tokenizer or not hasattr(theirs, "get_vocab"):
         return
-    ours, name = vocabulary.load(), theirs.name_or_path or type(theirs).__name__
+    ours = vocabulary.load()
+    name = theirs.name_or_path or type(theirs).__name__
     named = f"The recipe's tokenizer ({vocabulary.name}) and the trainer's processing_class ({name})"
     special = set(theirs.all_special_ids) | set(ours.control_tokens.values())
     shared = min(ours.vocab_size, len(theirs))
     ids = sorted(set(np.linspace(0, shared - 1, _COMPARED, dtype=int).tolist()) - special)
-    if difference := _other_meaning(ours, theirs, ids):
+    if difference := _vocabulary_difference(ours, theirs, ids):
         raise TokenloomError(
             printable(
                 f"{named} have different vocabularies: {difference}. The model would be trained with one and served "
@@ -67,7 +74,8 @@ def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
             )
         )
     for text in _TEXTS if ids else ():
-        one, other = ours.encode(text).tolist(), theirs.encode(text, add_special_tokens=False)
+        one = ours.encode(text).tolist()
+        other = theirs.encode(text, add_special_tokens=False)
         if one != other:
             at = next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
             split = [[ours.decode([token]) for token in tokens[at : at + 3]] for tokens in (one, other)]
@@ -79,8 +87,11 @@ def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
             return
 
 
-def _other_meaning(ours: Tokenizer, theirs: Any, ids: list[int]) -> str | None:
-    """Families of tokenizers spell a token in their own ways, so ordinary ones are compared by their text."""
+def _vocabulary_difference(ours: Tokenizer, theirs: Any, ids: list[int]) -> str | None:
+    """Describes an id that means different things to the two tokenizers, or returns None if they agree.
+
+    Families of tokenizers spell a token in their own ways, so ordinary ones are compared by their decoded text.
+    """
     spelled = theirs.get_vocab()
     for token, number in ours.control_tokens.items():
         if spelled.get(token, number) != number:
