@@ -19,6 +19,7 @@ from tokenloom.batch.ranks import Ranks, among_workers
 from tokenloom.batch.tensors import Tensors
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
+from tokenloom.kinds.choices.tables.old_states import upgrade_state
 from tokenloom.models.fit import present
 from tokenloom.models.structure import Model
 from tokenloom.order import state as states
@@ -259,7 +260,7 @@ class Loader:
                 warnings.simplefilter("ignore", TokenloomWarning)  # they were given when the loader was made
                 members = OpenRun(recipe, self._split, False, self._augment, like=members)
         try:
-            step = states.restore(members.run, members.facts, self._split, state)
+            step = states.restore(members.run, members.facts, self._split, upgrade_state(state, members.facts))
         except states.PastChanged as error:
             raise TokenloomError(f"{error}{hint_about_copies(members, state)}") from None
         if recipe is not self._recipe:

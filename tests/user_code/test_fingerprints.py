@@ -31,6 +31,9 @@ CHANGES = {
     "method": CLASS.format("def k(self): return N", "k()") + "encode = E().__call__",
     "property": CLASS.format("k = property(lambda self: N)", "k") + "encode = E()",
     "dataclass": "@dataclasses.dataclass(frozen=True)\n" + CLASS.format("k: int", "k") + "encode = E(N)",
+    "lambdas on one line": f"encode = [0, lambda rows: {FILL.format(1)}, lambda rows: {FILL.format(2)}][N]",
+    "long pattern": "import re\nK = re.compile('a' * 300 + 'N')\nencode = lambda rows: "
+    + FILL.format("int(K.pattern[-1])"),
     "counter that is read": f"k = N\ndef encode(rows):\n  global k\n  k += 0\n  return {FILL.format('k')}",
 }
 COUNTERS = {
@@ -65,9 +68,8 @@ def test_a_change_is_a_miss_and_the_same_code_a_hit(script, cache):
 
 
 @pytest.mark.parametrize("script", COUNTERS.values(), ids=COUNTERS)
-def test_counting_calls_changes_nothing(script, cache):
+def test_counting_its_own_calls_gives_a_function_no_new_key(script, cache):
     state(encode := define(script))
-    encode([ROW])
     state(encode)
     state(define(script))
     assert stores(cache) == 1

@@ -14,7 +14,7 @@ from tokenloom.kinds.text import encoder as text_encoder
 from tokenloom.recipe import Source
 from tokenloom.recipe.keys import BATCH_KEYS, CHOICE_BATCH_KEYS, ORIGINS
 from tokenloom.tokenizer import Definition
-from tokenloom.user_code.fingerprint import fingerprint
+from tokenloom.user_code.function import UserFunction
 
 SPLIT = "split"
 SELECTION_KEYS = ("limit", "dedupe", "holdout", "sample", "max_validation")
@@ -42,8 +42,9 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
         given["per_turn"] = source.per_turn
     if source.template is not None:
         given["template"] = digest(choose(source.template, definition, base).sources)
-    if source.state_encoder is not None:
-        given["state_encoder"] = fingerprint(source.state_encoder, "state_encoder")
+    if isinstance(source.state_encoder, UserFunction):
+        del given["state_encoder"]
+        given |= {f"state_encoder's {name}": part for name, part in source.state_encoder.parts.items()}
     if source.date is not None:
         given["date"] = source.date.isoformat()
     return given | {"tokenizer": definition.fingerprint, "encoder": VERSION}

@@ -1,5 +1,6 @@
 """Opens each source of a recipe, and prepares those that the cache lacks."""
 
+import contextlib
 import functools
 import os
 import shlex
@@ -32,7 +33,7 @@ from tokenloom.store.files import StoreFiles
 from tokenloom.store.store import Store, stores_of
 from tokenloom.store.vocabulary import stored_tokenizer
 from tokenloom.tokenizer import Definition, define
-from tokenloom.user_code.fingerprint import in_use
+from tokenloom.user_code.function import UserFunction
 
 if TYPE_CHECKING:
     from tokenloom.kinds.choices.tables.frozen import FrozenEncoder
@@ -63,6 +64,7 @@ class SourceStores:
         self.recipe, self._run = recipe, run or _run_here
         self.cache = Cache.at(recipe.cache_dir, recipe._base, recipe.download_bytes)
         self.lease = Lease(self.cache)
+        self._read_logs = self.cache.root / "reads"
 
     @functools.cached_property
     def definition(self) -> Definition | None:
@@ -74,7 +76,7 @@ class SourceStores:
         from tokenloom.preparing.progress import Progress
 
         keys, progress = self.recipe.encoder, functools.partial(Progress, "encoder", in_bytes=False)
-        return None if keys is None else FrozenEncoder(keys, self.recipe._base, progress)
+        return None if keys is None else FrozenEncoder(keys, self.recipe._base, self._read_logs, progress)
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""
@@ -90,7 +92,16 @@ class SourceStores:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
             )
-        return Job.of(name, self.recipe, self.definition, self.cache, building)
+        return Job.of(name, self._with_user_functions(name), self.definition, self.cache, building)
+
+    def _with_user_functions(self, name: str) -> Recipe:
+        """The recipe, with this source's own code wrapped as `UserFunction`."""
+        source = self.recipe.sources[name]
+        if source.state_encoder is None:
+            return self.recipe
+        function = UserFunction(source.state_encoder, "state_encoder", self.recipe._base, self._read_logs)
+        source = source.model_copy(update={"state_encoder": function})
+        return self.recipe.model_copy(update={"sources": self.recipe.sources | {name: source}})
 
     def store_place(self, name: str) -> Place:
         written = self.recipe.sources[name].store or ""
@@ -163,7 +174,7 @@ class SourceStores:
             why = "; ".join(explain_miss.changes(job))
             raise TokenloomError(f'Source "{job.name}" is not in {job.cache.shared}: {why}. Run {command} first.')
         if not hit:
-            with in_use(job.source.state_encoder, "state_encoder"):
+            with _keeping_key(job):
                 built = self._build(job)
         explain_miss.remember(job)
         write_note(self.cache.root / "used" / job.key, b"")
@@ -202,9 +213,14 @@ class SourceStores:
         tasks = plan_tasks(job)
         mine = part.of(tasks, turn=self.stored().index(job.name))
         self.lease.add(task.key for task in tasks)
-        with in_use(job.source.state_encoder, "state_encoder"), self.cache.writing():
+        with _keeping_key(job), self.cache.writing():
             built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
             return len(mine), len({task.key for task in tasks}), built
+
+
+def _keeping_key(job: Job) -> contextlib.AbstractContextManager[None]:
+    function = job.source.state_encoder
+    return function.keeping_key() if isinstance(function, UserFunction) else contextlib.nullcontext()
 
 
 def _warn(source: str, message: str) -> None:

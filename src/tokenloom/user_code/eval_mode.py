@@ -1,4 +1,4 @@
-"""Runs a user's torch modules for their output alone."""
+"""Runs a user's torch modules for inference."""
 
 import contextlib
 import sys
@@ -8,8 +8,9 @@ from typing import Any
 
 @contextlib.contextmanager
 def evaluating(modules: list[Any]) -> Iterator[None]:
-    """Eval mode and no gradients, and afterwards each module's own mode again. Parents come before their children."""
-    torch, modes = sys.modules.get("torch"), [module.training for module in modules]
+    """Turns on eval mode and turns off gradients, then restores each module's mode. List parents before children."""
+    torch = sys.modules.get("torch")
+    modes = [module.training for module in modules]
     try:
         for module in modules:
             if module.training:

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from choice_cases import ROW, assert_same, load, quiz, rows, text
+from choice_cases import ROW, assert_same, load, quiz, recipe, rows, text
 
 import tokenloom as tl
 
@@ -62,11 +62,28 @@ def test_a_state_encoder_runs_again_only_once_it_has_changed():
         return np.array([memo.setdefault(record["question"], 1) * scale for record in records])
 
     first = load(quiz(4), state_encoder=encode)
-    calls.clear()
+    made = len(calls)
     assert_same(first, load(quiz(4), state_encoder=encode))
-    assert not calls
+    assert len(calls) == made
     scale = 2
     assert load(quiz(4), state_encoder=encode)[0]["state_values"].tolist() == [2] * 4
+
+
+def test_a_state_encoder_runs_again_once_a_file_that_it_reads_has_changed(tmp_path, cache):
+    def encode(records):
+        with open(tmp_path / "calls.log", "a") as log:
+            log.write("call\n")
+        return [int((tmp_path / f"{record['question']}.txt").read_text()) for record in records]
+
+    for number in range(150):
+        (tmp_path / f"q{number}.txt").write_text("1")
+    for value in (1, 2, 3, 1, 2):
+        (tmp_path / "q149.txt").write_text(str(value))
+        assert load(quiz(150), {"batch_size": 150}, state_encoder=encode)[0]["state_values"][149] == value
+    assert len(list(cache.glob("stores/*"))) == 3
+    (tmp_path / "q149.txt").write_text("4")
+    with pytest.raises(tl.TokenloomError, match=r"state_encoder's data file q149\.txt changed"):
+        tl.Loader(recipe(quiz(150), state_encoder=encode), prepare=False)
 
 
 def test_a_model_inside_a_state_encoder_runs_in_eval_mode():

@@ -39,8 +39,6 @@ from tokenloom.kinds.token_losses import UNKNOWN, count_unknown
 from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
-from tokenloom.user_code.eval_mode import evaluating
-from tokenloom.user_code.fingerprint import torch_modules
 
 _ONE_AT_A_TIME = threading.Lock()
 _ROWS_PER_CALL = 1024
@@ -78,7 +76,6 @@ class ChoicesEncoder:
         self.python_bound, self.portable = True, source.state_encoder is None
         if source.question is not None and "question" in (source.fields or {}):
             raise TokenloomError("question and fields.question both give the question. Keep one.")
-        self._modules = torch_modules(source.state_encoder)
         first = self._lifted(first)
         found = [state for state in self._states(first) if not isinstance(state, BadRecord)]
         self._schema = states.learn(found, source.state_dtype)
@@ -133,7 +130,7 @@ class ChoicesEncoder:
         if source.state_encoder is not None:
             for start in range(0, len(records), _ROWS_PER_CALL):
                 some = records[start : start + _ROWS_PER_CALL]
-                with _ONE_AT_A_TIME, evaluating(self._modules):
+                with _ONE_AT_A_TIME:
                     result = source.state_encoder(some)
                 yield from states.rows_of(result, len(some))
             return

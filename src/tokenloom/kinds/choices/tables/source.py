@@ -211,7 +211,7 @@ class ChoiceTables:
     def facts(self) -> dict[str, Any]:
         """All that decides its batches besides its rows. Saved states hold these, so they may never change."""
         texts = [table.digest for table in (self.questions, self.choices)]
-        encoder = self._encoder and digest(self._encoder.key, sorted(self._encoder.keys.of))[:16]
+        encoder = self._encoder and self._encoder.state_fact
         found: dict[str, Any] = {
             "wording": digest(texts, self._strings["labels"][:].tolist())[:16],
             "max_length": self.limits,
