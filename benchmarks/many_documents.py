@@ -37,8 +37,8 @@ def write_store(workspace: Workspace) -> None:
     # As `prepare --out` lays it out, without the time of a copy. Apart from its cache, it can meet an empty one.
     workspace.lasting.mkdir(exist_ok=True)
     for part in ("shards", "tokenizers"):
-        shutil.move(store._files.root / part, store._files.path / part)
-    shutil.move(store._files.path, store_path(workspace))
+        shutil.move(store._files.root.as_path() / part, store._files.path.as_path() / part)
+    shutil.move(store._files.path.as_path(), store_path(workspace))
 
 
 def source(workspace: Workspace, **keys: Any) -> dict[str, Any]:

@@ -28,6 +28,7 @@ def store_path(workspace: Workspace) -> Path:
 
 def write(workspace: Workspace) -> None:
     import tokenloom as tl
+    from tokenloom.storage.local import LocalPath
     from tokenloom.store.copy import copy_store
 
     if store_path(workspace).exists():
@@ -43,7 +44,7 @@ def write(workspace: Workspace) -> None:
             bare.write(ids)
     source = {"tokens": {"files": "raw/*.bin", "dtype": "uint16", "separator": EOS_ID}}
     store = tl.prepare({"cache_dir": "cache", "sources": {"many": source}})["many"]["train"]
-    copy_store(store._files, store_path(workspace))
+    copy_store(store._files, LocalPath(store_path(workspace)))
     shutil.rmtree(raw)
     tl.Loader(recipe(store_path(workspace), shuffle="blocks"), tensors="numpy")[0]  # fills numba's cache
 

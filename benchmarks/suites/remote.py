@@ -36,8 +36,9 @@ def upload_store(workspace: Workspace) -> None:
     from tokenloom.store.copy import copy_store
     from tokenloom.store.files import StoreFiles
 
-    path = many_tokens.store_path(workspace)
-    copy_store(StoreFiles.open(path, path), Cache(workspace.shared).url(STORE))
+    cache = Cache(workspace.shared)
+    store = cache.locate(str(many_tokens.store_path(workspace)))
+    copy_store(StoreFiles.open(store, store), cache.locate(STORE))
 
 
 def upload_litdata(workspace: Workspace) -> None:

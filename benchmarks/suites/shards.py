@@ -36,9 +36,9 @@ def write_shards(workspace: Workspace) -> None:
         folder = tl.prepare(recipe(workspace, "files"))["many"]["train"]._files
     assert len(folder.manifest.shards) == SHARDS
     # As `prepare --out` lays it out, without the time of a copy.
-    shutil.copytree(folder.path, workspace.shared / "store")
+    shutil.copytree(folder.path.as_path(), workspace.shared / "store")
     for part in ("shards", "tokenizers"):
-        shutil.copytree(folder.root / part, workspace.shared / "store" / part, copy_function=os.link)
+        shutil.copytree(folder.root.as_path() / part, workspace.shared / "store" / part, copy_function=os.link)
 
 
 def first_batch(workspace: Workspace, key: str) -> Sample:

@@ -29,13 +29,13 @@ READS = counted("ranged requests", "reads", min, digits=0)
 def run_rank(recipe: dict[str, Any], world_size: int, rank: int) -> tuple[int, list[tuple[str, int, int]]]:
     """Its tokens, and the ranges that it read."""
     from tokenloom import Loader
-    from tokenloom.storage.remote_folder import Url
+    from tokenloom.storage.remote import Url
 
     read, ranges = Url.read, []
 
-    def counting(url: Url, start: int, stop: int, check: Any = None) -> bytes:
+    def counting(url: Url, start: int, stop: int) -> bytes:
         ranges.append((url.text, start, stop))
-        return read(url, start, stop, check)
+        return read(url, start, stop)
 
     with (
         mock.patch.object(Url, "read", counting),

@@ -328,7 +328,7 @@ class Loader:
     def __getstate__(self) -> _Pickled:
         maker = self._maker
         members, cache = maker.members, maker.members.cache
-        recipe = self._recipe.model_copy(update={"cache_dir": cache.remote or str(cache.root)})
+        recipe = self._recipe.model_copy(update={"cache_dir": cache.shared.text})
         return _Pickled(
             recipe=pinned(recipe, members.folders),
             split=self._split,

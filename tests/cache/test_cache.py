@@ -13,6 +13,7 @@ from tokenloom.cache.cache import Cache
 from tokenloom.cache.lease import leased
 from tokenloom.kinds.text.encoder import TextEncoder
 from tokenloom.preparing import inputs
+from tokenloom.read import InputFile
 
 TEXTS = sentences(80)
 
@@ -22,7 +23,7 @@ def test_a_second_prepare_reads_nothing(tmp_path, cache, monkeypatch, encoded):
     path = jsonl(tmp_path / "a.jsonl", TEXTS)
     first, limited, before = train(files=path), train(files=path, limit=3), shards(cache)
     encoded.clear()
-    monkeypatch.setattr(inputs, "hash_file", None)
+    monkeypatch.setattr(InputFile, "checksum", None)
     monkeypatch.setattr(inputs.Reader, "blocks", None)
     assert train(files=path, seq_len=9, seed=4, layout="pack").fingerprint == first.fingerprint
     assert train(files=path, limit=3).fingerprint == limited.fingerprint

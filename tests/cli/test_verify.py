@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import tokenloom as tl
 from tokenloom.cache.cache import Cache
+from tokenloom.storage.local import LocalPath
 from tokenloom.store.verify import Verifier
 
 
@@ -38,8 +39,8 @@ def test_every_byte_of_a_file_counts(run, write, flip, tmp_path, pattern):
     path = next((tmp_path / "out").glob(pattern))
     for at in range(path.stat().st_size):
         flip(path, at, 2)
-        (verifier := Verifier()).standalone(tmp_path / "out")
-        assert [fault.folder / fault.file for fault in verifier.faults] == [path]
+        (verifier := Verifier()).standalone(LocalPath(tmp_path / "out"))
+        assert [fault.folder / fault.file for fault in verifier.faults] == [LocalPath(path)]
         flip(path, at, 2)
 
 

@@ -20,6 +20,7 @@ from faults import mutations
 from promises import freeze, observed
 
 import tokenloom as tl
+from tokenloom.storage.local import LocalPath
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.verify import Verifier
@@ -108,7 +109,7 @@ def stores():
         faulthandler.dump_traceback_later(60, exit=True)
         before = {path: path.read_bytes() for path in files}
         _replace(files)
-        for use in (_serve, _read, lambda run, store=store: Verifier().standalone(store)):
+        for use in (_serve, _read, lambda run, store=store: Verifier().standalone(LocalPath(store))):
             try:
                 with contextlib.redirect_stdout(io.StringIO()):
                     use(RUNS[name])

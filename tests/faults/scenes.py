@@ -18,6 +18,7 @@ from faults.children import fork, without_output
 import tokenloom as tl
 from tokenloom.cli import main
 from tokenloom.sources import open_run
+from tokenloom.storage.local import LocalPath
 from tokenloom.store import npy
 from tokenloom.store.copy import copy_store
 
@@ -42,7 +43,7 @@ def _prepare(*flags):
 
 def _prepare_and_copy():
     """What `prepare --out` does, in half the time, since no command line is parsed."""
-    copy_store(tl.prepare("recipe.yaml")["text"]["train"]._files, Path("out"))
+    copy_store(tl.prepare("recipe.yaml")["text"]["train"]._files, LocalPath(Path("out")))
     return 0
 
 

@@ -15,8 +15,8 @@ import tokenloom as tl
 from tokenloom.cache import lease, presence
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.prune import prune
-from tokenloom.storage import folders
-from tokenloom.storage.publish import publish
+from tokenloom.storage import disk
+from tokenloom.storage.local import LocalPath
 
 fcntl = pytest.importorskip("fcntl")
 
@@ -30,7 +30,7 @@ JOB = """
 
     import tokenloom as tl
     from tokenloom.preparing import assemble
-    from tokenloom.store import lease
+    from tokenloom.cache import lease
     lease._LEASE_RENEWAL_SECONDS = 0.01
     def stop(*arguments):
         print("stopped", flush=True)
@@ -177,10 +177,10 @@ def test_folders_that_another_machine_has_just_made_are_waited_for(lagging, cach
     assert texts(train(records=["a", "b"])) == ["a", "b"]
     assert list(cache.glob("used/*"))
     for name in ("ours", "theirs"):
-        folders.make_folder(tmp_path / name)
+        disk.make_folder(tmp_path / name)
         (tmp_path / name / "file").write_text(name)
     lagging.add(str(tmp_path / "theirs"))
-    publish(tmp_path / "ours", tmp_path / "theirs")
+    LocalPath(tmp_path / "theirs").publish(tmp_path / "ours")
     assert (tmp_path / "theirs" / "file").read_text() == "theirs"
 
 

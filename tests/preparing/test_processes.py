@@ -14,15 +14,17 @@ TEXTS = sentences(200)
 PREPARE = """
     import os, sys, time
     import tokenloom as tl
-    from tokenloom.preparing import build
+    from tokenloom.storage.local import LocalPath
 
-    published, publish = [], build.publish
-    def watched(folder, target):
+    published, publish = [], LocalPath.publish
+    def watched(target, folder):
         if target.name.rpartition("-")[2] == os.environ.get("HANG_AT"):
             print("hanging", flush=True)
             time.sleep(120)
-        published.append(publish(folder, target))
-    build.publish = watched
+        publish(target, folder)
+        if "-" in target.name:
+            published.append(target)
+    LocalPath.publish = watched
     stores = tl.prepare({"tokenizer": "bytes", "shard_bytes": 1000, "sources": {"s": {"files": sys.argv[1]}}})
     print(len(published), stores["s"]["train"].fingerprint)
 """

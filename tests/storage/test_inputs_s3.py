@@ -13,7 +13,7 @@ import pytest
 from corpora import sentences, splits, texts, train
 
 import tokenloom as tl
-from tokenloom.storage.s3 import S3Object
+from tokenloom.storage.s3 import S3Url
 
 s3fs = pytest.importorskip("s3fs")
 
@@ -28,14 +28,15 @@ def put(url, documents):
 @pytest.fixture
 def fetched(monkeypatch):
     """The size of each piece of an input that has arrived."""
-    sizes, pieces = [], S3Object.pieces
+    sizes, pieces = [], S3Url.stream
 
-    def counted(self, start, stop):
-        for piece in pieces(self, start, stop):
-            sizes.append(len(piece))
+    def counted(self, start, stop, expected):
+        for piece in pieces(self, start, stop, expected):
+            if expected:
+                sizes.append(len(piece))
             yield piece
 
-    monkeypatch.setattr(S3Object, "pieces", counted)
+    monkeypatch.setattr(S3Url, "stream", counted)
     return sizes
 
 
@@ -107,16 +108,16 @@ def test_a_moved_object_is_a_hit_and_a_changed_one_a_miss(s3, fetched):
 @pytest.mark.parametrize("change", ["replaced", "emptied", "removed"])
 def test_an_object_that_changes_while_it_is_read_is_an_error(s3, change, monkeypatch):
     put(url := f"{s3}/a.jsonl", sentences(5000))
-    pieces = S3Object.pieces
+    pieces = S3Url.stream
 
-    def changing(self, start, stop):
+    def changing(self, start, stop, expected):
         if start:
             s3fs.S3FileSystem().rm(url) if change == "removed" else put(
                 url, sentences(5000 * (change == "replaced"), 1)
             )
-        return pieces(self, start, stop)
+        return pieces(self, start, stop, expected)
 
-    monkeypatch.setattr(S3Object, "pieces", changing)
+    monkeypatch.setattr(S3Url, "stream", changing)
     with pytest.raises(tl.TokenloomError, match=r"a\.jsonl: changed while it was read"):
         train(files=url)
 

@@ -22,8 +22,8 @@ import tokenloom as tl
 from tokenloom.batch.boundary_blocks import BoundaryBlocks
 from tokenloom.cli import main
 from tokenloom.order import stream
-from tokenloom.storage import urls
-from tokenloom.storage.remote_folder import Url
+from tokenloom.storage.clients import filesystem
+from tokenloom.storage.remote import Url
 from tokenloom.store import npy
 
 SMALL_BLOCK = 256
@@ -64,14 +64,14 @@ def batches(keys, **arguments):
 
 
 def flip(url, at):
-    system, path = urls.filesystem(url)
+    system, path = filesystem(url)
     data = bytearray(system.cat_file(path))
     data[at] ^= 1
     system.pipe_file(path, bytes(data))
 
 
 def objects(url, name):
-    system, path = urls.filesystem(url)
+    system, path = filesystem(url)
     return [f"s3://{found}" for found in system.find(path) if found.endswith(name)]
 
 
@@ -86,8 +86,8 @@ def fetched(monkeypatch):
     """How often each block of tokens was received."""
     counts, read = collections.Counter(), Url.read
 
-    def counting(self, start, stop, check=None):
-        data = read(self, start, stop, check)
+    def counting(self, start, stop):
+        data = read(self, start, stop)
         if self.name == "tokens.npy":
             counts.update((self.text, at) for at in range(start, stop, npy.BLOCK))
         return data
@@ -146,7 +146,7 @@ def test_a_remote_cache_is_a_hit_on_a_new_machine(s3, tmp_path, monkeypatch, cap
     assert batches(recipe(raw, cache_dir=s3)) == expected
     assert not (tmp_path / "cache" / "shards").exists()
     for url in objects(s3, ".npy"):
-        system, path = urls.filesystem(url)
+        system, path = filesystem(url)
         assert system.cat_file(path) == (tmp_path / "local" / url.removeprefix(f"{s3}/")).read_bytes()
     monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "another machine"))
     assert batches(recipe(raw, cache_dir=s3), prepare=False) == expected
@@ -333,7 +333,8 @@ def start(script, *arguments, **keys):
     opening = f"""
 import json, os, sys, threading, time
 import tokenloom as tl
-from tokenloom.store import npy, remote
+from tokenloom.storage import remote
+from tokenloom.store import npy
 npy.BLOCK = {SMALL_BLOCK}
 loader = tl.Loader(json.loads(sys.argv[1]), tensors="numpy")
 """
@@ -352,9 +353,9 @@ def finish(process):
 
 RANK = """
 read, asked = remote.Url.read, []
-def counting(self, start, stop, check=None):
+def counting(self, start, stop):
     asked.extend(f"{self} {at}" for at in range(start, stop, npy.BLOCK) if self.name == "tokens.npy")
-    return read(self, start, stop, check)
+    return read(self, start, stop)
 remote.Url.read = counting
 print(flush=True), input()
 print(json.dumps([[batch["targets"].tolist() for batch in loader], asked]))
@@ -430,7 +431,7 @@ def test_wrong_credentials_and_a_missing_bucket_are_named(s3, tmp_path, monkeypa
     with pytest.raises(tl.TokenloomError, match="s3://absent: no such bucket"):
         tl.Loader(keys("s3://absent/folder"))
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
-    type(urls.filesystem(s3)[0]).clear_instance_cache()
+    type(filesystem(s3)[0]).clear_instance_cache()
     with pytest.raises(tl.TokenloomError, match=r"access is refused .* Check the credentials"):
         tl.Loader(keys(s3))
 
@@ -439,7 +440,7 @@ def test_wrong_credentials_and_a_missing_bucket_are_named(s3, tmp_path, monkeypa
 @pytest.mark.parametrize("keep", [0, 140, None])
 def test_a_truncated_or_missing_object_is_named(s3, tmp_path, small_blocks, name, keep):
     copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl", 20)})
-    system, path = urls.filesystem(objects(s3, name)[0])
+    system, path = filesystem(objects(s3, name)[0])
     system.rm_file(path) if keep is None else system.pipe_file(path, system.cat_file(path)[:keep])
     with pytest.raises(npy.Damaged, match=name):
         batches(recipe({"store": s3, "isolate": True}))
@@ -530,7 +531,7 @@ def test_https_needs_a_trusted_certificate(tmp_path, small_blocks):
 CONNECTIONS = """
 import asyncio, gc
 from fsspec.asyn import get_loop, sync
-from tokenloom import urls
+from tokenloom.storage import urls
 manifest = loader._maker.members.folders["a"].path / "manifest.json"
 async def collect():
     gc.collect()

@@ -9,7 +9,7 @@ import pytest
 from corpora import BOS, output, recipe, sentences, splits, start, texts, train
 
 import tokenloom as tl
-from tokenloom.storage.publish import publish
+from tokenloom.storage.local import LocalPath
 from tokenloom.store import mmap_pool, npy
 from tokenloom.store.checksummed_json import seal
 
@@ -88,7 +88,7 @@ def test_publishing_never_replaces(tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "file").write_text(name)
-        publish(tmp_path / name, tmp_path / "target")
+        LocalPath(tmp_path / "target").publish(tmp_path / name)
     assert (tmp_path / "target/file").read_text() == "first"
 
 

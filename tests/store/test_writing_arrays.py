@@ -4,6 +4,7 @@ import os
 import numpy as np
 import pytest
 
+from tokenloom.storage.local import LocalPath
 from tokenloom.store import npy
 
 PAGE = (2 << 20) // 2  # in tokens
@@ -20,7 +21,7 @@ def test_pieces_of_any_size_make_the_array(tmp_path, sizes):
         writer.append(piece)
     info = writer.finish()
     assert np.array_equal(np.load(tmp_path / "a.npy"), tokens)
-    assert npy.fault(tmp_path / "a.npy", info) is None
+    assert npy.fault(LocalPath(tmp_path / "a.npy"), info) is None
 
 
 @pytest.mark.parametrize("pages", [4, 20])

@@ -5,7 +5,6 @@ import errno
 import functools
 import os
 import shlex
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -17,12 +16,12 @@ from tokenloom.arrays import Array
 from tokenloom.cache.index import check_index, note_pages, open_index
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.hashing import digest
-from tokenloom.storage.downloads import USUAL_LIMIT, Downloads
-from tokenloom.storage.folders import make_folder
+from tokenloom.storage.disk import make_folder, scratch, write_synced
+from tokenloom.storage.downloads import DEFAULT_LIMIT, Downloads
+from tokenloom.storage.local import LocalPath
+from tokenloom.storage.locate import locate
+from tokenloom.storage.location import Location, NotLocal
 from tokenloom.storage.locks import locked
-from tokenloom.storage.publish import publish, published, scratch, withdraw, write_synced
-from tokenloom.storage.remote_folder import Place, Url
-from tokenloom.storage.urls import is_url
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.paged import IndexArray
@@ -33,45 +32,56 @@ Build = Callable[[Allocate], dict[str, Array]]
 
 @dataclass(frozen=True)
 class Cache:
+    """A cache folder, of which the part that machines can share may be on object storage."""
+
     root: Path
-    """A local folder. It has everything, unless shards, stores and tokenizers are on object storage."""
-    remote: str | None = None
-    download_bytes: int = USUAL_LIMIT
+    """A local folder. It has the locks, the leases, the indexes and the downloads."""
+    shared_dir: str | None = None
+    """Where shards, stores and tokenizers are, if not in `root`."""
+    download_bytes: int = DEFAULT_LIMIT
 
     @classmethod
     def at(cls, cache_dir: str | None, base: Path, download_bytes: int | None = None) -> "Cache":
-        named = [(base, cache_dir), (Path.cwd(), os.environ.get("TOKENLOOM_CACHE"))]
-        system = {"darwin": "~/Library/Caches", "win32": os.environ.get("LOCALAPPDATA")}.get(sys.platform)
-        named.append((Path.cwd(), os.path.join(os.environ.get("XDG_CACHE_HOME") or system or "~/.cache", "tokenloom")))
-        first = next(chosen for _, chosen in named if chosen)
-        base, chosen = next((base, chosen) for base, chosen in named if chosen and not is_url(chosen))
-        try:
-            root = base / Path(chosen).expanduser()
-        except RuntimeError:  # a container's user may have no home
-            raise TokenloomError(
-                f"{chosen}: there is no such home folder. Set cache_dir or TOKENLOOM_CACHE to a full path."
-            ) from None
-        if chosen is named[-1][1]:
-            _make_private(root)
-        return cls(root, first if is_url(first) else None, download_bytes or USUAL_LIMIT)
+        """The cache that `cache_dir` names, or else TOKENLOOM_CACHE, or else the user's.
+
+        The first of the three that is a path becomes `root`. A URL before it becomes `shared_dir`.
+        """
+        limit = download_bytes or DEFAULT_LIMIT
+        shared_dir = None
+        for written, start in ((cache_dir, base), (os.environ.get("TOKENLOOM_CACHE"), Path.cwd())):
+            if written:
+                try:
+                    return cls(locate(_with_home(written), start).as_path(), shared_dir, limit)
+                except NotLocal:
+                    shared_dir = shared_dir or written
+        return cls(_user_cache(), shared_dir, limit)
 
     @functools.cached_property
-    def _downloads(self) -> Downloads:
+    def downloads(self) -> Downloads:
         return Downloads(self.root, self.download_bytes)
 
-    def url(self, text: str) -> Url:
-        return Url(text.rstrip("/"), self._downloads)
+    def locate(self, written: str, base: Path = Path()) -> Location:
+        """A path or a URL whose downloads are kept in this cache."""
+        return locate(written, base, self.downloads)
+
+    @functools.cached_property
+    def shared(self) -> Location:
+        """The folder of the shards, stores and tokenizers."""
+        return self.locate(self.shared_dir) if self.shared_dir else LocalPath(self.root)
 
     @property
-    def shared(self) -> Place:
-        """Where shards, stores and tokenizers are."""
-        return self.root if self.remote is None else self.url(self.remote)
+    def is_one_folder(self) -> bool:
+        """Whether everything is in `root`, so that its locks and leases are seen by all who use the cache."""
+        return self.shared_dir is None
 
-    def store(self, key: str) -> Place:
+    def store(self, key: str) -> Location:
         return self.shared / "stores" / key
 
-    def shard(self, name: str) -> Place:
+    def shard(self, name: str) -> Location:
         return self.shared / "shards" / name
+
+    def tokenizer(self, fingerprint: str) -> Location:
+        return self.shared / "tokenizers" / fingerprint
 
     def scratch(self, label: str) -> contextlib.AbstractContextManager[Path]:
         return scratch(self.root / "tmp", label)
@@ -106,7 +116,7 @@ class Cache:
             try:
                 with self.lock(target.name):
                     if not target.is_dir():
-                        self._build_index(target, build)
+                        self._build_index(LocalPath(target), build)
             except OSError:
                 return build(_in_memory)
         mend = functools.cache(functools.partial(self._mend_index, target, build))
@@ -121,29 +131,29 @@ class Cache:
                 return check_index(target)
             message = f"{target}: this index was damaged, and is built again. If that recurs, check the disk."
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
-            withdraw(target, self.root / "tmp")
-            self._build_index(target, build)
+            LocalPath(target).withdraw(self.root / "tmp")
+            self._build_index(LocalPath(target), build)
             return check_index(target)
         return build(_in_memory)
 
     def shared_index(self, fingerprint: str, what: object, build: Build) -> Mapping[str, IndexArray]:
         """As `index`. A cache on object storage keeps it too, so that one machine builds it for all."""
-        if self.remote is None:
+        if self.is_one_folder:
             return self.index(fingerprint, what, build)
         target = self.shared / "indexes" / f"{fingerprint}-{digest(what)}"
 
         def fetch_or_build(allocate: Allocate) -> dict[str, Array]:
-            if published(target):
+            if target.is_published():
                 listed, _ = unseal(target / "index.json", dict[str, npy.ArrayInfo])
                 return {key: npy.open_listed(target / f"{key}.npy", info) for key, info in listed.items()}
             arrays = build(allocate)
             with contextlib.suppress(TokenloomError, OSError):  # the credentials may allow only reading
-                self._build_index(target, lambda _: arrays)
+                self._build_index(target, lambda _: arrays, page_checksums=False)
             return arrays
 
         return self.index(fingerprint, what, fetch_or_build)
 
-    def _build_index(self, target: Place, build: Build) -> None:
+    def _build_index(self, target: Location, build: Build, page_checksums: bool = True) -> None:
         with self.scratch(target.name) as folder, self.scratch(target.name) as spill:
 
             def allocate(size: int) -> Array:
@@ -158,19 +168,38 @@ class Cache:
             listed = {}
             for key, array in build(allocate).items():
                 listed[key] = npy.write(folder / f"{key}.npy", array)
-                if isinstance(target, Path):
+                if page_checksums:
                     note_pages(folder, key, np.ascontiguousarray(array))
             write_synced(folder / "index.json", seal(listed)[0])
-            publish(folder, target)
+            target.publish(folder)
 
 
 def _in_memory(size: int) -> Array:
     return np.empty(size, np.int64)
 
 
-def _make_private(root: Path) -> None:
-    """The default cache holds the tokens of files that others may not read. A link there is the user's own choice."""
+def _with_home(written: str) -> str:
+    """Expands a leading ~, and raises where there is no such home, as for many users of containers."""
+    expanded = os.path.expanduser(written)
+    if expanded.startswith("~"):
+        raise _no_home(written)
+    return expanded
+
+
+def _no_home(written: str) -> TokenloomError:
+    return TokenloomError(f"{written}: there is no such home folder. Set cache_dir or TOKENLOOM_CACHE to a full path.")
+
+
+def _user_cache() -> Path:
+    """The default cache. It is private, since it holds the tokens of files that others may not read."""
+    import platformdirs
+
+    try:
+        root = Path(_with_home(platformdirs.user_cache_dir("tokenloom", appauthor=False, opinion=False))).absolute()
+    except RuntimeError:
+        raise _no_home("~/.cache/tokenloom") from None
     with contextlib.suppress(OSError):  # whatever writes to it says why it cannot
         make_folder(root, mode=0o700)
-        if not root.is_symlink() and root.stat().st_mode & 0o077:
+        if not root.is_symlink() and root.stat().st_mode & 0o077:  # a link there is the user's own choice
             root.chmod(0o700)
+    return root

@@ -1,60 +1,84 @@
 """Says why a source is a miss, by comparing it with the last time that it was prepared."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokenloom.cache.cache import Cache
 from tokenloom.hashing import digest
-from tokenloom.preparing.job import Job
-from tokenloom.storage.publish import write_note
+from tokenloom.storage.disk import write_note
 
-_NAMED = 5
-
-
-def _path(job: Job) -> Path:
-    recipe = job.recipe
-    return job.cache.root / "recent" / f"{digest(str((recipe._file or recipe._base).resolve()), job.name)}.json"
+_FILES_NAMED = 5
 
 
-def _facts(job: Job) -> dict[str, Any]:
-    files = {item.name: [split, item.content] for split, items in job.inputs.items() for item in items}
-    return dict(json.loads(json.dumps({"key": job.key, "settings": job.encoding | job.selection, "files": files})))
+@dataclass(frozen=True)
+class SourceHistory:
+    """What decides a source's store today, and the cache's note of what decided it last time."""
+
+    cache: Cache
+    recipe: Path
+    """The recipe's file, or its folder if it has none."""
+    source: str
+    key: str
+    settings: dict[str, Any]
+    files: Callable[[], dict[str, list[str]]]
+    """Gives the split and the content of each input, by its name."""
+
+    def remember(self) -> None:
+        """Notes today's facts for the next comparison."""
+        last = self._last()
+        if last is None or last["key"] != self.key:
+            write_note(self._path, self._encoded())
+
+    def changes(self) -> list[str]:
+        """One phrase for each difference from last time."""
+        last = self._last()
+        if last is None:
+            return ["it has not been prepared in this cache"]
+        now = json.loads(self._encoded())
+        found = _changed_settings(last["settings"], now["settings"]) + _changed_files(last["files"], now["files"])
+        return found or ["its store was removed from the cache"]
+
+    @property
+    def _path(self) -> Path:
+        return self.cache.root / "recent" / f"{digest(str(self.recipe.resolve()), self.source)}.json"
+
+    def _encoded(self) -> bytes:
+        return json.dumps({"key": self.key, "settings": self.settings, "files": self.files()}).encode()
+
+    def _last(self) -> dict[str, Any] | None:
+        try:
+            last = json.loads(self._path.read_bytes())
+            return {"key": last["key"], "settings": dict(last["settings"]), "files": dict(last["files"])}
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
 
-def _last(job: Job) -> dict[str, Any] | None:
-    try:
-        last = json.loads(_path(job).read_bytes())
-        return {"key": last["key"], "settings": dict(last["settings"]), "files": dict(last["files"])}
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def remember(job: Job) -> None:
-    if (last := _last(job)) is None or last["key"] != job.key:
-        write_note(_path(job), json.dumps(_facts(job)).encode())
-
-
-def changes(job: Job) -> list[str]:
-    last, now = _last(job), _facts(job)
-    if last is None:
-        return ["it has not been prepared in this cache"]
+def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     found = []
-    for key in sorted(last["settings"].keys() | now["settings"].keys()):
-        old, new = last["settings"].get(key), now["settings"].get(key)
-        if old != new and key in ("tokenizer", "template"):
+    for key in sorted(old.keys() | new.keys()):
+        if old.get(key) == new.get(key):
+            continue
+        if key in ("tokenizer", "template"):  # their values are hashes
             found.append(f"the {key} changed")
-        elif old != new:
-            found.append(f"{key} changed from {_shown(old)} to {_shown(new)}")
-    old, new = last["files"], now["files"]
+        else:
+            found.append(f"{key} changed from {_shown(old.get(key))} to {_shown(new.get(key))}")
+    return found
+
+
+def _changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    found = []
     for verb, names in (
         ("added", [name for name in new if name not in old]),
         ("removed", [name for name in old if name not in new]),
         ("edited", [name for name in new if name in old and old[name] != new[name]]),
     ):
         if names:
-            more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-            found.append(f"{verb}: {', '.join(names[:_NAMED])}{more}")
-    return found or ["its store was removed from the cache"]
+            more = f" and {len(names) - _FILES_NAMED:,} more" if len(names) > _FILES_NAMED else ""
+            found.append(f"{verb}: {', '.join(names[:_FILES_NAMED])}{more}")
+    return found
 
 
 def _shown(value: object) -> str:

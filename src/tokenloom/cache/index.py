@@ -8,7 +8,9 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array
-from tokenloom.storage.publish import write_note
+from tokenloom.storage.disk import write_note
+from tokenloom.storage.local import LocalPath
+from tokenloom.storage.memory_maps import map_file
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.paged import IndexArray, Paged, count_pages, page_checksums
@@ -21,8 +23,8 @@ def open_index(folder: Path, mend: Callable[[], dict[str, Array]]) -> dict[str, 
     """Raises Damaged for what shows at once. Damage that shows later is a call of `mend`, for sound arrays."""
     found: dict[str, IndexArray] = {}
     for name, info in unseal(folder / "index.json", dict[str, npy.ArrayInfo])[0].items():
-        array = npy.open_array(folder / f"{name}.npy", info.dtype, info.shape)
-        checksums = npy.map_bytes(folder / f"{name}.pages") if array.nbytes > SMALL_BYTES else None
+        array = npy.open_listed(LocalPath(folder / f"{name}.npy"), info)
+        checksums = map_file(folder / f"{name}.pages") if array.nbytes > SMALL_BYTES else None
         if checksums is None or len(checksums) != 8 * count_pages(array):
             found[name] = _checked(folder, name, array, info)
         else:
@@ -34,7 +36,7 @@ def check_index(folder: Path) -> dict[str, Array]:
     """Reads all of it, and raises Damaged if any of it is."""
     listed, _ = unseal(folder / "index.json", dict[str, npy.ArrayInfo])
     return {
-        name: _checked(folder, name, npy.open_array(folder / f"{name}.npy", info.dtype, info.shape), info)
+        name: _checked(folder, name, npy.open_listed(LocalPath(folder / f"{name}.npy"), info), info)
         for name, info in listed.items()
     }
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
+from tokenloom.storage.local import LocalPath
 from tokenloom.store.manifest import Manifest, read_manifest
 
 _HEX = "[0-9a-f]{32}"
@@ -78,7 +79,7 @@ def take_inventory(cache: Cache) -> Inventory:
 def _store(cache: Cache, item: Item, named: dict[tuple[str, str], list[Item]]) -> CachedStore:
     last_used = max(modified(item.path), modified(cache.root / "used" / item.path.name))
     try:
-        manifest = read_manifest(item.path)
+        manifest = read_manifest(LocalPath(item.path))
     except TokenloomError:
         return CachedStore(item, None, frozenset(), last_used)
     names = [("shards", entry.name) for entry in manifest.shards] + [("tokenizers", manifest.tokenizer.fingerprint)]

@@ -18,7 +18,7 @@ from pathlib import Path
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.presence import has_ended, last_renewed, own_name, present
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.folders import make_folder
+from tokenloom.storage.disk import make_folder
 
 # Long enough for a job that is suspended for a while, and for clocks that disagree.
 LEASE_HOURS = 24

@@ -64,7 +64,7 @@ def cache(
             raise TokenloomError(f"{recipe}: is a folder, not a recipe. To name a cache, use --cache-dir.")
         loaded = load_recipe(recipe)
         place = Cache.at(loaded.cache_dir, loaded._base)
-    if place.remote:
+    if not place.is_one_folder:
         raise TokenloomError(
             f"{place.shared}: nothing on object storage tells which stores running jobs have open, so it is not "
             f"listed or pruned. Use the service's own tools. For this machine's part, add --cache-dir {place.root}."

@@ -1,6 +1,5 @@
 """`tokenloom export`: writes the tokens of each source and split in another tool's format."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,12 +25,12 @@ def export(
 ) -> None:
     """Write the tokens for Megatron, llm.c or nanoGPT."""
     from tokenloom.sources.stores import SourceStores
+    from tokenloom.storage.locate import locate
     from tokenloom.store.foreign.export import Export, refuse_kind
     from tokenloom.store.vocabulary import shared_vocabulary
 
-    if "://" in out:
-        raise TokenloomError(f"{out}: export writes to a local folder. Name one, and upload it afterwards.")
-    job, sources = Export(to, Path(out).expanduser(), dtype, file_tokens, without_mask), SourceStores(recipe)
+    folder = locate(out).as_path("export writes to a local folder. Name one, and upload it afterwards.")
+    job, sources = Export(to, folder, dtype, file_tokens, without_mask), SourceStores(recipe)
     if not sources.stored():
         raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
     for name, source in recipe.ordered():

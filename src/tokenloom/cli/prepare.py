@@ -1,11 +1,9 @@
 """`tokenloom prepare`: fills the cache, and says what each source gave."""
 
 import contextlib
-import os
 import re
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,13 +12,12 @@ from tokenloom.cli.failures import FOUND
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say, say_json, say_table, size
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.urls import is_url
 from tokenloom.store.store import stores_of
 
 if TYPE_CHECKING:
     from tokenloom.recipe import Recipe
     from tokenloom.sources.stores import OpenSource, SourceStores
-    from tokenloom.storage.remote_folder import Place
+    from tokenloom.storage.location import Location
     from tokenloom.store.files import StoreFiles
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.+|[^/]+:[0-9]+")
@@ -69,12 +66,11 @@ def with_ray_address(arguments: Sequence[str]) -> list[str]:
 
 def _part(sources: "SourceStores", text: str, as_json: bool) -> int:
     from tokenloom.preparing.parts import Part
-    from tokenloom.storage.publish import published
 
     part, results = Part.parse(text), dict[str, dict[str, Any]]()
     for name in sources.stored():
         job = sources.job(name)
-        if job is None or published(job.path):
+        if job is None or job.path.is_published():
             results[name], line = {"status": "hit", "shards_built": 0}, "hit"
         else:
             mine, tasks, built = sources.build_part(job, part)
@@ -126,18 +122,17 @@ def _listed(folder: "StoreFiles") -> Iterator[tuple[str, int, str]]:
         yield file, line, f"changed: {why}"
 
 
-def _targets(sources: "SourceStores", written: str | None) -> "dict[str, Place]":
+def _targets(sources: "SourceStores", written: str | None) -> "dict[str, Location]":
     """Where each store goes. A place that is taken is refused before hours of work, not after."""
     if written is None:
         return {}
-    from tokenloom.storage.remote_folder import is_file
     from tokenloom.store.copy import folder_name, refuse_foreign
 
     names = sources.stored()
-    out: Place = sources.cache.url(written) if is_url(written) else Path(os.path.expanduser(written))
+    out = sources.cache.locate(written)
     if not names:
         raise TokenloomError("Synthetic sources have no store, so --out has nothing to write. Leave it out.")
-    if len(names) > 1 and is_file(out / "manifest.json"):
+    if len(names) > 1 and (out / "manifest.json").is_file():
         raise TokenloomError(f"{out}: holds one store, and this recipe has {len(names)}. Choose another folder.")
     targets = {name: out / folder_name(name) if len(names) > 1 else out for name in names}
     for target in targets.values():
@@ -194,16 +189,14 @@ def _print(name: str, result: dict[str, Any]) -> None:
 
 
 def _check(sources: "SourceStores", as_json: bool) -> int:
-    from tokenloom.cache.explain_miss import changes
     from tokenloom.kinds.choices.tables.source import NotEncoded
-    from tokenloom.storage.publish import published
     from tokenloom.store.manifest import read_manifest
 
     results: dict[str, dict[str, Any]] = {}
     for name in sources.stored():
         job = sources.job(name)
-        if job is not None and not published(job.path):
-            results[name] = {"status": "miss", "changes": changes(job)}
+        if job is not None and not job.path.is_published():
+            results[name] = {"status": "miss", "changes": job.history.changes()}
         else:
             kind = read_manifest(job.path if job else sources.store_path(name)).kind
             results[name] = {"status": "hit", "changes": []}

@@ -7,12 +7,12 @@ from typing import Any
 
 import yaml
 
+from tokenloom.cli.remote_stores import stores_at
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe import Recipe, Source, load_recipe
 from tokenloom.recipe.keys import BATCH_KEYS, written_out
 from tokenloom.recipe.load import read_keys
 from tokenloom.recipe.paths import is_recipe, sources_at
-from tokenloom.storage.urls import is_url
 
 
 def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], settings: list[str]) -> Recipe:
@@ -47,11 +47,7 @@ def _sources(paths: list[str]) -> dict[str, Any]:
     stores: dict[str, Any] = {}
     others = []
     for text in paths:
-        urls = []
-        if is_url(text):
-            from tokenloom.cli.remote_stores import stores_at
-
-            urls = stores_at(text)
+        urls = stores_at(text)
         for url in urls:
             stores[str(url) if url.name in stores else url.name] = {"store": url.text}
         if not urls:

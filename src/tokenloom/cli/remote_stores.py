@@ -1,10 +1,9 @@
 """Tells whether a URL on the command line is a store, a folder of stores, or data."""
 
 import re
-from pathlib import Path
 
-from tokenloom.cache.cache import Cache
-from tokenloom.storage.remote_folder import Url
+from tokenloom.storage.locate import locate
+from tokenloom.storage.location import Location
 from tokenloom.storage.urls import Refused
 
 # Globs and the names of data files are not worth a request.
@@ -12,14 +11,15 @@ _DATA = re.compile(r"(?i)[*?\[]|\.(n?d?jsonl?|parquet|[ct]sv|txt|md|gz|zstd?|bz2
 _MOST_INNER = 100
 
 
-def stores_at(text: str) -> list[Url]:
-    url = Cache.at(None, Path.cwd()).url(text)
-    if _DATA.search(str(url)) or text.lower().startswith("hf://"):
+def stores_at(text: str) -> list[Location]:
+    """The stores at or directly under a location that cannot be looked into in place. `sources_at` finds the others."""
+    url = locate(text)
+    if url.mappable or _DATA.search(str(url)) or text.lower().startswith("hf://"):
         return []
     if _is_store(url):
         return [url]
     try:
-        inner = url.inside()
+        inner = url.children()
     except Refused:
         return []
     if len(inner) > _MOST_INNER or any(_DATA.search(found.name) for found in inner):
@@ -27,7 +27,7 @@ def stores_at(text: str) -> list[Url]:
     return list(filter(_is_store, inner))
 
 
-def _is_store(url: Url) -> bool:
+def _is_store(url: Location) -> bool:
     """Other tools also write a manifest.json beside their data."""
     try:
         return bool(re.match(rb'\{"version":\d+,"checksum":', (url / "manifest.json").read_bytes()))

@@ -20,8 +20,7 @@ from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
 from tokenloom.read.split_field import MARKED_SPLITS
 from tokenloom.select.fates import REMOVED, Fates
-from tokenloom.storage.folders import make_folder
-from tokenloom.storage.publish import publish, published, write_synced
+from tokenloom.storage.disk import make_folder, write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
@@ -96,7 +95,7 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
             if info.extents is not None:
                 os.rename(tables[name], folder / extents_file(manifest, name))
         write_synced(folder / "manifest.json", seal(manifest)[0])
-        publish(folder, job.path)
+        job.path.publish(folder)
 
 
 def _unused(job: Job, shards: list[Shard]) -> list[str]:
@@ -182,8 +181,8 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
 
 def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
     """Puts the tokenizer's files beside the shards, so that a store can be decoded wherever it goes."""
-    target = cache.shared / "tokenizers" / definition.fingerprint
-    if not published(target):
+    target = cache.tokenizer(definition.fingerprint)
+    if not target.is_published():
         tokenizer = load(definition)
         with cache.scratch(definition.fingerprint) as folder:
             make_folder(folder / "files")
@@ -200,5 +199,5 @@ def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
                 eos_id=tokenizer.eos_id,
             )
             write_synced(folder / "info.json", seal(info)[0])
-            publish(folder, target)
+            target.publish(folder)
     return unseal(target / "info.json", TokenizerInfo)[0]

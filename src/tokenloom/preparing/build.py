@@ -13,7 +13,6 @@ from typing import Protocol
 import numpy as np
 
 from tokenloom import read
-from tokenloom.cache.file_hashes import check_unchanged
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import id_type
 from tokenloom.kinds.token_losses import question
@@ -24,7 +23,6 @@ from tokenloom.preparing.tasks import Task, unfinished
 from tokenloom.preparing.work import Result, Work
 from tokenloom.preparing.workers import Workers
 from tokenloom.read.block import BLOCK_BYTES
-from tokenloom.storage.publish import publish, published
 from tokenloom.store.shard import Encoded, ShardWriter
 from tokenloom.tokenizer import load
 
@@ -150,10 +148,12 @@ class Builder:
                         upcoming = next(results, None)
                     writer.finish(blocks, lines, last=upcoming is None)
                     _check_unchanged(task)
-                    publish(folder, cache.shard(task.shard_name(number)))
+                    cache.shard(task.shard_name(number)).publish(folder)
                 self._built += 1
                 # After a repair, the shards beyond the one that was withdrawn are still there.
-                if upcoming is None or (published(cache.shard(task.shard_name(number + 1))) and task.is_done(cache)):
+                if upcoming is None or (
+                    cache.shard(task.shard_name(number + 1)).is_published() and task.is_done(cache)
+                ):
                     return
 
     def _start(self, writer: ShardWriter) -> None:
@@ -244,11 +244,11 @@ class Builder:
 
 def _release(task: Task) -> None:
     for item in task.inputs:
-        if item.file and item.file.remote and not item.file.remote.refused_range:  # or other portions need the copy
-            item.file.remote.release()
+        if item.file:
+            item.file.release()
 
 
 def _check_unchanged(task: Task) -> None:
     for item in task.inputs:
-        if item.file and item.signature:
-            check_unchanged(item.file, item.signature)
+        if item.file:
+            item.file.check_unchanged()

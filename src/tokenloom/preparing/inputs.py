@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from tokenloom import read
-from tokenloom.cache.file_hashes import Memo, Signature, signature
+from tokenloom.cache.file_hashes import FileMemo
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.kinds.encoder import VERSION
@@ -28,7 +28,6 @@ class Input:
     name: str
     file: read.InputFile | None = None
     records: Any = None
-    signature: Signature | None = None
     content: str = ""
     """Stands for the bytes that are used, and for their format."""
     cut: tuple[int, int] | None = None
@@ -75,12 +74,12 @@ def list_inputs(source: Source, base: Path, reader: Reader, notes: list[str]) ->
     if source.files is None:
         return {split: [Input(name, records=records)] for split, name, records in _record_splits(source.records)}
     return {
-        split: [Input(file.name, file, signature=None if file.remote else signature(file)) for file in files]
+        split: [Input(file.name, file) for file in files]
         for split, files in read.find_files(source.files, base, reader.options, notes).items()
     }
 
 
-def identify(found: dict[str, list[Input]], source: Source, reader: Reader, memo: Memo) -> dict[str, list[Input]]:
+def identify(found: dict[str, list[Input]], source: Source, reader: Reader, memo: FileMemo) -> dict[str, list[Input]]:
     """Those of them that are used, each with its `content`, and `train` first."""
     result = {}
     for split in train_first(found):
@@ -109,44 +108,26 @@ def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
     return splits
 
 
-def _identified(item: Input, reader: Reader, memo: Memo) -> Input:
-    file = item.file
-    if file and file.remote:
-        return replace(item, content=f"{read.format_of(file, reader.options)}:{file.remote.identify()}")
-    if file is None or item.signature is None:
+def _identified(item: Input, reader: Reader, memo: FileMemo) -> Input:
+    if item.file is None:
         return replace(item, content=read.memory_digest(item.records))
-    content = memo.recall(file, item.signature, "content", lambda: hash_file(file))
-    return replace(item, content=f"{read.format_of(file, reader.options)}:{content}")
+    return replace(item, content=f"{read.format_of(item.file, reader.options)}:{item.file.identify(memo)}")
 
 
-def hash_file(file: read.InputFile) -> str:
-    found, buffer = xxhash.xxh3_128(), memoryview(bytearray(min(file.size + 1, 1 << 20)))
-    try:
-        with open(file.path, "rb", buffering=0) as stream:
-            while size := stream.readinto(buffer):
-                found.update(buffer[:size])
-    except OSError as error:
-        raise TokenloomError(f"{file.name}: cannot be read ({error.strerror}). Check its rights.") from None
-    return found.hexdigest()
-
-
-def _limited(items: list[Input], source: Source, reader: Reader, memo: Memo) -> Iterator[Input]:
+def _limited(items: list[Input], source: Source, reader: Reader, memo: FileMemo) -> Iterator[Input]:
     remaining = source.limit or 0
     for item in items:
 
         def scan(item: Input = item, most: int = remaining) -> tuple[int, int, int, str]:
             return _scan(item, source, reader, most)
 
-        question = digest(VERSION, repr(reader), repr(source.where), remaining)
-        if item.file and item.file.remote:
-            whole = _identified(item, reader, memo).content
-            count, blocks, records, content = memo.recall_shared(whole, question, scan)
-            content = f"{read.format_of(item.file, reader.options)}:{content}"
-        elif item.file is None or item.signature is None:
+        if item.file is None:
             count, blocks, records, content = scan()
         else:
-            count, blocks, records, content = memo.recall(item.file, item.signature, question, scan)
-            content = f"{read.format_of(item.file, reader.options)}:{content}"
+            format = read.format_of(item.file, reader.options)
+            question = digest(VERSION, repr(reader), repr(source.where), remaining, format)
+            count, blocks, records, content = item.file.recall(memo, question, scan)
+            content = f"{format}:{content}"
         remaining -= count
         if not remaining:
             yield replace(item, content=f"{content}:{blocks}:{records}", cut=(blocks, records))

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.cache.cache import Cache
-from tokenloom.cache.file_hashes import Memo, hub_memory
+from tokenloom.cache.explain_miss import SourceHistory
+from tokenloom.cache.file_hashes import FileMemo, hub_memory
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.kinds.detect import SELECTION_KEYS, make_encoder, settings
@@ -18,8 +19,7 @@ from tokenloom.preparing.work import Work
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe, Source
-from tokenloom.storage.publish import published
-from tokenloom.storage.remote_folder import Place
+from tokenloom.storage.location import Location
 from tokenloom.store.checksummed_json import FORMAT
 from tokenloom.tokenizer import Definition, load
 
@@ -56,9 +56,9 @@ class Job:
             found = list_inputs(source, recipe._base, reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
-        if building and size >= _MUCH and not published(cache.shared / "tokenizers" / definition.fingerprint):
+        if building and size >= _MUCH and not cache.tokenizer(definition.fingerprint).is_published():
             load(definition).warm_up()
-        inputs = identify(found, source, reader, Memo(cache))
+        inputs = identify(found, source, reader, FileMemo(cache))
         check_splits(name, source, inputs)
         encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         if source.where:
@@ -77,8 +77,18 @@ class Job:
             raise TokenloomError(f'Source "{self.name}": {error}. Use text, numbers and lists in its keys.') from None
 
     @property
-    def path(self) -> Place:
+    def path(self) -> Location:
         return self.cache.store(self.key)
+
+    @property
+    def history(self) -> SourceHistory:
+        """For saying why the source is a miss."""
+
+        def files() -> dict[str, list[str]]:
+            return {item.name: [split, item.content] for split, items in self.inputs.items() for item in items}
+
+        recipe = self.recipe._file or self.recipe._base
+        return SourceHistory(self.cache, recipe, self.name, self.key, self.encoding | self.selection, files)
 
     @property
     def all_inputs(self) -> list[Input]:

@@ -1,21 +1,22 @@
 """Divides a job into tasks. A task is named by what goes into it, and its shards by that name and a number."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tokenloom import read
 from tokenloom.cache.cache import Cache
 from tokenloom.hashing import digest, key
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
-from tokenloom.storage.publish import published
 from tokenloom.store.shard import Shard
 
 # Files under this size are grouped, where a split has more than a few of them.
 _TINY, _FEW = 256 << 10, 32
-_AT_ONCE = 16  # requests to a remote service
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,9 @@ class Task:
 
     def finished_shards(self, cache: Cache) -> list[Shard]:
         shards: list[Shard] = []
-        while not (shards and shards[-1].info.last) and published(path := cache.shard(self.shard_name(len(shards)))):
+        while (
+            not (shards and shards[-1].info.last) and (path := cache.shard(self.shard_name(len(shards)))).is_published()
+        ):
             shards.append(Shard.open(path))
         return shards
 
@@ -56,9 +59,8 @@ def plan_tasks(job: Job) -> list[Task]:
     tasks, first = [], 0
     for split, items in job.inputs.items():
         groups = list(_grouped(items, job.recipe.shard_bytes))
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            spread = pool.map if any(item.file and item.file.remote for item in items) else map
-            divided = list(spread(functools.partial(_portions, job), groups))
+        threads = max((item.file.parallel_requests for item in items if item.file), default=1)
+        divided = _map_on_threads(functools.partial(_portions, job), groups, threads)
         for group, portions in zip(groups, divided, strict=True):
             size = sum(item.file.size for item in group if item.file and not item.cut) // len(portions)
             size += sum(item.cut[0] * job.reader.block_bytes for item in group if item.cut)
@@ -74,9 +76,13 @@ def unfinished(tasks: list[Task], cache: Cache) -> list[Task]:
     distinct: dict[str, Task] = {}
     for task in tasks:
         distinct.setdefault(task.key, task)
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        done = (pool.map if cache.remote else map)(lambda task: task.is_done(cache), distinct.values())
-        return [task for task, is_done in zip(distinct.values(), done, strict=True) if not is_done]
+    done = _map_on_threads(lambda task: task.is_done(cache), distinct.values(), cache.shared.parallel_requests)
+    return [task for task, is_done in zip(distinct.values(), done, strict=True) if not is_done]
+
+
+def _map_on_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items) if threads > 1 else map(function, items))
 
 
 def _portions(job: Job, group: list[Input]) -> list[read.Portion | None]:
@@ -86,7 +92,7 @@ def _portions(job: Job, group: list[Input]) -> list[read.Portion | None]:
 
 
 def _is_tiny(item: Input, shard_bytes: int) -> bool:
-    if item.file is None or item.cut or (item.file.remote and item.file.remote.size is None):
+    if item.file is None or item.cut or not item.file.size_is_known:
         return False
     return item.file.size < min(_TINY, shard_bytes)
 

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from tokenloom.cache.cache import Cache
-from tokenloom.cache.file_hashes import Memo, Signature, check_unchanged, signature
+from tokenloom.cache.file_hashes import FileMemo
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.kinds.detect import SELECTION_KEYS
 from tokenloom.kinds.encoder import frame_token
-from tokenloom.preparing.inputs import Input, Reader, hash_file
+from tokenloom.preparing.inputs import Input, Reader
 from tokenloom.preparing.job import Job, check_splits
 from tokenloom.read import InputFile
 from tokenloom.recipe import Recipe
@@ -33,12 +33,12 @@ class Pinned:
     """A token file as it was when it was hashed."""
 
     tokens: TokenFile
-    parts: list[tuple[InputFile, Signature, str]]
-    """The file of ids and its index, if it has one, each with its signature and hash."""
+    parts: list[tuple[InputFile, str]]
+    """The file of ids and its index, if it has one, each with its hash."""
 
     def check_unchanged(self) -> None:
-        for file, before, _ in self.parts:
-            check_unchanged(file, before)
+        for file, _ in self.parts:
+            file.check_unchanged()
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,10 @@ class TokenJob(Job):
 
     @classmethod
     def find(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache) -> "TokenJob":
-        source, cache, definition = recipe.sources[name], replace(cache, remote=None), definition or NO_TOKENIZER
+        source, cache, definition = recipe.sources[name], replace(cache, shared_dir=None), definition or NO_TOKENIZER
         keys = source.tokens
         assert keys is not None
-        found, memo = find_token_files(keys.files, recipe._base), Memo(cache)
+        found, memo = find_token_files(keys.files, recipe._base), FileMemo(cache)
         files = [read_token_file(file, keys.format, keys.dtype) for files in found.values() for file in files]
         _require_alike(files)
         separator = _separator(name, keys, files, definition)
@@ -80,7 +80,7 @@ class TokenJob(Job):
     def outside(self, manifest: Manifest) -> list[ExternalTokens]:
         """Where each shard's tokens are. A file's shards follow each other in it."""
         parts = (pinned.parts[0] for pinned in self.pinned)
-        files = [ExternalFile(data.path, data.name, before, content) for data, before, content in parts]
+        files = [ExternalFile(data.path, data.name, data.signature, content) for data, content in parts]
         places, done = [], [0] * len(self.pinned)
         for entry in manifest.shards:
             tokens = self.pinned[entry.file].tokens
@@ -90,17 +90,14 @@ class TokenJob(Job):
         return places
 
 
-def _pin(tokens: TokenFile, memo: Memo) -> Pinned:
-    def part(file: InputFile) -> tuple[InputFile, Signature, str]:
-        return file, (now := signature(file)), memo.recall(file, now, "content", lambda: hash_file(file))
-
-    return Pinned(tokens, [part(file) for file in (tokens.data, tokens.index) if file is not None])
+def _pin(tokens: TokenFile, memo: FileMemo) -> Pinned:
+    return Pinned(tokens, [(file, file.identify(memo)) for file in (tokens.data, tokens.index) if file is not None])
 
 
 def _input(pinned: Pinned) -> Input:
-    tokens, hashes = pinned.tokens, [content for _, _, content in pinned.parts]
+    tokens, hashes = pinned.tokens, [content for _, content in pinned.parts]
     content = f"{tokens.format}:{digest(tokens.dtype, hashes)}"
-    return Input(tokens.data.name, tokens.data, signature=pinned.parts[0][1], content=content)
+    return Input(tokens.data.name, tokens.data, content=content)
 
 
 def _require_alike(files: list[TokenFile]) -> None:

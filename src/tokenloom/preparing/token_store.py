@@ -13,11 +13,11 @@ from tokenloom.arrays import bounds
 from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
 from tokenloom.preparing.assemble import keep_tokenizer, write_store
-from tokenloom.preparing.inputs import hash_file
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.token_job import TokenJob
-from tokenloom.storage.publish import publish, published, write_synced
+from tokenloom.storage.disk import write_synced
+from tokenloom.storage.local import LocalPath
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.foreign.scan import Scanned, scan
@@ -34,7 +34,7 @@ _DOCUMENT_BYTES = 64
 def build_token_store(job: TokenJob, tasks: list[Task]) -> int:
     built = build_token_shards(job, tasks)
     with job.cache.writing(), job.cache.lock(job.key):
-        if not published(job.path):
+        if not job.path.is_published():
             write_store(job, tasks, lambda: _facts(job, tasks))
     return built
 
@@ -69,8 +69,9 @@ def _build(job: TokenJob, task: Task, progress: Progress) -> int:
             info = msgspec.structs.replace(_write(folder, of_one_shard()), last=upcoming is None)
             write_synced(folder / "shard.json", seal(info)[0])
             pinned.check_unchanged()
-            built += not published(target := job.cache.shard(task.shard_name(number)))
-            publish(folder, target)
+            target = job.cache.shard(task.shard_name(number))
+            built += not target.is_published()
+            target.publish(folder)
         number += 1
     return built
 
@@ -144,7 +145,7 @@ def _no_tokenizer(cache: Cache) -> TokenizerInfo:
         sizes = npy.write(folder / "token_bytes.npy", np.zeros(0, np.int32))
         info = TokenizerInfo(name, family, fingerprint, {}, sizes, 0, None, None)
         write_synced(folder / "info.json", seal(info)[0])
-        publish(folder, cache.shared / "tokenizers" / fingerprint)
+        cache.tokenizer(fingerprint).publish(folder)
     return info
 
 
@@ -162,9 +163,9 @@ def _bos_id(job: TokenJob, tokenizer: TokenizerInfo, common: int | None, documen
 def verify_token_files(job: TokenJob, verifier: Verifier) -> None:
     """Hashes each file again, without the memo. An edit makes a miss, so only silent damage shows here."""
     for pinned in job.pinned:
-        for file, _, content in pinned.parts:
+        for file, content in pinned.parts:
             verifier.files, verifier.bytes = verifier.files + 1, verifier.bytes + file.size
-            if hash_file(file) != content:
+            if file.checksum() != content:
                 path, problem = Path(file.path), "its content has changed, although its size and times have not"
-                verifier.faults.append(Fault("tokens", path.parent, path.name, problem))
+                verifier.faults.append(Fault("tokens", LocalPath(path.parent), path.name, problem))
             verifier.advance(file.size)

@@ -1,6 +1,5 @@
 """Hands each file to the module of its format."""
 
-import os
 from collections.abc import Iterator
 
 from tokenloom.read import json_array, jsonl, table, text, wrapped
@@ -16,7 +15,7 @@ def portions(file: InputFile, options: ReadOptions, size: int) -> list[Portion]:
     whole = [Portion(0, file.size)]
     if file.size <= size:
         return whole
-    if file.remote and (not file.remote.divisible or named_type(file.name)[1]):  # not worth a look
+    if not file.may_divide(named_as_archive=named_type(file.name)[1] is not None):
         return whole
     if name == "parquet":
         from tokenloom.read import parquet
@@ -40,9 +39,8 @@ def blocks(
     name = _format(file, options)
     # A long document is read twice, so it too is worth a copy. Compressed, it may be long at any size.
     twice = name == "text" and options.document == "file" and file.size > text.LONG_TEXT_BYTES // 16
-    if file.remote and (twice or not file.remote.divisible):
-        path = file.remote.copy()
-        file = InputFile(path, file.name, os.path.getsize(path))
+    if (copy := file.for_reading(twice)) is not file:
+        file = copy
         portion = Portion(0, file.size)
     if name == "parquet":
         from tokenloom.read import parquet

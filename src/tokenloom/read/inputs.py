@@ -1,15 +1,13 @@
-"""An input file, the options for reading it, and the format that its name and those options give it."""
+"""The options for reading an input file, and the format that its name and those options give it."""
 
 import codecs
 import os
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.read.names import squashed
-
-if TYPE_CHECKING:
-    from tokenloom.storage.remote_object import Remote
+from tokenloom.storage.input_file import InputFile as InputFile
 
 _ENDINGS = {
     "jsonl": (".jsonl", ".ndjson", ".jsonlines", ".jl"),
@@ -22,16 +20,6 @@ _ENDINGS = {
 _FORMATS = {ending: name for name, endings in _ENDINGS.items() for ending in endings}
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
 _DOCUMENTS = ("file", "paragraph", "line")
-
-
-@dataclass(frozen=True)
-class InputFile:
-    """`path` is absolute, and `name` is how messages show it. Behind a URL, `size` is 0 where it is not known."""
-
-    path: str
-    name: str
-    size: int
-    remote: "Remote | None" = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Parquet. A row group stands at the sum of the stored sizes of those before it, which puts it in one portion."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,10 +82,7 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
             if not (portion.start <= start < portion.stop and group.num_rows):
                 continue
             chunks = [chunk for chunk in _chunks(group) if _belongs(chunk.path_in_schema, columns)]
-            if file.remote:  # hashing would download it twice
-                content = b"%b %d %b" % (file.remote.identify().encode(), index, schema)
-            else:
-                content = _digest(raw, chunks, schema)
+            content = file.identify_part(b"%d %b" % (index, schema), functools.partial(_digest, raw, chunks, schema))
             stored = max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
             rows = min(size * group.num_rows // stored, max(_FEW_ROWS, _SAFE_BYTES // stored), _MOST_ROWS)
             done = 0

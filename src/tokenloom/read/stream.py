@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Portion
@@ -33,7 +33,7 @@ def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
     `until` says that it will be read straight on to that offset.
     """
     try:
-        with _open(file, until) as raw:
+        with file.open(until) as raw:
             if file.size < 1024 and re.match(_LFS_POINTER, raw.read(64)):
                 raise TokenloomError(f"{file.name}: is a Git LFS pointer, not the data. Run `git lfs pull`.")
             raw.seek(0)
@@ -46,14 +46,6 @@ def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
         raise TokenloomError(
             f"{file.name}: cannot be read ({error.strerror or error}). Check that it is there and may be read."
         ) from None
-
-
-def _open(file: InputFile, until: int | None) -> BinaryIO:
-    if file.remote is None:
-        return open(file.path, "rb")
-    from tokenloom.storage.ranged import RangedFile
-
-    return cast(BinaryIO, RangedFile(file.remote, file.size, until))
 
 
 class TextStream:

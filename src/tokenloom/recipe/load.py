@@ -8,7 +8,7 @@ from typing import Any
 from tokenloom.errors import TokenloomError
 from tokenloom.recipe.keys import Recipe, Source
 from tokenloom.recipe.paths import is_recipe, sources_at
-from tokenloom.storage.urls import is_url
+from tokenloom.storage.locate import locate
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _LARGEST_FILE = 16 << 20
@@ -38,8 +38,8 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     for one, other in (("epochs", "steps"), ("steps", "epochs")):
         if overrides.get(one) is not None:
             keys.pop(other, None)
-    if isinstance(overrides.get("cache_dir"), str | os.PathLike) and not is_url(overrides["cache_dir"]):
-        overrides["cache_dir"] = Path(os.path.expanduser(overrides["cache_dir"])).absolute()
+    if isinstance(overrides.get("cache_dir"), str | os.PathLike):
+        overrides["cache_dir"] = locate(overrides["cache_dir"], Path.cwd()).text
     try:
         result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})
     except TokenloomError as error:

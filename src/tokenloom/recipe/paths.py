@@ -8,7 +8,8 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.recipe.keys import DATA_SOURCE, Recipe
-from tokenloom.storage.urls import is_url
+from tokenloom.storage.locate import locate
+from tokenloom.storage.location import NotLocal
 
 _LARGEST_JSON_RECIPE = 1 << 20
 _TOKEN_ENDINGS = (".bin", ".idx", ".ds", ".npy")
@@ -24,10 +25,11 @@ def is_recipe(text: str, otherwise: bool) -> bool:
 
     `otherwise` is the answer for a file whose name tells nothing.
     """
-    path = Path(os.path.expanduser(text))
-    ending = path.suffix.lower()
-    if is_url(text):
+    try:
+        path = locate(text).as_path()
+    except NotLocal:  # recipes are only read from a disk
         return False
+    ending = path.suffix.lower()
     if ending in (".yaml", ".yml"):
         return True
     if os.path.isdir(path) or ending in _DATA_ENDINGS or (not os.path.exists(path) and re.search(r"[*?[]", text)):

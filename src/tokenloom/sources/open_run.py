@@ -18,7 +18,6 @@ from tokenloom.recipe import Recipe
 from tokenloom.sources.overflow import ask_about_overflow
 from tokenloom.sources.stores import OpenSource, SourceStores
 from tokenloom.splits import train_first
-from tokenloom.storage.remote_folder import Url
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import BY_FIELD
@@ -44,7 +43,7 @@ class RunSource:
 
     @property
     def remote(self) -> bool:
-        return self.store is not None and isinstance(self.store._files.root, Url)
+        return self.store is not None and self.store._files.fetches_blocks
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -10,15 +10,15 @@ from tokenloom.preparing.tasks import plan_tasks
 from tokenloom.preparing.token_job import TokenJob
 from tokenloom.preparing.token_store import verify_token_files
 from tokenloom.sources.stores import SourceStores
-from tokenloom.storage.publish import published, withdraw
-from tokenloom.storage.remote_folder import Place, inside
+from tokenloom.storage.local import LocalPath
+from tokenloom.storage.location import Location
 from tokenloom.store.manifest import Manifest, read_manifest
 from tokenloom.store.verify import Fault, Verifier
 
 
 @dataclass(frozen=True)
 class Verdict:
-    store: Place
+    store: Location
     prepared: bool
     """If not, only what an unfinished run left was read."""
     files: int
@@ -30,19 +30,20 @@ def verify(sources: SourceStores, name: str) -> Verdict:
     job, cache = sources.job(name), sources.cache
     if job is None:
         path = sources.store_place(name)
-        if not inside(path / "shards"):  # with shards, it is a store that has lost its manifest
+        if not (path / "shards").children():  # with shards, it is a store that has lost its manifest
             path = sources.store_path(name)
     else:
         path, cache = job.path, job.cache
         sources.lease.add([job.key, job.definition.fingerprint])
-    prepared = job is None or published(path)
+    prepared = job is None or path.is_published()
     with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
         verifier = Verifier(progress.advance)
         manifest: Manifest | None = None
         if job is None:
             manifest = verifier.standalone(path)
         else:
-            tokenizers = list(filter(published, [cache.shared / "tokenizers" / job.definition.fingerprint]))
+            tokenizer = cache.tokenizer(job.definition.fingerprint)
+            tokenizers = [tokenizer] if tokenizer.is_published() else []
             if prepared:
                 manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
             else:
@@ -50,8 +51,11 @@ def verify(sources: SourceStores, name: str) -> Verdict:
         if isinstance(job, TokenJob):
             verify_token_files(job, verifier)
         if manifest is not None:
-            sources.lease.add(split.fingerprint for split in manifest.splits.values())
-            verifier.indexes(cache, manifest)
+            fingerprints = sorted({split.fingerprint for split in manifest.splits.values()})
+            sources.lease.add(fingerprints)
+            for fingerprint in fingerprints:
+                for folder in sorted(cache.root.glob(f"indexes/{fingerprint}-*")):
+                    verifier.index(LocalPath(folder))
     return Verdict(path, prepared, verifier.files, verifier.bytes, verifier.faults)
 
 
@@ -71,20 +75,22 @@ def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
         folders.insert(0, job.path)  # first, so that an interrupted repair leaves a miss and not a hit with a hole
     with cache.writing():
         for folder in dict.fromkeys(folders):
-            withdraw(folder, cache.root / "tmp")
+            folder.withdraw(cache.root / "tmp")
     return sources.open_job(job).built if job is not None and rebuild else 0
 
 
-def _shards(sources: SourceStores, job: Job) -> list[Place]:
+def _shards(sources: SourceStores, job: Job) -> list[Location]:
     """The job's shards that are in the cache, found without a manifest."""
     keys = {task.key for task in plan_tasks(job)}
     sources.lease.add(keys)
     return [
-        path for path in inside(job.cache.shared / "shards") if path.name.partition("-")[0] in keys and published(path)
+        path
+        for path in (job.cache.shared / "shards").children()
+        if path.name.partition("-")[0] in keys and path.is_published()
     ]
 
 
-def _expected_bytes(path: Place) -> int:
+def _expected_bytes(path: Location) -> int:
     """Near enough for a progress bar: the tokens, and seven numbers for each document."""
     try:
         manifest = read_manifest(path)

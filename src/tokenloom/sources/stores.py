@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import os
 import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.cache import explain_miss
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.lease import Lease
+from tokenloom.cache.stores import open_cached, reopen_cached
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.token_job import TokenJob
@@ -26,9 +25,8 @@ from tokenloom.sources.warnings import (
     list_surprises,
     with_notes,
 )
-from tokenloom.storage.publish import published, write_note
-from tokenloom.storage.remote_folder import Place, inside, is_file
-from tokenloom.storage.urls import is_url
+from tokenloom.storage.disk import write_note
+from tokenloom.storage.location import Location
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.store import Store, stores_of
 from tokenloom.store.vocabulary import stored_tokenizer
@@ -103,15 +101,15 @@ class SourceStores:
         source = source.model_copy(update={"state_encoder": function})
         return self.recipe.model_copy(update={"sources": self.recipe.sources | {name: source}})
 
-    def store_place(self, name: str) -> Place:
+    def store_place(self, name: str) -> Location:
         written = self.recipe.sources[name].store or ""
-        return self.cache.url(written) if is_url(written) else self.recipe._base / os.path.expanduser(written)
+        return self.cache.locate(written, self.recipe._base)
 
-    def store_path(self, name: str) -> Place:
+    def store_path(self, name: str) -> Location:
         """Raises unless there is a store."""
         path = self.store_place(name)
-        if not is_file(path / "manifest.json"):
-            inner = [found.name for found in inside(path)[:100] if is_file(found / "manifest.json")]
+        if not (path / "manifest.json").is_file():
+            inner = [found.name for found in path.children()[:100] if (found / "manifest.json").is_file()]
             remedy = (
                 f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
             )
@@ -159,27 +157,27 @@ class SourceStores:
         if not isinstance(pin := source.records, PreparedRef):
             return None
         self.lease.add([pin.key])
-        if not published(self.cache.store(pin.key)) and (source.files or source.tokens):
+        if not self.cache.store(pin.key).is_published() and (source.files or source.tokens):
             unpinned = source.model_copy(update={"records": None})
             self.recipe = self.recipe.model_copy(update={"sources": self.recipe.sources | {name: unpinned}})
             return None
-        return replace(StoreFiles.cached(self.cache, pin.key, pin.files, self.lease), outside=pin.outside)
+        return replace(reopen_cached(self.cache, pin.key, pin.files, self.lease), outside=pin.outside)
 
     def open_job(self, job: Job, build: bool = True) -> OpenSource:
         self.lease.add([job.key, job.definition.fingerprint])
-        hit, built = published(job.path), 0
+        hit, built = job.path.is_published(), 0
         if not hit and not build:
             file = self.recipe._file
             command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
-            why = "; ".join(explain_miss.changes(job))
+            why = "; ".join(job.history.changes())
             raise TokenloomError(f'Source "{job.name}" is not in {job.cache.shared}: {why}. Run {command} first.')
         if not hit:
             with _keeping_key(job):
                 built = self._build(job)
-        explain_miss.remember(job)
+        job.history.remember()
         write_note(self.cache.root / "used" / job.key, b"")
         names = [printable(item.name) for item in job.all_inputs]
-        folder = StoreFiles.open(job.path, job.cache.shared, names, self.lease)
+        folder = open_cached(job.cache, job.key, names, self.lease)
         if job.notes:
             folder = with_notes(folder, job)
             if message := about_notes(job):
@@ -201,7 +199,7 @@ class SourceStores:
         with self.cache.writing():
             built = self._run(job, tasks)
             with self.cache.lock(job.key):
-                if not published(job.path):
+                if not job.path.is_published():
                     assemble(job, tasks, built.engines)
         return built.shards
 

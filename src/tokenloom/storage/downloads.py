@@ -11,24 +11,39 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
 from tokenloom.storage import urls
 from tokenloom.storage.locks import locked
+from tokenloom.storage.memory_maps import map_file
 
-USUAL_LIMIT = 20 << 30
+DEFAULT_LIMIT = 20 << 30
 _LOCKS = 4096
+# A file is fetched this often if it is evicted before it can be mapped, and this often if it arrives wrong.
+_MOST_FETCHES = 8
+MOST_MISMATCHES = 3
 # An unfinished file, whose name starts with a dot, belongs to no running process once it is this old.
 ABANDONED_SECONDS = 3600
 
 
+class Mismatch(Exception):
+    """A file does not hold what its reader expects. The message says how it differs."""
+
+
 class Downloads:
+    """A folder of fetched files, kept under `limit` bytes by evicting the least recently used."""
+
     def __init__(self, root: Path, limit: int) -> None:
-        self.folder, self.limit, self._locks = root / "downloads", limit, root / "locks"
+        self.folder = root / "downloads"
+        self.temporary = root / "tmp"
+        self.limit = limit
+        self._locks = root / "locks"
         self._unswept = limit
+        """The bytes that this process has added since it last looked for files to evict."""
 
     def has(self, name: str) -> bool:
-        """Also marks it as used just now."""
+        """Whether the file is here. Also marks it as used just now."""
         try:
             os.utime(self.folder / name)
         except FileNotFoundError:
@@ -62,7 +77,7 @@ class Downloads:
             ) from error
 
     def keep(self, name: str, pieces: Iterable[bytes | memoryview]) -> None:
-        """Nothing is kept if `pieces` raises."""
+        """Adds a file. Nothing is kept if `pieces` raises."""
         self.folder.mkdir(parents=True, exist_ok=True)
         temporary = self.folder / f".{uuid.uuid4().hex}"
         try:
@@ -76,18 +91,53 @@ class Downloads:
             self._sweep(name)
 
     def file(self, name: str, pieces: Callable[[], Iterable[bytes]]) -> Path:
-        """Fetches it unless it is here. Under pressure it may be gone again before it is opened."""
+        """The path of a file, which is fetched unless it is here. It may be evicted again before it is opened."""
         if not self.has(name):
             with self.fetching(name):
                 if not self.has(name):
                     self.keep(name, pieces())
         return self.folder / name
 
+    def map(
+        self, name: str, fetch: Callable[[], object], is_sound: Callable[[memoryview], bool], origin: object
+    ) -> Array:
+        """A memory map of the file that `fetch` keeps under `name`. `origin` names it in messages.
+
+        Downloads are not synced to the disk, so each is checked whenever it is mapped, and fetched again if need be.
+        """
+        mismatches = 0
+
+        def attempt() -> Array | None:
+            nonlocal mismatches
+            fetch()
+            data = map_file(self.folder / name)
+            if data is None or is_sound(data.data):
+                return data
+            self.discard(name)
+            mismatches += 1
+            if mismatches == MOST_MISMATCHES:
+                raise Mismatch("its content does not match its checksum")
+            return None
+
+        if (data := attempt()) is not None:  # the usual case, which runs for every block
+            return data
+        import tenacity
+
+        retry = tenacity.retry_if_result(lambda data: data is None)
+        with contextlib.suppress(tenacity.RetryError):
+            data = tenacity.Retrying(retry=retry, stop=tenacity.stop_after_attempt(_MOST_FETCHES - 1))(attempt)
+        if data is None:
+            raise TokenloomError(
+                f"{origin}: is removed from {self.folder} as fast as it is fetched. Raise download_bytes."
+            )
+        return data
+
     def discard(self, name: str) -> None:
         with contextlib.suppress(OSError):
             (self.folder / name).unlink()
 
     def _sweep(self, newest: str) -> None:
+        """Evicts the least recently used files until the rest fit, but never `newest` or one that is being written."""
         found = []
         for entry in list(os.scandir(self.folder)):
             with contextlib.suppress(FileNotFoundError):

@@ -1,20 +1,22 @@
 """Files on the Hugging Face Hub. They are read at the commit that was listed, so a push meanwhile changes nothing."""
 
+import functools
 import json
 import os
 import re
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 from urllib.parse import quote, unquote
 
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.storage import hub_memory
-from tokenloom.storage.hub_memory import Listing
-from tokenloom.storage.remote_object import Remote
-from tokenloom.storage.urls import retried
-from tokenloom.storage.web import Missing, Refusal, WebFile, request
+from tokenloom.storage.downloads import Downloads
+from tokenloom.storage.hub_memory import HubListing
+from tokenloom.storage.remote import Stat, Url
+from tokenloom.storage.urls import refuse_credentials, retried
+from tokenloom.storage.web import Answer, HttpError, HttpUrl, Missing, request
 
 _URL = re.compile(
     r"(?P<root>(?i:hf)://(?:(?P<kind>datasets|spaces)/|(?!datasets/|spaces/))(?P<name>[\w.-]+/[\w.-]+)"
@@ -24,51 +26,59 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _ACCESS = "Check the name. For a private or gated one, set HF_TOKEN or run `hf auth login`."
 
 
-@dataclass(eq=False, kw_only=True)
-class HubFile(WebFile):
-    """A file at one commit."""
+class HubUrl(HttpUrl):
+    """An hf:// URL. One that a listing gave is read at that listing's `commit`, and any other at its own revision."""
 
-    def headers(self) -> dict[str, str]:
-        return _authorization()
+    def __init__(self, text: str, downloads: Downloads | None = None, commit: str | None = None) -> None:
+        super().__init__(text, downloads)
+        self._commit = commit
 
-    def pieces(self, start: int, stop: int | None) -> Generator[bytes]:
-        _require_online(self.name)
-        return super().pieces(start, stop)
+    def _request(self, method: str, headers: Mapping[str, str]) -> AbstractContextManager[Answer]:
+        _require_online(str(self))
+        parts = _parse(self.text)
+        revision = self._commit or _revision(parts)
+        address = [_endpoint(), parts["kind"], parts["name"], "resolve", revision, quote(parts["path"] or "")]
+        return request(method, "/".join(filter(None, address)), {**_authorization(), **headers})
+
+    @functools.cached_property
+    def _repository(self) -> "_Repository":
+        return _Repository(self.text)
+
+    def check_searchable(self) -> None:
+        refuse_credentials(self.text)
+        _parse(self.text)
+
+    def find(self) -> tuple[Url, Stat] | None:
+        path = _parse(self.text)["path"]
+        if not path or path.endswith("/"):
+            return None
+        entry = self._repository.listing(path.rpartition("/")[0], deep=False).get(path)
+        return self._repository.file(path, *entry) if entry else None
+
+    def listed(self, prefix: str, deep: bool) -> Iterator[tuple[Url, Stat]]:
+        start = prefix[len(_parse(self.text)["root"]) + 1 :]
+        for path, entry in self._repository.listing(start.rpartition("/")[0], deep).items():
+            if path.startswith(start):
+                yield self._repository.file(path, *entry)
 
 
-class Repository:
-    """The repository and commit that a URL names. A URL that holds the commit's hash costs no request to resolve."""
+class _Repository:
+    """Lists the repository and commit that a URL names. A URL with the commit's hash costs no request to resolve."""
 
     def __init__(self, url: str) -> None:
-        from huggingface_hub import constants
-
-        if not (parts := _URL.fullmatch(url)):
-            raise TokenloomError(f"{url}: cannot be used. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+        parts = _parse(url)
         self._root = parts["root"]
         self._memory = hub_memory.current()
-        self._endpoint = (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+        self._endpoint = _endpoint()
         self._name = f"{parts['kind'] or 'models'}/{parts['name']}"
         self._api = f"{self._endpoint}/api/{self._name}"
-        revision = quote(unquote(parts["revision"] or "main"), safe="")
+        revision = _revision(parts)
         self._commit = revision if _COMMIT.fullmatch(revision) else self._resolve(revision)
-        self._files = "/".join(filter(None, [self._endpoint, parts["kind"], parts["name"], "resolve", self._commit]))
 
-    def find(self, url: str) -> Remote | None:
-        if url == self._root or url.endswith("/"):
-            return None
-        path = url[len(self._root) + 1 :]
-        entry = self._listing(path.rpartition("/")[0], deep=False).get(path)
-        return self._file(path, *entry) if entry else None
-
-    def listed(self, prefix: str, deep: bool) -> Iterator[Remote]:
-        start = prefix[len(self._root) + 1 :]
-        for path, entry in self._listing(start.rpartition("/")[0], deep).items():
-            if path.startswith(start):
-                yield self._file(path, *entry)
-
-    def _file(self, path: str, size: int, oid: str) -> Remote:
-        url = f"{self._files}/{quote(path)}"
-        return HubFile(url=url, name=f"{self._root}/{path}", size=size, content=f"hf:{digest(oid, size)}")
+    def file(self, path: str, size: int, oid: str) -> tuple[Url, Stat]:
+        """A file of a listing."""
+        url = HubUrl(f"{self._root}/{path}", commit=self._commit)
+        return url, Stat(stored_size=size, size=size, content=f"hf:{digest(oid, size)}")
 
     def _resolve(self, revision: str) -> str:
         url = f"{self._api}/revision/{revision}?expand=sha"
@@ -77,18 +87,19 @@ class Repository:
         except Missing:
             raise TokenloomError(f"{self._root}: no such repository or revision. {_ACCESS}") from None
 
-    def _listing(self, folder: str, deep: bool) -> Listing:
+    def listing(self, folder: str, deep: bool) -> HubListing:
+        """The files in a folder. With `deep`, those in its subfolders too."""
         key = digest(self._name, self._commit, folder, deep)
         try:
             return self._memory.listing(key, lambda: self._fetch_listing(folder, deep))
         except _Unlisted:
             return {}
 
-    def _fetch_listing(self, folder: str, deep: bool) -> Listing:
+    def _fetch_listing(self, folder: str, deep: bool) -> HubListing:
         tree = f"{self._api}/tree/{self._commit}/{quote(folder, safe='')}".rstrip("/")
         first = f"{tree}?recursive={str(deep).lower()}"
         page: str | None = first
-        listing: Listing = {}
+        listing: HubListing = {}
         while page:
             try:
                 entries, page = self._ask(page)
@@ -114,7 +125,7 @@ class Repository:
                 with request("GET", url, _authorization() if url.startswith(f"{self._endpoint}/") else {}) as answer:
                     more = re.search(r'<([^>]+)>;\s*rel="next"', answer.headers.get("Link", ""))
                     return json.loads(b"".join(answer.body)), more[1] if more else None
-            except Refusal as error:
+            except HttpError as error:
                 if error.status in (401, 403):
                     raise TokenloomError(f"{self._root}: not found, or access is refused. {_ACCESS}") from None
                 raise
@@ -125,6 +136,22 @@ class Repository:
 
 class _Unlisted(Exception):
     """A folder got a bare 404, as from a mirror. It counts as empty, but that is not kept."""
+
+
+def _parse(url: str) -> re.Match[str]:
+    if parts := _URL.fullmatch(url):
+        return parts
+    raise TokenloomError(f"{url}: cannot be used. Write it as hf://datasets/OWNER/NAME[@REVISION]/PATH.")
+
+
+def _revision(parts: re.Match[str]) -> str:
+    return quote(unquote(parts["revision"] or "main"), safe="")
+
+
+def _endpoint() -> str:
+    from huggingface_hub import constants
+
+    return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
 def _require_online(name: str) -> None:

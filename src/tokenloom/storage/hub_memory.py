@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-Listing = dict[str, tuple[int, str]]
+HubListing = dict[str, tuple[int, str]]
 """The size and the Hub's hash of each file, by its path in the repository."""
-Keep = Callable[[str, Callable[[], Listing]], Listing]
+Keep = Callable[[str, Callable[[], HubListing]], HubListing]
 """Gives the listing that is kept under a key, or else fetches and keeps it."""
 
 
@@ -32,7 +32,7 @@ class HubMemory:
             raise self._answers[key]
         return self._answers[key]
 
-    def listing(self, key: str, fetch: Callable[[], Listing]) -> Listing:
+    def listing(self, key: str, fetch: Callable[[], HubListing]) -> HubListing:
         """A listing of a commit, which never changes."""
         return self.once(key, lambda: self._keep(key, fetch))
 

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenloom.storage.folders import make_folder
+from tokenloom.storage.disk import make_folder
 
 # How a file system says that it has no locks: Lustre without `flock`, NFS without its lock service, and some others.
 _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
@@ -13,7 +13,10 @@ _NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 @contextlib.contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
-    """Yields False if another holds it. On a file system without locks, nobody ever does."""
+    """Holds the lock, and yields True. Without `wait`, yields False at once if another process holds it.
+
+    On a file system without locks, everyone is told that they hold it.
+    """
     import filelock
 
     make_folder(path.parent)

@@ -1,8 +1,7 @@
-"""A remote object as a file that can be read anywhere."""
+"""A seekable stream over a function that reads ranges."""
 
 import io
-
-from tokenloom.storage.remote_object import NoRanges, Remote
+from collections.abc import Callable
 
 _MOST_AHEAD = 16 << 20
 _FIRST_BYTES = 64 << 10
@@ -10,16 +9,20 @@ _LINE_BYTES = 16 << 10
 
 
 class RangedFile(io.RawIOBase):
-    """Holds the last range that it fetched, and no connection, so a slow reader is never timed out.
+    """A remote file as a stream. It holds its last range and no connection, so a slow reader is never timed out.
 
     Without `until` it fetches what is asked for and no more. With it, a run of consecutive reads fetches ever further
     ahead, up to that offset: a look at the start stays cheap, and a long read takes few requests.
     """
 
-    def __init__(self, remote: Remote, size: int, until: int | None) -> None:
-        self._remote, self._size, self._until = remote, size, until
-        self._position = self._start = self._run = 0
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int, until: int | None) -> None:
+        self._fetch, self._size, self._until = fetch, size, until
+        self._position = 0
         self._held = b""
+        self._start = 0
+        """The offset of what is held."""
+        self._run = 0
+        """The bytes that were fetched consecutively before it."""
 
     def readable(self) -> bool:
         return True
@@ -61,13 +64,3 @@ class RangedFile(io.RawIOBase):
                 stop = max(stop, min(self._until, start + min(max(self._run // 2, _FIRST_BYTES), _MOST_AHEAD)))
             self._start, self._held = start, self._fetch(start, stop)
         return start - self._start
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if not self._remote.refused_range:
-            try:
-                return self._remote.fetch(start, stop)
-            except NoRanges:
-                self._remote.refused_range = True
-        with open(self._remote.copy(), "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)

@@ -21,7 +21,7 @@ _UNORDERED = re.compile(
 )
 
 
-def lasting(url: str) -> str:
+def without_signature(url: str) -> str:
     """Text that is equal for two URLs only if they mean one file, and by which files are sorted. It may hold a secret.
 
     Only a whole signature of a known scheme is left out. A lone `token`, or the user's name, may select the file.

@@ -1,4 +1,4 @@
-"""Reaches URLs through fsspec, with time limits and retries, so that an outage ends in a message, not a hang."""
+"""Retries requests to URLs and keeps secrets out of their errors, so that an outage ends in a message, not a hang."""
 
 import contextlib
 import logging
@@ -6,7 +6,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from tokenloom.errors import TokenloomError, printable
 
@@ -21,10 +21,6 @@ _ASKED_PATIENCES = 5
 _NOTICED_SECONDS = 5
 # One quota in a RateLimit header that is used up, such as "api";r=0;t=55.
 _USED_UP = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9})")
-_PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "http": "aiohttp requests", "https": "aiohttp requests"}
-# A forked child that let go of its parent's clients would close their connections, through a selector that the two
-# share, and the parent's next requests would wait for their time limit.
-_clients: dict[int, Any] = {}
 
 
 class Unreachable(TokenloomError):
@@ -44,10 +40,16 @@ def is_url(text: object) -> bool:
 
 
 def shown(url: str) -> str:
-    """Without a password or a query, either of which may be a secret."""
+    """The URL without a password or a query, either of which may be a secret."""
     if url.lower().startswith("http"):
         return re.sub(r"^(\w+://)[^/]*@", r"\1", re.split(r"[?#]", url)[0])
     return re.sub(r"(?<=://)[^/@]*:[^@]*@|\?[\w-]+=.*", "", url)  # here a lone ? belongs to a glob
+
+
+def refuse_credentials(url: str) -> None:
+    """For services whose clients read credentials only from their own settings."""
+    if shown(url) != url:
+        raise TokenloomError(f"{shown(url)}: credentials cannot be given in this URL. Set them in the environment.")
 
 
 def patience() -> float:
@@ -61,47 +63,13 @@ def patience() -> float:
     raise TokenloomError(f"TOKENLOOM_PATIENCE should be a number of seconds above 0 (got {chosen!r}).")
 
 
-def filesystem(url: str) -> tuple[Any, str]:
-    """The file system and the path in it. Endpoints and credentials come from each client's own settings."""
-    import fsspec
-
-    protocol, options = url.partition("://")[0].lower(), dict[str, Any]()
-    if protocol in ("s3", "s3a"):
-        # The client's own retries are turned off: they would multiply ours, and outlast the patience.
-        wait = max(1.0, min(30.0, patience() / 2))
-        limits = {"connect_timeout": wait, "read_timeout": wait, "retries": {"total_max_attempts": 1}}
-        own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options = {"config_kwargs": limits | {"max_pool_connections": 32} | own, "use_listings_cache": False}
-    elif protocol in ("http", "https"):
-        own = fsspec.config.conf.get(protocol, {}).get("client_kwargs", {})
-        options = {"client_kwargs": {"trust_env": True, "requote_redirect_url": False} | own}
-    try:
-        system, path = fsspec.core.url_to_fs(url, **options)
-    except ImportError as error:
-        packages = _PACKAGES.get(protocol)
-        remedy = f"Run: pip install {packages}" if packages else f"{error}."
-        raise TokenloomError(f"{shown(url)}: {protocol}:// needs a package that is not installed. {remedy}") from None
-    except ValueError as error:
-        raise TokenloomError(f"{shown(url)}: cannot be used ({error}). Check the URL.") from None
-    if protocol in ("s3", "s3a"):
-        system.retries = 1
-    if getattr(system, "async_impl", False):
-        _clients[id(system)] = system
-    return system, path
-
-
-def time_limit(system: Any, size: int = 0) -> dict[str, float]:
-    """Keyword arguments that end one call of a file system that moves this many bytes, however it stalls."""
-    return {"timeout": max(1.0, patience() / 2) + size / 250_000} if getattr(system, "async_impl", False) else {}
-
-
 def retried(url: str, attempt: Callable[[], T]) -> T:
     """Tries with backoff until the patience is used up. Only FileNotFoundError is left to the caller."""
     import tenacity
 
     policy = _Policy(url)
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_transient),
         wait=policy.pause,
         stop=policy.is_over,
         before_sleep=policy.note_pause,
@@ -125,7 +93,7 @@ class _Policy:
         """Seconds that the server asked for. They do not count against the patience."""
 
     def pause(self, state: "RetryCallState") -> float:
-        # Both are random, so that ranks do not all come back at once, even those that seed `random` alike.
+        # Both pauses are random, so that ranks do not all come back at once, even those that seed `random` alike.
         share = random.SystemRandom().uniform(0.5, 1)
         if asked := _asked_wait(_error(state)):
             return asked + share * min(asked, 2)
@@ -165,7 +133,7 @@ def _error(state: "RetryCallState") -> BaseException:
     return error
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether another try could succeed."""
     if not isinstance(error, Exception) or isinstance(error, TokenloomError):
         return False

@@ -1,12 +1,14 @@
 """JSON files that carry their format's version and a checksum of themselves."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.remote_folder import Place
+from tokenloom.storage.location import Location
 from tokenloom.store.npy import Damaged
 
 FORMAT = 1
@@ -26,10 +28,20 @@ def seal(content: object) -> tuple[bytes, str]:
     return msgspec.json.encode(_Envelope(FORMAT, checksum, msgspec.Raw(raw))), checksum
 
 
-def unseal(path: Place, shape: type[T]) -> tuple[T, str]:
-    """The content and its checksum."""
+def has_checksum(data: bytes, checksum: str) -> bool:
+    """Whether these are the bytes of a sound file with this checksum."""
     try:
-        envelope = msgspec.json.decode(path.read_bytes(), type=_Envelope)
+        envelope = msgspec.json.decode(data, type=_Envelope)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return False
+    found = xxhash.xxh3_128_hexdigest(bytes(envelope.content))
+    return envelope.version == FORMAT and envelope.checksum == found == checksum
+
+
+def unseal(path: Location | Path, shape: type[T], read: Callable[[], bytes] | None = None) -> tuple[T, str]:
+    """Reads and checks a file, and returns its content and its checksum. `read` takes the place of `read_bytes`."""
+    try:
+        envelope = msgspec.json.decode(read() if read else path.read_bytes(), type=_Envelope)
         if envelope.version > FORMAT:
             raise TokenloomError(
                 f"{path}: has store format {envelope.version}, and this tokenloom reads up to {FORMAT}. Upgrade it."

@@ -3,9 +3,7 @@
 import bisect
 import contextlib
 import functools
-import os
 import re
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,8 +15,9 @@ from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.private import public_name, public_names
-from tokenloom.storage.publish import publish, published, scratch, sync_folder, upload, write_synced
-from tokenloom.storage.remote_folder import Place, Url, is_file
+from tokenloom.storage.disk import sync_file, sync_folder, write_synced
+from tokenloom.storage.local import LocalPath
+from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.files import StoreFiles
@@ -42,40 +41,28 @@ def folder_name(source: str) -> str:
     return name if len(name.encode()) <= _LONGEST_NAME else f"{name[:40]}~{digest(source)}"
 
 
-def refuse_foreign(target: Place) -> None:
+def refuse_foreign(target: Location) -> None:
     """Raises unless the place is free, an empty folder, a store, or what an unfinished upload of one left."""
-    if isinstance(target, Url):
-        free = all(re.fullmatch(r"shards|tokenizers|extents-\d+\.npy", found.name) for found in target.inside())
-    else:
-        free = not os.path.lexists(target) or (target.is_dir() and not any(target.iterdir()))
-    if not free and not is_file(target / "manifest.json"):
+    if not target.is_vacant(r"shards|tokenizers|extents-\d+\.npy") and not (target / "manifest.json").is_file():
         raise TokenloomError(f"{target}: exists and is not a store. Choose a new or empty folder.")
 
 
-def copy_store(folder: StoreFiles, target: Place) -> bool:
+def copy_store(folder: StoreFiles, target: Location) -> bool:
     """Returns False where the same store is there already. Never replaces anything.
 
     The copy has no document that its splits leave out, and no path of this machine.
     """
     refuse_foreign(target)
     copy = _Copy(folder)
-    if is_file(target / "manifest.json"):
+    if (target / "manifest.json").is_file():
         copy.require_same(target)
         (verifier := Verifier()).standalone(target)
         for fault in verifier.faults:
             raise TokenloomError(f"{fault.folder / fault.file}: {fault.problem}. Remove {target} and run again.")
         return False
-    if isinstance(target, Url):
-        copy.upload(target)
-        copy.require_same(target)
-        return True
-    place = target.resolve()
-    if place == Path.cwd() or os.path.ismount(place):
-        raise TokenloomError(f"{target}: a store is renamed into place, which cannot be done here. Name a subfolder.")
     try:
-        with scratch(place.parent, ".tokenloom") as draft:
-            copy.fill(draft)
-            publish(draft, place)
+        with target.draft() as draft:
+            copy.write(draft)
     except OSError as error:
         cause = error.strerror or error
         raise TokenloomError(f"{target}: cannot write the store ({cause}). Check the space and the rights.") from None
@@ -105,7 +92,7 @@ class _Copy:
     def _quotes_records(self, number: int) -> bool:
         return "skipped" in self._folder.manifest.counts and "skipped" in self._folder.shard(number).info.counts
 
-    def require_same(self, target: Place) -> None:
+    def require_same(self, target: Location) -> None:
         try:
             found = read_manifest(target)
         except Damaged:
@@ -127,16 +114,16 @@ class _Copy:
 
     def _write_shard(self, number: int, target: Path) -> None:
         if self._names[number] == self._folder.manifest.shards[number].name:
-            _copy_part(self._folder.shard_path(number), target)
+            _copy_shard(self._folder.shard_path(number), target)
         else:
             rewrite(self._folder, number, self._kept(number), target)
 
     def _write_tokenizer(self, target: Path) -> None:
-        _copy_part(self._folder.tokenizer_path, target)
+        _copy_tokenizer(self._folder.tokenizer_path, target)
         info = unseal(target / "info.json", TokenizerInfo)[0]
         write_synced(target / "info.json", seal(replace(info, name=self._tokenizer.name))[0])
 
-    def _write_manifest(self, draft: Path, root: Place) -> None:
+    def _write_manifest(self, draft: Path, root: Location) -> None:
         """With the tables of extents. `root` has the copy's shards."""
         folder, entries = self._folder, []
         for name, entry in zip(self._names, folder.manifest.shards, strict=True):
@@ -175,54 +162,45 @@ class _Copy:
         writer.append(extents[-1:])
         return writer.finish()
 
-    def fill(self, draft: Path) -> None:
+    def write(self, draft: Location) -> None:
+        """Writes the parts that the draft lacks, and then the manifest."""
         for name, write in self._parts().items():
-            write(draft / name)
-        for name in ("shards", "tokenizers"):
-            sync_folder(draft / name)
-        self._write_manifest(draft, draft)
-
-    def upload(self, target: Url) -> None:
-        """A part at a time and the manifest last, so a second run goes on where the first stopped."""
-        staging = target.downloads.folder.parent / "tmp"
-        for name, write in self._parts().items():
-            if not published(target / name):
-                with scratch(staging, "removed") as room:
-                    write(room / name)
-                    upload(room / name, target / name)
-        with scratch(staging, "removed") as room:
-            self._write_manifest(room, target)
-            upload(room, target)
+            if not (draft / name).is_published():
+                with (draft / name).staged() as folder:
+                    write(folder)
+        with draft.staged() as folder:
+            folder.mkdir(exist_ok=True)
+            self._write_manifest(folder, draft)
 
 
-def _copy_part(place: Place, target: Path) -> None:
-    """Copies a shard or a tokenizer, and checks the copy."""
-    is_shard = target.parent.name == "shards"
+def _copy_shard(source: Location, target: Path) -> None:
     target.mkdir(parents=True)
-    # The names come from the descriptions, since a web server lists nothing.
-    if is_shard:
-        for name in ["shard.json", *(f"{array}.npy" for array in Shard.open(place).info.arrays)]:
-            _copy_file(place / name, target / name)
-    else:
-        (target / "files").mkdir()
-        files = unseal(place / "info.json", TokenizerInfo)[0].files
-        for name in ["info.json", "token_bytes.npy", *(f"files/{file}" for file in files)]:
-            _copy_file(place / name, target / name)
-        sync_folder(target / "files")
+    _copy_files(source, target, ["shard.json", *(f"{array}.npy" for array in Shard.open(source).info.arrays)])
+    verifier = Verifier()
+    verifier.parts(shards=[LocalPath(target)])
+    _raise_first(verifier, source)
+
+
+def _copy_tokenizer(source: Location, target: Path) -> None:
+    (target / "files").mkdir(parents=True)
+    files = unseal(source / "info.json", TokenizerInfo)[0].files
+    _copy_files(source, target, ["info.json", "token_bytes.npy", *(f"files/{file}" for file in files)])
+    sync_folder(target / "files")
+    verifier = Verifier()
+    verifier.parts(tokenizers=[LocalPath(target)])
+    _raise_first(verifier, source)
+
+
+def _copy_files(source: Location, target: Path, names: list[str]) -> None:
+    """Takes names because a web server lists nothing. A missing file is left for the check of the copy to report."""
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            (source / name).download(target / name)
+            sync_file(target / name)
     sync_folder(target)
-    (verifier := Verifier()).parts([target] * is_shard, [target] * (not is_shard))
-    for fault in verifier.faults:
-        raise Damaged(place / fault.file, fault.problem)
 
 
-def _copy_file(place: Place, target: Path) -> None:
-    """What is missing is left for the check of the copy to name."""
-    with contextlib.suppress(FileNotFoundError):
-        if isinstance(place, Url):
-            pieces = place.pieces(0, place.size())
-            with target.open("wb") as file:
-                file.writelines(pieces)
-        else:
-            shutil.copyfile(place, target)
-        with target.open("rb+") as file:
-            os.fsync(file.fileno())
+def _raise_first(verifier: Verifier, source: Location) -> None:
+    """Blames the original for the first fault that was found in its copy."""
+    if verifier.faults:
+        raise Damaged(source / verifier.faults[0].file, verifier.faults[0].problem)

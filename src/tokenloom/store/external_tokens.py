@@ -14,15 +14,10 @@ import xxhash
 
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
-from tokenloom.store import npy
+from tokenloom.storage.input_file import Signature
+from tokenloom.storage.memory_maps import map_range
 
-Signature = tuple[int, int, int, int]
-"""A file's inode, size, mtime and ctime."""
 T = TypeVar("T")
-
-
-def _signature(status: os.stat_result) -> Signature:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 class ExternalFile:
@@ -38,7 +33,7 @@ class ExternalFile:
     def confirm(self) -> Signature:
         """Its signature, or an error if its content has changed. A file that was only touched is hashed once more."""
         try:
-            found = _signature(os.stat(self._path))
+            found = Signature.of(os.stat(self._path))
             if found != self._signature:
                 self._accept(found)
         except OSError as error:
@@ -62,7 +57,7 @@ class ExternalFile:
                 if os.fstat(file.fileno()).st_ino != inode or start + size > whole:
                     raise self._changed()
                 self._mapped_inode = inode
-                return npy.map_range(file.fileno(), start, size)
+                return map_range(file.fileno(), start, size)
         except OSError as error:
             raise self._unreadable(error) from None
 

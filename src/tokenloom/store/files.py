@@ -1,7 +1,7 @@
 """An open store on disk or behind a URL: its manifest, and the shards and arrays that it lists."""
 
 import bisect
-import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -10,14 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.cache.cache import Cache
-from tokenloom.cache.lease import Lease
-from tokenloom.errors import TokenloomError
-from tokenloom.storage.publish import published
-from tokenloom.storage.remote_folder import Place, Url
+from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.blocks import Blocks
-from tokenloom.store.checksummed_json import unseal
+from tokenloom.store.checksummed_json import has_checksum, unseal
 from tokenloom.store.external_tokens import ExternalTokens, read_unchanged
 from tokenloom.store.manifest import (
     DOCUMENTS,
@@ -31,18 +27,19 @@ from tokenloom.store.manifest import (
 )
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.shard import Shard, ShardInfo
-from tokenloom.store.symlink_check import require_inside
 
 
 @dataclass(frozen=True, eq=False)
 class StoreFiles:
     """An open manifest, and where its files are. `root` has the shards and the tokenizer; a cache shares them."""
 
-    path: Place
-    root: Place
+    path: Location
+    root: Location
     manifest: Manifest
     lease: object = None
     """Held only to keep the cache from removing these files."""
+    reopen: Callable[[], "StoreFiles"] | None = None
+    """Opens it again after it was pickled, with a new lease. None for a store that no cache holds."""
     outside: list[ExternalTokens] | None = None
     """For each shard, where its tokens are, if they lie in another tool's files."""
     stored: Manifest | None = None
@@ -53,48 +50,37 @@ class StoreFiles:
     """The shards whose links have been looked at."""
 
     @classmethod
-    def open(cls, path: Place, root: Place, files: list[str] | None = None, lease: object = None) -> "StoreFiles":
+    def open(cls, path: Location, root: Location, files: list[str] | None = None, lease: object = None) -> "StoreFiles":
         """`files` are today's names of the inputs, which may have moved since the store was made."""
         if path == root:
-            require_inside(root, "manifest.json")
+            root.require_inside("manifest.json")
         manifest = read_manifest(path)
         if path == root:
             tables = (extents_file(manifest, split) for split in manifest.splits)
-            require_inside(root, f"tokenizers/{manifest.tokenizer.fingerprint}", *tables)
+            root.require_inside(f"tokenizers/{manifest.tokenizer.fingerprint}", *tables)
         return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
 
-    @classmethod
-    def cached(cls, cache: Cache, key: str, files: list[str], lease: Lease) -> "StoreFiles":
-        """Opens, and leases, the store that a pickle refers to."""
-        lease.add([key])
-        if not published(cache.store(key)):
-            raise TokenloomError(
-                f"{cache.store(key)}: this store was in the cache when it was pickled, and is not there now. Make the "
-                "loader or store from its recipe here."
-            )
-        folder = cls.open(cache.store(key), cache.shared, files, lease)
-        lease.add(split.fingerprint for split in folder.manifest.splits.values())
-        return folder
+    @property
+    def fetches_blocks(self) -> bool:
+        """Whether its tokens are downloaded a block at a time, through `blocks`. If not, they are mapped in place."""
+        return not self.root.mappable
 
-    def shard_path(self, number: int) -> Place:
+    def shard_path(self, number: int) -> Location:
         name = self.manifest.shards[number].name
         if number not in self._contained and self.path == self.root:
-            require_inside(self.root, f"shards/{name}")
+            self.root.require_inside(f"shards/{name}")
             self._contained.add(number)
         return self.root / "shards" / name
 
     def shard(self, number: int) -> Shard:
-        """A remote shard's description is fetched once by each machine."""
-        path, checksum = self.shard_path(number), self.manifest.shards[number].checksum
-        if isinstance(path, Url):
-            kept = f"{checksum}.json"
-            with contextlib.suppress(FileNotFoundError, npy.Damaged):
-                file = path.downloads.file(kept, lambda: [(path / "shard.json").read_bytes()])
-                if (shard := Shard(path, *unseal(file, ShardInfo))).checksum == checksum:
-                    return shard
-            path.downloads.discard(kept)
-        if (shard := Shard.open(path)).checksum != checksum:
-            raise npy.Damaged(path / "shard.json", "it is not the one that the manifest lists")
+        """Opens a shard, and checks that it is the one that the manifest lists."""
+        folder = self.shard_path(number)
+        file = folder / "shard.json"
+        checksum = self.manifest.shards[number].checksum
+        read = functools.partial(file.read_cached, f"{checksum}.json", lambda data: has_checksum(data, checksum))
+        shard = Shard(folder, *unseal(file, ShardInfo, read))
+        if shard.checksum != checksum:
+            raise npy.Damaged(file, "it is not the one that the manifest lists")
         return shard
 
     def whole_shard(self, number: int) -> Shard:
@@ -115,9 +101,7 @@ class StoreFiles:
         if name == "tokens" and self.outside is not None:
             return self.outside[number].open(dtype, *shape)
         path = self.shard_path(number) / f"{name}.npy"
-        if isinstance(path, Url):
-            return npy.open_listed(path, self._listed(number, name, dtype, shape))
-        return npy.open_array(path, dtype, shape)
+        return npy.open_array(path, dtype, shape, lambda: self._listed(number, name, dtype, shape).checksum)
 
     def copy_tokens(self, number: int, tokens: Array, dtype: DTypeLike) -> Array:
         """A copy of some mapped tokens of a shard. Raises if they lie in another tool's file, and that has changed."""
@@ -127,7 +111,7 @@ class StoreFiles:
 
     def check_sizes(self) -> None:
         """Layouts take memory and disk by the manifest's counts, so the largest of those are compared with files."""
-        if isinstance(self.root, Url) or self.outside is not None:
+        if self.fetches_blocks or self.outside is not None:
             return
         shards = self.manifest.shards
         number = max(range(len(shards)), key=lambda n: shards[n].documents)
@@ -137,7 +121,6 @@ class StoreFiles:
 
     def blocks(self, number: int) -> Blocks:
         path = self.shard_path(number) / "tokens.npy"
-        assert isinstance(path, Url)
         return Blocks(path, self._listed(number, "tokens", self.manifest.dtype, (self.manifest.shards[number].tokens,)))
 
     def _listed(self, number: int, name: str, dtype: str, shape: tuple[int, ...]) -> npy.ArrayInfo:
@@ -147,7 +130,7 @@ class StoreFiles:
         return info
 
     @property
-    def tokenizer_path(self) -> Place:
+    def tokenizer_path(self) -> Location:
         return self.root / "tokenizers" / self.manifest.tokenizer.fingerprint
 
     def token_bytes(self) -> Array:

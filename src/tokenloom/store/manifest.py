@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tokenloom.storage.remote_folder import Place
+from tokenloom.storage.location import Location
 from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.npy import ArrayInfo, Damaged
 
@@ -82,7 +82,7 @@ def extents_file(manifest: Manifest, split: str) -> str:
     return f"extents-{sorted(manifest.splits).index(split)}.npy"
 
 
-def read_manifest(folder: Place) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / "manifest.json"
     manifest, _ = unseal(path, Manifest)
     for name, split in manifest.splits.items():

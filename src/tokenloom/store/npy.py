@@ -1,11 +1,9 @@
-"""Plain .npy files with a header of fixed size, written in pieces and mapped without holding a descriptor."""
+"""Plain .npy files with a header of fixed size, written in pieces and read through memory maps."""
 
-import ctypes
+import io
 import math
-import mmap
 import os
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +15,8 @@ from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.remote_folder import Place, Url
+from tokenloom.storage.downloads import Mismatch
+from tokenloom.storage.location import Location
 from tokenloom.threads import aside
 
 HEADER = 128
@@ -33,7 +32,7 @@ BLOCK = 256 << 10
 class Damaged(TokenloomError):
     """A stored file is not what its manifest says."""
 
-    def __init__(self, path: Place | str, fault: str = "") -> None:
+    def __init__(self, path: Location | Path | str, fault: str = "") -> None:
         remedy = "Run `tokenloom verify RECIPE --repair`, or copy the store again."
         super().__init__(f"{path}: {fault}. {remedy}" if fault else path)
 
@@ -48,8 +47,12 @@ class ArrayInfo(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
-    text = f"{{'descr': '{np.dtype(dtype).str}', 'fortran_order': False, 'shape': {shape}, }}"
-    return b"\x93NUMPY\x01\x00" + (HEADER - 10).to_bytes(2, "little") + text.encode().ljust(HEADER - 11) + b"\n"
+    """The HEADER bytes with which the file of such an array starts."""
+    written = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        written, {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    )
+    return written.getvalue()
 
 
 class Writer:
@@ -102,6 +105,8 @@ class Writer:
     def finish(self) -> ArrayInfo:
         assert self._like is not None
         shape = (self.rows, *self._like.shape[1:])
+        if len(header(self._like.dtype, shape)) != HEADER:
+            raise TokenloomError(f"An array of shape {shape} has too many axes to be stored. Flatten some of them.")
         with self._file as file:
             if self._sync is not None:
                 self._sync.result()
@@ -125,110 +130,32 @@ def write(path: Path, array: Array) -> ArrayInfo:
     return writer.finish()
 
 
-def _pieces(path: Place) -> Iterator[bytes]:
-    """The header, then the data."""
-    if isinstance(path, Url):
-        size = path.size()
-        yield b"".join(path.pieces(0, min(size, HEADER)))
-        yield from path.pieces(HEADER, size)
-        return
-    with path.open("rb") as file:
-        yield file.read(HEADER)
-        yield from iter(lambda: file.read(4 << 20), b"")
-
-
-def fault(path: Place, info: ArrayInfo) -> str | None:
+def fault(file: Location, info: ArrayInfo) -> str | None:
     """Reads the whole file, and says what is wrong with it."""
-    pieces, found = _pieces(path), xxhash.xxh3_128()
+    hasher = xxhash.xxh3_128()
     try:
-        if next(pieces) != header(info.dtype, info.shape):
+        if file.read(0, HEADER) != header(info.dtype, info.shape):
             return "its header has changed"
-        for piece in pieces:
-            found.update(piece)
+        for piece in file.pieces(HEADER):
+            hasher.update(piece)
     except OSError as error:
         return f"it cannot be read ({error.strerror})"
-    return None if found.hexdigest() == info.checksum else "its content does not match its checksum"
+    return None if hasher.hexdigest() == info.checksum else "its content does not match its checksum"
 
 
-def open_listed(path: Place, info: ArrayInfo) -> Array:
-    """A map of the array. A remote one is first fetched whole, and checked."""
-    if isinstance(path, Path):
-        return open_array(path, info.dtype, info.shape)
-    size = math.prod(info.shape) * np.dtype(info.dtype).itemsize
-    if not size:
-        return np.frombuffer(b"", info.dtype).reshape(info.shape)
-    wrong = 0
-    for _ in range(8):
-        try:
-            data = map_bytes(path.downloads.file(info.checksum, lambda: path.pieces(HEADER, HEADER + size)))
-        except FileNotFoundError:
-            raise Damaged(path, "it is missing") from None
-        if data is not None and len(data) == size and xxhash.xxh3_128_hexdigest(data.data) == info.checksum:
-            return data.view(info.dtype).reshape(info.shape)
-        path.downloads.discard(info.checksum)
-        if (wrong := wrong + (data is not None)) == 3:
-            raise Damaged(path, "its content does not match its checksum")
-    raise crowded_out(path)
+def open_listed(file: Location, info: ArrayInfo) -> Array:
+    """A read-only map of the array that `info` describes."""
+    return open_array(file, info.dtype, info.shape, lambda: info.checksum)
 
 
-def crowded_out(url: Url) -> TokenloomError:
-    return TokenloomError(
-        f"{url}: is removed from {url.downloads.folder} as fast as it is fetched. Raise download_bytes."
-    )
-
-
-def map_bytes(path: Path) -> Array | None:
-    """None if the file is not there."""
+def open_array(file: Location, dtype: DTypeLike, shape: tuple[int, ...], checksum: Callable[[], str]) -> Array:
+    """A read-only map of an array of this type and shape. `checksum` is asked for only if it has to be downloaded."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     try:
-        with path.open("rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            return _map(file.fileno(), size) if size else np.zeros(0, np.uint8)
+        return file.map(header(dtype, shape), size, checksum).view(dtype).reshape(shape)
+    except Mismatch as error:
+        raise Damaged(file, str(error)) from None
     except FileNotFoundError:
-        return None
-
-
-def open_array(path: Path, dtype: DTypeLike, shape: tuple[int, ...]) -> Array:
-    """A read-only map of the array, which must have this type and shape."""
-    size = HEADER + math.prod(shape) * np.dtype(dtype).itemsize
-    try:
-        with path.open("rb", buffering=0) as file:
-            found = os.fstat(file.fileno()).st_size
-            if found != size:
-                raise Damaged(path, f"it has {found:,} bytes and should have {size:,}")
-            if file.read(HEADER) != header(dtype, shape):
-                raise Damaged(path, "its header has changed")
-            return _map(file.fileno(), size)[HEADER:].view(dtype).reshape(shape)
-    except FileNotFoundError:
-        raise Damaged(path, "it is missing") from None
+        raise Damaged(file, "it is missing") from None
     except OSError as error:
-        raise TokenloomError(f"{path}: cannot be read ({error.strerror}). Check the disk and its rights.") from None
-
-
-def map_range(descriptor: int, start: int, size: int) -> Array:
-    before = start % mmap.ALLOCATIONGRANULARITY
-    return _map(descriptor, before + size, start - before)[before:]
-
-
-if os.name == "posix":
-    # Before Python 3.13 an mmap object keeps a descriptor open, and thousands of shards would run out of them.
-    _libc = ctypes.CDLL(None, use_errno=True)
-    _libc.mmap.restype = ctypes.c_ssize_t
-    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-    _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-
-    class _Mapping:
-        def __init__(self, address: int, size: int) -> None:
-            self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
-            # Not at exit: a thread may still be reading.
-            weakref.finalize(self, _libc.munmap, address, size).atexit = False
-
-    def _map(descriptor: int, size: int, start: int = 0) -> Array:
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, start)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return np.asarray(_Mapping(address, size))
-
-else:
-
-    def _map(descriptor: int, size: int, start: int = 0) -> Array:
-        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ, offset=start), np.uint8)
+        raise TokenloomError(f"{file}: cannot be read ({error.strerror}). Check the disk and its rights.") from None

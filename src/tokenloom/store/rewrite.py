@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.kinds.choices import stored
-from tokenloom.storage.publish import sync_folder, write_synced
+from tokenloom.storage.disk import sync_folder, write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.storage.publish import write_synced
-from tokenloom.storage.remote_folder import Place
+from tokenloom.storage.disk import write_synced
+from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 
@@ -65,12 +65,12 @@ class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Shard:
-    folder: Place
+    folder: Location
     info: ShardInfo
     checksum: str
 
     @classmethod
-    def open(cls, folder: Place) -> "Shard":
+    def open(cls, folder: Location) -> "Shard":
         return cls(folder, *unseal(folder / "shard.json", ShardInfo))
 
     def rows(self, name: str) -> int:

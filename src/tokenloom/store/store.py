@@ -2,22 +2,17 @@
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.cache.cache import Cache
-from tokenloom.cache.lease import Lease
 from tokenloom.splits import train_first
-from tokenloom.storage.remote_folder import Place, Url
 from tokenloom.store.external_tokens import ExternalTokens
 from tokenloom.store.files import StoreFiles
-from tokenloom.store.manifest import (
-    Manifest,
-)
+from tokenloom.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from tokenloom.store.document_index import DocumentIndex
@@ -51,7 +46,8 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         folder = self._files
         narrowed = (folder.manifest, np.array(folder.extents(self._split))) if folder.stored else None
-        return _reopen, (folder.path, folder.root, folder.manifest.files, self._split, folder.outside, narrowed)
+        reopen = folder.reopen or functools.partial(StoreFiles.open, folder.path, folder.root, folder.manifest.files)
+        return _unpickle, (reopen, self._split, folder.outside, narrowed)
 
     @property
     def num_tokens(self) -> int:
@@ -93,18 +89,13 @@ class Store:
         return DocumentIndex(self._files, self._split)
 
 
-def _reopen(
-    path: Place,
-    root: Place,
-    files: list[str],
+def _unpickle(
+    reopen: Callable[[], StoreFiles],
     split: str,
-    outside: list[ExternalTokens] | None = None,
-    narrowed: tuple[Manifest, Ints] | None = None,
+    outside: list[ExternalTokens] | None,
+    narrowed: tuple[Manifest, Ints] | None,
 ) -> Store:
-    if not isinstance(root, Url) and path == (cache := Cache(root)).store(path.name):
-        folder = replace(StoreFiles.cached(cache, path.name, files, Lease(cache)), outside=outside)
-    else:
-        folder = StoreFiles.open(path, root, files)
+    folder = replace(reopen(), outside=outside)
     if narrowed:
         narrowed[1].flags.writeable = False
         folder = replace(folder, manifest=narrowed[0], stored=folder.manifest, narrowed={split: narrowed[1]})

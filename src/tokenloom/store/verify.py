@@ -7,15 +7,13 @@ from typing import Literal, TypeVar
 
 import xxhash
 
-from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.remote_folder import Place, Url, inside
+from tokenloom.storage.location import Location
 from tokenloom.storage.urls import Unreachable
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.shard import Shard
-from tokenloom.store.symlink_check import require_inside
 
 Part = Literal["manifest", "extents", "shard", "tokenizer", "index", "tokens"]
 T = TypeVar("T")
@@ -24,7 +22,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Fault:
     part: Part
-    folder: Place
+    folder: Location
     """The published folder that has it: a store, a shard, a tokenizer or an index."""
     file: str
     problem: str
@@ -39,7 +37,7 @@ class Verifier:
     bytes: int = 0
 
     def store(
-        self, path: Place, root: Place, shards: Callable[[], Iterable[Place]], tokenizers: Iterable[Place]
+        self, path: Location, root: Location, shards: Callable[[], Iterable[Location]], tokenizers: Iterable[Location]
     ) -> Manifest | None:
         """`shards` and `tokenizers` are the folders to read where the manifest cannot name them."""
         manifest = self._read("manifest", path, "manifest.json", lambda: read_manifest(path))
@@ -54,30 +52,26 @@ class Verifier:
         self._tokenizer(root / "tokenizers" / manifest.tokenizer.fingerprint, manifest.tokenizer)
         return manifest
 
-    def standalone(self, path: Place) -> Manifest | None:
+    def standalone(self, path: Location) -> Manifest | None:
         """A store that has its shards and its tokenizer inside it."""
-        require_inside(path, *_parts(path))
-        return self.store(path, path, lambda: inside(path / "shards"), inside(path / "tokenizers"))
+        path.require_inside("manifest.json", "extents-*.npy", "shards/*", "tokenizers/*")
+        return self.store(path, path, (path / "shards").children, (path / "tokenizers").children())
 
-    def parts(self, shards: Iterable[Place], tokenizers: Iterable[Place]) -> None:
+    def parts(self, shards: Iterable[Location] = (), tokenizers: Iterable[Location] = ()) -> None:
         """Checks each against its own checksums alone."""
         for folder in shards:
             self._shard(folder, None)
         for folder in tokenizers:
             self._tokenizer(folder, None)
 
-    def indexes(self, cache: Cache, manifest: Manifest) -> None:
-        for fingerprint in sorted({split.fingerprint for split in manifest.splits.values()}):
-            for folder in sorted(cache.root.glob(f"indexes/{fingerprint}-*")):
-                self._index(folder)
-
-    def _index(self, folder: Place) -> None:
+    def index(self, folder: Location) -> None:
+        """Checks the folder of an index."""
         path = folder / "index.json"
         listed = self._read("index", folder, path.name, lambda: unseal(path, dict[str, npy.ArrayInfo])[0])
         for name, info in (listed or {}).items():
             self._array("index", folder, f"{name}.npy", info)
 
-    def _shard(self, folder: Place, checksum: str | None) -> None:
+    def _shard(self, folder: Location, checksum: str | None) -> None:
         if (shard := self._read("shard", folder, "shard.json", lambda: Shard.open(folder))) is None:
             return
         if checksum not in (None, shard.checksum):
@@ -85,7 +79,7 @@ class Verifier:
         for name, info in shard.info.arrays.items():
             self._array("shard", folder, f"{name}.npy", info)
 
-    def _tokenizer(self, folder: Place, listed: TokenizerInfo | None) -> None:
+    def _tokenizer(self, folder: Location, listed: TokenizerInfo | None) -> None:
         own = self._read("tokenizer", folder, "info.json", lambda: unseal(folder / "info.json", TokenizerInfo)[0])
         if (info := listed or own) is None:
             return
@@ -97,14 +91,14 @@ class Verifier:
                     Fault("tokenizer", folder, f"files/{name}", "its content does not match its checksum")
                 )
 
-    def _array(self, part: Part, folder: Place, file: str, info: npy.ArrayInfo) -> None:
+    def _array(self, part: Part, folder: Location, file: str, info: npy.ArrayInfo) -> None:
         if problem := self._read(part, folder, file, lambda: npy.fault(folder / file, info)):
             self.faults.append(Fault(part, folder, file, problem))
 
-    def _read(self, part: Part, folder: Place, file: str, read: Callable[[], T]) -> T | None:
+    def _read(self, part: Part, folder: Location, file: str, read: Callable[[], T]) -> T | None:
         path = folder / file
         try:
-            size = path.size() if isinstance(path, Url) else path.stat().st_size
+            size = path.size()
             self.files, self.bytes = self.files + 1, self.bytes + size
             self.advance(size)
             return read()
@@ -118,11 +112,3 @@ class Verifier:
             problem = str(error).removeprefix(f"{path}: ").split(". ")[0]
         self.faults.append(Fault(part, folder, file, problem))
         return None
-
-
-def _parts(path: Place) -> list[str]:
-    """What a store in a local folder may be read from."""
-    if isinstance(path, Url):
-        return []
-    patterns = "manifest.json", "extents-*.npy", "shards/*", "tokenizers/*"
-    return [found.relative_to(path).as_posix() for pattern in patterns for found in path.glob(pattern)]

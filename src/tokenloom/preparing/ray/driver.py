@@ -42,7 +42,7 @@ class OnRay(contextlib.ExitStack):
             self._ray = self.enter_context(session(self._address))
         size, records = measure(missing)
         with (
-            contextlib.nullcontext() if job.cache.remote else job.cache.scratch(job.key) as mark,
+            job.cache.scratch(job.key) if job.cache.is_one_folder else contextlib.nullcontext() as mark,
             contextlib.closing(Progress(job.name, size or records, bool(size))) as progress,
         ):
             order = Order(replace(job, inputs={}), job.work, mark, version(), patience())
@@ -92,7 +92,7 @@ class _Run:
         if outcome.error is not None:
             raise TokenloomError(outcome.error)
         cache = self._order.job.cache
-        if cache.remote and outcome.host not in self._hosts and not task.is_done(cache):
+        if self._order.mark is None and outcome.host not in self._hosts and not task.is_done(cache):
             raise not_shared(cache, outcome.host)
         self._hosts.add(outcome.host)
         self._show(task.key, sum(measure([task])))

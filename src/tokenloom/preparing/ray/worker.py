@@ -11,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.cache.cache import Cache
-from tokenloom.cache.file_hashes import signature
-from tokenloom.errors import TokenloomError, changed_while_read
+from tokenloom.errors import TokenloomError
 from tokenloom.preparing.build import Builder
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.work import Work
-from tokenloom.storage.folders import appears
+from tokenloom.storage.disk import appears
 
 # A task begins without the tally's answer after this long, since the tally may be starting on a new node.
 _ANSWER_SECONDS = 1.0
@@ -133,9 +132,9 @@ def version() -> str | None:
 
 def not_shared(cache: Cache, host: str) -> TokenloomError:
     remedy = (
-        "Give every node the same endpoint and credentials"
-        if cache.remote
-        else "Set cache_dir to a folder that every node mounts at the same path, or to an s3:// URL"
+        "Set cache_dir to a folder that every node mounts at the same path, or to an s3:// URL"
+        if cache.is_one_folder
+        else "Give every node the same endpoint and credentials"
     )
     return TokenloomError(f"{cache.shared}: the Ray worker on {host} does not share this cache. {remedy}.")
 
@@ -143,23 +142,11 @@ def not_shared(cache: Cache, host: str) -> TokenloomError:
 def _cache(order: Order, host: str) -> Cache:
     cache = order.job.cache
     if order.mark is None:  # the working folder is this node's own
-        return Cache.at(cache.remote, Path.cwd(), cache.download_bytes)
+        return Cache.at(cache.shared_dir, Path.cwd(), cache.download_bytes)
     if not appears(order.mark):
         raise not_shared(cache, host)
     return cache
 
 
 def _as_seen_here(item: Input, host: str) -> Input:
-    if item.file is None or item.signature is None:
-        return item
-    if not os.path.exists(item.file.path):
-        raise TokenloomError(
-            f"{item.name}: the Ray worker on {host} has no {item.file.path}. "
-            "Put the files in a folder that every node mounts at the same path, or on object storage."
-        )
-    here = signature(item.file)
-    if here[1:] != item.signature[1:]:  # each mount may number its inodes in its own way
-        raise TokenloomError(
-            f"{changed_while_read(item.name)} If {host} has a copy of its own, share one file instead."
-        )
-    return replace(item, signature=here)
+    return replace(item, file=item.file and item.file.as_seen_by(f"the Ray worker on {host}"))

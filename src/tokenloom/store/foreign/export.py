@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
-from tokenloom.storage.publish import scratch, sync_folder
+from tokenloom.storage.disk import scratch, sync_folder
 from tokenloom.store.copy import folder_name
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.foreign import bare, llmc, megatron

@@ -61,7 +61,7 @@ def read_array(file: InputFile, offset: int, dtype: DTypeLike, count: int) -> Ar
 def beside(file: InputFile, ending: str, instead_of: str = "") -> InputFile | None:
     """The file whose name differs from this one's by an ending, if there is one."""
     path, name = (text.removesuffix(instead_of) + ending for text in (file.path, file.name))
-    return InputFile(path, name, os.path.getsize(path)) if os.path.isfile(path) else None
+    return InputFile.at(path, name) if os.path.isfile(path) else None
 
 
 def broken(file: InputFile, fault: str) -> TokenloomError:

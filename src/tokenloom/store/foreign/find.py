@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.read import InputFile, ReadOptions, find_files
 from tokenloom.read.split_names import refuse_mixed
+from tokenloom.storage.locate import locate
 
 _DATA = (".bin", ".ds", ".npy")
 # The endings of files that stand for the one beside them.
@@ -41,11 +42,10 @@ def find_token_files(
 
 
 def _expand(entry: str, split: str | None, base: Path) -> list[tuple[str, str]]:
-    if re.match(r"\w[\w+]+://", entry):
-        raise TokenloomError(
-            f"{entry}: token files are read in place, so they cannot be at a URL. Download or mount them; or turn them "
-            "into a store with `tokenloom prepare --out`, upload that, and name it under store."
-        )
+    locate(entry).as_path(
+        "token files are read in place, so they cannot be at a URL. Download or mount them; or turn them into a store "
+        "with `tokenloom prepare --out`, upload that, and name it under store."
+    )
     written = os.path.expanduser(entry)
     if not os.path.isfile(base / written):
         if os.path.isfile(base / f"{written}.idx"):

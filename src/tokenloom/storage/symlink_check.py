@@ -1,15 +1,15 @@
-"""Keeps a store that came from elsewhere to its own folder. Names are the manifest's concern; these are the links."""
+"""Keeps a store that came from elsewhere from reaching outside its folder through links."""
 
 import os
 from pathlib import Path
 
 from tokenloom.errors import TokenloomError
-from tokenloom.storage.remote_folder import Place
 
 
-def require_inside(root: Place, *names: str) -> None:
-    """Raises if one of these, or anything under it, is a link that leaves the store, a pipe or a device."""
-    if isinstance(root, Path):
+def require_inside(root: Path, *patterns: str) -> None:
+    """Raises if a match of these, or anything under it, is a link that leaves the store, a pipe or a device."""
+    for pattern in patterns:
+        names = [path.relative_to(root).as_posix() for path in root.glob(pattern)] if "*" in pattern else [pattern]
         for name in names:
             parts = name.split("/")
             for depth in range(1, len(parts)):
