@@ -12,7 +12,7 @@ import pytest
 from corpora import start, texts, train
 
 import tokenloom as tl
-from tokenloom.cache import lease, presence
+from tokenloom.cache import heartbeat, lease
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.prune import prune
 from tokenloom.storage import disk
@@ -113,14 +113,14 @@ def flag(cache, monkeypatch):
     """The path for the flag of a cleaner on another machine."""
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "another")
-        path = cache / "cleaners" / presence.own_name("cleaner")
+        path = cache / "cleaners" / heartbeat.own_name("cleaner")
     path.parent.mkdir(parents=True)
     return path
 
 
 def test_a_job_waits_for_a_cleaner_on_another_machine(cache, flag, monkeypatch):
     looks = []
-    monkeypatch.setattr(lease, "last_renewed", lambda path: looks.append(presence.last_renewed(path)) or len(looks))
+    monkeypatch.setattr(lease, "last_renewed", lambda path: looks.append(heartbeat.last_renewed(path)) or len(looks))
     monkeypatch.setattr(lease, "_FLAG_SECONDS", 0)
     flag.touch()
     job = threading.Thread(target=lease.Lease(Cache(cache)).add, args=(["name"],), daemon=True)

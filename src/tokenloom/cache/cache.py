@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.arrays import Array
-from tokenloom.cache.index import check_index, note_pages, open_index
+from tokenloom.cache.index import check_index, open_index, save_page_checksums
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.hashing import digest
 from tokenloom.storage.disk import make_folder, scratch, write_synced
@@ -84,6 +84,7 @@ class Cache:
         return self.shared / "tokenizers" / fingerprint
 
     def scratch(self, label: str) -> contextlib.AbstractContextManager[Path]:
+        """A temporary folder from which things can be renamed into the cache."""
         return scratch(self.root / "tmp", label)
 
     def lock(self, name: str, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
@@ -126,6 +127,7 @@ class Cache:
             return mend()
 
     def _mend_index(self, target: Path, build: Build) -> dict[str, Array]:
+        """Builds a damaged index again, in memory if the cache cannot be written."""
         with contextlib.suppress(OSError), self.lock(target.name):
             with contextlib.suppress(npy.Damaged):  # another process may have mended it
                 return check_index(target)
@@ -154,13 +156,14 @@ class Cache:
         return self.index(fingerprint, what, fetch_or_build)
 
     def _build_index(self, target: Location, build: Build, page_checksums: bool = True) -> None:
+        """Builds and publishes an index. Its large working arrays are maps of temporary files."""
         with self.scratch(target.name) as folder, self.scratch(target.name) as spill:
 
             def allocate(size: int) -> Array:
                 if size < 1 << 24:
                     return np.empty(size, np.int64)
                 path = spill / str(len(os.listdir(spill)))
-                with path.open("wb") as file:  # real blocks: a map of a sparse file on a full disk kills the process
+                with path.open("wb") as file:  # not sparse: a map of a sparse file on a full disk kills the process
                     for _ in range(0, size * 8, 1 << 22):
                         file.write(bytes(1 << 22))
                 return np.asarray(np.memmap(path, np.int64, "r+", shape=(size,)))
@@ -169,7 +172,7 @@ class Cache:
             for key, array in build(allocate).items():
                 listed[key] = npy.write(folder / f"{key}.npy", array)
                 if page_checksums:
-                    note_pages(folder, key, np.ascontiguousarray(array))
+                    save_page_checksums(folder, key, np.ascontiguousarray(array))
             write_synced(folder / "index.json", seal(listed)[0])
             target.publish(folder)
 

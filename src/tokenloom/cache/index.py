@@ -20,7 +20,7 @@ SMALL_BYTES = 1 << 20
 
 
 def open_index(folder: Path, mend: Callable[[], dict[str, Array]]) -> dict[str, IndexArray]:
-    """Raises Damaged for what shows at once. Damage that shows later is a call of `mend`, for sound arrays."""
+    """Opens each array. Raises Damaged for damage that shows at once, and calls `mend` for any that shows later."""
     found: dict[str, IndexArray] = {}
     for name, info in unseal(folder / "index.json", dict[str, npy.ArrayInfo])[0].items():
         array = npy.open_listed(LocalPath(folder / f"{name}.npy"), info)
@@ -33,7 +33,7 @@ def open_index(folder: Path, mend: Callable[[], dict[str, Array]]) -> dict[str, 
 
 
 def check_index(folder: Path) -> dict[str, Array]:
-    """Reads all of it, and raises Damaged if any of it is."""
+    """Opens each array and reads all of it. Raises Damaged if any of it is."""
     listed, _ = unseal(folder / "index.json", dict[str, npy.ArrayInfo])
     return {
         name: _checked(folder, name, npy.open_listed(LocalPath(folder / f"{name}.npy"), info), info)
@@ -41,7 +41,7 @@ def check_index(folder: Path) -> dict[str, Array]:
     }
 
 
-def note_pages(folder: Path, name: str, array: Array) -> None:
+def save_page_checksums(folder: Path, name: str, array: Array) -> None:
     """Keeps the checksums of a large array's pages. Without them, whoever opens it reads all of it."""
     if array.nbytes > SMALL_BYTES:
         write_note(folder / f"{name}.pages", page_checksums(array, range(count_pages(array))).data)
@@ -53,5 +53,5 @@ def _checked(folder: Path, name: str, array: Array, info: npy.ArrayInfo) -> Arra
         array.flags.writeable = False  # as a map is, so that kernels are compiled once for both
     if xxhash.xxh3_128_hexdigest(array.reshape(-1).view(np.uint8).data) != info.checksum:
         raise npy.Damaged(folder / f"{name}.npy", "its content does not match its checksum")
-    note_pages(folder, name, array)
+    save_page_checksums(folder, name, array)
     return array

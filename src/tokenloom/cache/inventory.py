@@ -39,6 +39,8 @@ class Item:
 
 @dataclass(frozen=True)
 class CachedStore:
+    """A store in the cache, with everything else there that it needs."""
+
     item: Item
     manifest: Manifest | None
     """None where it is damaged."""
@@ -57,6 +59,8 @@ class CachedStore:
 
 @dataclass(frozen=True)
 class Inventory:
+    """Everything that a cache holds."""
+
     items: list[Item]
     stores: list[CachedStore]
     """The last used comes first."""
@@ -88,7 +92,7 @@ def _store(cache: Cache, item: Item, named: dict[tuple[str, str], list[Item]]) -
 
 
 def modified(path: Path) -> float:
-    """0 for what is not there."""
+    """The mtime, or 0 for what is not there."""
     try:
         return path.stat().st_mtime
     except OSError:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tokenloom.cache.cache import Cache
-from tokenloom.cache.presence import has_ended, last_renewed, own_name, present
+from tokenloom.cache.heartbeat import has_ended, heartbeat, last_renewed, own_name
 from tokenloom.errors import TokenloomError
 from tokenloom.storage.disk import make_folder
 
@@ -24,17 +24,23 @@ from tokenloom.storage.disk import make_folder
 LEASE_HOURS = 24
 _LEASE_RENEWAL_SECONDS = 600.0
 # Jobs wait for a cleaner, so one that is silent is given up on soon.
-_FLAG_SECONDS, _FLAG_RENEWAL_SECONDS = 15.0, 1.0
+_FLAG_SECONDS = 15.0
+_FLAG_RENEWAL_SECONDS = 1.0
 
 
 class Lease:
-    """Protects what it names for as long as it is referred to. In a cache that cannot be written, it does nothing."""
+    """Keeps the cleaner from removing what it names, until it is garbage collected.
+
+    In a cache that cannot be written, it does nothing.
+    """
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._path = cache, cache.root / "leases" / own_name("lease")
+        self._cache = cache
+        self._path = cache.root / "leases" / own_name("lease")
         self._begun = False
 
     def add(self, names: Iterable[str]) -> None:
+        """Protects these keys and fingerprints too. Waits for any cleaner that may not have seen them."""
         with contextlib.suppress(OSError):
             if not self._begun:
                 self._begin()
@@ -47,7 +53,7 @@ class Lease:
         make_folder(self._path.parent)
         with contextlib.ExitStack() as held:
             held.enter_context(self._cache.lock(self._path.name))
-            held.enter_context(present(self._path, _LEASE_RENEWAL_SECONDS))
+            held.enter_context(heartbeat(self._path, _LEASE_RENEWAL_SECONDS))
             weakref.finalize(self, _end, self._cache, self._path.name, held.pop_all(), os.getpid())
         self._begun = True
 
@@ -60,12 +66,14 @@ def _end(cache: Cache, name: str, held: contextlib.ExitStack, owner: int) -> Non
 
 
 def _wait_for(flag: Path) -> None:
-    """Until its cleaner is done. The flag of one that is dead or silent is removed, which stops it if it wakes."""
-    renewed, deadline = None, 0.0
+    """Waits until a cleaner is done. The flag of a dead or silent one is removed, which stops it if it wakes."""
+    renewed = None
+    deadline = 0.0
     with contextlib.suppress(FileNotFoundError):
         while not has_ended(flag):
             if (now := last_renewed(flag)) != renewed:
-                renewed, deadline = now, time.monotonic() + _FLAG_SECONDS
+                renewed = now
+                deadline = time.monotonic() + _FLAG_SECONDS
             elif time.monotonic() > deadline:
                 break
             time.sleep(0.05)
@@ -89,7 +97,7 @@ class Cleaning:
     """A cleaner's turn, during which new leases wait."""
 
     held: dict[str, Path]
-    """As `leased` gives it."""
+    """The names that running jobs hold, each with a lease that lists it."""
     flag: Path
 
     def confirm(self) -> None:
@@ -105,7 +113,8 @@ class Cleaning:
 
 @contextlib.contextmanager
 def cleaning(cache: Cache) -> Iterator[Cleaning]:
+    """Raises a cleaner's flag, and then reads the leases."""
     flag = cache.root / "cleaners" / own_name("cleaner")
     make_folder(flag.parent)
-    with cache.lock("cleaning"), present(flag, _FLAG_RENEWAL_SECONDS):
+    with cache.lock("cleaning"), heartbeat(flag, _FLAG_RENEWAL_SECONDS):
         yield Cleaning(leased(cache), flag)

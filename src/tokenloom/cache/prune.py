@@ -18,7 +18,10 @@ _SETTLED_SECONDS = 60
 
 @dataclass(frozen=True)
 class Pruned:
+    """What a pruning removes, and what it keeps for a reason that the user should hear."""
+
     items: list[Item] = field(default_factory=list)
+    """Everything that is removed."""
     stores: list[CachedStore] = field(default_factory=list)
     """Those among the items."""
     in_use: list[CachedStore] = field(default_factory=list)
@@ -38,11 +41,13 @@ def prune(
     keys: Sequence[str] = (),
     dry_run: bool = False,
 ) -> Pruned:
-    """Removes the stores whose keys start with `keys` or that were last used over `older_than` seconds ago, with what
-    only they need. `unused` adds all else that no store needs, but the shards of unfinished runs only if they are as
-    old, or with `unfinished`."""
+    """Removes stores, and whatever only they need.
+
+    A store goes if its key starts with one of `keys`, or if it was last used over `older_than` seconds ago. `unused`
+    adds all else that no store needs, but the shards of unfinished runs only if they are as old, or with `unfinished`.
+    """
     if not any((cache.root / area).is_dir() for area in ("stores", "shards", "tmp", "indexes", "downloads", "locks")):
-        _named([], keys, {})
+        _named([], keys, {})  # raises for any key, since there is no store
         return Pruned()
     # Jobs that start wait while things are renamed, but not while they are deleted.
     with contextlib.ExitStack() as afterwards, cleaning(cache) as turn:
@@ -73,6 +78,8 @@ def _choose(
     older_than: float | None,
     keys: Sequence[str],
 ) -> Pruned:
+    """Decides what goes. `held` has the names that running jobs have leased."""
+    # 1. Stores go by key or by age, unless they are leased.
     now = time.time()
     old = [store for store in inventory.stores if older_than is not None and now - store.last_used > older_than]
     going = {store.key: store for store in _named(inventory.stores, keys, held) + old if store.key not in held}
@@ -81,6 +88,7 @@ def _choose(
     needed = {item for store in kept for item in store.needs}
     released = {item for store in going.values() for item in store.needs}
 
+    # 2. Shards that no store has yet stay, so that an interrupted run can go on.
     def is_spared(item: Item) -> bool:
         """Whether it is a shard of an unfinished run, and was not asked for."""
         if item.area != "shards" or item in needed or item in released or item.owner in held or unreadable:
@@ -90,6 +98,7 @@ def _choose(
     spared = list(filter(is_spared, inventory.items))
     staying = needed.union(spared)
 
+    # 3. All else goes if it is not leased, not staying, and either unused or freed by a store that goes.
     def goes(item: Item) -> bool:
         if item.area == "stores":
             return item.path.name in going
@@ -113,6 +122,7 @@ def _choose(
 
 
 def _named(stores: list[CachedStore], keys: Sequence[str], held: Mapping[str, Path]) -> list[CachedStore]:
+    """The one store that each prefix of a key names. Raises for none, for several, and for one in use."""
     found = []
     for key in keys:
         matches = [store for store in stores if key and store.key.startswith(key)]

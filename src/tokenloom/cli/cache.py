@@ -26,7 +26,9 @@ _NOUNS = {
     "tmp": "temporary folder",
     "locks": "lock",
 }
-_KEY_SHOWN, _NAME_SHOWN, _DAY = 8, 24, 86_400
+_KEY_SHOWN = 8
+_NAME_SHOWN = 24
+_DAY = 86_400
 
 
 def cache(

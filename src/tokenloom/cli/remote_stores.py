@@ -28,7 +28,7 @@ def stores_at(text: str) -> list[Location]:
 
 
 def _is_store(url: Location) -> bool:
-    """Other tools also write a manifest.json beside their data."""
+    """Whether it has one of our manifests. Other tools also write a manifest.json beside their data."""
     try:
         return bool(re.match(rb'\{"version":\d+,"checksum":', (url / "manifest.json").read_bytes()))
     except (FileNotFoundError, Refused):  # a signed URL opens only its own file; else the refusal comes again

@@ -28,7 +28,8 @@ def verify(
     """Check every stored byte. Exits 1 if any is damaged."""
     from tokenloom.sources.stores import SourceStores
 
-    sources, results = SourceStores(recipe), {}
+    sources = SourceStores(recipe)
+    results = {}
     for name in sources.stored():
         results[name] = _verify(sources, name, repair)
         if not as_json:
@@ -44,7 +45,8 @@ def verify(
 def _verify(sources: "SourceStores", name: str, mend: bool) -> dict[str, Any]:
     from tokenloom.sources import repair
 
-    verdict, built = repair.verify(sources, name), 0
+    verdict = repair.verify(sources, name)
+    built = 0
     seen: list[Fault] = []
     # Twice, because a store's indexes can be found only once its manifest is sound.
     for _ in range(2 if mend else 0):
@@ -54,15 +56,20 @@ def _verify(sources: "SourceStores", name: str, mend: bool) -> dict[str, Any]:
             verdict = repair.verify(sources, name)
     repaired = [fault for fault in dict.fromkeys(seen) if fault not in verdict.faults]
 
-    status, remedy = "repaired" if repaired else "sound", None
+    status = "repaired" if repaired else "sound"
+    remedy = None
     if any(fault.part == "tokens" for fault in verdict.faults):
-        status, remedy = "damaged", "Token files are read in place, and cannot be rebuilt. Copy them again."
+        status = "damaged"
+        remedy = "Token files are read in place, and cannot be rebuilt. Copy them again."
     elif not all(repair.can_repair(sources, name, fault) for fault in verdict.faults):
-        status, remedy = "damaged", _NO_RAW_FILES
+        status = "damaged"
+        remedy = _NO_RAW_FILES
     elif verdict.faults:
-        status, remedy = "damaged", "Rebuilding did not help. Check the disk." if mend else "Run again with --repair."
+        status = "damaged"
+        remedy = "Rebuilding did not help. Check the disk." if mend else "Run again with --repair."
     elif not verdict.prepared:
-        status, remedy = "not prepared", "Run `tokenloom prepare`. With --check it says what changed."
+        status = "not prepared"
+        remedy = "Run `tokenloom prepare`. With --check it says what changed."
     return {
         "status": status,
         "store": verdict.store,

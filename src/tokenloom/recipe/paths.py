@@ -54,7 +54,7 @@ def is_recipe(text: str, otherwise: bool) -> bool:
 
 
 def _is_store(path: Path) -> bool:
-    """Also where its manifest or its shards are lost."""
+    """Whether a folder is a store, even one that has lost its manifest or its shards."""
     parts = [(path / "manifest.json").is_file(), (path / "shards").is_dir(), (path / "tokenizers").is_dir()]
     return sum(parts) >= 2 and not (path / "stores").is_dir()
 

@@ -18,15 +18,18 @@ from tokenloom.store.verify import Fault, Verifier
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of verifying one source."""
+
     store: Location
     prepared: bool
-    """If not, only what an unfinished run left was read."""
+    """Whether it has a store. If not, only what an unfinished run left was read."""
     files: int
     bytes: int
     faults: list[Fault]
 
 
 def verify(sources: SourceStores, name: str) -> Verdict:
+    """Reads every byte that the source has in a store or in the cache."""
     job, cache = sources.job(name), sources.cache
     if job is None:
         path = sources.store_place(name)
@@ -60,12 +63,12 @@ def verify(sources: SourceStores, name: str) -> Verdict:
 
 
 def can_repair(sources: SourceStores, name: str, fault: Fault) -> bool:
-    """Of a `store:` source only the indexes can be made again: all else needs its raw files."""
+    """Whether the damaged part can be built again. A `store:` source has no raw files, so only its indexes can."""
     return fault.part == "index" or (fault.part != "tokens" and sources.recipe.sources[name].store is None)
 
 
 def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
-    """Returns the number of shards that were built. An index is only withdrawn: the next loader builds it."""
+    """Rebuilds the damaged parts, and returns the number of shards built. An index is left for the next loader."""
     job, cache = sources.job(name), sources.cache
     faults = [fault for fault in faults if can_repair(sources, name, fault)]
     folders = [fault.folder for fault in faults]

@@ -21,7 +21,8 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
     make_folder(path.parent)
     # The fallback is a marker file, which outlives a machine that dies and would keep all others waiting.
-    lock, held = filelock.FileLock(path, thread_local=False, fallback_to_soft=False), True
+    lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
+    held = True
     try:
         lock.acquire(blocking=wait)
     except filelock.Timeout:

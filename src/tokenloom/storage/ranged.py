@@ -16,7 +16,9 @@ class RangedFile(io.RawIOBase):
     """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int, until: int | None) -> None:
-        self._fetch, self._size, self._until = fetch, size, until
+        self._fetch = fetch
+        self._size = size
+        self._until = until
         self._position = 0
         self._held = b""
         self._start = 0
@@ -57,10 +59,12 @@ class RangedFile(io.RawIOBase):
 
     def _hold(self, stop: int) -> int:
         """Where the position is in what is held, after fetching up to `stop` if it was not there."""
-        start, end = self._position, self._start + len(self._held)
+        start = self._position
+        end = self._start + len(self._held)
         if not self._start <= start < end:
             self._run = self._run + len(self._held) if start == end else 0
             if self._until is not None:
                 stop = max(stop, min(self._until, start + min(max(self._run // 2, _FIRST_BYTES), _MOST_AHEAD)))
-            self._start, self._held = start, self._fetch(start, stop)
+            self._start = start
+            self._held = self._fetch(start, stop)
         return start - self._start

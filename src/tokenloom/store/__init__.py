@@ -1,1 +1,1 @@
-"""Shards, the stores that list them, and the cache that holds both. docs/store-format.md specifies the files."""
+"""The format on disk: shards, and the manifests that make stores of them. docs/store-format.md specifies the files."""

@@ -7,22 +7,23 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from tokenloom.errors import TokenloomError
 from tokenloom.storage.location import Location
-from tokenloom.store.npy import Damaged
+from tokenloom.store.npy import Damaged, Unusable, unreadable
 
 FORMAT = 1
 T = TypeVar("T")
 
 
 class _Envelope(msgspec.Struct):
+    """What such a file holds. `checksum` is the XXH3-128 of the bytes of `content`."""
+
     version: int
     checksum: str = ""
     content: msgspec.Raw = msgspec.Raw(b"null")
 
 
 def seal(content: object) -> tuple[bytes, str]:
-    """The file's bytes, and the checksum in them."""
+    """Encodes `content`, and returns the file's bytes and the checksum in them."""
     raw = msgspec.json.encode(content, order="deterministic")
     checksum = xxhash.xxh3_128_hexdigest(raw)
     return msgspec.json.encode(_Envelope(FORMAT, checksum, msgspec.Raw(raw))), checksum
@@ -43,15 +44,14 @@ def unseal(path: Location | Path, shape: type[T], read: Callable[[], bytes] | No
     try:
         envelope = msgspec.json.decode(read() if read else path.read_bytes(), type=_Envelope)
         if envelope.version > FORMAT:
-            raise TokenloomError(
-                f"{path}: has store format {envelope.version}, and this tokenloom reads up to {FORMAT}. Upgrade it."
-            )
+            problem = f"has store format {envelope.version}, and this tokenloom reads up to {FORMAT}"
+            raise Unusable(path, problem, "Upgrade it.")
         if envelope.version != FORMAT or xxhash.xxh3_128_hexdigest(bytes(envelope.content)) != envelope.checksum:
             raise Damaged(path, "its content does not match its checksum")
         return msgspec.json.decode(envelope.content, type=shape), envelope.checksum
     except FileNotFoundError:
         raise Damaged(path, "it is missing") from None
     except OSError as error:
-        raise TokenloomError(f"{path}: cannot be read ({error.strerror}). Check the disk and its rights.") from None
+        raise unreadable(path, error) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Damaged(path, f"it cannot be parsed ({error})") from None

@@ -32,7 +32,7 @@ _LONGEST_NAME = 200
 
 
 def folder_name(source: str) -> str:
-    """One harmless part of a path, and another for each source: `a/b` is `a%2Fb`, and `..` is `%2E%2E`."""
+    """A source's name as one harmless path component. No two names give the same: `a/b` is `a%2Fb`."""
 
     def escaped(found: re.Match[str]) -> str:
         return "".join(f"%{byte:02X}" for byte in found.group().encode(errors="surrogatepass"))
@@ -48,7 +48,7 @@ def refuse_foreign(target: Location) -> None:
 
 
 def copy_store(folder: StoreFiles, target: Location) -> bool:
-    """Returns False where the same store is there already. Never replaces anything.
+    """Writes the copy, or returns False if the same store is there already. Never replaces anything.
 
     The copy has no document that its splits leave out, and no path of this machine.
     """
@@ -56,7 +56,8 @@ def copy_store(folder: StoreFiles, target: Location) -> bool:
     copy = _Copy(folder)
     if (target / "manifest.json").is_file():
         copy.require_same(target)
-        (verifier := Verifier()).standalone(target)
+        verifier = Verifier()
+        verifier.standalone(target)
         for fault in verifier.faults:
             raise TokenloomError(f"{fault.folder / fault.file}: {fault.problem}. Remove {target} and run again.")
         return False
@@ -71,18 +72,23 @@ def copy_store(folder: StoreFiles, target: Location) -> bool:
 
 
 class _Copy:
+    """Writes one store's copy. Shards are copied as they are where possible, and otherwise rewritten."""
+
     def __init__(self, folder: StoreFiles) -> None:
-        self._folder, manifest = folder, folder.manifest
+        self._folder = folder
+        manifest = folder.manifest
         self._taken = [folder.taken(split) for split in manifest.splits]
         self._tokenizer = replace(manifest.tokenizer, name=public_name(manifest.tokenizer.name))
         self._names = list(map(self._name, range(len(manifest.shards))))
 
     def _kept(self, number: int) -> Array:
+        """Flags the documents of a shard that some split takes."""
         return np.logical_or.reduce([flags(number) for flags in self._taken])
 
     def _name(self, number: int) -> str:
-        """A shard that is written again has other files, and so another name."""
-        name, kept = self._folder.manifest.shards[number].name, self._kept(number)
+        """The shard's name in the copy. One that is rewritten has other files, and so gets another name."""
+        name = self._folder.manifest.shards[number].name
+        kept = self._kept(number)
         if kept.all() and self._folder.outside is None and not self._quotes_records(number):
             return name
         task, _, place = name.partition("-")
@@ -90,9 +96,11 @@ class _Copy:
         return f"{digest(task, narrowest(self._folder), *chosen)}-{place}"
 
     def _quotes_records(self, number: int) -> bool:
+        """Whether the shard lists skipped records, whose messages may quote their text."""
         return "skipped" in self._folder.manifest.counts and "skipped" in self._folder.shard(number).info.counts
 
     def require_same(self, target: Location) -> None:
+        """Raises unless the store at `target` is this copy."""
         try:
             found = read_manifest(target)
         except Damaged:
@@ -124,8 +132,9 @@ class _Copy:
         write_synced(target / "info.json", seal(replace(info, name=self._tokenizer.name))[0])
 
     def _write_manifest(self, draft: Path, root: Location) -> None:
-        """With the tables of extents. `root` has the copy's shards."""
-        folder, entries = self._folder, []
+        """Writes the manifest and the tables of extents. `root` has the copy's shards."""
+        folder = self._folder
+        entries = []
         for name, entry in zip(self._names, folder.manifest.shards, strict=True):
             if name != entry.name:
                 shard = Shard.open(root / "shards" / name)
@@ -145,16 +154,21 @@ class _Copy:
         write_synced(draft / "manifest.json", seal(replace(manifest, splits=splits))[0])
 
     def _write_extents(self, split: str, path: Path) -> npy.ArrayInfo:
-        """The split's own, each moved up in its shard by what was removed before it."""
-        folder, writer = self._folder, npy.Writer(path)
-        extents, info = folder.extents(split), folder.manifest.splits[split]
+        """Writes the split's extents, each moved towards the start of its shard by what was removed before it."""
+        folder = self._folder
+        writer = npy.Writer(path)
+        extents = folder.extents(split)
+        info = folder.manifest.splits[split]
         if split not in folder.narrowed and info.extents:
             stored = folder.path / extents_file(folder.whole.manifest, split)
             if problem := npy.fault(stored, info.extents):
                 raise Damaged(stored, problem)
         for number in range(*info.shards):
-            rows = np.array(extents[slice(*(bisect.bisect_left(extents[:-1, SHARD], n) for n in (number, number + 1)))])
+            first = bisect.bisect_left(extents[:-1, SHARD], number)
+            stop = bisect.bisect_left(extents[:-1, SHARD], number + 1)
+            rows = np.array(extents[first:stop])
             if len(rows) and not (kept := self._kept(number)).all():
+                # Sum the documents, tokens and trained tokens that are removed before each extent.
                 gaps = before_documents(folder.shard(number), edges_of(~kept))
                 removed = np.cumsum(np.vstack([[0, 0, 0], gaps[1::2] - gaps[::2]]), axis=0)
                 rows[:, FIRST_DOCUMENT:] -= removed[np.searchsorted(gaps[::2, 0], rows[:, FIRST_DOCUMENT])]

@@ -1,6 +1,6 @@
 """Tokens that lie in another tool's file. No manifest names such a file: the recipe does, when a store is opened.
 
-A map shows whatever is written to its file, so every read is made between two looks at the file's signature.
+A memory map shows whatever is written to its file, so the file's signature is checked before and after every read.
 """
 
 import hashlib
@@ -24,14 +24,17 @@ class ExternalFile:
     """A token file that had the hash `content` when it had this signature."""
 
     def __init__(self, path: str, name: str, signature: Signature, content: str) -> None:
-        self._path, self._name, self._signature, self._content = path, name, signature, content
+        self._path = path
+        self._name = name
+        self._signature = signature
+        self._content = content
         self._mapped_inode: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExternalFile, (self._path, self._name, self._signature, self._content)
 
     def confirm(self) -> Signature:
-        """Its signature, or an error if its content has changed. A file that was only touched is hashed once more."""
+        """Returns the current signature, or raises if the content has changed. A new signature costs one more hash."""
         try:
             found = Signature.of(os.stat(self._path))
             if found != self._signature:
@@ -41,9 +44,8 @@ class ExternalFile:
         return found
 
     def _accept(self, found: Signature) -> None:
-        inode, size = found[:2]
         # A map stays with its inode, which can no longer be checked once another has its name.
-        if size != self._signature[1] or self._mapped_inode not in (None, inode):
+        if found.size != self._signature.size or self._mapped_inode not in (None, found.inode):
             raise self._changed()
         with open(self._path, "rb") as file:
             if hashlib.file_digest(file, xxhash.xxh3_128).hexdigest() != self._content:
@@ -51,12 +53,12 @@ class ExternalFile:
         self._signature = found
 
     def map(self, start: int, size: int) -> Array:
-        inode, whole = self.confirm()[:2]
+        signature = self.confirm()
         try:
             with open(self._path, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_ino != inode or start + size > whole:
+                if os.fstat(file.fileno()).st_ino != signature.inode or start + size > signature.size:
                     raise self._changed()
-                self._mapped_inode = inode
+                self._mapped_inode = signature.inode
                 return map_range(file.fileno(), start, size)
         except OSError as error:
             raise self._unreadable(error) from None
@@ -89,8 +91,8 @@ class ExternalTokens:
 
 
 def read_unchanged(files: Sequence[ExternalFile], read: Callable[[], T]) -> T:
-    """What `read` copies from these files' maps, at a time when they had their content throughout."""
-    # The first look is also what keeps a file that was cut short from ending the process with SIGBUS.
+    """Calls `read`, which copies from these files' maps, until no file's signature changes during the call."""
+    # The first check is also what keeps a file that was cut short from ending the process with SIGBUS.
     before = [file.confirm() for file in files]
     while True:
         result = read()

@@ -51,7 +51,7 @@ class StoreFiles:
 
     @classmethod
     def open(cls, path: Location, root: Location, files: list[str] | None = None, lease: object = None) -> "StoreFiles":
-        """`files` are today's names of the inputs, which may have moved since the store was made."""
+        """Reads the manifest. `files` are today's names of the inputs, which may have moved since."""
         if path == root:
             root.require_inside("manifest.json")
         manifest = read_manifest(path)
@@ -84,8 +84,9 @@ class StoreFiles:
         return shard
 
     def whole_shard(self, number: int) -> Shard:
-        """For work on all of its documents at once: its arrays must have a row for each that the manifest counts."""
-        shard, count = self.shard(number), self.manifest.shards[number].documents
+        """Opens a shard, and checks that its arrays have a row for each document that the manifest counts."""
+        shard = self.shard(number)
+        count = self.manifest.shards[number].documents
         shapes = {
             "hashes": ("uint64", (count, 3)),
             "origins": ("int64", (count, 3)),
@@ -110,7 +111,7 @@ class StoreFiles:
         return read_unchanged([self.outside[number].file], lambda: tokens.astype(dtype))
 
     def check_sizes(self) -> None:
-        """Layouts take memory and disk by the manifest's counts, so the largest of those are compared with files."""
+        """Compares the manifest's largest counts with the files, since layouts take memory and disk by those counts."""
         if self.fetches_blocks or self.outside is not None:
             return
         shards = self.manifest.shards
@@ -120,10 +121,12 @@ class StoreFiles:
         self.array(number, "tokens", self.manifest.dtype, shards[number].tokens)
 
     def blocks(self, number: int) -> Blocks:
+        """The tokens of a shard of a store that `fetches_blocks`."""
         path = self.shard_path(number) / "tokens.npy"
         return Blocks(path, self._listed(number, "tokens", self.manifest.dtype, (self.manifest.shards[number].tokens,)))
 
     def _listed(self, number: int, name: str, dtype: str, shape: tuple[int, ...]) -> npy.ArrayInfo:
+        """What shard.json says of an array, which must agree with the manifest."""
         info = self.shard(number).info.arrays.get(name)
         if info is None or (info.dtype, info.shape) != (dtype, shape):
             raise npy.Damaged(self.shard_path(number), f"its {name} are not what the manifest says")
@@ -139,10 +142,11 @@ class StoreFiles:
 
     @property
     def whole(self) -> "StoreFiles":
-        """With the splits as they are stored."""
+        """The same store with its splits as they are on disk, copies of held-out documents included."""
         return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={})
 
     def extents(self, split: str) -> Ints:
+        """The split's table of extents. One that takes whole shards has no stored table, so it is computed."""
         if split in self.narrowed:
             return self.narrowed[split][:]
         manifest = self.stored or self.manifest
@@ -165,10 +169,12 @@ class StoreFiles:
 
         def flags(number: int) -> Array:
             first, stop = (bisect.bisect_left(extents[:-1, SHARD], shard) for shard in (number, number + 1))
-            starts, count = extents[first:stop, FIRST_DOCUMENT], self.manifest.shards[number].documents
+            starts = extents[first:stop, FIRST_DOCUMENT]
+            count = self.manifest.shards[number].documents
             stops = starts + np.diff(extents[first : stop + 1, DOCUMENTS])
             if len(starts) and not 0 <= min(starts.min(), stops.min()) <= max(starts.max(), stops.max()) <= count:
                 raise npy.Damaged(self.path, "its extents lead outside its shards")
+            # Mark +1 where an extent starts and -1 where it stops, so that the running sum is 1 inside.
             steps = np.zeros(count + 1, np.int8)
             steps[starts] += 1
             steps[stops] -= 1

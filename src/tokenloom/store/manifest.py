@@ -35,6 +35,8 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 
 
 class ShardEntry(msgspec.Struct, frozen=True):
+    """A shard as the manifest lists it. `trained` counts the tokens with loss, and `runs` the rows of its mask."""
+
     name: ShardName
     checksum: Digest
     documents: Size
@@ -48,6 +50,8 @@ class ShardEntry(msgspec.Struct, frozen=True):
 
 
 class SplitInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Which documents a split takes from the shards, and their totals."""
+
     shards: tuple[Size, Size]
     """The range of the manifest's shards that it draws on."""
     extents: ArrayInfo | None
@@ -61,6 +65,8 @@ class SplitInfo(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The content of manifest.json: one source's shards, splits and tokenizer."""
+
     source: str
     kind: str
     dtype: Literal["uint8", "uint16", "uint32", "uint64"]
@@ -78,11 +84,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 def extents_file(manifest: Manifest, split: str) -> str:
-    """Numbered, because a split's name is the user's text."""
+    """The name of a split's table of extents. It has a number, because a split's name is the user's text."""
     return f"extents-{sorted(manifest.splits).index(split)}.npy"
 
 
 def read_manifest(folder: Location) -> Manifest:
+    """Reads a store's manifest, and raises Damaged unless its numbers agree with each other."""
     path = folder / "manifest.json"
     manifest, _ = unseal(path, Manifest)
     for name, split in manifest.splits.items():

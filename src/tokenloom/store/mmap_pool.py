@@ -17,14 +17,17 @@ MOST_MAPS = 24_000
 
 @dataclass(frozen=True)
 class Maps:
-    """Addresses, 0 where an array is not open. They stay valid for as long as this object is held."""
+    """The open arrays of a pool and their addresses, 0 where not open. They stay valid while this object is held."""
 
     addresses: Ints
     arrays: dict[int, Array] = field(default_factory=dict)
 
 
 class MmapPool:
-    """When the process has too many maps, all pools forget theirs. Those still held are closed once let go."""
+    """Numbered arrays, each mapped when it is first needed.
+
+    When the process has too many maps, all pools forget theirs. A map that is still held is closed once it is let go.
+    """
 
     _all: ClassVar["weakref.WeakSet[MmapPool]"] = weakref.WeakSet()
     _opened = 0
@@ -44,8 +47,8 @@ class MmapPool:
         if MmapPool._opened >= MOST_MAPS:
             with MmapPool._lock:
                 MmapPool._opened = 0
-                for atlas in MmapPool._all:
-                    atlas.maps = Maps(np.zeros_like(atlas.maps.addresses))
+                for pool in MmapPool._all:
+                    pool.maps = Maps(np.zeros_like(pool.maps.addresses))
             maps = self.maps
         for number in np.unique(numbers[maps.addresses[numbers] == 0]).tolist():
             # Where two threads open the same array, both take the first one's map.

@@ -25,19 +25,33 @@ HEADER = 128
 _HUGE_PAGE = 2 << 20
 _BETWEEN_SYNCS = 4 * _HUGE_PAGE
 # Remote tokens are fetched and checked in blocks of this many bytes, counted from the end of the header.
-# Smaller ones waste less at the seams of `shuffle: blocks` and on many machines, but each costs a file and a map.
+# Smaller ones waste less at the boundaries of `shuffle: blocks` and on many machines, but each costs a file and a map.
 BLOCK = 256 << 10
 
 
-class Damaged(TokenloomError):
+class Unusable(TokenloomError):
+    """A stored file cannot be used. `problem` is the message without its path and its remedy."""
+
+    def __init__(self, path: Location | Path | str, problem: str = "", remedy: str = "") -> None:
+        super().__init__(f"{path}: {problem}. {remedy}" if problem else path)  # unpickling passes the message alone
+        self.problem = problem
+
+
+class Damaged(Unusable):
     """A stored file is not what its manifest says."""
 
     def __init__(self, path: Location | Path | str, fault: str = "") -> None:
-        remedy = "Run `tokenloom verify RECIPE --repair`, or copy the store again."
-        super().__init__(f"{path}: {fault}. {remedy}" if fault else path)
+        super().__init__(path, fault, "Run `tokenloom verify RECIPE --repair`, or copy the store again.")
+
+
+def unreadable(path: Location | Path, error: OSError) -> Unusable:
+    """The error for a file that is there, but that the system will not read."""
+    return Unusable(path, f"cannot be read ({error.strerror})", "Check the disk and its rights.")
 
 
 class ArrayInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An array as shard.json, index.json or the manifest describes it."""
+
     dtype: Annotated[str, msgspec.Meta(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64|128))\Z")]
     shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)], ...], msgspec.Meta(min_length=1)]
     checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
@@ -56,41 +70,47 @@ def header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
 
 
 class Writer:
-    """Appends along the first axis. The first piece settles the type and the other axes."""
+    """Writes an array in pieces along its first axis. The first piece settles the type and the other axes."""
 
     def __init__(self, path: Path, in_blocks: bool = False) -> None:
-        self._blocks: list[xxhash.xxh3_64] | None = [] if in_blocks else None
-        self._room = 0
-        self._file = path.open("wb")
-        self._held, self._filled = np.empty(_HUGE_PAGE, np.uint8).data, 0
-        self._sync: Future[None] | None = None
-        self._write(bytes(HEADER))
-        self._hash = xxhash.xxh3_128()
-        self._like: Array | None = None
+        """With `in_blocks`, it also keeps a checksum of each block."""
         self.rows = 0
+        self._file = path.open("wb")
+        self._empty: Array | None = None
+        """No rows of the array's type and shape."""
+        self._hash = xxhash.xxh3_128()
+        self._block_hashes: list[xxhash.xxh3_64] | None = [] if in_blocks else None
+        self._left_in_block = 0
+        self._buffer = np.empty(_HUGE_PAGE, np.uint8).data
+        self._filled = 0
+        self._sync: Future[None] | None = None
+        self._write(bytes(HEADER))  # `finish` writes the header, once the shape is known
 
     def append(self, piece: Array) -> None:
-        if self._like is None:
-            self._like = piece[:0].copy()
-        data = np.ascontiguousarray(piece, self._like.dtype).reshape(-1).view(np.uint8).data
+        if self._empty is None:
+            self._empty = piece[:0].copy()
+        data = np.ascontiguousarray(piece, self._empty.dtype).reshape(-1).view(np.uint8).data
         self._hash.update(data)
         self._write(data)
         self.rows += len(piece)
-        while self._blocks is not None and len(data):
-            if not self._room:
-                self._blocks.append(xxhash.xxh3_64())
-                self._room = BLOCK
-            taken, data = data[: self._room], data[self._room :]
-            self._blocks[-1].update(taken)
-            self._room -= len(taken)
+        while self._block_hashes is not None and len(data):
+            if not self._left_in_block:
+                self._block_hashes.append(xxhash.xxh3_64())
+                self._left_in_block = BLOCK
+            size = min(len(data), self._left_in_block)
+            self._block_hashes[-1].update(data[:size])
+            self._left_in_block -= size
+            data = data[size:]
 
     def _write(self, data: bytes | memoryview) -> None:
+        """Passes the data to the file in whole huge pages."""
         while len(data):
             size = min(len(data), _HUGE_PAGE - self._filled)
-            self._held[self._filled : self._filled + size] = data[:size]
-            data, self._filled = data[size:], (self._filled + size) % _HUGE_PAGE
+            self._buffer[self._filled : self._filled + size] = data[:size]
+            self._filled = (self._filled + size) % _HUGE_PAGE
+            data = data[size:]
             if not self._filled:
-                self._file.write(self._held)
+                self._file.write(self._buffer)
                 if self._file.tell() % _BETWEEN_SYNCS == 0:
                     self._begin_sync()
 
@@ -103,22 +123,24 @@ class Writer:
         self._sync = aside("sync", os.fsync, self._file.fileno())
 
     def finish(self) -> ArrayInfo:
-        assert self._like is not None
-        shape = (self.rows, *self._like.shape[1:])
-        if len(header(self._like.dtype, shape)) != HEADER:
+        """Completes the file, syncs it and closes it."""
+        assert self._empty is not None
+        shape = (self.rows, *self._empty.shape[1:])
+        if len(header(self._empty.dtype, shape)) != HEADER:
             raise TokenloomError(f"An array of shape {shape} has too many axes to be stored. Flatten some of them.")
         with self._file as file:
             if self._sync is not None:
                 self._sync.result()
-            file.write(self._held[: self._filled])
+            file.write(self._buffer[: self._filled])
             file.seek(0)
-            file.write(header(self._like.dtype, shape))
+            file.write(header(self._empty.dtype, shape))
             file.flush()
             os.fsync(file.fileno())
-        blocks = tuple(block.hexdigest() for block in self._blocks or ())
-        return ArrayInfo(self._like.dtype.name, shape, self._hash.hexdigest(), blocks)
+        blocks = tuple(block.hexdigest() for block in self._block_hashes or ())
+        return ArrayInfo(self._empty.dtype.name, shape, self._hash.hexdigest(), blocks)
 
     def abandon(self) -> None:
+        """Closes the file, finished or not, without writing more."""
         wait([self._sync] if self._sync else [])
         # Closing the buffered file would try again to write what a full disk has just refused.
         self._file.raw.close()
@@ -158,4 +180,4 @@ def open_array(file: Location, dtype: DTypeLike, shape: tuple[int, ...], checksu
     except FileNotFoundError:
         raise Damaged(file, "it is missing") from None
     except OSError as error:
-        raise TokenloomError(f"{file}: cannot be read ({error.strerror}). Check the disk and its rights.") from None
+        raise unreadable(file, error) from None

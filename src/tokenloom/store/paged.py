@@ -23,6 +23,7 @@ def count_pages(array: Array) -> int:
 
 
 def page_checksums(array: Array, pages: range | list[int]) -> Array:
+    """The XXH3-64 of each of these pages."""
     data = array.reshape(-1).view(np.uint8).data
     size = array.itemsize * math.prod(array.shape[1:]) << _shift(array)
     found = (xxhash.xxh3_64_intdigest(data[page * size : (page + 1) * size]) for page in pages)
@@ -30,17 +31,21 @@ def page_checksums(array: Array, pages: range | list[int]) -> Array:
 
 
 class Paged:
-    """Reads like the array. At a damaged page it calls `mend` for a sound copy, and goes on with that."""
+    """An array that checks its pages as they are read. At a damaged one it goes on with the sound copy from `mend`."""
 
     def __init__(self, array: Array, checksums: Array, mend: Callable[[], Array]) -> None:
         self.unchecked = array
         """For kernels. Whoever reads rows of it passes them to `confirm` before using what they gave."""
-        self.shape, self.dtype = array.shape, array.dtype
-        self._checksums, self._mend, self._shift = checksums, mend, _shift(array)
-        self._checked, self._all_checked = np.zeros(len(checksums), bool), False
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self._checksums = checksums
+        self._mend = mend
+        self._shift = _shift(array)
+        self._checked = np.zeros(len(checksums), bool)
+        self._all_checked = False
 
     def confirm(self, rows: Array) -> bool:
-        """Whether these rows were sound. If not, `unchecked` is now another array, which is."""
+        """Checks the pages of these rows. Returns False if one was damaged, and `unchecked` has been replaced."""
         if self._all_checked:
             return True
         pages = rows >> self._shift
@@ -71,7 +76,7 @@ class Paged:
         return self.shape[0]
 
     def __getitem__(self, rows: Any) -> Any:
-        """By a number, a slice or an array of numbers that are not negative, on the first axis."""
+        """Indexes by a number, a slice or an array of non-negative numbers, on the first axis."""
         if isinstance(rows, slice) and rows == slice(None):
             self.confirm_all()
         elif isinstance(rows, slice):
@@ -85,7 +90,7 @@ class Paged:
         return self.unchecked.take(rows, axis)
 
     def searchsorted(self, values: Any, side: Literal["left", "right"] = "left") -> Any:
-        """Whatever a bisection met on its way, it is right if the two entries at which it ends are sound."""
+        """As numpy's. A result is right if the two entries around it are sound, so only those are checked."""
         places = self.unchecked.searchsorted(values, side)
         if self.confirm(np.clip(np.append(places, places - 1), 0, len(self) - 1)):
             return places

@@ -51,20 +51,25 @@ class Encoded:
 
 
 class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The content of shard.json."""
+
     arrays: dict[ArrayName, npy.ArrayInfo]
     trained: int
     counts: dict[str, int]
     blocks: int
-    """Blocks of its task that this shard and those before it have used up."""
+    """The chunks of its task's input that this shard and those before it have used up. The format fixes the name."""
     lines: int
-    """Lines in those blocks."""
+    """Lines in those chunks."""
     last: bool
+    """Whether its task ends with it."""
     unused: tuple[str, ...] = ()
     """The fields of its records that no document uses."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """An open shard. Its arrays are mapped on demand."""
+
     folder: Location
     info: ShardInfo
     checksum: str
@@ -82,7 +87,7 @@ class Shard:
         return npy.open_listed(self.folder / f"{name}.npy", self.info.arrays[name])
 
     def checked(self, name: str) -> Array:
-        """For an array that is read whole in any case, and whose values are trusted from then on."""
+        """An array, checked against its checksum. For one that is read whole in any case, and then trusted."""
         array = self.array(name)
         if xxhash.xxh3_128_hexdigest(array.reshape(-1).view(np.uint8).data) != self.info.arrays[name].checksum:
             raise npy.Damaged(self.folder / f"{name}.npy", "its content does not match its checksum")

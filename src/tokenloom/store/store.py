@@ -22,7 +22,8 @@ class Store:
     """The tokenized documents of one split of one source. `store[i]` is the token ids of one, as int64."""
 
     def __init__(self, folder: StoreFiles, split: str) -> None:
-        self._files, self._split = folder, split
+        self._files = folder
+        self._split = split
         self._info = folder.manifest.splits[split]
 
     def __len__(self) -> int:
@@ -77,6 +78,7 @@ class Store:
         return self._index.origins(self._one(document))[0]
 
     def _one(self, document: int) -> Ints:
+        """The document's number as an array of one, counted from the start."""
         document = operator.index(document)
         if not -len(self) <= document < len(self):
             raise IndexError(f"document {document} is not among the {len(self):,} of this store")

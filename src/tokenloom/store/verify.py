@@ -1,5 +1,7 @@
-"""Reads every byte of a store and lists what is damaged. Each part has checksums of its own, so a damaged manifest
-hides nothing else."""
+"""Reads every byte of a store and lists what is damaged.
+
+Each part has checksums of its own, so a damaged manifest hides nothing else.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -7,9 +9,7 @@ from typing import Literal, TypeVar
 
 import xxhash
 
-from tokenloom.errors import TokenloomError
 from tokenloom.storage.location import Location
-from tokenloom.storage.urls import Unreachable
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.manifest import Manifest, TokenizerInfo, extents_file, read_manifest
@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Fault:
+    """One damaged file."""
+
     part: Part
     folder: Location
     """The published folder that has it: a store, a shard, a tokenizer or an index."""
@@ -30,6 +32,8 @@ class Fault:
 
 @dataclass
 class Verifier:
+    """Checks folders, and collects their faults and the totals of what it has read."""
+
     advance: Callable[[int], None] = lambda size: None
     """Is told the size of each file that was read."""
     faults: list[Fault] = field(default_factory=list)
@@ -39,7 +43,7 @@ class Verifier:
     def store(
         self, path: Location, root: Location, shards: Callable[[], Iterable[Location]], tokenizers: Iterable[Location]
     ) -> Manifest | None:
-        """`shards` and `tokenizers` are the folders to read where the manifest cannot name them."""
+        """Checks a store. `shards` and `tokenizers` are the folders to read if its manifest is damaged."""
         manifest = self._read("manifest", path, "manifest.json", lambda: read_manifest(path))
         if manifest is None:
             self.parts(shards(), tokenizers)
@@ -53,7 +57,7 @@ class Verifier:
         return manifest
 
     def standalone(self, path: Location) -> Manifest | None:
-        """A store that has its shards and its tokenizer inside it."""
+        """Checks a store that has its shards and its tokenizer inside it."""
         path.require_inside("manifest.json", "extents-*.npy", "shards/*", "tokenizers/*")
         return self.store(path, path, (path / "shards").children, (path / "tokenizers").children())
 
@@ -96,19 +100,19 @@ class Verifier:
             self.faults.append(Fault(part, folder, file, problem))
 
     def _read(self, part: Part, folder: Location, file: str, read: Callable[[], T]) -> T | None:
+        """Counts a file and returns `read()`. If that fails, notes a fault and returns None."""
         path = folder / file
         try:
             size = path.size()
-            self.files, self.bytes = self.files + 1, self.bytes + size
+            self.files += 1
+            self.bytes += size
             self.advance(size)
             return read()
         except FileNotFoundError:
             problem = "it is missing"
         except OSError as error:
             problem = f"it cannot be read ({error.strerror})"
-        except Unreachable:  # says nothing of the file
-            raise
-        except TokenloomError as error:  # the cause alone: one remedy follows the whole list
-            problem = str(error).removeprefix(f"{path}: ").split(". ")[0]
+        except npy.Unusable as error:  # the cause alone: one remedy follows the whole list
+            problem = error.problem
         self.faults.append(Fault(part, folder, file, problem))
         return None

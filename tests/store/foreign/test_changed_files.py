@@ -108,7 +108,11 @@ def test_a_batch_is_read_again_if_its_file_was_other_only_meanwhile(tmp_path, mo
     assert plain(loader[0]) == expected and fill.fill is usual
 
 
-@pytest.mark.parametrize("read", [lambda store: store[0], list, lambda store: list(documents.tokens(store, "int32"))])
+def exported(store):
+    return list(documents.tokens(store._index, "int32"))
+
+
+@pytest.mark.parametrize("read", [lambda store: store[0], list, exported])
 def test_a_store_that_has_been_read_and_its_export_are_refused_too(tmp_path, read):
     store = tf.stores(path := tf.megatron(tmp_path / "a", tf.documents()))["train"]
     read(store)

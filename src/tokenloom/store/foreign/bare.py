@@ -1,14 +1,17 @@
 """Ids with no header, as nanoGPT and OLMo write them. OLMo's are named .npy all the same."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read import InputFile
+from tokenloom.storage.input_file import InputFile
 from tokenloom.store.foreign import documents
 from tokenloom.store.foreign.file import TokenFile, broken
-from tokenloom.store.store import Store
+
+if TYPE_CHECKING:
+    from tokenloom.store.document_index import DocumentIndex
 
 WRITES = ("uint16", "uint32", "uint8", "int32", "int64")
 
@@ -31,6 +34,6 @@ def read(data: InputFile, dtype: str | None) -> TokenFile:
     return TokenFile("bin", data, dtype, 0, count)
 
 
-def write(store: Store, prefix: Path, dtype: str) -> None:
+def write(split: "DocumentIndex", prefix: Path, dtype: str) -> None:
     with open(f"{prefix}.bin", "wb") as data:
-        data.writelines(piece.data for piece in documents.tokens(store, dtype))
+        data.writelines(piece.data for piece in documents.tokens(split, dtype))

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.errors import TokenloomWarning, printable
-from tokenloom.read import InputFile
+from tokenloom.storage.input_file import InputFile
 from tokenloom.store.foreign import bare, file
 from tokenloom.store.foreign.file import TokenFile, beside, broken, read_array, read_bytes, require_size
 
@@ -45,7 +45,8 @@ def read(data: InputFile, dtype: str | None) -> TokenFile:
 
 
 def _ends(index: InputFile, tokens: int) -> Iterator[Ints]:
-    last, total = 0, index.size // 8
+    last = 0
+    total = index.size // 8
     for first in range(0, total, file.ENTRIES_AT_ONCE):
         ends = read_array(index, 8 * first, "<i8", min(file.ENTRIES_AT_ONCE, total - first))
         if (wrong := (np.r_[last, ends[:-1]] > ends) | (ends > tokens)).any():

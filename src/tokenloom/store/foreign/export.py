@@ -8,17 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
-from tokenloom.storage.disk import scratch, sync_folder
+from tokenloom.splits import train_first
+from tokenloom.storage.disk import scratch, sync_file, sync_folder
 from tokenloom.store.copy import folder_name
+from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.foreign import bare, llmc, megatron
-from tokenloom.store.store import Store, stores_of
 
 _TYPES = {"megatron": megatron.WRITES, "llmc": llmc.WRITES, "bin": bare.WRITES}
 
 
 @dataclass(frozen=True)
 class ExportedSplit:
+    """What was written for one split."""
+
     documents: int
     tokens: int
     files: list[Path]
@@ -26,6 +29,8 @@ class ExportedSplit:
 
 @dataclass(frozen=True)
 class Exported:
+    """What was written for one source."""
+
     dtype: str
     lost: list[str]
     """What the store has and the files do not."""
@@ -34,7 +39,7 @@ class Exported:
 
 @dataclass(frozen=True)
 class Export:
-    """Checks its settings and its place when it is made, so before any source is prepared."""
+    """One run of `tokenloom export`. Its settings are checked when it is made, so before any source is prepared."""
 
     format: str
     out: Path
@@ -72,14 +77,18 @@ class Export:
                     f'Source "{name}" has a loss mask, which {self.format} cannot keep. Whatever read the files would '
                     "train on every token, prompts included. If that is meant, pass --without-mask."
                 )
-        dtype, place, results = self._dtype(folders), self.out.resolve(), {}
+        dtype = self._dtype(folders)
+        place = self.out.resolve()
+        results = {}
         try:
             with scratch(place.parent, ".tokenloom") as draft:
                 for name, folder in folders.items():
                     inner = Path(folder_name(name) if len(folders) > 1 else "")
                     (draft / inner).mkdir(exist_ok=not inner.name)
-                    stores = stores_of(folder).items()
-                    splits = {split: self._write(store, split, dtype, draft, inner) for split, store in stores}
+                    splits = {
+                        split: self._write(DocumentIndex(folder, split), split, dtype, draft, inner)
+                        for split in train_first(folder.manifest.splits)
+                    }
                     results[name] = Exported(dtype, self._lost(name, folder), splits)
                     sync_folder(draft / inner)
                 sync_folder(draft)
@@ -93,31 +102,31 @@ class Export:
         return results
 
     def _dtype(self, folders: dict[str, StoreFiles]) -> str:
-        """One for all sources, since the tools take one for a run."""
+        """The type of the ids: one for all sources, since the tools take one for a run."""
         largest = max(folder.manifest.tokenizer.vocab_size for folder in folders.values()) - 1
         fitting = [dtype for dtype in _TYPES[self.format] if np.iinfo(dtype).max >= largest]
         if self.dtype not in (None, *fitting):
             raise TokenloomError(f"--dtype: {self.dtype} cannot hold ids up to {largest:,}. Use {fitting[0]}.")
         return self.dtype or fitting[0]
 
-    def _write(self, store: Store, split: str, dtype: str, draft: Path, inner: Path) -> ExportedSplit:
+    def _write(self, index: DocumentIndex, split: str, dtype: str, draft: Path, inner: Path) -> ExportedSplit:
         # nanoGPT and llm.c look for "val".
         name = "val" if split == "validation" else folder_name(split)
         with scratch(draft, ".split") as room:
             if self.format == "llmc":
-                llmc.write(store, room / name, dtype, self.file_tokens or llmc.USUAL_TOKENS)
+                llmc.write(index, room / name, dtype, self.file_tokens or llmc.DEFAULT_TOKENS)
             else:
-                (megatron.write if self.format == "megatron" else bare.write)(store, room / name, dtype)
+                (megatron.write if self.format == "megatron" else bare.write)(index, room / name, dtype)
             files = sorted(room.iterdir())
             for path in files:
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+                sync_file(path)
                 if (draft / inner / path.name).exists():  # a file system that ignores case
                     raise TokenloomError(f"Two splits would both be written to {path.name}. Rename one.")
                 path.rename(draft / inner / path.name)
-        return ExportedSplit(len(store), store.num_tokens, [self.out / inner / path.name for path in files])
+        return ExportedSplit(index.count, index.tokens, [self.out / inner / path.name for path in files])
 
     def _lost(self, name: str, folder: StoreFiles) -> list[str]:
+        """Warns of what the format cannot keep, and returns the names of those things."""
         lost = {}
         if _has_mask(folder):
             lost["loss mask"] = "Whatever reads these files trains on every token, prompts included."

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints
 from tokenloom.errors import TokenloomError, changed_while_read
-from tokenloom.read import InputFile
+from tokenloom.storage.input_file import InputFile
 
 # How many tokens, and how many entries of an index, are in memory at once.
 TOKENS_AT_ONCE = 1 << 20
@@ -18,6 +18,8 @@ ENTRIES_AT_ONCE = 1 << 16
 
 @dataclass(frozen=True)
 class TokenFile:
+    """Where the ids are in another tool's file, and how to find its documents."""
+
     format: str
     data: InputFile
     dtype: str
@@ -26,7 +28,7 @@ class TokenFile:
     count: int
     index: InputFile | None = None
     ends: Callable[[], Iterator[Ints]] | None = None
-    """Where each document ends, in tokens. They never fall and the last is `count`, or else it raises."""
+    """Gives where each document ends, in tokens. It raises unless the ends never fall and the last is `count`."""
 
     @property
     def itemsize(self) -> int:
@@ -36,13 +38,13 @@ class TokenFile:
         return read_array(self.data, self.offset + start * self.itemsize, self.dtype, stop - start)
 
     def pieces(self, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-        """These tokens, a bounded number at a time, each piece after its place."""
+        """These tokens, a bounded number at a time, as (position, ids)."""
         for at in range(start, stop, TOKENS_AT_ONCE):
             yield at, self.read(at, min(at + TOKENS_AT_ONCE, stop))
 
 
 def read_bytes(file: InputFile, offset: int, size: int) -> bytes:
-    """Fewer where the file ends."""
+    """A range of a file, or less of it where the file ends."""
     try:
         with open(file.path, "rb") as opened:
             opened.seek(offset)
@@ -65,10 +67,12 @@ def beside(file: InputFile, ending: str, instead_of: str = "") -> InputFile | No
 
 
 def broken(file: InputFile, fault: str) -> TokenloomError:
+    """The error for a damaged token file."""
     return TokenloomError(f"{file.name}: {fault}. Copy it again, or write it again with the tool that made it.")
 
 
 def require_size(file: InputFile, size: int, witness: str) -> None:
+    """Raises unless the file has this size. `witness` names what says that it should."""
     if file.size != size:
         state = "truncated" if file.size < size else "too long"
         raise broken(file, f"is {state}: it has {file.size:,} bytes, and by {witness} it should have {size:,}")

@@ -42,6 +42,7 @@ def find_token_files(
 
 
 def _expand(entry: str, split: str | None, base: Path) -> list[tuple[str, str]]:
+    """The (split, name) of each file of ids that one entry of `tokens` names."""
     locate(entry).as_path(
         "token files are read in place, so they cannot be at a URL. Download or mount them; or turn them into a store "
         "with `tokenloom prepare --out`, upload that, and name it under store."
@@ -49,7 +50,8 @@ def _expand(entry: str, split: str | None, base: Path) -> list[tuple[str, str]]:
     written = os.path.expanduser(entry)
     if not os.path.isfile(base / written):
         if os.path.isfile(base / f"{written}.idx"):
-            entry, written = f"{entry}.idx", f"{written}.idx"
+            entry = f"{entry}.idx"
+            written = f"{written}.idx"
         elif not glob.glob(written, root_dir=base, recursive=True) and not os.path.lexists(base / written):
             endings = [end for end in (".idx", ".bin") if glob.glob(written + end, root_dir=base, recursive=True)]
             entry += endings[0] if endings else ""
@@ -71,6 +73,7 @@ def _expand(entry: str, split: str | None, base: Path) -> list[tuple[str, str]]:
 
 
 def _data_name(file: InputFile) -> str:
+    """The name of the file of ids that this file is, or belongs to."""
     for ending, data in _COMPANIONS.items():
         if file.name.endswith(ending):
             name = file.name.removesuffix(ending) + data

@@ -6,13 +6,13 @@ import warnings
 import numpy as np
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
-from tokenloom.read import InputFile
+from tokenloom.storage.input_file import InputFile
 from tokenloom.store.foreign import bare, datatrove, llmc, megatron, npy
 from tokenloom.store.foreign.file import TokenFile, read_bytes
 
 _BARE = ("bin", "nanogpt", "olmo")
 _SAMPLE = 4096
-_OTHERS = {
+_OTHER_CONTENT = {
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ\x00|BZh[1-9]1AY": "compressed. Decompress it: ids are read in place",
     rb"PK\x03\x04": "a zip archive, as torch.save and numpy.savez write. Save the ids with numpy's tofile",
     rb"PAR1|ARROW1|\x89HDF|GGUF": "a Parquet, Arrow, HDF5 or GGUF file. Save the ids with numpy's tofile",
@@ -23,7 +23,7 @@ _OTHERS = {
 
 
 def read_token_file(data: InputFile, format: str | None, dtype: str | None) -> TokenFile:
-    """What a header or an index says wins over a name, and a `format` or `dtype` that says otherwise is refused."""
+    """Opens a file of any format. Its header or index decides, and a `format` or `dtype` that differs is refused."""
     head = read_bytes(data, 0, _SAMPLE)
     marked = "npy" if head.startswith(npy.MAGIC) else "llmc" if llmc.has_magic(head) else None
     if marked and format not in (None, marked) and not (marked == "npy" and format in _BARE):
@@ -40,18 +40,18 @@ def read_token_file(data: InputFile, format: str | None, dtype: str | None) -> T
             found = datatrove.read(data, dtype)
         case _:
             if format is None:
-                _refuse_others(data, head, dtype)
+                _refuse_other_content(data, head, dtype)
             found = bare.read(data, dtype or ("uint16" if format == "nanogpt" else None))
     if dtype not in (None, found.dtype):
         raise TokenloomError(f"{data.name}: says that its ids are {found.dtype}, not {dtype}. Leave dtype out.")
     if found.format in ("bin", "datatrove"):
-        _doubt_width(found, head)
+        _warn_of_wrong_width(found, head)
     return found
 
 
-def _refuse_others(data: InputFile, head: bytes, dtype: str | None) -> None:
+def _refuse_other_content(data: InputFile, head: bytes, dtype: str | None) -> None:
     unless = "If it does hold bare ids, set tokens: {format: bin}."
-    for pattern, what in _OTHERS.items():
+    for pattern, what in _OTHER_CONTENT.items():
         if re.match(pattern, head, re.DOTALL):
             raise TokenloomError(f"{data.name}: is {what}. {unless}")
     # The high bytes of real ids soon include a control character.
@@ -60,7 +60,7 @@ def _refuse_others(data: InputFile, head: bytes, dtype: str | None) -> None:
         raise TokenloomError(f"{data.name}: is text. To tokenize it, list it under files. {unless}")
 
 
-def _doubt_width(found: TokenFile, head: bytes) -> None:
+def _warn_of_wrong_width(found: TokenFile, head: bytes) -> None:
     """Nothing in such a file says how wide its ids are, but a wrong guess leaves a pattern."""
     halves = np.frombuffer(head[: len(head) // 4 * 4], "<u2").reshape(-1, 2)
     if len(halves) < 32:

@@ -11,15 +11,18 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokenloom.arrays import Ints, bounds, expand
 from tokenloom.errors import TokenloomError
-from tokenloom.read import InputFile
+from tokenloom.storage.input_file import InputFile
 from tokenloom.store.foreign import documents, file
 from tokenloom.store.foreign.file import TokenFile, beside, broken, read_array, read_bytes, require_size
-from tokenloom.store.store import Store
+
+if TYPE_CHECKING:
+    from tokenloom.store.document_index import DocumentIndex
 
 MAGIC = b"MMIDIDX\0\0"
 LONGEST_SEQUENCE = (1 << 31) - 1
@@ -32,6 +35,8 @@ WRITES = ("uint16", "int32", "int64", "uint8", "int8", "int16")
 
 @dataclass(frozen=True)
 class _Index:
+    """The three arrays of a PREFIX.idx. Each method reads a bounded number of entries, from `first` on."""
+
     file: InputFile
     itemsize: int
     sequences: int
@@ -76,7 +81,8 @@ def read(data: InputFile) -> TokenFile:
     if sequences and found.size == size + sequences:
         raise TokenloomError(f"{found.name}: is multimodal (its sequences have modes). Give a data set of text alone.")
     require_size(found, size, "its header")
-    index, end = _Index(found, np.dtype(_TYPES[code]).itemsize, sequences, count), 0
+    index = _Index(found, np.dtype(_TYPES[code]).itemsize, sequences, count)
+    end = 0
     if sequences:
         end = int(index.offsets(sequences - 1)[0]) + int(index.lengths(sequences - 1)[0]) * index.itemsize
     if end < 0 or end % index.itemsize:
@@ -87,6 +93,7 @@ def read(data: InputFile) -> TokenFile:
 
 
 def _sequence_ends(index: _Index, tokens: int) -> Iterator[tuple[int, Ints]]:
+    """Checks the sequences a batch at a time. Yields the number of a batch's first one, and its edges in tokens."""
     done = 0
     for first in range(0, index.sequences, file.ENTRIES_AT_ONCE):
         lengths = index.lengths(first)
@@ -99,14 +106,25 @@ def _sequence_ends(index: _Index, tokens: int) -> Iterator[tuple[int, Ints]]:
 
 
 def _ends(index: _Index, tokens: int) -> Iterator[Ints]:
-    """Sequences after the last bound, which a writer leaves that never ends a document, are one document each."""
-    parts, last = _sequence_ends(index, tokens), 0
-    first, edges = 0, np.zeros(1, np.int64)
+    """Where each document ends, in tokens.
+
+    A writer that never ends a document leaves sequences after the last bound. Those are one document each.
+    """
+    # The bounds and the sequences are both read in batches, and merged:
+    # 1. Check that a batch of bounds rises.
+    # 2. Look up those that fall in the current batch of sequences, and move to the next batch until none is left.
+    # 3. After the last bound, give the end of each remaining sequence.
+    parts = _sequence_ends(index, tokens)
+    last = 0
+    first = 0
+    edges = np.zeros(1, np.int64)
     for at in range(0, index.bounds, file.ENTRIES_AT_ONCE):
         starts = index.starts(at)
         if (np.r_[last, starts[:-1]] > starts).any() or starts[-1] > index.sequences or (at == 0 and starts[0]):
             raise broken(index.file, f"its document bounds do not rise from 0 to its {index.sequences:,} sequences")
-        last, starts = int(starts[-1]), starts[at == 0 :]
+        last = int(starts[-1])
+        if at == 0:  # the first bound ends no document
+            starts = starts[1:]
         while len(starts):
             if known := int(np.searchsorted(starts, first + len(edges))):
                 yield edges[starts[:known] - first]
@@ -117,18 +135,19 @@ def _ends(index: _Index, tokens: int) -> Iterator[Ints]:
     yield from (edges[1:] for _, edges in parts)
 
 
-def write(store: Store, prefix: Path, dtype: str) -> None:
+def write(split: "DocumentIndex", prefix: Path, dtype: str) -> None:
     """A document is one sequence, or several where an int32 cannot hold its length."""
     with open(f"{prefix}.bin", "wb") as data:
-        data.writelines(piece.data for piece in documents.tokens(store, dtype))
+        data.writelines(piece.data for piece in documents.tokens(split, dtype))
 
     def sequences() -> Iterator[tuple[Ints, Ints]]:
-        for lengths in documents.lengths(store):
+        for lengths in documents.lengths(split):
             counts = -(-lengths // LONGEST_SEQUENCE)
             document, number = expand(counts)
             yield counts, np.minimum(lengths[document] - number * LONGEST_SEQUENCE, LONGEST_SEQUENCE)
 
     with open(f"{prefix}.idx", "wb") as index:
+        # One pass over the lengths for each of the three arrays. The header, which counts them, comes last.
         index.seek(_HEADER.size)
         index.writelines(lengths.astype("<i4").data for _, lengths in sequences())
         offset = total = 0
@@ -141,4 +160,4 @@ def write(store: Store, prefix: Path, dtype: str) -> None:
             index.write((total + np.cumsum(counts)).data)
             total += int(counts.sum())
         index.seek(0)
-        index.write(_HEADER.pack(MAGIC, 1, _CODES[dtype], total, len(store) + 1))
+        index.write(_HEADER.pack(MAGIC, 1, _CODES[dtype], total, split.count + 1))

@@ -12,9 +12,14 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store.foreign import file
 from tokenloom.store.foreign.file import TokenFile
 
+_Summary = tuple[bytes, Array, int, Ints]
+"""Of some documents: their hashes, their first ids, the largest id, and the bytes of their texts."""
+
 
 @dataclass(frozen=True)
 class Separator:
+    """The token id that divides a file without an index into documents."""
+
     id: int
     starts: bool
     """Whether it is a document's first token. If not, it is the last."""
@@ -22,9 +27,10 @@ class Separator:
 
 @dataclass(frozen=True)
 class Scanned:
-    """Consecutive documents. Only `seen` counts the empty ones."""
+    """Some consecutive documents of a token file. The arrays leave out the empty ones."""
 
     seen: int
+    """How many there are, with the empty ones."""
     lengths: Ints
     numbers: Ints
     """Each one's place in its file, from 1."""
@@ -40,21 +46,27 @@ class Scanned:
 def scan(
     tokens: TokenFile, separator: Separator | None, most: int, token_bytes: Array | None = None
 ) -> Iterator[Scanned]:
-    """Holds at most `most` documents and a bounded number of tokens at once, however long a document is.
+    """Yields all documents, at most `most` at a time. It holds a bounded number of tokens, however long one is.
 
     Without `token_bytes`, which has the bytes of each id, all sizes are 0.
     """
     start = seen = 0
     for ends in _ends(tokens, separator):
         while len(ends):
+            # 1. Take the documents that fit in TOKENS_AT_ONCE, or else one long one.
             count = max(1, int(np.searchsorted(ends[:most], start + file.TOKENS_AT_ONCE, "right")))
-            edges, ends = np.r_[start, ends[:count]] - start, ends[count:]
+            edges = np.r_[start, ends[:count]] - start
+            ends = ends[count:]
+            # 2. Drop the empty ones.
             kept = np.flatnonzero(np.diff(edges))
-            edges, stop = np.r_[edges[kept], edges[-1]], start + int(edges[-1])
-            digests, firsts, largest, sizes = (_long if len(kept) == 1 else _short)(tokens, start, edges, token_bytes)
+            edges = np.r_[edges[kept], edges[-1]]
+            # 3. Read, check and hash the rest.
+            summarize = _summarize_one if len(kept) == 1 else _summarize_many
+            digests, firsts, largest, sizes = summarize(tokens, start, edges, token_bytes)
             hashes = np.frombuffer(digests, ">u8").reshape(-1, 3).astype(np.uint64)
             yield Scanned(count, np.diff(edges), seen + 1 + kept, hashes, firsts, largest, sizes)
-            start, seen = stop, seen + count
+            start += int(edges[-1])
+            seen += count
 
 
 def _ends(tokens: TokenFile, separator: Separator | None) -> Iterator[Ints]:
@@ -63,21 +75,25 @@ def _ends(tokens: TokenFile, separator: Separator | None) -> Iterator[Ints]:
         return
     if separator is not None:
         for at, ids in tokens.pieces(0, tokens.count):
-            ends = np.flatnonzero(ids == separator.id) + (at + (not separator.starts))
+            ends = np.flatnonzero(ids == separator.id) + (at if separator.starts else at + 1)
             yield ends[(ends > 0) & (ends < tokens.count)]
     yield np.array([tokens.count], np.int64)
 
 
-def _short(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> tuple[bytes, Array, int, Ints]:
+def _summarize_many(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> _Summary:
     ids, largest = _checked(tokens, start, tokens.read(start, start + int(edges[-1])))
     sizes = _sizes(ids, edges[:-1], token_bytes)
-    data, wide, narrow = ids.data, xxhash.xxh3_128_digest, xxhash.xxh3_64_digest
+    data = ids.data
+    wide = xxhash.xxh3_128_digest
+    narrow = xxhash.xxh3_64_digest
     parts = (data[first:stop] for first, stop in itertools.pairwise(edges.tolist()))
     return b"".join([wide(part) + narrow(part) for part in parts]), ids[edges[:-1]], largest, sizes
 
 
-def _long(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> tuple[bytes, Array, int, Ints]:
-    wide, narrow, largest = xxhash.xxh3_128(), xxhash.xxh3_64(), 0
+def _summarize_one(tokens: TokenFile, start: int, edges: Ints, token_bytes: Array | None) -> _Summary:
+    wide = xxhash.xxh3_128()
+    narrow = xxhash.xxh3_64()
+    largest = 0
     size = np.zeros(1, np.int64)
     for at, piece in tokens.pieces(start, start + int(edges[-1])):
         ids, top = _checked(tokens, at, piece)

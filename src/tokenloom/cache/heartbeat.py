@@ -12,7 +12,7 @@ from tokenloom.hashing import digest
 
 
 def _machine() -> str:
-    """The same for processes that see each other's ids. A host name alone may be shared by containers or clones."""
+    """An id for the processes that see each other's pids. Containers or clones may share a host name alone."""
     facts = [socket.gethostname()]
     with contextlib.suppress(OSError):
         facts += [Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")]
@@ -25,7 +25,7 @@ def own_name(kind: str) -> str:
 
 
 def has_ended(path: Path) -> bool:
-    """Whether its owner is known to have ended. Only its own machine can know."""
+    """Whether the file's process is known to have ended. Only its own machine can know."""
     parts = path.name.split("-")
     if os.name != "posix" or len(parts) != 4 or parts[1] != _machine() or not parts[2].isdecimal():
         return False
@@ -44,7 +44,7 @@ def last_renewed(path: Path) -> float:
 
 
 @contextlib.contextmanager
-def present(path: Path, seconds: float) -> Iterator[None]:
+def heartbeat(path: Path, seconds: float) -> Iterator[None]:
     """Makes the file, renews it at this interval, and removes it at the end."""
     path.touch()
     running = threading.Lock()  # unlike an Event, safe to release from a finalizer
@@ -55,7 +55,7 @@ def present(path: Path, seconds: float) -> Iterator[None]:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
-    threading.Thread(target=renew, name="tokenloom-presence", daemon=True).start()
+    threading.Thread(target=renew, name="tokenloom-heartbeat", daemon=True).start()
     owner = os.getpid()
     try:
         yield
