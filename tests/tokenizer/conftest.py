@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import pytest
 import tokenizers
 
-from tokenloom.tokenizer import define, families, fast, load
+from tokenloom.tokenizer import base, define, fast, load
 
 PROSE = "\n".join(topics[name] for name in sorted(topics))[:60_000]
 AWKWARD = [*"aAZs19!.'/ \n\r\t_é中あЖ\u0301\u0958\xa0\u2003\x1c\x04²🙂▁ſ\u180e", "'ll", "  ", "the", " is ", "\r\n"]
@@ -16,7 +16,7 @@ AWKWARD = [*"aAZs19!.'/ \n\r\t_é中あЖ\u0301\u0958\xa0\u2003\x1c\x04²🙂▁
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):
     """No test meets a tokenizer that another has loaded, and the fast engine starts at once."""
-    monkeypatch.setattr(families, "_loaded", {})
+    monkeypatch.setattr(base, "_loaded", {})
     monkeypatch.setattr(fast, "WORTH_BUILDING", 0)
 
 

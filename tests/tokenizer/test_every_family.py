@@ -7,7 +7,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 
 from tokenloom.errors import TokenloomError
-from tokenloom.tokenizer import Definition, define, families, load, patterns
+from tokenloom.tokenizer import Definition, base, define, load, patterns
 
 EOT = [{"content": "<|endoftext|>", "special": True}]
 
@@ -78,7 +78,7 @@ def test_a_definition_is_rebuilt_from_its_files(tokenizer, tmp_path, prose):
     old = tokenizer.definition
     assert define(old, tmp_path) is define(tokenizer, tmp_path) is old
     assert pickle.loads(pickle.dumps(tokenizer)) is tokenizer
-    families._loaded.clear()
+    base._loaded.clear()
     copy = load(pickle.loads(pickle.dumps(Definition.of(old.family, "another name", dict(old.files)))))
     assert copy.definition.fingerprint == old.fingerprint
     assert copy.lineage() == tokenizer.lineage()

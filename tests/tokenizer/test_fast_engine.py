@@ -94,7 +94,7 @@ def test_a_fault_that_no_guard_knows_is_caught_by_the_sample(tiny, from_json, ro
 
 def test_a_fault_on_ordinary_text_is_caught_before_any_text_is_encoded(tiny, from_json, monkeypatch):
     other = fastokens.Tokenizer.from_json_str(tiny(patterns.QWEN2))
-    monkeypatch.setattr("tokenloom.tokenizer.huggingface.HuggingFaceTokenizer._build_fast", lambda *_: other)
+    monkeypatch.setattr("tokenloom.tokenizer.huggingface_tokenizer.HuggingFaceTokenizer._build_fast", lambda *_: other)
     with pytest.warns(TokenloomWarning):
         assert [from_json(tiny()).encode("111").tolist()] == reference(tiny(), ["111"])
 

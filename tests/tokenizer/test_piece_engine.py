@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 
 from tokenloom.errors import TokenloomWarning
-from tokenloom.tokenizer import pieces
+from tokenloom.tokenizer import piece_engine
 
 MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 SPLIT = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
@@ -116,7 +116,7 @@ def test_other_configurations_stay_on_the_reference(from_json, rows, content):
 
 
 def test_threads_share_a_tokenizer_and_large_calls_go_in_blocks(trained, from_json, rows, texts, monkeypatch):
-    monkeypatch.setattr(pieces, "_CHARACTERS_AT_ONCE", 500)
+    monkeypatch.setattr(piece_engine, "_CHARACTERS_AT_ONCE", 500)
     content = write(*trained)
     tokenizer = from_json(content)
     with ThreadPoolExecutor(4) as pool:
@@ -130,8 +130,8 @@ def test_a_lone_surrogate_is_refused(trained, from_json):
 
 
 def test_a_fault_is_caught_by_the_comparison(trained, from_json, monkeypatch):
-    joins = pieces._joins
-    monkeypatch.setattr(pieces, "_joins", lambda _, spacing: joins({}, spacing))
+    joins = piece_engine._joins
+    monkeypatch.setattr(piece_engine, "_joins", lambda _, spacing: joins({}, spacing))
     content = write(*trained)
     tokenizer = from_json(content)
     with pytest.warns(TokenloomWarning, match="other ids than the reference"):

@@ -9,7 +9,7 @@ from tokenizers import normalizers, pre_tokenizers
 from tokenloom import TokenloomError, prepare
 from tokenloom.kinds.text import encoder as text_kind
 from tokenloom.read import text as text_files
-from tokenloom.tokenizer import base, cuts, huggingface, patterns
+from tokenloom.tokenizer import base, cuts, patterns, reference_engine
 
 ADDED = [
     {"content": "<m>", "special": True, "lstrip": True},
@@ -36,9 +36,9 @@ UNSTABLE = "\u0600\u200b\u200d\ufeff\x00\x85\u3000\u0338=¨ΣİﷺＡ\u1100\u116
 
 @pytest.fixture(autouse=True)
 def cut_everywhere(monkeypatch):
-    monkeypatch.setattr(cuts, "_PIECE", 1)
-    monkeypatch.setattr(cuts, "_BATCH", 500)
-    monkeypatch.setattr(huggingface, "_CHARACTERS_AT_ONCE", 1 << 30)  # so that `encode` takes a text whole
+    monkeypatch.setattr(cuts, "_PIECE_CHARACTERS", 1)
+    monkeypatch.setattr(cuts, "_BATCH_CHARACTERS", 500)
+    monkeypatch.setattr(reference_engine, "_CHARACTERS_AT_ONCE", 1 << 30)  # so that `encode` takes a text whole
 
 
 @pytest.fixture
@@ -144,10 +144,10 @@ def test_the_reference_takes_long_texts_in_pieces(hub, loaded, texts, rows, monk
     tokenizer = loaded(hub(HUB[1]))
     mixed = [*texts[:100], *(line * 100 for line in LINES.values()), " " * 500, "a" * 500, "", "the end"]
     expected = rows(*tokenizer.encode_batch(mixed))
-    monkeypatch.setattr(huggingface, "_CHARACTERS_AT_ONCE", 300)
+    monkeypatch.setattr(reference_engine, "_CHARACTERS_AT_ONCE", 300)
     calls = []
-    whole = tokenizer._encode_at_once
-    monkeypatch.setattr(tokenizer, "_encode_at_once", lambda *given: calls.append(given[0]) or whole(*given))
+    whole = tokenizer._reference._encode_at_once
+    monkeypatch.setattr(tokenizer._reference, "_encode_at_once", lambda *given: calls.append(given[0]) or whole(*given))
     assert rows(*tokenizer.encode_batch(mixed)) == expected
     assert max(len("".join(call)) for call in calls) < 900
 

@@ -1,7 +1,8 @@
-"""What every tokenizer offers, whatever its family."""
+"""The interface that every family of tokenizers implements."""
 
 import importlib
 import itertools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,9 @@ from tokenloom.tokenizer.definition import Definition
 
 Ids = NDArray[np.uint32]
 Encoded = tuple[Ids, Ints]
+
+_loaded: dict[str, "Tokenizer"] = {}
+_loading = threading.Lock()
 
 
 class Tokenizer(ABC):
@@ -44,14 +48,21 @@ class Tokenizer(ABC):
         self.control_tokens: dict[str, int] = {}
         self.named_tokens: dict[str, str] = {}
 
+    @classmethod
+    def shared(cls, definition: Definition) -> "Tokenizer":
+        """The process's one tokenizer with this definition."""
+        if definition.fingerprint not in _loaded:
+            with _loading:
+                if definition.fingerprint not in _loaded:
+                    _loaded[definition.fingerprint] = cls(definition)
+        return _loaded[definition.fingerprint]
+
     def __repr__(self) -> str:
         return f"<Tokenizer {self.definition.name}: {self.vocab_size} ids, {self.engine}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Engines cannot be pickled, so the definition travels and is loaded again."""
-        from tokenloom.tokenizer.families import load
-
-        return load, (self.definition,)
+        """Engines cannot be pickled, so the definition is sent and loaded again."""
+        return type(self).shared, (self.definition,)
 
     @property
     def engine(self) -> str:
@@ -60,11 +71,11 @@ class Tokenizer(ABC):
 
     @property
     def engine_note(self) -> str:
-        """Why that is not the fast engine, or nothing."""
+        """Why the fast engine is not used. Empty if it is."""
         return ""
 
     def warm_up(self) -> Future[Any] | None:
-        """Says that much text is coming, so that an engine that takes time to build can begin. Returns that work."""
+        """Starts building the fast engine in the background, if there is one, and returns that work."""
         return None
 
     @abstractmethod
@@ -103,8 +114,10 @@ class Tokenizer(ABC):
         return self.encode_batch([text], parse_special)[0]
 
     def encode_parts(self, parts: list[str]) -> tuple[Ids, Ints]:
-        """As `encode_offsets` of the joined parts, of which every second is a control token and the rest stay text."""
-        ids, offsets, size = [np.zeros(0, np.uint32)], [np.zeros((0, 2), np.int64)], 0
+        """`encode_offsets` of the joined parts. Odd-numbered parts are control tokens, and the others stay text."""
+        ids = [np.zeros(0, np.uint32)]
+        offsets = [np.zeros((0, 2), np.int64)]
+        size = 0
         for number, part in enumerate(parts):
             if number % 2:
                 ids.append(np.array([self.control_tokens[part]], np.uint32))
@@ -132,7 +145,7 @@ def flatten(rows: Sequence[Sequence[int]]) -> Encoded:
 
 
 def character_spans(text: str, sizes: Array) -> Ints:
-    """The characters under each of the consecutive runs of `sizes` bytes that make up the text."""
+    """The (start, stop) in characters of each token, given the tokens' `sizes` in bytes of the text."""
     begins = np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80
     character = np.cumsum(begins) - 1
     edges = bounds(sizes)

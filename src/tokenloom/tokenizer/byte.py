@@ -13,10 +13,13 @@ from tokenloom.tokenizer.cuts import Cuts
 from tokenloom.tokenizer.definition import Definition
 
 DEFINITION = Definition.of("bytes", "bytes", {})
-_BOS, _BOS_ID = "<|bos|>", 255
+_BOS = "<|bos|>"
+_BOS_ID = 255
 
 
 class ByteTokenizer(Tokenizer):
+    """A tokenizer whose ids are the bytes of UTF-8. It needs no file."""
+
     vocab_size = 256
     bos_id = _BOS_ID
     adds_bos = True

@@ -24,11 +24,11 @@ Encode = Callable[[list[str]], tuple[Array, Ints]]
 MOST_UNCUT_BYTES = 8 << 20
 """The engines need 50 to 120 times a piece's size in memory."""
 
-_PIECE = 1 << 14  # characters: short enough that a batch of pieces spreads over the cores
-_BATCH = 1 << 19
+_PIECE_CHARACTERS = 1 << 14  # short enough that a batch of pieces spreads over the cores
+_BATCH_CHARACTERS = 1 << 19
 _CONTEXT = 16  # characters on each side by which a place is judged
 
-# Places that are worth a look. None lies inside a run of white space, which an added token could strip.
+# Candidates for a cut. None lies inside a run of white space, which an added token could strip.
 AT_SPACES = re.compile(r"(?<=\S)(?=\s)")
 AT_NON_WORDS = re.compile(r"(?<=\S)(?=[\W\u3400-\u9fff])")
 AFTER_CHARACTERS = re.compile(r"(?<=\S)|(?<=\S\s)(?=\S)")
@@ -36,14 +36,15 @@ _AT_WORD_EDGES = re.compile(r"(?<=\S)(?= )|(?<=\w)(?=\W)|(?<=\S\n)(?=\w)|(?<=[^\
 
 
 class Uncuttable(TokenloomError):
-    """A text goes on too long with no place to cut. Whoever catches it adds file and line."""
+    """The error for a text that goes on too long with no place to cut. The caller adds file and line."""
 
 
 @dataclass(frozen=True)
 class Cuts:
-    """Where one tokenizer's texts can be cut."""
+    """The rule for where one tokenizer's texts can be cut."""
 
     places: re.Pattern[str]
+    """Finds candidates."""
     divides: Callable[[str, str], bool]
     """Whether no token can cross a place, given the text just before it and just after it."""
     added: tuple[str, ...] = ()
@@ -51,12 +52,12 @@ class Cuts:
 
 
 def at_word_edges(added: Iterable[str]) -> Cuts:
-    """For the patterns in `patterns.py`, with or without NFC before them."""
+    """The cuts for the patterns in `patterns.py`, with or without NFC before them."""
     return Cuts(_AT_WORD_EDGES, _is_word_edge, tuple(added))
 
 
 def between_words(places: re.Pattern[str], words: Callable[[str], list[str]], added: Iterable[str]) -> Cuts:
-    """For a tokenizer that first splits a text into `words`, by looking only at neighbouring characters."""
+    """The cuts for a tokenizer that first splits a text into `words`, by looking only at neighbouring characters."""
 
     def divides(before: str, after: str) -> bool:
         first = words(before)
@@ -69,7 +70,7 @@ def between_words(places: re.Pattern[str], words: Callable[[str], list[str]], ad
 def between_merges(
     places: re.Pattern[str], normalize: Callable[[str], str], vocabulary: Iterable[str], added: Iterable[str]
 ) -> Cuts:
-    """For BPE over a whole text. No merge joins two characters that are neighbours in no token."""
+    """The cuts for BPE over a whole text. No merge joins two characters that are neighbours in no token."""
     tokens = "\0".join(vocabulary)
 
     def divides(before: str, after: str) -> bool:
@@ -83,7 +84,7 @@ def between_merges(
 
 
 def _is_word_edge(before: str, after: str) -> bool:
-    """None of the patterns looks behind, and none runs across these four kinds of place."""
+    """Whether every known pattern splits here. None of them looks behind, or runs across these four places."""
     left = unicodedata.category(unicodedata.normalize("NFC", before)[-1])[0]
     right = unicodedata.category(after[0])[0]
     if after[0] == " ":  # from a visible character into a space
@@ -100,10 +101,13 @@ def encode_in_pieces(
     chunks: Iterable[str], cuts: Cuts | None, encode: Encode, most_bytes: int | None = None
 ) -> Iterator[Array]:
     """The ids of the joined chunks, a batch of pieces at a time. Raises Uncuttable at a piece over `most_bytes`."""
+    # 1. Collect text until there is a batch of it.
+    # 2. Split it at safe places. The last piece may go on in the next chunk, so it is held back.
+    # 3. Encode the other pieces, each after its lead.
     lead = ""
     held: list[str] = []
     size = 0
-    due = _BATCH
+    due = _BATCH_CHARACTERS
     for part in _parts(chunks):
         held.append(part)
         size += len(part)
@@ -113,19 +117,25 @@ def encode_in_pieces(
         rest = pieces.pop()
         held = [rest]
         size = len(rest)
-        due = max(_BATCH, 2 * size)  # waiting for twice the text keeps the search linear where there is no cut
+        due = max(
+            _BATCH_CHARACTERS, 2 * size
+        )  # waiting for twice the text keeps the search linear where there is no cut
         if pieces:
-            yield _encode_behind(lead, pieces, encode)
+            yield _encode_after_lead(lead, pieces, encode)
             lead = pieces[-1][-_CONTEXT:]
     if size:
-        yield _encode_behind(lead, _split("".join(held), cuts, encode, most_bytes), encode)
+        yield _encode_after_lead(lead, _split("".join(held), cuts, encode, most_bytes), encode)
 
 
 def _parts(chunks: Iterable[str]) -> Iterator[str]:
-    return (chunk[start : start + _BATCH] for chunk in chunks for start in range(0, len(chunk), _BATCH))
+    return (
+        chunk[start : start + _BATCH_CHARACTERS]
+        for chunk in chunks
+        for start in range(0, len(chunk), _BATCH_CHARACTERS)
+    )
 
 
-def _encode_behind(lead: str, pieces: list[str], encode: Encode) -> Array:
+def _encode_after_lead(lead: str, pieces: list[str], encode: Encode) -> Array:
     """The ids of consecutive pieces, of which the first follows `lead`."""
     leads = [lead, *(piece[-_CONTEXT:] for piece in pieces[:-1])]
     ids, offsets = encode([before + piece for before, piece in zip(leads, pieces, strict=True)])
@@ -136,13 +146,13 @@ def _encode_behind(lead: str, pieces: list[str], encode: Encode) -> Array:
 def _split(text: str, cuts: Cuts | None, encode: Encode, most_bytes: int | None) -> list[str]:
     pieces = []
     start = 0
-    while cuts and (stop := _next_cut(text, start + max(_PIECE, _CONTEXT), cuts, encode)):
+    while cuts and (stop := _next_cut(text, start + max(_PIECE_CHARACTERS, _CONTEXT), cuts, encode)):
         pieces.append(text[start:stop])
         start = stop
     pieces.append(text[start:])
     for piece in pieces:
         if most_bytes and 4 * len(piece) > most_bytes and len(piece.encode()) > most_bytes:
-            raise Uncuttable(_refusal(piece, cuts, most_bytes))
+            raise Uncuttable(_uncuttable_message(piece, cuts, most_bytes))
     return pieces
 
 
@@ -166,12 +176,12 @@ def _touches(text: str, place: int, tokens: tuple[str, ...]) -> bool:
 
 
 def _keeps_ids(before: str, after: str, encode: Encode) -> bool:
-    """The engine has the last word: its tables of Unicode may be older than Python's."""
+    """Confirms a cut on the engine itself, whose Unicode tables may be older than Python's."""
     ids, (_, size, _) = encode([before, before + after])
     return np.array_equal(ids[:size], ids[size : 2 * size])
 
 
-def _refusal(piece: str, cuts: Cuts | None, most_bytes: int) -> str:
+def _uncuttable_message(piece: str, cuts: Cuts | None, most_bytes: int) -> str:
     limit = f"the limit of {most_bytes >> 20} MB"
     divide = "Divide it into shorter records (in a text file, set document: line or paragraph)"
     if cuts is None:

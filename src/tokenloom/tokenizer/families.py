@@ -1,26 +1,24 @@
 """From what a user names to a definition, and from a definition to its family's tokenizer."""
 
 import os
-import threading
 from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.tokenizer import byte, hub, huggingface, sentencepiece, tiktoken
 from tokenloom.tokenizer.base import Tokenizer
 from tokenloom.tokenizer.definition import Definition
+from tokenloom.tokenizer.huggingface_tokenizer import HuggingFaceTokenizer
 
 _FAMILIES: dict[str, type[Tokenizer]] = {
     "bytes": byte.ByteTokenizer,
-    "huggingface": huggingface.HuggingFaceTokenizer,
+    "huggingface": HuggingFaceTokenizer,
     "sentencepiece": sentencepiece.SentencePieceTokenizer,
     "tiktoken": tiktoken.TiktokenTokenizer,
 }
-_CHOICES = (
+_ACCEPTED_FORMS = (
     'Give "bytes", a Hugging Face name or folder, a tokenizer.json, a SentencePiece .model, "tiktoken:NAME", '
     "or a tokenizer object of tokenizers, transformers, sentencepiece or tiktoken."
 )
-_loaded: dict[str, Tokenizer] = {}
-_loading = threading.Lock()
 
 
 def define(spec: object, base: Path) -> Definition:
@@ -43,15 +41,11 @@ def define(spec: object, base: Path) -> Definition:
 
 def load(definition: Definition) -> Tokenizer:
     """The process's one tokenizer with this content. Its engines are built when they are first needed."""
-    if definition.fingerprint not in _loaded:
-        if definition.family not in _FAMILIES:
-            raise TokenloomError(
-                f'The tokenizer "{definition.name}" is of the unknown family "{definition.family}". Upgrade tokenloom.'
-            )
-        with _loading:
-            if definition.fingerprint not in _loaded:
-                _loaded[definition.fingerprint] = _FAMILIES[definition.family](definition)
-    return _loaded[definition.fingerprint]
+    if definition.family not in _FAMILIES:
+        raise TokenloomError(
+            f'The tokenizer "{definition.name}" is of the unknown family "{definition.family}". Upgrade tokenloom.'
+        )
+    return _FAMILIES[definition.family].shared(definition)
 
 
 def _from_location(spec: str | os.PathLike[str], base: Path) -> Definition:
@@ -65,7 +59,7 @@ def _from_location(spec: str | os.PathLike[str], base: Path) -> Definition:
         return huggingface.from_file(path, name)
     if isinstance(spec, str) and hub.NAME.fullmatch(name) and path.suffix not in (".json", ".model", ".spm"):
         return huggingface.from_folder(hub.snapshot(name), name)
-    raise TokenloomError(f'The tokenizer "{name}" was not found (looked for {path}). {_CHOICES}')
+    raise TokenloomError(f'The tokenizer "{name}" was not found (looked for {path}). {_ACCEPTED_FORMS}')
 
 
 def _from_object(spec: object) -> Definition:
@@ -83,4 +77,4 @@ def _from_object(spec: object) -> Definition:
             f"A {type(spec).__name__} has no tokenizers backend, so its ids cannot be reproduced from files. "
             "Give a tokenizer that has one, or the path of its SentencePiece .model."
         )
-    raise TokenloomError(f"An object of type {type(spec).__name__} is not a tokenizer. {_CHOICES}")
+    raise TokenloomError(f"An object of type {type(spec).__name__} is not a tokenizer. {_ACCEPTED_FORMS}")

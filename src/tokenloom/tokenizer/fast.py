@@ -1,4 +1,4 @@
-"""A fast engine under supervision: built when it pays, kept from risky texts, and compared with the reference."""
+"""Wraps a fast engine so that it gives the reference's ids: risky texts bypass it, and samples are compared."""
 
 import importlib
 import os
@@ -16,12 +16,12 @@ from tokenloom.threads import aside
 from tokenloom.tokenizer.base import Encoded
 from tokenloom.tokenizer.guards import Risks
 
-# Building takes 0.3 s for GPT-2, in which the reference encodes 600,000 characters. Who brings a third of that
-# usually has more.
+# Building takes 0.3 s for GPT-2, in which the reference encodes 600,000 characters. The engine is built once a
+# third of that has been seen, since more usually follows.
 WORTH_BUILDING = 200_000
 # The reference is 60 times as slow, so checking one character in this many costs under 3%.
 _CHECK_ONE_IN = 2500
-_THREADS = "FASTOKENS_BPE_THREADS"
+_THREADS_VARIABLE = "FASTOKENS_BPE_THREADS"
 _SAMPLE = 200  # characters
 _PROBES = [
     "It's 12345.6 km, isn't it?  I'LL SAY  so:\r\n\n\tdef f(x_y):\n        return x/2  # ok \n",
@@ -31,7 +31,7 @@ _PROBES = [
 
 
 class FastEngine:
-    """Gives the ids that `reference` gives.
+    """Encodes on a fast engine where it can, and else by `reference`. Both give the same ids.
 
     `build` makes the engine from the package named `package`, which is also the engine's name. `risks` is a reason
     in words if it must not run at all.
@@ -47,16 +47,20 @@ class FastEngine:
     ) -> None:
         self.package = package
         self.refusal = risks if isinstance(risks, str) else ""
+        """Why the fast engine is not used. Empty if it is."""
         self._risks = risks if isinstance(risks, Risks) else Risks()
         self._name = name
         self._build = build
         self._reference = reference
         self._engine: Any = None
         self._building: Future[Any] | None = None
-        self._seen = 0
+        self._characters_seen = 0
         self._lock = threading.RLock()
 
     def encode_batch(self, texts: list[str], parse_special: bool) -> Encoded:
+        # 1. Blank out the risky texts.
+        # 2. Encode the rest on the fast engine, with samples that are compared with the reference.
+        # 3. Insert the reference's ids for the risky texts. If step 2 failed, the reference encodes all.
         size = sum(map(len, texts))
         if self._is_ready(size, parse_special):
             risky = self._risks.find(texts)
@@ -72,32 +76,33 @@ class FastEngine:
     def _is_ready(self, size: int, parse_special: bool) -> bool:
         if self._engine is None and not self.refusal:
             with self._lock:
-                self._seen += size
-                if self._engine is None and not self.refusal and self._seen >= WORTH_BUILDING:
+                self._characters_seen += size
+                if self._engine is None and not self.refusal and self._characters_seen >= WORTH_BUILDING:
                     self._start(parse_special)
         return self._engine is not None and not self.refusal
 
     def begin_building(self) -> Future[Any] | None:
-        """Returns at once. fastokens builds without the GIL, so the reference and the first blocks go on meanwhile."""
+        """Builds the engine on another thread. fastokens releases the GIL for that, so the caller can go on."""
         with self._lock:
             if self._building is None and not self.refusal:
-                self._building = aside("engine", self._build_alone)
+                self._building = aside("engine", self._build_single_threaded)
                 wait([self._building], timeout=0.02)  # lets it through the part that needs the GIL
             return self._building
 
-    def _build_alone(self) -> Any:
-        """Callers bring a thread for each core, and a pool of the engine's own beside them costs a tenth."""
-        chosen = _THREADS in os.environ
-        os.environ.setdefault(_THREADS, "1")
+    def _build_single_threaded(self) -> Any:
+        """Callers run a thread on each core already, and a thread pool in the engine would slow them by 10%."""
+        set_by_user = _THREADS_VARIABLE in os.environ
+        os.environ.setdefault(_THREADS_VARIABLE, "1")
         try:
             engine = self._build(importlib.import_module(self.package))
             engine.encode_batch_flat(["a " * 40_000] * 2, split_special_tokens=True)  # reads the setting, once
             return engine
         finally:
-            if not chosen:
-                os.environ.pop(_THREADS, None)
+            if not set_by_user:
+                os.environ.pop(_THREADS_VARIABLE, None)
 
     def _start(self, parse_special: bool) -> None:
+        """Waits for the engine, and puts it to use if it agrees with the reference on the probes."""
         building = self.begin_building()
         assert building is not None
         self._reference([""], parse_special)
@@ -109,7 +114,7 @@ class FastEngine:
             self.refusal = f"{self.package} fails on ordinary text with it"
 
     def _run(self, texts: list[str], samples: list[str], parse_special: bool, engine: Any = None) -> Encoded | None:
-        """None if the engine failed. The samples ride in the same call as the texts, and meet the same caches."""
+        """Encodes the texts, or gives None on failure. Samples share the call, so that they test the same caches."""
         risky = self._risks.find(samples)
         samples = [sample for place, sample in enumerate(samples) if place not in risky]
         try:
@@ -120,16 +125,17 @@ class FastEngine:
             raise
         except ValueError:  # one of the texts has a byte without a token, or meets a limit of the regex engine
             return None
-        ids, offsets = np.frombuffer(buffers[0], "<u4"), np.frombuffer(buffers[1], "<i8")
+        ids = np.frombuffer(buffers[0], "<u4")
+        offsets = np.frombuffer(buffers[1], "<i8")
         end = offsets[len(texts)]
         if samples:
             expected, edges = self._reference(samples, parse_special)
             if not (np.array_equal(ids[end:], expected) and np.array_equal(offsets[len(texts) :] - end, edges)):
-                self._retire()
+                self._disable()
                 return None
         return ids[:end], offsets[: len(texts) + 1]
 
-    def _retire(self) -> None:
+    def _disable(self) -> None:
         with self._lock:
             if self.refusal:
                 return
@@ -143,7 +149,7 @@ class FastEngine:
 
 
 def _samples(texts: list[str], size: int) -> list[str]:
-    """Stretches of the texts, chosen by their sizes alone. Small calls are sampled only now and then."""
+    """Excerpts to compare, chosen by a hash of the texts' sizes. Small calls are sampled only now and then."""
     draw = (size * 0x9E3779B97F4A7C15 + len(texts)) % (1 << 64) >> 16
     count = (size + draw % (_CHECK_ONE_IN * _SAMPLE)) // (_CHECK_ONE_IN * _SAMPLE)
     samples = []

@@ -1,9 +1,9 @@
-"""What the fast engines may run. fastokens gets some configurations and texts wrong without a word."""
+"""Decides which tokenizers and texts a fast engine may run. fastokens silently gives wrong ids for some."""
 
 import re
 from dataclasses import dataclass
 
-from tokenloom.tokenizer.pipeline import Added, Pipeline
+from tokenloom.tokenizer.pipeline import AddedToken, Pipeline
 
 # One regex engine takes this separator for white space.
 _SEPARATOR = "\u180e"
@@ -16,13 +16,13 @@ _ASCII_TOKENS = {chr(byte): chr(byte if byte > 32 else 256 + byte) for byte in r
 
 @dataclass(frozen=True)
 class Risks:
-    """Texts that hold one of `strings`, or end in one of `endings`, go to the reference."""
+    """The texts that must go to the reference: those that hold one of `strings` or end in one of `endings`."""
 
     strings: tuple[str, ...] = (_SEPARATOR, _LONG_S)
     endings: tuple[str, ...] = ()
 
     def find(self, texts: list[str]) -> list[int]:
-        """The places of the risky texts, rising. Looking for a wide character in a narrow str takes no time."""
+        """The sorted indexes of the risky texts. Searching an ASCII text for a non-ASCII character is instant."""
         found = {place for string in self.strings for place, text in enumerate(texts) if string in text}
         if self.endings:
             found.update(place for place, text in enumerate(texts) if text.endswith(self.endings))
@@ -32,7 +32,7 @@ class Risks:
 def for_pipeline(pipeline: Pipeline) -> Risks | str:
     """The texts to keep from the fast engine, or else the reason to keep this tokenizer from it."""
     if pipeline.spacing:
-        return _for_pieces(pipeline)
+        return _for_piece_engine(pipeline)
     model = pipeline.model
     if model["type"] != "BPE":
         return f"fastokens does not run {model['type']} models"
@@ -56,10 +56,11 @@ def for_pipeline(pipeline: Pipeline) -> Risks | str:
     if hidden or len(needed) > _MOST_RISKY_TOKENS:
         return "its added tokens overlap or match whole words only"
     ignores_case = any("(?i" in step.get("pattern", {}).get("Regex", "") for step in pipeline.pre_tokenizers)
-    return Risks((_SEPARATOR, *_LONG_S * ignores_case, *missing, *needed))
+    characters = (_SEPARATOR, _LONG_S) if ignores_case else (_SEPARATOR,)
+    return Risks((*characters, *missing, *needed))
 
 
-def _for_pieces(pipeline: Pipeline) -> Risks | str:
+def _for_piece_engine(pipeline: Pipeline) -> Risks | str:
     """`PieceEngine` has no unknown token, and matches added tokens only as they stand in the raw text."""
     vocab = pipeline.vocab
     # Gemma has a token for the tab, and none for its byte.
@@ -77,7 +78,7 @@ def _for_pieces(pipeline: Pipeline) -> Risks | str:
     return Risks(tuple(token.content for token in tokens))
 
 
-def _risky_tokens(added: list[Added]) -> list[Added]:
+def _risky_tokens(added: list[AddedToken]) -> list[AddedToken]:
     """Tokens that match whole words only, and one of each two whose matches can overlap."""
     joined = "\0".join(token.content for token in added)
     starts: dict[str, set[str]] = {}

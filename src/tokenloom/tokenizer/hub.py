@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenloom.errors import TokenloomError
 from tokenloom.storage import urls
-from tokenloom.tokenizer import hub_notes
+from tokenloom.tokenizer import hub_lookup_cache
 
 NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:@(\w[\w.-]*(?:/\w[\w.-]*)*))?", re.ASCII)
 TEMPLATE = "chat_template.jinja"
@@ -22,14 +22,14 @@ _NAMED_TEMPLATE = re.compile(rf"{TEMPLATES}/[\w.-]+\.jinja")
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A model's folder in the cache."""
+    """A model's folder in the Hugging Face cache."""
 
     folder: Path
     unknown: tuple[str, ...] = ()
     """Files that are not there, that the model may have, and that would change its settings or its template."""
 
 
-class _Failure(TokenloomError):
+class _PermanentFailure(TokenloomError):
     """A download failed in a way that another try would not mend."""
 
     def __init__(self, cause: str, status: int | None = None) -> None:
@@ -42,7 +42,7 @@ def snapshot(name: str, need_template: bool = False) -> Snapshot:
 
     Where the Hub fails, a copy that may only lack a chat template is good enough, unless `need_template`.
     """
-    if folder := hub_notes.recall(name):
+    if folder := hub_lookup_cache.recall(name):
         return Snapshot(folder)
     model, _, revision = name.partition("@")
     revision = revision or "main"
@@ -51,17 +51,18 @@ def snapshot(name: str, need_template: bool = False) -> Snapshot:
         try:
             # A partial copy is completed at its own commit, so that its vocabulary stays the same.
             found = Snapshot(_download(model, found.folder.name if found else revision))
-        except (_Failure, urls.Unreachable) as error:
+        except (_PermanentFailure, urls.Unreachable) as error:
             if found is None:
                 raise _not_available(name, error) from None
             if need_template or set(found.unknown) & set(_SETTINGS):
                 raise _incomplete(name, found, error) from None
             return found
-    hub_notes.remember(name, revision, found.folder)
+    hub_lookup_cache.remember(name, revision, found.folder)
     return found
 
 
 def _cached(model: str, revision: str) -> Snapshot | None:
+    """What huggingface_hub has cached of the model, found without a request."""
     from huggingface_hub import try_to_load_from_cache
 
     try:
@@ -73,8 +74,8 @@ def _cached(model: str, revision: str) -> Snapshot | None:
     folder = Path(vocabulary).parent
     files = _cached_listing(model, folder.name) or _FILES
     unknown = [file for file in files if try_to_load_from_cache(model, file, revision=folder.name) is None]
-    unused = _unused(folder)
-    return Snapshot(folder, tuple(file for file in unknown if file not in unused))
+    superseded = _superseded(folder)
+    return Snapshot(folder, tuple(file for file in unknown if file not in superseded))
 
 
 def _cached_listing(model: str, commit: str) -> list[str]:
@@ -82,30 +83,33 @@ def _cached_listing(model: str, commit: str) -> list[str]:
     with contextlib.suppress(Exception):  # older clients have neither the function nor its error
         from huggingface_hub import get_cached_repo_tree
 
-        return ["tokenizer.json", *_wanted([file.path for file in get_cached_repo_tree(model, revision=commit)])]
+        return [
+            "tokenizer.json",
+            *_files_to_fetch([file.path for file in get_cached_repo_tree(model, revision=commit)]),
+        ]
     return []
 
 
-def _wanted(listed: list[str]) -> list[str]:
-    """Named templates come first: the cache cannot tell that one is missing, so they must not be left to the end."""
+def _files_to_fetch(listed: list[str]) -> list[str]:
+    """The tokenizer's files. Named templates go first, or an interrupted download would look complete without them."""
     return [*filter(_NAMED_TEMPLATE.fullmatch, listed), *(file for file in _FILES if file in listed)]
 
 
-def _unused(folder: Path) -> set[str]:
+def _superseded(folder: Path) -> set[str]:
     """The files that those in the folder take precedence over."""
     config = {}
     with contextlib.suppress(OSError, ValueError, TypeError):  # damage is reported when the folder is read
         config = dict(json.loads((folder / "tokenizer_config.json").read_bytes()))
-    unused = set()
+    superseded = set()
     if "added_tokens_decoder" in config:
-        unused.add("special_tokens_map.json")
+        superseded.add("special_tokens_map.json")
     if config.get("chat_template") or (folder / TEMPLATE).is_file():
-        unused.update(PROCESSOR_FILES)
-    return unused
+        superseded.update(PROCESSOR_FILES)
+    return superseded
 
 
 def _download(model: str, revision: str) -> Path:
-    """Waits for a busy Hub. Without a connection it fails at once, as on a machine that never has one."""
+    """Retries while the Hub is busy. Without a connection it fails at once, so an offline machine does not wait."""
 
     def attempt() -> Path:
         try:
@@ -116,12 +120,13 @@ def _download(model: str, revision: str) -> Path:
             status = urls.status_of(error)
             if status and (status == 429 or status >= 500):
                 raise
-            raise _Failure(urls.cause_of(error), status) from None
+            raise _PermanentFailure(urls.cause_of(error), status) from None
 
     return urls.retried(model, attempt)
 
 
 def _fetch(model: str, revision: str) -> Path:
+    """Downloads file by file. When the Hub fails, `snapshot_download` can return a cached copy that lacks files."""
     from huggingface_hub import hf_hub_download, model_info
 
     info = model_info(model, revision=revision, timeout=10)
@@ -135,7 +140,7 @@ def _fetch(model: str, revision: str) -> Path:
     folder = Path(hf_hub_download(model, "tokenizer.json", revision=revision)).parent
     if folder.name != info.sha:
         raise urls.Transient("the model changed while it was downloaded")
-    for file in _wanted(listed):
+    for file in _files_to_fetch(listed):
         hf_hub_download(model, file, revision=info.sha)
     _record_absent(folder, set(_FILES).difference(listed))
     return folder
@@ -153,7 +158,7 @@ def _record_absent(folder: Path, files: set[str]) -> None:
 def _not_available(name: str, error: TokenloomError) -> TokenloomError:
     from huggingface_hub import constants
 
-    if isinstance(error, _Failure) and error.status in (401, 403, 404):
+    if isinstance(error, _PermanentFailure) and error.status in (401, 403, 404):
         return TokenloomError(
             f'The tokenizer "{name}" is no file or folder here, and no Hugging Face model that you may read. Check the '
             "spelling. For a gated or private model, ask for access and set HF_TOKEN."

@@ -13,14 +13,14 @@ from tokenloom.tokenizer.vocabulary import parse_vocabulary
 Step = dict[str, Any]
 
 # These change a character by looking at most at the marks that follow it, and leave a space a space.
-_LOCAL = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled"}
-_SQUEEZE = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
-_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-_PREPEND = {"type": "Prepend", "prepend": "▁"}
-_IDLE_SPLIT = {"type": "Split", "pattern": {"String": " "}, "invert": False}  # no space is left after _MARK
+_LOCAL_NORMALIZERS = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents", "BertNormalizer", "Precompiled"}
+_COLLAPSE_SPACES = {"type": "Replace", "pattern": {"Regex": " {2,}"}}
+_SPACE_TO_MARK = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_PREPEND_MARK = {"type": "Prepend", "prepend": "▁"}
+_NO_OP_SPLIT = {"type": "Split", "pattern": {"String": " "}, "invert": False}  # all spaces are marks by then
 
 
-class Added(msgspec.Struct, frozen=True):
+class AddedToken(msgspec.Struct, frozen=True):
     """A token that is matched in the text before the model sees it."""
 
     id: int
@@ -43,10 +43,13 @@ class Spacing:
     doubles: bool = False
     """Even before a space."""
     splits: bool = False
+    """Whether each mark starts a new word."""
 
 
 @dataclass(frozen=True)
 class Pipeline:
+    """A parsed tokenizer.json: its steps, its model and its tokens."""
+
     normalizer: Step | None
     pre_tokenizer: Step | None
     post_processor: Step | None
@@ -54,7 +57,7 @@ class Pipeline:
     model: Step
     """The model's settings, without its vocabulary and merges."""
     vocab: Mapping[str, int]
-    added: list[Added]
+    added: list[AddedToken]
     raw_model: dict[str, msgspec.Raw]
 
     @classmethod
@@ -77,7 +80,7 @@ class Pipeline:
             msgspec.json.decode(file.get(key, b"null"))
             for key in ("normalizer", "pre_tokenizer", "post_processor", "decoder")
         )
-        added = msgspec.json.decode(file.get("added_tokens", b"[]"), type=list[Added])
+        added = msgspec.json.decode(file.get("added_tokens", b"[]"), type=list[AddedToken])
         return cls(normalizer, pre_tokenizer, post_processor, decoder, model, vocab, added, raw)
 
     def to_json(self, **changes: object) -> bytes:
@@ -132,13 +135,14 @@ class Pipeline:
     @property
     def spacing(self) -> Spacing | None:
         """None unless this is BPE whose steps only turn spaces into marks, as in Llama 2, Mistral and Gemma."""
-        normalizers, steps = self.normalizers, self.pre_tokenizers
+        normalizers = self.normalizers
+        steps = self.pre_tokenizers
         plain = not any(map(self.model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")))
         if self.model["type"] != "BPE" or not plain or "▁" not in self.vocab:
             return None
-        if normalizers == [_PREPEND, _MARK] and not steps:
+        if normalizers == [_PREPEND_MARK, _SPACE_TO_MARK] and not steps:
             return Spacing(first=True, later=True, doubles=True)
-        if normalizers == [_MARK] and all(_has(step, _IDLE_SPLIT) for step in steps):
+        if normalizers == [_SPACE_TO_MARK] and all(_has(step, _NO_OP_SPLIT) for step in steps):
             return Spacing()
         if not normalizers and len(steps) == 1 and _has(steps[0], {"type": "Metaspace", "replacement": "▁"}):
             scheme = steps[0].get("prepend_scheme", "never" if steps[0].get("add_prefix_space") is False else "always")
@@ -197,4 +201,8 @@ def _has(step: Step, settings: Step) -> bool:
 
 
 def _is_local(step: Step) -> bool:
-    return step["type"] in _LOCAL or _has(step, _SQUEEZE) or _has(step, {"type": "Strip", "strip_left": False})
+    return (
+        step["type"] in _LOCAL_NORMALIZERS
+        or _has(step, _COLLAPSE_SPACES)
+        or _has(step, {"type": "Strip", "strip_left": False})
+    )

@@ -20,7 +20,9 @@ from tokenloom.tokenizer.base import Encoded, Ids, Tokenizer, flatten, import_ex
 from tokenloom.tokenizer.definition import Definition, json_file
 
 # Field numbers and one value from sentencepiece_model.proto.
-_TRAINER_SPEC, _MODEL_TYPE, _BPE = 2, 3, 2
+_TRAINER_SPEC = 2
+_MODEL_TYPE = 3
+_BPE = 2
 
 
 def from_file(path: Path, name: str) -> Definition:
@@ -41,6 +43,8 @@ def _define(name: str, model: bytes, add_bos: bool, add_eos: bool) -> Definition
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """A tokenizer that a SentencePiece .model file defines."""
+
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
         package = import_extra("sentencepiece", definition.name)
@@ -55,14 +59,15 @@ class SentencePieceTokenizer(Tokenizer):
                 "give that."
             ) from error
         self.vocab_size = processor.get_piece_size()
-        every = list(range(self.vocab_size))
-        self._pieces: list[str] = processor.id_to_piece(every)
-        controls = [*itertools.compress(every, processor.is_control(every)), processor.unk_id()]
+        all_ids = list(range(self.vocab_size))
+        self._pieces: list[str] = processor.id_to_piece(all_ids)
+        controls = [*itertools.compress(all_ids, processor.is_control(all_ids)), processor.unk_id()]
         self.control_tokens = {self._pieces[index]: index for index in sorted(controls)}
         roles = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
         roles = {role: index for role, index in roles.items() if index >= 0}
         self.named_tokens = {f"{role}_token": self._pieces[index] for role, index in roles.items()}
-        self.bos_id, self.eos_id = roles.get("bos"), roles.get("eos")
+        self.bos_id = roles.get("bos")
+        self.eos_id = roles.get("eos")
         self.unk_id = roles.get("unk")
         self.adds_bos = settings["add_bos"]
         self.wrap = ((roles["bos"],) if settings["add_bos"] else (), (roles["eos"],) if settings["add_eos"] else ())
@@ -96,7 +101,9 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_offsets(self, text: str, parse_special: bool = False) -> tuple[Ids, Ints]:
         refuse_surrogates([text])
-        ids, spans, start = [], [], 0
+        ids = []
+        spans = []
+        start = 0
         for place, part in enumerate(self._control.split(text) if parse_special else [text]):
             if place % 2:
                 ids.append(self.control_tokens[part])
@@ -136,13 +143,13 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _find_cuts(self) -> cuts.Cuts | None:
         # A unigram model sums scores over the whole text in floats, so a cut can change how a later tie falls.
-        trainer = dict(_fields(self._model)).get(_TRAINER_SPEC)
-        if not isinstance(trainer, bytes) or dict(_fields(trainer)).get(_MODEL_TYPE) != _BPE:
+        trainer = dict(_protobuf_fields(self._model)).get(_TRAINER_SPEC)
+        if not isinstance(trainer, bytes) or dict(_protobuf_fields(trainer)).get(_MODEL_TYPE) != _BPE:
             return None
         return cuts.between_merges(cuts.AFTER_CHARACTERS, self._processor.normalize, self._pieces, self.control_tokens)
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
+def _protobuf_fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
     """The numbers and values of the fields in a valid protocol buffer."""
     position = 0
 
@@ -151,7 +158,9 @@ def _fields(message: bytes) -> Iterator[tuple[int, int | bytes]]:
         value = shift = 0
         while True:
             byte = message[position]
-            value, shift, position = value | (byte & 0x7F) << shift, shift + 7, position + 1
+            value |= (byte & 0x7F) << shift
+            shift += 7
+            position += 1
             if byte < 0x80:
                 return value
 

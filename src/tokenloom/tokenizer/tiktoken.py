@@ -25,7 +25,7 @@ from tokenloom.tokenizer.guards import Risks
 _BLANKS = tuple(blank for blank in map(chr, range(0x3001)) if blank.isspace() and blank not in "\r\n")
 # For each known pattern, the one that fastokens runs. It has a quick scanner for Llama 3's, which differs from
 # cl100k's only where a text ends in a blank.
-_KNOWN = {
+_FAST_PATTERNS = {
     **{pattern: (pattern, Risks()) for pattern, *rest in patterns.SPLITS if not rest},
     patterns.GPT2: (patterns.GPT2, Risks()),
     patterns.R50K: (patterns.GPT2, Risks()),
@@ -49,6 +49,7 @@ def from_name(spec: str) -> Definition:
 
 
 def from_encoding(encoding: Any) -> Definition:
+    # tiktoken has no public way to export an encoding. Its README uses these attributes to extend one.
     ranks = sorted((rank, token) for token, rank in encoding._mergeable_ranks.items())
     files = {
         "ranks.tiktoken": b"".join(b"%b %d\n" % (base64.b64encode(token), rank) for rank, token in ranks),
@@ -58,12 +59,15 @@ def from_encoding(encoding: Any) -> Definition:
 
 
 class TiktokenTokenizer(Tokenizer):
+    """A tokenizer that a tiktoken encoding defines: a splitting pattern, ranked tokens and control tokens."""
+
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
         package = import_extra("tiktoken", definition.name)
         try:
             settings = json.loads(definition.files["settings.json"])
-            self._pattern, self.control_tokens = settings["pattern"], settings["special_tokens"]
+            self._pattern = settings["pattern"]
+            self.control_tokens = settings["special_tokens"]
             self._file = definition.files["ranks.tiktoken"]
             words = self._file.split()
             self._ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
@@ -118,7 +122,7 @@ class TiktokenTokenizer(Tokenizer):
         return self._sizes
 
     def _find_cuts(self) -> cuts.Cuts | None:
-        return cuts.at_word_edges(self.control_tokens) if self._pattern in _KNOWN else None
+        return cuts.at_word_edges(self.control_tokens) if self._pattern in _FAST_PATTERNS else None
 
     @cached_property
     def _sizes(self) -> NDArray[np.int32]:
@@ -128,11 +132,11 @@ class TiktokenTokenizer(Tokenizer):
         return sizes
 
     def _risks(self) -> Risks | str:
-        if self._pattern not in _KNOWN:
+        if self._pattern not in _FAST_PATTERNS:
             return "its pattern is not one that fastokens is known to match"
         if max(self._ranks.values()) != len(self._ranks) - 1:
             return "its ids have gaps"
-        return _KNOWN[self._pattern][1]
+        return _FAST_PATTERNS[self._pattern][1]
 
     def _encode_by_reference(self, texts: list[str], parse_special: bool) -> Encoded:
         # Unlike `encode`, this does not replace lone surrogates.
@@ -144,4 +148,4 @@ class TiktokenTokenizer(Tokenizer):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "ranks.tiktoken")
             path.write_bytes(self._file)
-            return fastokens.Tokenizer.from_tiktoken(str(path), _KNOWN[self._pattern][0], {})
+            return fastokens.Tokenizer.from_tiktoken(str(path), _FAST_PATTERNS[self._pattern][0], {})

@@ -15,9 +15,9 @@ class _Entry(msgspec.Struct, array_like=True, gc=False):
 
 
 class PackedVocabulary(Mapping[str, int]):
-    """Distinct pieces numbered from 0, in one string of bytes. XLM-R's take 3 MB so, and 45 MB as a dict.
+    """A vocabulary kept in one string of bytes. XLM-R's takes 3 MB in this form, and 45 MB as a dict.
 
-    Each look-up searches all of them, which suits a model whose few named tokens are all that is asked for.
+    Each look-up is a linear search, which is enough where only a few special tokens are looked up.
     """
 
     def __init__(self, pieces: list[str]) -> None:

@@ -32,15 +32,17 @@ def rank_pairs(pairs: Ints, rows: int) -> Ints:
     """A hash table of (left id << 32 | right id, rank). Of two equal pairs the later counts, as in the reference."""
     ranks = np.empty((rows, 2), np.int64)
     for slot in range(rows):
-        ranks[slot, 0], ranks[slot, 1] = -1, _NO_MERGE
+        ranks[slot, 0] = -1
+        ranks[slot, 1] = _NO_MERGE
     for rank in range(len(pairs)):
         slot = _slot(ranks, pairs[rank])
-        ranks[slot, 0], ranks[slot, 1] = pairs[rank], rank
+        ranks[slot, 0] = pairs[rank]
+        ranks[slot, 1] = rank
     return ranks
 
 
 @kernel
-def _spell(text: Array, start: int, stop: int, characters: Array, fallback: Array, ids: Ints) -> int:
+def _initial_ids(text: Array, start: int, stop: int, characters: Array, fallback: Array, ids: Ints) -> int:
     """Writes the id of each character, or those of its bytes, and returns their number."""
     count = 0
     while start < stop:
@@ -62,7 +64,7 @@ def _spell(text: Array, start: int, stop: int, characters: Array, fallback: Arra
 
 
 @kernel
-def _enter(tree: Ints, size: int, place: int, rank: int) -> None:
+def _set_rank(tree: Ints, size: int, place: int, rank: int) -> None:
     """Sets the rank of the pair that starts at `place`. The tree's root is the lowest rank, leftmost first."""
     node = size + place
     tree[node] = rank << 32 | place
@@ -74,8 +76,12 @@ def _enter(tree: Ints, size: int, place: int, rank: int) -> None:
 @kernel
 def _merge(ids: Ints, size: int, ranks: Ints, merged: Ints, before: Ints, after: Ints, tree: Ints) -> int:
     """Merges the first `size` ids in place, in O(n log n), and returns how many are left."""
+    # 1. Link the ids in a list (`before`, `after`), and put the rank of each pair in a tournament tree.
+    # 2. Merge the pair at the root, unlink its right half, and update the ranks on both sides, until none is left.
+    # 3. Move the remaining ids to the front.
     for place in range(size):
-        before[place], after[place] = place - 1, place + 1
+        before[place] = place - 1
+        after[place] = place + 1
         rank = ranks[_slot(ranks, ids[place] << 32 | ids[place + 1]), 1] if place + 1 < size else _NO_MERGE
         tree[size + place] = rank << 32 | place
     for node in range(size - 1, 0, -1):
@@ -84,23 +90,27 @@ def _merge(ids: Ints, size: int, ranks: Ints, merged: Ints, before: Ints, after:
         place = tree[1] & 0xFFFFFFFF
         ids[place] = merged[tree[1] >> 32]
         gone = after[place]
-        left, right = before[place], after[gone]
-        after[place], rank = right, _NO_MERGE
+        left = before[place]
+        right = after[gone]
+        after[place] = right
+        rank = _NO_MERGE
         if right < size:
-            before[right], rank = place, ranks[_slot(ranks, ids[place] << 32 | ids[right]), 1]
-        _enter(tree, size, gone, _NO_MERGE)
-        _enter(tree, size, place, rank)
+            before[right] = place
+            rank = ranks[_slot(ranks, ids[place] << 32 | ids[right]), 1]
+        _set_rank(tree, size, gone, _NO_MERGE)
+        _set_rank(tree, size, place, rank)
         if left >= 0:
-            _enter(tree, size, left, ranks[_slot(ranks, ids[left] << 32 | ids[place]), 1])
+            _set_rank(tree, size, left, ranks[_slot(ranks, ids[left] << 32 | ids[place]), 1])
     count = place = 0
     while place < size:
         ids[count] = ids[place]
-        count, place = count + 1, after[place]
+        count += 1
+        place = after[place]
     return count
 
 
 @kernel
-def _key(address: int, size: int) -> int:
+def _word_key(address: int, size: int) -> int:
     """The first `size` of the eight bytes at this address, padded with a byte that UTF-8 never has."""
     padding = -1 << 8 * max(size, 0) if size < 8 else 0
     return int(int64s(address)[0] | padding)
@@ -114,32 +124,47 @@ def encode_words(
 
     A word ends between two bytes that no token joins. `text` has KEY_BYTES to spare after the last stretch.
     """
+    # For each word of each stretch:
+    # 1. Find its end, and hash its first 24 bytes to a row of the cache.
+    # 2. If the row holds this word, copy its ids.
+    # 3. Else merge the word's characters, and put the result in the row if it fits.
     joins, characters, fallback, ranks, merged = model
-    ids, before, after, tree = scratch[0], scratch[1], scratch[2], scratch[3:].ravel()
-    cached, address = cache.view(np.uint32), np.int64(text.ctypes.data)
+    ids = scratch[0]
+    before = scratch[1]
+    after = scratch[2]
+    tree = scratch[3:].ravel()
+    cached = cache.view(np.uint32)
+    address = np.int64(text.ctypes.data)
     starts = np.empty(len(edges), np.int64)
     starts[0] = count = 0
     for stretch in range(len(tokens)):
-        stop, end = edges[stretch], edges[stretch + 1]
+        stop = edges[stretch]
+        end = edges[stretch + 1]
         while stop < end:
-            start, stop = stop, stop + 1
+            start = stop
+            stop += 1
             while stop < end and joins[text[np.uint64(stop - 1)], text[np.uint64(stop)]]:
                 stop += 1
-            size, at = stop - start, address + start
-            a, b, c = _key(at, size), _key(at + 8, size - 8), _key(at + 16, size - 16)
+            size = stop - start
+            at = address + start
+            a = _word_key(at, size)
+            b = _word_key(at + 8, size - 8)
+            c = _word_key(at + 16, size - 16)
             row = (((a * _MIX >> 29 ^ a) + b * 31 + c) * _MIX >> 40) & (CACHE_ROWS - 1)
             if size < KEY_BYTES and cache[row, 0] == a and cache[row, 1] == b and cache[row, 2] == c:
                 found: Any = np.int64(cached[row, _COUNT])
                 for place in range(_MOST_CACHED):  # a fixed count is quicker, and `out` has room
                     out[np.uint64(count + place)] = cached[row, _COUNT + 1 + place]
             else:
-                found = _merge(
-                    ids, _spell(text, start, stop, characters, fallback, ids), ranks, merged, before, after, tree
-                )
+                unmerged = _initial_ids(text, start, stop, characters, fallback, ids)
+                found = _merge(ids, unmerged, ranks, merged, before, after, tree)
                 for place in range(found):
                     out[count + place] = ids[place]
                 if size < KEY_BYTES and found <= _MOST_CACHED:
-                    cache[row, 0], cache[row, 1], cache[row, 2], cached[row, _COUNT] = a, b, c, found
+                    cache[row, 0] = a
+                    cache[row, 1] = b
+                    cache[row, 2] = c
+                    cached[row, _COUNT] = found
                     for place in range(found):
                         cached[row, _COUNT + 1 + place] = ids[place]
             count += found
@@ -151,27 +176,39 @@ def encode_words(
 
 
 @kernel
-def find_added(data: Array, offsets: Ints, trie: Array, ends: Array, taken: Array, found: Ints) -> int:
+def find_added(data: Array, offsets: Ints, trie: Array, ends: Array, matchable: Array, found: Ints) -> int:
     """Writes the stretches between added tokens as (start, stop, the token after it or -1), and returns their number.
 
-    Matches are leftmost and longest. One that is not `taken` stays text, and hides the tokens that it overlaps.
+    Matches are leftmost and longest. One that is not `matchable` stays text, and hides the tokens that it overlaps.
     """
+    # At each byte of each text:
+    # 1. Walk the trie as far as it goes, and keep the last token that ends on the way.
+    # 2. If there is one, end the stretch before it, and go on after it.
     count = 0
     for number in range(len(offsets) - 1):
         start = place = offsets[number]
         end = offsets[number + 1]
         while place < end:
-            node, token, stop, ahead = trie[0, data[np.uint64(place)]], -1, place + 1, place + 1
+            node = trie[0, data[np.uint64(place)]]
+            token = -1
+            stop = place + 1
+            ahead = place + 1
             while node:
                 if ends[node] >= 0:
-                    token, stop = ends[node], ahead
+                    token = ends[node]
+                    stop = ahead
                 node = trie[node, data[ahead]] if ahead < end else 0
                 ahead += 1
-            if token >= 0 and taken[token]:
-                found[count, 0], found[count, 1], found[count, 2] = start, place, token
-                count, start = count + 1, stop
+            if token >= 0 and matchable[token]:
+                found[count, 0] = start
+                found[count, 1] = place
+                found[count, 2] = token
+                count += 1
+                start = stop
             place = stop
-        found[count, 0], found[count, 1], found[count, 2] = start, end, -1
+        found[count, 0] = start
+        found[count, 1] = end
+        found[count, 2] = -1
         count += 1
     return count
 
@@ -182,17 +219,21 @@ def normalize(data: Array, stretches: Ints, first: bool, later: bool, doubles: b
     edges = np.empty(len(stretches) + 1, np.int64)
     edges[0] = count = 0
     for number in range(len(stretches)):
-        start, stop = stretches[number, 0], stretches[number, 1]
-        due = later if number and stretches[number - 1, 2] >= 0 else first
+        start = stretches[number, 0]
+        stop = stretches[number, 1]
+        space_due = later if number and stretches[number - 1, 2] >= 0 else first
         place = start
         while place < stop:
             byte = data[np.uint64(place)]
             if byte == 0xE2 and data[place + 1] == 0x96 and data[place + 2] == 0x81:
-                byte, place = _SPACE, place + 2
-            if due and (doubles or byte != _SPACE):
+                byte = _SPACE
+                place = place + 2
+            if space_due and (doubles or byte != _SPACE):
                 out[count] = _SPACE
                 count += 1
             out[np.uint64(count)] = byte
-            count, place, due = count + 1, place + 1, False
+            count += 1
+            place += 1
+            space_due = False
         edges[number + 1] = count
     return edges

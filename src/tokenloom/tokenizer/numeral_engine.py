@@ -12,15 +12,15 @@ import numpy as np
 
 from tokenloom.arrays import Array, bounds, expand
 from tokenloom.tokenizer.base import flatten
-from tokenloom.tokenizer.pipeline import Added, Pipeline
+from tokenloom.tokenizer.pipeline import AddedToken, Pipeline
 
 
 class NumeralEngine:
-    """Has the one method of a fastokens tokenizer that `FastEngine` calls."""
+    """A fastokens tokenizer in which numerals are added tokens. It has the one method that `FastEngine` calls."""
 
     @staticmethod
     def suits(pipeline: Pipeline) -> bool:
-        """For a pipeline that the guards allow. Numerals must not be made by a normalizer or lie in an added token."""
+        """Whether it can run a pipeline that the guards allow. No normalizer or added token may touch a numeral."""
         return (
             pipeline.pre_tokenizers[0]["type"] == "Digits"
             and not pipeline.normalizers
@@ -32,8 +32,8 @@ class NumeralEngine:
         numerals = _other_numerals()
         added = [
             *pipeline.added,
-            *(Added(pipeline.vocab[digit], digit) for digit in "0123456789"),
-            *itertools.starmap(Added, enumerate(numerals, vocab_size)),
+            *(AddedToken(pipeline.vocab[digit], digit) for digit in "0123456789"),
+            *itertools.starmap(AddedToken, enumerate(numerals, vocab_size)),
         ]
         content = pipeline.to_json(added_tokens=added, pre_tokenizer=pipeline.pre_tokenizers[-1], decoder=None)
         self._engine = fastokens.Tokenizer.from_json_str(content.decode())
@@ -42,10 +42,12 @@ class NumeralEngine:
 
     def encode_batch_flat(self, texts: list[str], split_special_tokens: bool) -> tuple[Array, Array]:
         buffers = self._engine.encode_batch_flat(texts, split_special_tokens=split_special_tokens)
-        ids, offsets = np.frombuffer(buffers[0], "<u4"), np.frombuffer(buffers[1], "<i8")
+        ids = np.frombuffer(buffers[0], "<u4")
+        offsets = np.frombuffer(buffers[1], "<i8")
         places = np.flatnonzero(ids >= self._first_stand_in)
         if not len(places):
             return ids, offsets
+        # Replace each stand-in by its numeral's ids, and shift the later offsets by the ids that this adds.
         numerals = ids[places] - self._first_stand_in
         sizes = np.diff(self._offsets)[numerals]
         run, within = expand(sizes)

@@ -1,7 +1,7 @@
-"""Notes of which models were found complete in the Hugging Face cache.
+"""Caches where a complete copy of a model's tokenizer lies in the Hugging Face cache.
 
-Importing the part of huggingface_hub that looks into its cache would nearly double a warm start. A note gives its last
-answer again, for as long as nothing that the answer rests on has changed. Losing a note only costs that import.
+Importing the part of huggingface_hub that looks into its cache would nearly double a warm start. An entry here repeats
+its last answer, while the revision and the folder's files are unchanged. Losing an entry only costs that import.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from tokenloom.hashing import digest
 
 
 def recall(name: str) -> Path | None:
-    """The folder that was noted for the model, unless the cache has changed since."""
+    """The folder that was recorded for the model, unless the cache has changed since."""
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
         revision, folder, files = msgspec.json.decode(_path(name).read_bytes(), type=tuple[str, str, list[str]])
         if _files(revision, Path(folder)) == files:
@@ -22,7 +22,7 @@ def recall(name: str) -> Path | None:
 
 
 def remember(name: str, revision: str, folder: Path) -> None:
-    """Notes a complete folder, where notes can be written. One that is half written reads as none."""
+    """Records a complete folder, unless the cache is read-only. A half-written entry reads as missing."""
     with contextlib.suppress(OSError, ValueError):
         _path(name).parent.mkdir(parents=True, exist_ok=True)
         _path(name).write_bytes(msgspec.json.encode((revision, str(folder), _files(revision, folder))))
