@@ -2,9 +2,9 @@ import json
 import sys
 
 import pytest
+from rich.cells import cell_len
 
 import tokenloom as tl
-from tokenloom.cli.output import cells
 from tokenloom.cli.passages import Style
 from tokenloom.inspect.show import Passage, show_step
 
@@ -54,7 +54,7 @@ def test_long_text_is_shortened_unless_full_and_fits_80_columns(show_one):
     short, full = show_one(text), show_one(text, "--full")
     assert "start" in short and "end⟧" in short and "characters ...]" in short
     assert text_of(full) == f"<|bos|>⟦{text}⟧"
-    assert max(map(cells, (short + full).splitlines())) <= 80
+    assert max(map(cell_len, (short + full).splitlines())) <= 80
 
 
 def test_characters_that_a_row_cuts_are_shown_whole(run, write):

@@ -41,6 +41,12 @@ def test_a_title_above_the_header_is_left_out_with_a_warning(read, title):
     assert (result.values, result.lines[0]) == (ROWS, title.count("\n") + 2)
 
 
+def test_a_header_is_never_left_out_because_the_rows_are_wider(read):
+    result = read("a.csv", "word,gloss\n" + "cat,pet,small\n" * 20)
+    assert result.values == []
+    assert "3 values for 2 columns (word, gloss)" in result.problems[0][1]
+
+
 @pytest.mark.parametrize(
     "content",
     [

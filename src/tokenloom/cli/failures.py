@@ -1,4 +1,4 @@
-"""How a command ends badly: one message on stderr and an exit status."""
+"""Turns a command's errors into one message on stderr and an exit status."""
 
 import contextlib
 import functools
@@ -12,18 +12,21 @@ import typer
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 
-# 1 is an answer (a miss, or damage), so that a script can tell it from a mistake. The last two are the shell's.
-FOUND, MISTAKE, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+# Exit statuses.
+FOUND = 1  # the command worked and its answer is bad news, such as a cache miss or damage
+MISTAKE = 2
+INTERRUPTED = 130  # as a shell reports SIGINT
+PIPE_CLOSED = 141  # as a shell reports SIGPIPE
 
 
 def tell(message: str) -> None:
-    """A line on stderr."""
+    """Prints a line on stderr."""
     with contextlib.suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
 
 
 def reported(command: Callable[..., int | None]) -> Callable[..., None]:
-    """The command, with plain warnings and no traceback for what a user can cause. What it returns is the status."""
+    """Wraps a command: each warning is printed once, a user's error has no traceback, and its result is the status."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -51,7 +54,8 @@ def reported(command: Callable[..., int | None]) -> Callable[..., None]:
             tell("Stopped: the output was closed.")
             status = PIPE_CLOSED
         except OSError as error:
-            tell(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}.")
+            where = f"{error.filename}: " if error.filename else ""
+            tell(f"error: {where}{error.strerror or error}.")
             try:
                 sys.stdout.flush()
             except OSError:
@@ -63,6 +67,6 @@ def reported(command: Callable[..., int | None]) -> Callable[..., None]:
 
 
 def _discard_output() -> None:
-    """Otherwise Python tries once more to flush it, at exit, and prints that error."""
+    """Points stdout at the null device. Otherwise Python flushes it once more at exit, and prints that error."""
     with contextlib.suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -11,23 +11,33 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tokenloom.cli.output import cells, one_line
+from rich.cells import cell_len
+
+from tokenloom.cli.output import one_line
 
 if TYPE_CHECKING:
     from tokenloom.inspect.show import Passage
 
-_TRAINED, _UNTRAINED, _NOTE, _RESET = "\x1b[32m", "\x1b[2m", "\x1b[7m", "\x1b[0m"
-_MARKERS, _ASCII_MARKERS = ("⟦", "⟧"), ("\\{", "\\}")
-# A passage of over _LONG characters keeps only its head and its tail.
-_HEAD, _TAIL, _LONG = 180, 100, 340
+_TRAINED = "\x1b[32m"
+_UNTRAINED = "\x1b[2m"
+_NOTE = "\x1b[7m"
+_RESET = "\x1b[0m"
+_MARKERS = ("⟦", "⟧")
+_ASCII_MARKERS = ("\\{", "\\}")
+# A passage of over _LONG_CHARACTERS keeps only its head and its tail.
+_HEAD_CHARACTERS = 180
+_TAIL_CHARACTERS = 100
+_LONG_CHARACTERS = 340
 _WIDEST = 120
 
-# What is never broken across lines, with its colour.
+# A piece of text that is never broken across lines, such as one character's escape, with its colour.
 Atom = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class Style:
+    """Formats text for one output stream. With `full`, long passages are not shortened."""
+
     width: int
     colour: bool
     encoding: str
@@ -48,17 +58,20 @@ class Style:
     def heading(self, text: str, indent: str) -> Iterator[str]:
         atoms = [(self._encodable(one_line(letter)), "") for letter in text]
         for number, line in enumerate(_wrap(atoms, self.width - len(indent) - 2)):
-            yield indent + "  " * (number > 0) + "".join(text for text, _ in line).rstrip()
+            hanging = "  " if number else ""
+            yield indent + hanging + "".join(text for text, _ in line).rstrip()
 
     def passages(self, passages: "Iterable[Passage]", gutter: str) -> Iterator[str]:
         atoms = [atom for passage in passages for atom in self._atoms(passage)]
         for line in _wrap(atoms, self.width - len(gutter), break_after="\\n" if self.full else None):
-            shown, current = gutter, ""
+            shown = gutter
+            current = ""
             for text, colour in line:
                 if self.colour and colour != current:
-                    shown, current = shown + _RESET + colour, colour
+                    shown += _RESET + colour
+                    current = colour
                 shown += text
-            yield shown + _RESET * self.colour
+            yield shown + _RESET if self.colour else shown
 
     @property
     def _markers(self) -> tuple[str, str]:
@@ -73,16 +86,17 @@ class Style:
         return self._encodable(one_line(letter))
 
     def _atoms(self, passage: "Passage") -> list[Atom]:
-        text, colour = passage.text, _TRAINED if passage.trained else _UNTRAINED
+        text = passage.text
+        colour = _TRAINED if passage.trained else _UNTRAINED
 
         def spelled(part: str) -> list[Atom]:
             return [(self._escaped(letter), colour) for letter in part]
 
-        if self.full or len(text) <= _LONG:
+        if self.full or len(text) <= _LONG_CHARACTERS:
             atoms = spelled(text)
         else:
-            note = f"\\[... {len(text) - _HEAD - _TAIL:,} characters ...]"
-            atoms = [*spelled(text[:_HEAD]), (note, _NOTE), *spelled(text[-_TAIL:])]
+            note = f"\\[... {len(text) - _HEAD_CHARACTERS - _TAIL_CHARACTERS:,} characters ...]"
+            atoms = [*spelled(text[:_HEAD_CHARACTERS]), (note, _NOTE), *spelled(text[-_TAIL_CHARACTERS:])]
         if passage.trained and not self.colour:
             return [(self._markers[0], ""), *atoms, (self._markers[1], "")]
         return atoms
@@ -93,17 +107,18 @@ def _wrap(atoms: list[Atom], width: int, break_after: str | None = None) -> Iter
     line: list[Atom] = []
     used = 0
     for atom in atoms:
-        needed = cells(atom[0])
+        needed = cell_len(atom[0])
         while line and used + needed > width:
             spaces = [at for at in range(len(line) // 2, len(line)) if re.fullmatch(r" |\\n", line[at][0])]
             cut = spaces[-1] + 1 if spaces else len(line)
             yield line[:cut]
             line = line[cut:]
-            used = sum(cells(text) for text, _ in line)
+            used = sum(cell_len(text) for text, _ in line)
         line.append(atom)
         used += needed
         if atom[0] == break_after:
             yield line
-            line, used = [], 0
+            line = []
+            used = 0
     if line:
         yield line

@@ -1,4 +1,4 @@
-"""The pieces that every format is read in, and the limits on one record."""
+"""The units in which every format is read, and the limits on one record."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -21,9 +21,10 @@ class Portion:
 
 @dataclass(frozen=True)
 class Records:
-    """Records, the line on which each starts, and (line, cause and remedy) for those that could not be parsed.
+    """The result of parsing a block: its records, and the line on which each starts.
 
-    Lines count from 1 at the start of the portion.
+    `problems` has (line, message) for each record that could not be parsed. Lines count from 1 at the start of the
+    portion.
     """
 
     values: list[Any] = field(default_factory=list)
@@ -35,7 +36,7 @@ class Records:
     """For each problem, how many values come before it. Given by the formats whose records may share a line."""
 
     def first(self, count: int) -> "Records":
-        """This many values, at least one, and the problems that come before the last of them."""
+        """The first `count` values, at least one, and the problems that come before the last of them."""
         if self.ahead is None:
             problems = [problem for problem in self.problems if problem[0] < self.lines[count - 1]]
         else:
@@ -46,10 +47,10 @@ class Records:
 
 @dataclass(frozen=True, kw_only=True)
 class Block(ABC):
-    """Whole records that are read but not yet parsed. A block can be pickled."""
+    """A run of whole records that has been read but not yet parsed. It can be pickled."""
 
     size: int  # uncompressed bytes
-    progress: int  # bytes on disk that it stands for
+    progress: int  # bytes on disk, for the progress bar
     first_line: int  # counted from 1 at the start of the portion
     lines: int
 

@@ -28,11 +28,14 @@ def _gzip(raw: BinaryIO) -> Iterator[bytes]:
         raise CorruptArchive(error) from None
 
 
-def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Exception]) -> Iterator[bytes]:
+def _read_streams(raw: BinaryIO, new_decompressor: Callable[[], Any], corruption: type[Exception]) -> Iterator[bytes]:
     """Every stream of a file, between which there may be zero bytes.
 
     `bz2.open` and `lzma.open` will not do: they take padding, or a later stream that starts badly, for the end.
     """
+    # 1. Skip the zero bytes before a stream.
+    # 2. Feed a new decompressor until its stream ends. Input that ends first is truncated.
+    # 3. Start again with what it did not use.
     data = b""
     while data or (data := raw.read(_INPUT_BYTES)):
         if not (data := data.lstrip(b"\0")):
@@ -43,7 +46,7 @@ def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Ex
                 raise EOFError
             try:
                 output = stream.decompress(data, _OUTPUT_BYTES)
-            except damage as error:
+            except corruption as error:
                 raise CorruptArchive(error) from None
             data = b""
             yield output
@@ -53,13 +56,13 @@ def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], damage: type[Ex
 def _bzip2(raw: BinaryIO) -> Iterator[bytes]:
     import bz2
 
-    return _streams(raw, bz2.BZ2Decompressor, OSError)
+    return _read_streams(raw, bz2.BZ2Decompressor, OSError)
 
 
 def _xz(raw: BinaryIO) -> Iterator[bytes]:
     import lzma
 
-    return _streams(raw, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError)
+    return _read_streams(raw, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError)
 
 
 def _zstd(raw: BinaryIO) -> Iterator[bytes]:
@@ -78,6 +81,8 @@ def _zstd(raw: BinaryIO) -> Iterator[bytes]:
 
 @dataclass(frozen=True)
 class _Compression:
+    """One compression format: how its files start, and the function that reads them."""
+
     magic: bytes
     """The usual first bytes."""
     signature: bytes
@@ -94,10 +99,10 @@ _COMPRESSIONS = {
 
 
 def decompressor(head: bytes, named: str | None) -> Callable[[BinaryIO], Iterator[bytes]] | None:
-    """The function that decompresses a file that starts so, or None if it is not compressed.
+    """The function that decompresses a file that starts with `head`, or None if it is not compressed.
 
-    `named` is the compression that its name gives. Such a file may hold plain text, as after a browser's download, but
-    not nothing, only zeros, or the format's first bytes cut short or with one of them wrong.
+    `named` is the compression that its name gives. Such a file may hold plain text, as after a browser's download. It
+    is damaged if it is empty, starts with only zeros, or has the format's magic bytes cut short or with one wrong.
     """
     for compression in _COMPRESSIONS.values():
         if re.match(compression.signature, head):

@@ -15,13 +15,15 @@ from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, TextStream, open_byte
 
 
 class Parser(Protocol):
-    """How the bytes of one block become records. Its repr goes into the block's digest."""
+    """Turns the bytes of one block into records. Its repr is part of the block's digest, so its name is fixed."""
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextBlock(Block):
+    """A block of UTF-8 text, with the parser of its format."""
+
     data: bytes | bytearray
     parser: Parser
 
@@ -64,7 +66,12 @@ def cut_blocks(
     `boundary(buffer, last)` gets bytes that start with a record. It says where the last whole record in them ends, or
     0, and how to parse up to there. With `last` nothing follows, and the block takes the whole buffer.
     """
-    buffer, line, last = bytearray(), 1, False
+    # 1. Add about `size` bytes to the buffer.
+    # 2. Ask `boundary` where its last whole record ends. If none does, read more.
+    # 3. Yield the bytes up to there, and keep the rest for the next block.
+    buffer = bytearray()
+    line = 1
+    last = False
     while not last:
         # A long record is read in growing steps, so that searching it again each time stays linear.
         count = min(max(size, len(buffer) // 2), MAX_RECORD_BYTES + 1 - len(buffer))
@@ -83,9 +90,11 @@ def cut_blocks(
         if not (end or last):
             continue
         end = len(buffer) if last else end
-        data, buffer = buffer, buffer[end:]
+        data = buffer
+        buffer = data[end:]
         del data[end:]
-        newlines, progress = count_newlines(data), stream.advance(last)
+        newlines = count_newlines(data)
+        progress = stream.advance(last)
         lines = newlines + (last and bool(data) and not data.endswith(b"\n"))
         if data or progress:
             yield TextBlock(size=end, progress=progress, first_line=line, lines=lines, data=data, parser=parser)

@@ -1,35 +1,27 @@
-"""Text in any encoding to UTF-8, and what to do about text that is not well formed."""
+"""Converts text to UTF-8, and handles text that is not well formed."""
 
 import codecs
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.errors import TokenloomError
 
-_MARKS = (  # UTF-32's first, because one of them starts with one of UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-
 
 def detect_encoding(head: bytes, given: str | None) -> str:
-    """A byte-order mark decides, then the user, then the zero bytes that give away UTF-16. Otherwise it is UTF-8."""
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if given not in (None, "utf-16"):
-        return "utf-8" if given == "utf-8-sig" else str(given)
-    even, odd = head[:512:2].count(0), head[1:512:2].count(0)
-    if given or max(even, odd) > 4 * min(even, odd) + len(head[:512]) // 16:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+    """The codec of a file that starts with `head`. A byte-order mark overrides the `encoding` key, which is `given`."""
+    # This suits any text: it looks only at the mark, or else at zeros among the first four bytes.
+    found: str = json.detect_encoding(head)
+    has_mark = found in ("utf-8-sig", "utf-16", "utf-32")
+    # "utf-16" leaves the byte order open, and `found` settles it.
+    if given and not has_mark and not found.startswith(f"{given}-"):
+        found = given
+    return "utf-8" if found == "utf-8-sig" else found
 
 
 def to_utf8(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+    """Recodes the chunks of the file `name`."""
     decoder = codecs.getincrementaldecoder(encoding)()
     try:
         for chunk, final in itertools.chain(((chunk, False) for chunk in chunks), [(b"", True)]):
@@ -46,7 +38,8 @@ def unix_newlines(chunks: Iterator[bytes], lone_returns: bool = False) -> Iterat
     held = b""
     for chunk in chunks:
         chunk = held + chunk
-        chunk, held = (chunk[:-1], b"\r") if chunk.endswith(b"\r") else (chunk, b"")
+        held = b"\r" if chunk.endswith(b"\r") else b""
+        chunk = chunk.removesuffix(held)
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n")
         yield chunk.replace(b"\r", b"\n") if lone_returns else chunk
@@ -54,6 +47,7 @@ def unix_newlines(chunks: Iterator[bytes], lone_returns: bool = False) -> Iterat
 
 
 def not_utf8(byte: int) -> str:
+    """The cause and the remedy, for a message about this byte."""
     return f"not valid UTF-8 (byte 0x{byte:02x}). Set encoding, such as encoding: cp1252, or save the file as UTF-8."
 
 

@@ -19,25 +19,26 @@ _INDEX = re.compile(r"-?[0-9]{1,18}")
 
 
 class Field:
-    """A name (`body`), a dotted path (`answers.0.text`) or a pattern (`"{title}\\n{body}"`).
+    """Reads one value from records: by name (`body`), dotted path (`answers.0.text`) or pattern (`"{a}\\n{b}"`).
 
     `role` is the key of `fields` that it was given for, which messages name. `roots` are the top-level fields that it
-    may read. A name that differs only in letter case or outer spaces is found where no other is as near.
+    may read. A name that differs only in letter case or outer spaces is found if only one field matches that way.
     """
 
     def __init__(self, spec: str, role: str) -> None:
-        self.spec, self.role = spec, role
+        self.spec = spec
+        self.role = role
         if not spec:
             raise TokenloomError(f"{role}: the name of the field is empty. Give a name, a dotted path or a pattern.")
         self._literals, self._paths = _split_pattern(spec, role) if re.search("[{}]", spec) else ([], [spec])
-        self.roots = frozenset(head for path in self._paths for head, _ in _splits(path))
+        self.roots = frozenset(head for path in self._paths for head, _ in _key_splits(path))
 
     def __repr__(self) -> str:
         return f"Field({self.spec!r}, {self.role!r})"
 
     def get(self, record: Mapping[str, Any]) -> Any:
         """The value as it is, null included. For a pattern, its text."""
-        return self._fill(record) if self._literals else self._find(record, self.spec)
+        return self._fill_pattern(record) if self._literals else self._find(record, self.spec)
 
     def text(self, record: Mapping[str, Any]) -> str | LongText:
         value = record.get(self.spec)
@@ -53,11 +54,12 @@ class Field:
     def _find(self, record: Mapping[str, Any], path: str) -> Any:
         value = _lookup(record, path)
         if value is _MISSING:
-            raise BadRecord(self._missing(record, path))
+            raise BadRecord(self._missing_message(record, path))
         return value
 
-    def _fill(self, record: Mapping[str, Any]) -> str | LongText:
-        parts, long = [self._literals[0]], None
+    def _fill_pattern(self, record: Mapping[str, Any]) -> str | LongText:
+        parts = [self._literals[0]]
+        long = None
         for path, literal in zip(self._paths, self._literals[1:], strict=True):
             value = self._find(record, path)
             if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -66,7 +68,8 @@ class Field:
             if isinstance(text, str):
                 parts += text, literal
             elif long is None:
-                long, parts = dataclasses.replace(text, before="".join(parts)), [literal]
+                long = dataclasses.replace(text, before="".join(parts))
+                parts = [literal]
             else:
                 raise BadRecord(f'the "{path}" field is too long to be used twice in a pattern. Use it once.')
         return dataclasses.replace(long, after="".join(parts)) if long else "".join(parts)
@@ -86,25 +89,34 @@ class Field:
                 f'the "{path}" field is {"null" if value is None else "NaN"}. Fill it, or remove the record.'
             )
         if _is_number(value):
-            kind, better = "a number", f'"{{{path}}}"'
+            kind = "a number"
+            better = f'"{{{path}}}"'
         elif isinstance(value, Mapping):
-            kind, better = "an object", f"{path}.{_likeliest(value, self.role)}"
+            kind = "an object"
+            better = f"{path}.{_likeliest(value, self.role)}"
         elif isinstance(value, list | tuple | np.ndarray):
             texts = len(value) > 1 and isinstance(value[0], str)  # a pattern takes all of them, one on a line
-            kind, better = "a list", f'"{{{path}}}"' if texts else f"{path}.0"
+            kind = "a list"
+            better = f'"{{{path}}}"' if texts else f"{path}.0"
         else:
-            kind, better = f"of type {type(value).__name__}", "NAME"
+            kind = f"of type {type(value).__name__}"
+            better = "NAME"
         raise BadRecord(f'the "{path}" field is {kind}, not text. Mend it, or set fields: {{{self.role}: {better}}}.')
 
-    def _missing(self, record: Mapping[str, Any], path: str) -> str:
+    def _missing_message(self, record: Mapping[str, Any], path: str) -> str:
         # List what there is at the deepest level that the path reaches.
-        prefix, rest, level = "", path, record
-        for head, tail in _splits(path)[1:]:
+        prefix = ""
+        rest = path
+        level = record
+        for head, tail in _key_splits(path)[1:]:
             if isinstance(inner := _lookup(record, head), Mapping):
-                prefix, rest, level = head + ".", tail or "", inner
+                prefix = head + "."
+                rest = tail or ""
+                level = inner
                 break
         names = [prefix + str(name)[:60] for name in level]
-        found = printable(", ".join(names[:20]) + ", ..." * (len(names) > 20)) or "none"
+        listed = [*names[:20], "..."] if len(names) > 20 else names
+        found = printable(", ".join(listed)) or "none"
         close = difflib.get_close_matches(rest, [str(name)[:60] for name in level], n=1, cutoff=0.75)
         if self.role == "where" or self._literals or not close:
             remedy = f"Check the name under {'where' if self.role == 'where' else 'fields'}."
@@ -115,7 +127,9 @@ class Field:
 
 def _split_pattern(spec: str, role: str) -> tuple[list[str], list[str]]:
     """The literal texts, and the paths that go between them."""
-    literals, paths, position = [""], [], 0
+    literals = [""]
+    paths = []
+    position = 0
     for found in _PATTERN_PART.finditer(spec):
         literals[-1] += spec[position : found.start()]
         position = found.end()
@@ -132,7 +146,7 @@ def _split_pattern(spec: str, role: str) -> tuple[list[str], list[str]]:
     return literals, paths
 
 
-def _splits(path: str) -> list[tuple[str, str | None]]:
+def _key_splits(path: str) -> list[tuple[str, str | None]]:
     """Each way to read the path as a key and the rest, the longest key first."""
     dots = [index for index, character in enumerate(path) if character == "."] if "." in path else []
     return [(path, None), *((path[:dot], path[dot + 1 :]) for dot in reversed(dots))]
@@ -141,7 +155,7 @@ def _splits(path: str) -> list[tuple[str, str | None]]:
 def _lookup(value: Any, path: str) -> Any:
     if type(value) is dict and path in value:
         return value[path]
-    for key, rest in _splits(path):
+    for key, rest in _key_splits(path):
         found = _child(value, key)
         if found is not _MISSING and rest is not None:
             found = _lookup(found, rest)

@@ -1,4 +1,4 @@
-"""JSON whose records do not keep to lines: one array of them, or objects one after another."""
+"""Reads JSON whose records are not one to a line: one array of them, or objects one after another."""
 
 import json
 import re
@@ -19,18 +19,26 @@ from tokenloom.read.newlines import find_newlines
 from tokenloom.read.stream import TextStream
 
 _WINDOW = 512 << 10  # bounds the scanner's arrays, and keeps them in the processor's cache
+_QUOTE = ord('"')
+_COMMA = ord(",")
+_BACKSLASH = ord("\\")
+_NEWLINE = ord("\n")
+_OPEN = ord("{")
+_CLOSE = ord("}")
 _NOT_SPACE = re.compile(rb"\S")
 
 
 @dataclass(frozen=True)
 class JsonSpans:
-    """Where each record lies in a block, with the white space before it. The block's bytes decide that."""
+    """The parser of a block whose records have been located. A span includes the white space before its record."""
 
     starts: Ints = field(repr=False)
     stops: Ints = field(repr=False)
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
-        texts, firsts, data = [], [], bytes(data)
+        texts = []
+        firsts = []
+        data = bytes(data)
         for start, stop in zip(self.starts.tolist(), self.stops.tolist(), strict=True):
             texts.append(text := data[start:stop].lstrip())
             firsts.append(stop - len(text))
@@ -45,7 +53,8 @@ class _Scanner:
     """
 
     def __init__(self, name: str, in_array: bool) -> None:
-        self.name, self.in_array = name, in_array
+        self.name = name
+        self.in_array = in_array
         self.scanned = 0  # bytes of the buffer
         self.start = 0  # of the next record in the buffer
         self.line = 1  # on which the buffer starts
@@ -54,6 +63,7 @@ class _Scanner:
         self.opened = self.closed = self.in_string = self.escaped = False
 
     def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
+        """Where the buffer's last whole record ends. Only the bytes that are new since the last call are scanned."""
         found = [np.zeros(0, np.int64)]
         while self.scanned < len(buffer):
             window = bytes(memoryview(buffer)[self.scanned : self.scanned + _WINDOW])
@@ -77,21 +87,26 @@ class _Scanner:
             stops = np.append(stops, len(buffer))  # whatever is left is blank, or a problem
         if end:
             left = buffer.count(b"\n", end)
-            self.line, self.newlines = self.line + self.newlines - left, left
-            self.scanned, self.start = self.scanned - end, 0
+            self.line += self.newlines - left
+            self.newlines = left
+            self.scanned -= end
+            self.start = 0
         return end, JsonSpans(starts[: len(stops)], stops)
 
     def _scan(self, window: bytes, buffer: bytearray) -> Array:
-        """Where in the window records end."""
+        """The offsets in the window at which records end."""
+        # 1. Find every bracket, comma, line feed and unescaped quote.
+        # 2. Drop those inside strings, which follow an odd number of quotes.
+        # 3. A running sum over the remaining brackets gives the depth, and so the ends.
         codes = np.frombuffer(window, np.uint8)
         folded = codes | 0x20  # [ and ] become { and }
         marks = np.flatnonzero(
-            (folded == 0x7B) | (folded == 0x7D) | (codes == 0x2C) | (codes == 10) | self._quotes(codes)
+            (folded == _OPEN) | (folded == _CLOSE) | (codes == _COMMA) | (codes == _NEWLINE) | self._quotes(codes)
         )
-        kinds = codes[marks]
-        inside = np.logical_xor.accumulate(kinds == 0x22) ^ self.in_string
+        symbols = codes[marks]
+        inside = np.logical_xor.accumulate(symbols == _QUOTE) ^ self.in_string
         self.in_string = bool(inside[-1]) if len(marks) else self.in_string
-        is_newline = kinds == 10
+        is_newline = symbols == _NEWLINE
         self.newlines += int(np.count_nonzero(is_newline))
         if len(broken := marks[is_newline & inside]):
             raise self._error(
@@ -100,31 +115,33 @@ class _Scanner:
                 "not valid JSON: a string runs past the end of the line. "
                 'Close it, and write a line break as \\n and a quote as \\".',
             )
-        outside = ~(inside | is_newline | (kinds == 0x22))
-        return self._ends(marks[outside], kinds[outside] | 0x20, buffer)
+        outside = ~(inside | is_newline | (symbols == _QUOTE))
+        return self._ends(marks[outside], symbols[outside] | 0x20, buffer)
 
-    def _ends(self, marks: Array, kinds: Array, buffer: bytearray) -> Array:
+    def _ends(self, marks: Array, symbols: Array, buffer: bytearray) -> Array:
         """Those of the brackets and commas outside strings that end a record."""
         if self.closed or not len(marks):
             return marks[:0]
-        depths = self.depth + np.cumsum((kinds == 0x7B).view(np.int8) - (kinds == 0x7D).view(np.int8))
+        depths = self.depth + np.cumsum((symbols == _OPEN).view(np.int8) - (symbols == _CLOSE).view(np.int8))
         self.depth = int(depths[-1])
         if depths.min() < 0:
             at = self.scanned + int(marks[np.argmax(depths < 0)])
             raise self._error(buffer, at, "not valid JSON: a bracket is closed that was never opened. Mend the file.")
-        ends: Array = (depths == 0) & (kinds == 0x7D)
+        ends: Array = (depths == 0) & (symbols == _CLOSE)
         if self.in_array:
             if not self.opened:
-                self.opened, self.start = True, self.scanned + int(marks[0]) + 1
+                self.opened = True
+                self.start = self.scanned + int(marks[0]) + 1
             self.closed = bool(ends.any())
             stop = int(ends.argmax()) + 1 if self.closed else len(marks)
-            marks, ends = marks[:stop], (ends | ((depths == 1) & (kinds == 0x2C)))[:stop]
+            marks = marks[:stop]
+            ends = (ends | ((depths == 1) & (symbols == _COMMA)))[:stop]
         return marks[ends]
 
     def _quotes(self, codes: Array) -> Array:
         """Where the quotes are that no backslash escapes."""
-        quotes: Array = np.append(codes == 0x22, False)
-        slashes = np.flatnonzero(codes == 0x5C)
+        quotes: Array = np.append(codes == _QUOTE, False)
+        slashes = np.flatnonzero(codes == _BACKSLASH)
         if self.escaped:
             slashes = np.append(-1, slashes)
         self.escaped = False

@@ -1,4 +1,4 @@
-"""JSON texts to records, one text each: what JSONL and JSON arrays share."""
+"""Parses JSON texts into records, one text each. JSONL and JSON arrays share this."""
 
 import codecs
 import gc
@@ -17,13 +17,14 @@ from tokenloom.read.messages import is_conversation
 from tokenloom.read.newlines import find_newlines
 
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} levels deep. Flatten it."
-_KINDS = {list: "a list", bool: "true or false", type(None): "null"}
+_TYPE_NAMES = {list: "a list", bool: "true or false", type(None): "null"}
 
-_decode, _decode_lines = msgspec.json.Decoder().decode, msgspec.json.Decoder().decode_lines
+_decode = msgspec.json.Decoder().decode
+_decode_lines = msgspec.json.Decoder().decode_lines
 
 
 def parse_lines(data: bytes | bytearray, first_line: int) -> Records | None:
-    """All lines in one call, if each is one sound object and nothing else. Otherwise None.
+    """Parses all lines in one call, if each is one valid object and nothing else. Otherwise returns None.
 
     msgspec does not mind where lines end. But `}` and `{` with only a line break between them cannot lie inside a
     value, so where all breaks are like that and there are as many values as lines, each line has one.
@@ -47,8 +48,12 @@ def parse_lines(data: bytes | bytearray, first_line: int) -> Records | None:
 
 def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
     """A record or a problem for each text that is not blank."""
+    # 1. Decode each text, leniently if the strict decoder refuses it.
+    # 2. Wrap a bare string or a bare list of messages in an object.
+    # 3. Turn records that are nested too deeply into problems, and renumber the rest.
     values: list[Any] = []
-    numbers, mended = [], []
+    numbers = []
+    mended = []
     problems = []  # (values before it, line, cause)
     for text, line in zip(texts, lines, strict=False):
         try:
@@ -68,26 +73,28 @@ def parse_each(texts: Iterable[bytes], lines: Iterable[int]) -> Records:
         elif type(value) is not dict and is_conversation(value):
             value = {"messages": value}
         elif type(value) is not dict:
-            kind = _KINDS.get(type(value), "a number")
-            cause = f'the record is {kind}. Write each record as an object, such as {{"text": "..."}}.'
+            found = _TYPE_NAMES.get(type(value), "a number")
+            cause = f'the record is {found}. Write each record as an object, such as {{"text": "..."}}.'
             problems.append((len(values), line, cause))
             continue
         values.append(value)
         numbers.append(line)
     if _too_deep(values):
-        sound = [not _too_deep([value]) for value in values]
-        before = list(itertools.accumulate(sound, initial=0))
-        problems += [(place, line, TOO_DEEP) for place, line in enumerate(numbers) if not sound[place]]
+        shallow = [not _too_deep([value]) for value in values]
+        before = list(itertools.accumulate(shallow, initial=0))
+        problems += [(place, line, TOO_DEEP) for place, line in enumerate(numbers) if not shallow[place]]
         problems = sorted((before[place], line, cause) for place, line, cause in problems)
-        mended = [before[place] for place in mended if sound[place]]
-        values, numbers = list(itertools.compress(values, sound)), list(itertools.compress(numbers, sound))
+        mended = [before[place] for place in mended if shallow[place]]
+        values = list(itertools.compress(values, shallow))
+        numbers = list(itertools.compress(numbers, shallow))
     return Records(values, numbers, [problem[1:] for problem in problems], mended, [problem[0] for problem in problems])
 
 
 def parse_value(text: str) -> tuple[Any, bool]:
     """Any one JSON value, and whether a lone surrogate in it was replaced. Raises BadRecord."""
     try:
-        value, mended = _decode(text), False
+        value = _decode(text)
+        mended = False
     except (ValueError, RecursionError):
         value, mended = _decode_leniently(text.encode())
     if _too_deep([value]):
@@ -126,6 +133,7 @@ def _decode_leniently(text: bytes) -> tuple[Any, bool]:
 
 
 def _too_deep(values: list[Any]) -> bool:
+    """Whether any of the values is nested more than MAX_DEPTH levels deep."""
     # The collector lists the items of all dicts and lists of one level in a single call, at 10 ns an item.
     for _ in range(MAX_DEPTH):
         if not (values := gc.get_referents(*values)):

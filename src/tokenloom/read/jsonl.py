@@ -14,12 +14,14 @@ from tokenloom.read.stream import TextStream
 
 @dataclass(frozen=True)
 class JsonLines:
+    """The parser of JSONL. It takes a block in one call, and goes line by line only if that fails."""
+
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         return parse_lines(data, first_line) or parse_each(io.BytesIO(data), itertools.count(first_line))
 
 
 def holds_lines(head: bytes, named_jsonl: bool) -> bool:
-    """Whether a JSON file that starts so has one record a line. Its name decides only where the content does not."""
+    """Whether a JSON file has one record a line, judged by its `head`. Its name decides where that is unclear."""
     first, _, rest = head.lstrip().partition(b"\n")
     if first.startswith(b"["):
         return bool(rest.strip()) and is_json(first)

@@ -21,7 +21,7 @@ _MENDED = b"\xc1"  # starts no MessagePack value
 
 @dataclass(frozen=True, kw_only=True)
 class MemoryBlock(Block):
-    """Its `progress` counts records, since there is no file."""
+    """A block of records that are Python objects already. Its `progress` counts records, since there is no file."""
 
     records: list[Any]
     content: bytes
@@ -31,29 +31,32 @@ class MemoryBlock(Block):
         return self.content
 
     def parse(self) -> Records:
-        values, lines, problems = [], [], []
+        values = []
+        lines = []
+        problems = []
         for line, record in enumerate(self.records, self.first_line):
-            if isinstance(record, dict | str | Mapping):
-                values.append(
-                    record
-                    if type(record) is dict
-                    else {"text": str(record)}
-                    if isinstance(record, str)
-                    else dict(record)
-                )
-                lines.append(line)
+            if type(record) is dict:
+                values.append(record)
+            elif isinstance(record, str):
+                values.append({"text": str(record)})
+            elif isinstance(record, Mapping):
+                values.append(dict(record))
             elif is_conversation(record):
                 values.append({"messages": record})
-                lines.append(line)
             else:
                 problems.append((line, f"the record is of type {type(record).__name__}. Give a dict or a string."))
+                continue
+            lines.append(line)
         mended = [place for place, line in enumerate(lines) if line in self.mended_lines]
         return Records(values, lines, problems, mended)
 
 
 def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Block]:
     """Blocks of about `size` bytes, whose lines are record numbers."""
-    held, hasher, length, line = list[Any](), xxhash.xxh3_128(), 0, 1
+    held = list[Any]()
+    hasher = xxhash.xxh3_128()
+    length = 0
+    line = 1
     mended: list[int] = []
 
     def block() -> Block:
@@ -76,7 +79,10 @@ def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] 
         length += len(data)
         if length >= size:
             yield block()
-            held, hasher, length, line = [], xxhash.xxh3_128(), 0, line + len(held)
+            line += len(held)
+            held = []
+            hasher = xxhash.xxh3_128()
+            length = 0
             mended.clear()
     if held:
         yield block()
@@ -95,6 +101,7 @@ def count_records(records: Any) -> int:
 
 
 def _serialized(records: Any, wanted: frozenset[str] | None) -> Iterator[tuple[Any, bytes]]:
+    """Each record with its MessagePack form. That starts with _MENDED if a lone surrogate had to be replaced."""
     encode = msgspec.msgpack.Encoder(enc_hook=_plain).encode
     for number, record in enumerate(_rows(records, wanted), 1):
         try:
@@ -149,7 +156,7 @@ def _column_rows(columns: Mapping[str, Any], wanted: frozenset[str] | None) -> I
 
 
 def _is_vector(column: Any) -> bool:
-    """The rows of a wider array stay arrays, and keep their type."""
+    """Whether the column becomes Python values. The rows of a wider numeric array stay arrays, with their dtype."""
     return isinstance(column, np.ndarray) and (column.ndim == 1 or column.dtype.kind not in "biuf")
 
 
@@ -163,7 +170,7 @@ def _dataset_rows(dataset: Any, wanted: frozenset[str] | None) -> Iterator[dict[
 
 
 def _without_null_fields(value: Any, feature: Any) -> Any:
-    """Arrow gives a struct every field that any row has, with null where this one had none. Not so `Json` features."""
+    """Drops the nulls with which Arrow fills the fields that a struct lacks. A `Json` feature keeps its nulls."""
     if type(value) not in (dict, list) or type(feature).__name__ == "Json":
         return value
     if type(value) is dict:

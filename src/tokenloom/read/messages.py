@@ -14,7 +14,7 @@ CONTENT_KEYS = ("content", "value", "parts", "text", "message")
 
 
 def spelled_role(message: Any) -> str | None:
-    """As the message has it, in lower case."""
+    """The role as the message spells it, in lower case."""
     if not isinstance(message, dict):
         return None
     if type(role := message.get("role")) is str and role in SPEAKERS:

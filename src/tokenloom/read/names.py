@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 
 def loose(name: str) -> str:
-    """The name without what does not count: letter case, outer spaces and the way accents are composed."""
+    """The name in lower case and NFC, without outer spaces."""
     return unicodedata.normalize("NFC", name.strip().casefold())
 
 
 @functools.lru_cache(4096)
 def squashed(name: object) -> str:
-    """Also without what divides its words, so that `system_prompt` and `systemPrompt` are one usual name."""
+    """The `loose` name without spaces, hyphens and underscores, so that `system_prompt` equals `systemPrompt`."""
     return re.sub(r"[\s_-]+", "", loose(str(name)))
 
 

@@ -12,7 +12,7 @@ from tokenloom.read.names import squashed
 from tokenloom.splits import SPLIT_NAMES, SPLIT_WORDS, words_of
 
 MARKED_SPLITS = ("train", "validation", "test")
-"""A record's mark is a place in this."""
+"""A record's mark is an index into this."""
 # In the first of these, any word of the value counts, as in "test_hard". The others may also hold topics.
 _SPLIT_FIELDS = ("split", "data_split", "dataset_split", "split_name", "original_split")
 _OTHER_FIELDS = ("subset", "set", "partition", "fold")
@@ -21,8 +21,10 @@ _RANKS = {squashed(name): rank for rank, name in enumerate((*_SPLIT_FIELDS, *_OT
 
 
 class SplitField:
+    """Finds the field in which a source's records name their split, and reads it."""
+
     def __init__(self, fields: Mapping[str, str | None], filtered_by: frozenset[str], first: list[Any]) -> None:
-        """`filtered_by` are the fields that `where` tests. Whoever tests one has chosen what to train on."""
+        """`filtered_by` are the fields that `where` tests. Those are ignored, since the recipe then picks the split."""
         self._ignored = frozenset(map(squashed, filtered_by))
         self._by_usual_names = "split" not in fields
         self._named = Field(spec, "split") if (spec := fields.get("split")) else None
@@ -40,7 +42,7 @@ class SplitField:
         return self._by_usual_names and squashed(name) in map(squashed, _SPLIT_FIELDS)
 
     def fields_of(self, records: list[Any]) -> list[Field]:
-        """Those that may hold the split, the likeliest first."""
+        """The fields that may hold the split, the likeliest first."""
         if not self._by_usual_names or not records:
             return [self._named] if self._named else []
         names = set().union(*records)
@@ -49,7 +51,7 @@ class SplitField:
         return [Field(spec, "split") for spec in specs if squashed(spec) not in self._ignored]
 
     def marks(self, records: list[Any]) -> Ints | None:
-        """For each record, its place in MARKED_SPLITS. None where all are for training."""
+        """For each record, its index in MARKED_SPLITS. None where all are for training."""
         if not (fields := self.fields_of(records)):
             return None
         marks = np.zeros(len(records), np.int64)
@@ -68,6 +70,7 @@ def _any_has_split(records: list[Any], name: str) -> bool:
 
 @functools.lru_cache(1024)
 def _split_of(value: str, by_word: bool) -> str | None:
+    """The split that a value names. With `by_word` any word of it counts, and else it must be the name alone."""
     words = words_of(value)
     splits = {SPLIT_WORDS[word] for word in words if word in SPLIT_WORDS}
     is_plain = len(words) == 1 and words[0] in (*SPLIT_NAMES, "eval")  # "development" may be a topic

@@ -1,6 +1,7 @@
 """Which split the name of a file, or of a folder above it, puts the file in.
 
-A word such as `test` marks a split if it is the whole name, numbers aside, or if a twin has `train` in its place.
+A word such as `test` marks a split if it is the whole name, numbers aside, or if it has a twin: another name in
+the same folder with `train` in its place.
 """
 
 import json
@@ -28,9 +29,11 @@ _MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class Mark:
+    """The split that a file's path suggests."""
+
     split: str
     certain: bool = True
-    """False for a word in a longer name that is no title, with nothing beside it to tell what it means."""
+    """False where the word is only part of a longer name, and no twin confirms its meaning."""
 
 
 def in_folder(paths: Sequence[str], names: Sequence[str], of_records: bool) -> list[str]:
@@ -41,7 +44,7 @@ def in_folder(paths: Sequence[str], names: Sequence[str], of_records: bool) -> l
         for name, mark in zip(names, marks, strict=True):
             if mark and not mark.certain and mark.split != "train":
                 raise TokenloomError(
-                    f"{name}: the name may or may not mean that the file is held out. {_choices(names, splits)}"
+                    f"{name}: the name may or may not mean that the file is held out. {_remedies(names, splits)}"
                 )
     return splits
 
@@ -59,11 +62,11 @@ def refuse_mixed(names: Sequence[str], of_records: bool) -> None:
     if "train" in splits and len(set(splits)) > 1:
         name, split = next(pair for pair in zip(names, splits, strict=True) if pair[1] != "train")
         raise TokenloomError(
-            f"{name}: the name marks a {split} file, and it would be trained on. {_choices(names, splits)}"
+            f"{name}: the name marks a {split} file, and it would be trained on. {_remedies(names, splits)}"
         )
 
 
-def _choices(names: Sequence[str], splits: Sequence[str]) -> str:
+def _remedies(names: Sequence[str], splits: Sequence[str]) -> str:
     by_split = {split: [n for n, s in zip(names, splits, strict=True) if s == split] for split in train_first(splits)}
     apart = ", ".join(f"{split}: {_listed(own, names)}" for split, own in by_split.items())
     return f"To hold it out, set files: {{{apart}}}. To train on all, set files: {{train: {_listed(names, names)}}}."
@@ -84,7 +87,10 @@ def _listed(own: Sequence[str], everything: Sequence[str]) -> str:
 
 
 def find_marks(paths: Sequence[str], of_records: bool) -> list[Mark | None]:
-    """The outermost mark decides, so train/test_cases.txt is for training. Paths are written with slashes."""
+    """The mark of each path, which is written with slashes. The outermost decides, as in train/test_cases.txt."""
+    # 1. Divide each part of each path into split words and other words.
+    # 2. Note the names in each folder that say train, since they are the twins of the others.
+    # 3. Walk each path from the outside in. A twin or a whole name is a certain mark, and ends the walk.
     marked = [(number, _parts(path)) for number, path in enumerate(paths) if _ANY_WORD.search(path)]
     # For each folder, the other words of the names in it that say train.
     trains: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
@@ -117,15 +123,16 @@ def find_marks(paths: Sequence[str], of_records: bool) -> list[Mark | None]:
                 marks[number] = Mark(split)
                 break
             is_title = _TITLE.fullmatch(_ENDINGS.sub("", paths[number]).split("/")[depth - 1])
-            has_kin = trains[folder] or posixpath.join(folder.lower(), "_".join(others)) in stems
-            if records or (has_kin and not is_title):
+            has_related_file = trains[folder] or posixpath.join(folder.lower(), "_".join(others)) in stems
+            if records or (has_related_file and not is_title):
                 marks[number] = marks[number] or Mark(split, certain=False)
     return marks
 
 
 def _parts(path: str) -> list[tuple[str, dict[str, str], tuple[str, ...]]]:
     """For each part of the path: the folder that it is in, its words that name splits, and its other words."""
-    found, folder = [], ""
+    found = []
+    folder = ""
     for part in _ENDINGS.sub("", path).split("/"):
         words = words_of(_HASH.sub("", part))
         splits = {word: _MARKS[word] for word in words if word in _MARKS}

@@ -24,7 +24,7 @@ _ADVICE = "Set document: file, which has no limit."
 
 @dataclass(frozen=True)
 class LongText:
-    """A document too long to hold in memory: a whole file, between what a field's pattern puts around it."""
+    """A document too long to hold in memory: a whole file, with the text that a field's pattern adds."""
 
     file: InputFile
     options: ReadOptions
@@ -48,6 +48,8 @@ class LongText:
 
 @dataclass(frozen=True, kw_only=True)
 class LongTextBlock(Block):
+    """A block whose one record is a `LongText`. It holds the text's hash, and not the text."""
+
     text: LongText
     content: bytes
     problem: tuple[int, str] | None
@@ -61,6 +63,8 @@ class LongTextBlock(Block):
 
 @dataclass(frozen=True)
 class WholeText:
+    """The parser for `document: file`."""
+
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         try:
             return Records([{"text": _decode(data, "strict")}], [first_line])
@@ -70,15 +74,21 @@ class WholeText:
 
 @dataclass(frozen=True)
 class TextPieces:
+    """The parser for `document: paragraph` and `document: line`."""
+
     paragraphs: bool
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         try:
-            text, valid = _decode(data, "strict"), True
+            text = _decode(data, "strict")
+            valid = True
         except UnicodeDecodeError:
-            text, valid = _decode(data, "surrogateescape"), False
+            text = _decode(data, "surrogateescape")
+            valid = False
         pieces = _paragraphs(text, first_line) if self.paragraphs else enumerate(text.split("\n"), first_line)
-        values, lines, problems = [], [], []
+        values = []
+        lines = []
+        problems = []
         for line, piece in pieces:
             if not valid and (byte := escaped_byte(piece)) is not None:
                 problems.append((line, not_utf8(byte)))
@@ -103,8 +113,13 @@ def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
         progress = stream.advance(last=True)
         return TextBlock(size=len(data), progress=progress, first_line=1, lines=lines, data=data, parser=WholeText())
     # One pass measures, hashes and checks it, so that a fault is known before any of it is tokenized.
-    hasher, decoder = xxhash.xxh3_128(), codecs.getincrementaldecoder("utf-8")()
-    size, newlines, problem, open_line, later = 0, 0, None, False, stream.chunks()
+    hasher = xxhash.xxh3_128()
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    size = 0
+    newlines = 0
+    problem = None
+    open_line = False
+    later = stream.chunks()
     while True:
         try:
             if problem is None:
@@ -114,7 +129,9 @@ def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
         if not data:
             break
         hasher.update(data)
-        size, newlines, open_line = size + len(data), newlines + count_newlines(data), not data.endswith(b"\n")
+        size += len(data)
+        newlines += count_newlines(data)
+        open_line = not data.endswith(b"\n")
         data = next(later, b"")
     return LongTextBlock(
         size=size,

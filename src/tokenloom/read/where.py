@@ -26,22 +26,23 @@ Scalar = str | int | float | None
 
 
 class Where:
-    """`{field: value}`, `{field: [a, b]}` or `{field: {">=": 3, "<": 9}}`. A record is kept if it meets all of them.
+    """The filter of a source's `where` key. A record is kept if it meets every condition.
 
+    A condition is `{field: value}`, `{field: [a, b]}` or `{field: {">=": 3, "<": 9}}`.
     Two strings compare as strings. Beside a number or a boolean, a string is read as one, since CSV has no others.
     """
 
     def __init__(self, spec: Mapping[str, Any]) -> None:
         if not isinstance(spec, Mapping):
             raise TokenloomError(f"where: got {spec!r}. Give a map of field to value, such as {{language: en}}.")
-        self._tests: list[tuple[Field, _Among | _Order]] = []
+        self._tests: list[tuple[Field, _Membership | _Comparison]] = []
         for name, condition in spec.items():
             if not isinstance(condition, Mapping):
                 condition = {"in" if isinstance(condition, list | tuple | set | frozenset) else "==": condition}
             if not condition:
                 raise TokenloomError(f'where: "{name}" has no condition. Give one, such as {{">=": 3}}.')
             field = Field(str(name), "where")
-            self._tests += [(field, _test(field.spec, str(sign), operand)) for sign, operand in condition.items()]
+            self._tests += [(field, _make_test(field.spec, str(sign), operand)) for sign, operand in condition.items()]
         self.specs = frozenset(field.spec for field, _ in self._tests)
         self.roots: frozenset[str] = frozenset(root for field, _ in self._tests for root in field.roots)
 
@@ -61,16 +62,19 @@ class Where:
         return True
 
 
-class _Among:
+class _Membership:
+    """The test of `==`, `!=`, `in` and `not in`. `wanted` is False for the negative ones."""
+
     def __init__(self, operands: list[Scalar], wanted: bool) -> None:
-        self.wanted, self.shown = wanted, ", ".join(map(repr, operands[:5]))
+        self.wanted = wanted
+        self.shown = ", ".join(map(repr, operands[:5]))
         self.strings = {operand for operand in operands if isinstance(operand, str)}
         self.others = {operand for operand in operands if not isinstance(operand, str)}
-        self.spelled = {number for number in map(_number, self.strings) if number is not None}
+        self.strings_as_numbers = {number for number in map(_number, self.strings) if number is not None}
 
     def holds(self, value: Scalar) -> bool:
         if not isinstance(value, str):
-            found = value in self.others or value in self.spelled
+            found = value in self.others or value in self.strings_as_numbers
         else:
             found = value in self.strings
             if self.others and not found:  # an empty cell is how CSV writes null
@@ -78,9 +82,13 @@ class _Among:
         return found == self.wanted
 
 
-class _Order:
+class _Comparison:
+    """The test of `<`, `<=`, `>` and `>=`. It raises TypeError for values that have no order."""
+
     def __init__(self, sign: str, operand: str | int | float) -> None:
-        self.sign, self.operand, self.shown = sign, operand, repr(operand)
+        self.sign = sign
+        self.operand = operand
+        self.shown = repr(operand)
 
     def holds(self, value: Scalar) -> bool:
         operand: Scalar = self.operand
@@ -91,7 +99,7 @@ class _Order:
         return bool(_ORDERS[self.sign](value, operand))
 
 
-def _test(name: str, sign: str, operand: Any) -> _Among | _Order:
+def _make_test(name: str, sign: str, operand: Any) -> _Membership | _Comparison:
     if sign not in _OPERATORS:
         raise TokenloomError(f'where: "{name}" has the unknown comparison "{sign}". {nearest(sign, _OPERATORS)}')
     many = sign.endswith("in")
@@ -100,10 +108,10 @@ def _test(name: str, sign: str, operand: Any) -> _Among | _Order:
             raise TypeError
         operands = [_scalar(each) for each in (operand if many else [operand])]
         if sign not in _ORDERS:
-            return _Among(operands, wanted=sign in ("==", "in"))
+            return _Membership(operands, wanted=sign in ("==", "in"))
         if operands[0] is None:
             raise TypeError
-        return _Order(sign, operands[0])
+        return _Comparison(sign, operands[0])
     except TypeError:
         needs = "a list of strings or numbers" if many else "one string or number"
         raise TokenloomError(f'where: "{name}" {sign} {operand!r} cannot be tested. Give {needs}.') from None

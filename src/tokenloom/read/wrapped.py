@@ -1,4 +1,4 @@
-"""A whole data set that was saved as one JSON object: finds the list of records in it, or says why there is none."""
+"""Reads a data set that was saved as one JSON object with a list of records inside, or says why it cannot."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from tokenloom.read.newlines import count_newlines
 from tokenloom.splits import SPLIT_WORDS, words_of
 
 _USUAL_NAMES = ("data", "records", "rows", "items", "examples", "instances", "results", "documents", "texts", "train")
-_ABOUT = re.compile(
+_METADATA_NAME = re.compile(
     "name|title|description|about|note|comment|canary|licen[cs]e|citation|author|contributor|source|url|version|date|"
     "created|keyword|categor|domain|tag|metric|info|meta",
     re.IGNORECASE,
@@ -59,7 +59,7 @@ def unwrapped(blocks: Iterator[Block], file: InputFile, options: ReadOptions, si
 
 
 def _lists_of_records(block: TextBlock, options: ReadOptions) -> dict[str, msgspec.Raw]:
-    """Empty unless the block is one object that is no record itself."""
+    """The members that hold records, by name. Empty unless the block is one object that is no record itself."""
     try:
         members = _members(block.data)
     except (ValueError, RecursionError):
@@ -74,7 +74,7 @@ def _lists_of_records(block: TextBlock, options: ReadOptions) -> dict[str, msgsp
             lists[name] = raw
         elif found[1] == b"{":
             first = json.loads(bytes(_items(raw)[0]))
-            if not is_conversation([first]) and not _ABOUT.fullmatch(name.removesuffix("s")):
+            if not is_conversation([first]) and not _METADATA_NAME.fullmatch(name.removesuffix("s")):
                 lists[name] = raw
         elif name.lower() in _USUAL_NAMES and len(members) == 1:
             lists[name] = raw
@@ -88,7 +88,7 @@ def _may_matter(name: str, raw: msgspec.Raw) -> bool:
     texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
     if name.lower() == "split":
         return any(SPLIT_WORDS.get(word, "train") != "train" for text in texts for word in words_of(text))
-    return not _ABOUT.search(name) and any(len(text.split()) > 2 for text in texts)
+    return not _METADATA_NAME.search(name) and any(len(text.split()) > 2 for text in texts)
 
 
 def _cut(whole: TextBlock, records: msgspec.Raw, progress: int, size: int) -> Iterator[Block]:
@@ -97,22 +97,28 @@ def _cut(whole: TextBlock, records: msgspec.Raw, progress: int, size: int) -> It
     base = np.frombuffer(whole.data, np.uint8).ctypes.data
     views = (np.frombuffer(memoryview(item), np.uint8) for item in _items(records))
     starts, lengths = np.array([(view.ctypes.data - base, len(view)) for view in views], np.int64).T
-    stops, line, first, begin = starts + lengths, whole.first_line, 0, 0
+    stops = starts + lengths
+    line = whole.first_line
+    first = 0
+    begin = 0
     while first < len(starts):
         end = max(first + 1, int(np.searchsorted(stops, begin + size)))
         data = whole.data[begin : stops[end - 1]]
-        spans, lines = JsonSpans(starts[first:end] - begin, stops[first:end] - begin), count_newlines(data)
+        spans = JsonSpans(starts[first:end] - begin, stops[first:end] - begin)
+        lines = count_newlines(data)
         last = end == len(starts)
         yield replace(
             whole,
             size=len(data),
-            progress=progress * last,
+            progress=progress if last else 0,
             first_line=line,
             lines=lines + last,
             data=data,
             parser=spans,
         )
-        line, first, begin = line + lines, end, int(stops[end - 1])
+        line += lines
+        first = end
+        begin = int(stops[end - 1])
 
 
 def wrapping(record: Any) -> str | None:

@@ -5,34 +5,27 @@ Questions and choices are not tokenized here. Rows name them by a hash, and each
 
 import contextlib
 import difflib
-import functools
-import math
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
-import xxhash
 
-from tokenloom.arrays import Array, bounds
+from tokenloom.arrays import bounds
 from tokenloom.errors import BadFile, BadRecord, TokenloomError, printable
 from tokenloom.kinds.choices import state as states
 from tokenloom.kinds.choices import values
+from tokenloom.kinds.choices.parsed_row import ParsedRow, row_arrays, row_hashes
 from tokenloom.kinds.choices.review import ChoicesReviewer, minus_one_is_a_class, numbered_answers
 from tokenloom.kinds.choices.roles import Roles, find_roles, lifted
 from tokenloom.kinds.choices.stored import (
-    CHOICE,
     FOUND,
-    LABEL,
     MINUS_ONE,
     MISSING,
     PARSED,
-    QUESTION,
     UNUSED,
-    string_key,
 )
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
 from tokenloom.kinds.token_losses import UNKNOWN, count_unknown
@@ -40,58 +33,44 @@ from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
-_ONE_AT_A_TIME = threading.Lock()
+_STATE_ENCODER_LOCK = threading.Lock()  # a user's function need not be thread-safe
 _ROWS_PER_CALL = 1024
 
 
-@dataclass(frozen=True)
-class _Row:
-    state: dict[str, str | Array]
-    question: str
-    choices: list[str]
-    """Empty where the choices are the source's distinct labels."""
-    answer: int
-    label: str | None
-    soft: Array | None
-    teacher: Array | None
-    score: float
-    minus_one: bool
-    """Whether its label was -1, and is taken for none."""
-
-    @property
-    def is_unlabelled(self) -> bool:
-        nothing = self.label is None and self.soft is None and self.teacher is None
-        return nothing and self.answer < 0 and math.isnan(self.score)
-
-
 class ChoicesEncoder:
-    kind, masked = "choices", False
+    """Turns records of choices into documents. The source's `first` records fix the parts and types of the state."""
+
+    kind = "choices"
+    masked = False
     bos_id: int | None = None
     wanted: frozenset[str] | None = None
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
-        self._source, self._definition = source.model_copy(update={"records": None}), definition
+        self._source = source.model_copy(update={"records": None})
+        self._definition = definition
         self._roles: dict[tuple[Any, ...], Roles] = {}
-        self._fixed = None if source.choices is None else values.Choices(list(source.choices))
-        self.python_bound, self.portable = True, source.state_encoder is None
+        self._fixed_choices = None if source.choices is None else values.Choices(list(source.choices))
+        self.python_bound = True
+        self.portable = source.state_encoder is None
         if source.question is not None and "question" in (source.fields or {}):
             raise TokenloomError("question and fields.question both give the question. Keep one.")
-        first = self._lifted(first)
+        first = self._flattened(first)
         found = [state for state in self._states(first) if not isinstance(state, BadRecord)]
-        self._schema = states.learn(found, source.state_dtype)
-        self._listed = any(self._roles_of(record).has_choices for record in first)
+        self._schema = states.infer_schema(found, source.state_dtype)
+        self._records_list_choices = any(self._roles_of(record).has_choices for record in first)
         self._minus_one_is_a_class = minus_one_is_a_class(self._labels(first))
-        self.detected: object = [self._schema, self._listed, self._minus_one_is_a_class]
+        self.detected: object = [self._schema, self._records_list_choices, self._minus_one_is_a_class]
         self._counts_from_zero = source.answer_as is not None or numbered_answers(first, self._answer_and_choices)[0]
         asks = not source.fields and source.state_encoder is None
         self._reviewer = ChoicesReviewer(self._roles_of, fields_in_use(source), asks, first)
         self.notes = []
         for roles in map(self._roles_of, first[:1]):
-            self.notes.append(f"Takes {roles}." + " The choices are the distinct labels." * self._by_labels(roles))
+            about_labels = " The choices are the distinct labels." if self._choices_are_labels(roles) else ""
+            self.notes.append(f"Takes {roles}.{about_labels}")
             self.notes += [f'For "{b}" instead, set fields: {{{a}: {b}}}.' for a, b in roles.passed_over.items()]
 
-    def _lifted(self, records: list[Any]) -> list[Any]:
-        """`fields` and a `state_encoder` see records as they are."""
+    def _flattened(self, records: list[Any]) -> list[Any]:
+        """Lifts choices out of a nested question, unless `fields` or a `state_encoder` expects the original shape."""
         return records if self._source.fields or self._source.state_encoder else list(map(lifted, records))
 
     def _labels(self, records: list[Any]) -> set[str | None]:
@@ -105,7 +84,7 @@ class ChoicesEncoder:
         return self._roles_of(record).get("answer", record), self._choices(record)
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        records = self._lifted(records)
+        records = self._flattened(records)
         if self._source.answer_as is None and (opening or not self._counts_from_zero):
             has_zero, beyond = numbered_answers(records, self._answer_and_choices)
             if beyond is not None and not has_zero:
@@ -122,37 +101,38 @@ class ChoicesEncoder:
             self._roles[names] = find_roles(names, self._source.fields or {}, self._source.question is not None)
         return self._roles[names]
 
-    def _by_labels(self, roles: Roles) -> bool:
-        return self._fixed is None and not roles.has_choices
+    def _choices_are_labels(self, roles: Roles) -> bool:
+        return self._fixed_choices is None and not roles.has_choices
 
     def _states(self, records: list[Any]) -> Iterator[dict[str, Any] | BadRecord]:
+        """The parts of each record's state, or the error that reading them gave."""
         source = self._source
         if source.state_encoder is not None:
             for start in range(0, len(records), _ROWS_PER_CALL):
                 some = records[start : start + _ROWS_PER_CALL]
-                with _ONE_AT_A_TIME:
+                with _STATE_ENCODER_LOCK:
                     result = source.state_encoder(some)
-                yield from states.rows_of(result, len(some))
+                yield from states.split_result(result, len(some))
             return
         for record in records:
             try:
                 roles = self._roles_of(record)
                 if roles.state_columns:
                     cells = {field.spec: field.get(record) for field in roles.state_columns}
-                    state = states.of_columns(cells, source.state_dtype)
+                    state = states.from_columns(cells, source.state_dtype)
                 elif (source.fields or {}).get("state"):
                     state = roles.fields["state"].get(record)
                 else:
                     state = roles.get("state", record)
-                yield states.parts(state, source.state_dtype)
+                yield states.named_parts(state, source.state_dtype)
             except BadRecord as error:
                 yield error
 
     def _choices(self, record: dict[str, Any]) -> values.Choices | None:
-        """None where they are the source's distinct labels."""
+        """The record's choices, or None where they are the source's distinct labels."""
         roles = self._roles_of(record)
-        if self._fixed is not None:
-            return self._fixed
+        if self._fixed_choices is not None:
+            return self._fixed_choices
         if roles.columns:
             cells = [field.get(record) if field.present(record) else None for field in roles.columns]
             while cells and values.is_missing(cells[-1]):
@@ -160,14 +140,18 @@ class ChoicesEncoder:
             return values.read_choices(cells)
         if roles.has_choices:
             return values.read_choices(roles.fields["choices"].get(record))
-        if self._listed:
-            raise BadRecord(f"the record has no choices, unlike the first (found: {_names(record)}). Give it some.")
+        if self._records_list_choices:
+            raise BadRecord(
+                f"the record has no choices, unlike the first (found: {_field_list(record)}). Give it some."
+            )
         return None
 
-    def _row(self, record: dict[str, Any], state: dict[str, Any] | BadRecord) -> _Row:
+    def _parse_row(self, record: dict[str, Any], state: dict[str, Any] | BadRecord) -> ParsedRow:
         if isinstance(state, BadRecord):
             raise state
-        roles, source = self._roles_of(record), self._source
+        roles = self._roles_of(record)
+        source = self._source
+        # 1. The question, with any instruction before it.
         question = source.question
         if question is None and "question" in roles.fields:
             question = values.text_of(roles.fields["question"].get(record), "the question")
@@ -176,11 +160,14 @@ class ChoicesEncoder:
                 question = f"{instruction}\n\n{question}"
         if question is None and not self._schema:
             raise BadRecord(
-                f"the record has no question and no state (found: {_names(record)}). "
+                f"the record has no question and no state (found: {_field_list(record)}). "
                 "Set fields: {question: NAME}, or columns for a file without a header."
             )
+        # 2. The choices and the answer. A classification file has a label in place of both.
         choices = self._choices(record)
-        given, label, answer = roles.get("answer", record), None, values.NO_ANSWER
+        given = roles.get("answer", record)
+        label = None
+        answer = values.NO_ANSWER
         if isinstance(given, list | dict | np.ndarray):
             raise BadRecord("the answer is a list or an object. Give one choice, or name it with fields: {soft: NAME}.")
         minus_one = values.read_label(given) == "-1" and source.answer_as != "text"
@@ -190,8 +177,10 @@ class ChoicesEncoder:
         else:
             minus_one &= not self._minus_one_is_a_class
             label = values.read_label(given)
+        # 3. Soft labels and teacher logits. Scores beside the choices serve as soft labels, unless they are the logits.
         soft = values.read_numbers(roles.get("soft", record), "soft", choices)
-        scored, logits = roles.fields.get("choices"), roles.fields.get("teacher_logits")
+        scored = roles.fields.get("choices")
+        logits = roles.fields.get("teacher_logits")
         if (
             soft is None
             and choices
@@ -204,8 +193,8 @@ class ChoicesEncoder:
         teacher = values.read_numbers(roles.get("teacher_logits", record), "teacher_logits", choices)
         if teacher is not None and not (teacher < np.inf).all():
             raise BadRecord("teacher_logits has NaN or infinity. Mend it.")
-        return _Row(
-            states.checked(state, self._schema),
+        return ParsedRow(
+            states.conform(state, self._schema),
             question or "",
             choices.texts if choices else [],
             answer,
@@ -218,7 +207,8 @@ class ChoicesEncoder:
 
     def _check_names(self, record: dict[str, Any], remarks: dict[tuple[str, str], str]) -> None:
         """A record may lack a named field, but not because it spells the name in another way."""
-        roles, named = self._roles_of(record), self._source.fields or {}
+        roles = self._roles_of(record)
+        named = self._source.fields or {}
         for field in (*(roles.fields[role] for role in named if role in roles.fields), *roles.columns):
             try:
                 field.get(record)
@@ -229,18 +219,22 @@ class ChoicesEncoder:
                 remarks.setdefault((MISSING, field.spec), str(error))
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
-        records = self._lifted(records)
-        rows: list[_Row] = []
-        kept, problems, dropped, hashes = [], [], [], []
+        # 1. Parse each record into a row, a problem or a drop.
+        records = self._flattened(records)
+        rows: list[ParsedRow] = []
+        kept = []
+        problems = []
+        dropped = []
+        hashes = []
         remarks = {(PARSED, ""): ""} if self._source.special_tokens == "parse" else {}
         for number, (record, state) in enumerate(zip(records, self._states(records), strict=True)):
             try:
-                row = self._row(record, state)
+                row = self._parse_row(record, state)
                 self._check_names(record, remarks)
-                if not (row.question.strip() or row.state or self._listed):
+                if not (row.question.strip() or row.state or self._records_list_choices):
                     dropped.append((number, "the text is empty"))
                     continue
-                hashes.append(_hashes(row))
+                hashes.append(row_hashes(row))
             except BadRecord as error:
                 problems.append((number, str(error)))
             except UnicodeEncodeError:
@@ -251,8 +245,10 @@ class ChoicesEncoder:
                 if row.is_unlabelled and self._source.state_encoder is None:
                     remarks |= {(UNUSED, printable(name[:60])): "" for name in self._roles_of(record).unused}
 
+        # 2. Tokenize the states' texts, which become the documents.
         texts = [name for name, (dtype, _) in self._schema.items() if dtype == states.TEXT]
-        tokenizer, parse = load(self._definition), self._source.special_tokens == "parse"
+        tokenizer = load(self._definition)
+        parse = self._source.special_tokens == "parse"
         ids, offsets = tokenizer.encode_batch([str(row.state[name]) for row in rows for name in texts], parse)
         unknown = count_unknown(ids, tokenizer)
         parts = np.diff(offsets).reshape(len(rows), len(texts))
@@ -260,7 +256,9 @@ class ChoicesEncoder:
         # Every document has a token, so one without text gets a 0 that no batch holds.
         ids = np.insert(ids, bounds(lengths)[:-1][lengths == 0], 0)
         lengths = np.maximum(lengths, 1)
-        extras = _arrays(rows) | {f"length_{name}": parts[:, at] for at, name in enumerate(texts)}
+
+        # 3. Put everything else into arrays beside them.
+        extras = row_arrays(rows) | {f"length_{name}": parts[:, at] for at, name in enumerate(texts)}
         for name, (dtype, shape) in self._schema.items():
             if dtype != states.TEXT:
                 extras[name] = np.array([row.state[name] for row in rows], dtype).reshape(len(rows), *shape)
@@ -287,46 +285,5 @@ class ChoicesEncoder:
         )
 
 
-def _names(record: dict[str, Any]) -> str:
+def _field_list(record: dict[str, Any]) -> str:
     return printable(", ".join(map(str, record))[:200])
-
-
-def _hashes(row: _Row) -> tuple[int, int, int]:
-    """Of what the model is given, of the whole row, and the bytes of its state's text."""
-    state = {name: value if isinstance(value, str) else value.tobytes() for name, value in row.state.items()}
-    inputs = msgspec.msgpack.encode([state, row.question, row.choices])
-    numbers = [None if array is None else array.tobytes() for array in (row.soft, row.teacher)]
-    known = msgspec.msgpack.encode([row.answer, row.label, numbers, repr(row.score)])
-    size = sum(len(value.encode()) for value in state.values() if isinstance(value, str))
-    return xxhash.xxh3_64_intdigest(inputs), xxhash.xxh3_64_intdigest(inputs + known), size
-
-
-def _arrays(rows: list[_Row]) -> dict[str, Array]:
-    """As store/choices.py describes them."""
-    met: dict[tuple[int, str], None] = {}
-
-    @functools.cache
-    def key(use: int, text: str) -> int:
-        met[use, text] = None
-        return string_key(text)
-
-    table = [
-        (
-            key(QUESTION, row.question),
-            row.answer if row.label is None else 0,
-            0 if row.label is None else key(LABEL, row.label),
-            len(row.choices),
-            0 if row.soft is None else len(row.soft),
-            0 if row.teacher is None else len(row.teacher),
-        )
-        for row in rows
-    ]
-    none = [np.zeros(0, np.float32)]
-    return {
-        "rows": np.array(table, np.int64).reshape(-1, 6),
-        "choices": np.array([key(CHOICE, text) for row in rows for text in row.choices], np.int64),
-        "soft": np.concatenate(none + [row.soft for row in rows if row.soft is not None]),
-        "teacher_logits": np.concatenate(none + [row.teacher for row in rows if row.teacher is not None]),
-        "score": np.array([row.score for row in rows], np.float32),
-        "strings": np.frombuffer(msgspec.json.Encoder().encode_lines(met), np.uint8),
-    }

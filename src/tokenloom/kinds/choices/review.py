@@ -1,4 +1,4 @@
-"""Asks about records of choices that would be misread: prose that no role takes, and answers that count from 1."""
+"""Detects records of choices that would be misread: prose that no role takes, and answers that count from 1."""
 
 import contextlib
 from collections.abc import Callable
@@ -26,11 +26,15 @@ _EXPLAINING = frozenset(
 
 
 class ChoicesReviewer:
+    """Lists the fields that no role uses, and raises if one holds prose that the model should probably get."""
+
     def __init__(self, roles_of: Callable[[Any], Roles], taken: frozenset[str], asks: bool, first: list[Any]) -> None:
-        """`taken` are the squashed names that other keys use. Once `fields` is written, it `asks` nothing."""
-        self._roles_of, self._taken, self._asks = roles_of, taken, asks
+        """`taken` are the squashed names that other keys use. Without `asks` it only lists, and never raises."""
+        self._roles_of = roles_of
+        self._taken = taken
+        self._asks = asks
         leftovers = find_leftovers(first, self._usage, taken)
-        self._passed = frozenset(left.name for left in leftovers if left.first_prose() is None)
+        self._metadata_fields = frozenset(left.name for left in leftovers if left.first_prose() is None)
 
     def _usage(self, record: Any) -> Usage:
         roles = self._roles_of(record)
@@ -40,7 +44,7 @@ class ChoicesReviewer:
 
     def __call__(self, records: list[Any], opening: bool) -> list[str]:
         leftovers = find_leftovers(records, self._usage, self._taken)
-        judged = [left for left in leftovers if self._asks and (opening or left.name not in self._passed)]
+        judged = [left for left in leftovers if self._asks and (opening or left.name not in self._metadata_fields)]
         prose = {
             left.name: at
             for left in judged
@@ -50,7 +54,8 @@ class ChoicesReviewer:
             at = min(prose.values())
             specs = self._roles_of(records[at]).specs
             state = [*filter(None, [specs.get("state")]), *prose]
-            take, leave = fields_line({**specs, "state": state}), fields_line(specs or {"state": None})
+            take = fields_line({**specs, "state": state})
+            leave = fields_line(specs or {"state": None})
             raise BadFile(
                 f"{quoted(prose)} would be left out of the sample, and is not metadata. To give it to the model as "
                 f"the state, set {take}. To leave it out, set {leave}.",
@@ -63,7 +68,8 @@ def numbered_answers(
     records: list[Any], read: Callable[[Any], tuple[Any, values.Choices | None]]
 ) -> tuple[bool, int | None]:
     """Whether some answer is 0, and the first record whose answer is the number of its choices and fits none."""
-    has_zero, beyond = False, None
+    has_zero = False
+    beyond = None
     for number, record in enumerate(records):
         with contextlib.suppress(BadRecord):
             answer, choices = read(record)
@@ -76,6 +82,6 @@ def numbered_answers(
 
 
 def minus_one_is_a_class(labels: set[str | None]) -> bool:
-    """Among 0, 1, 2 and so on it marks a row without a label. Beside only 1, or -2, or words, it is one."""
+    """Whether -1 is a class, as beside only 1, or -2, or words. Among 0, 1, 2 and so on it means no label."""
     others = {label for label in labels if label not in (None, "-1")}
     return "-1" in labels and (others == {"1"} or not all(str(label).isdecimal() for label in others))

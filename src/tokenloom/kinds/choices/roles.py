@@ -16,20 +16,20 @@ _COLUMN = re.compile(r"((?:choice|option|ending|answer|sol)[ _]?|)([a-z]|\d{1,2}
 
 @dataclass(frozen=True)
 class Roles:
-    """For records with one set of field names."""
+    """The field that plays each role, in records with one set of field names."""
 
     fields: dict[str, Field]
     columns: tuple[Field, ...]
-    """Where each choice has a field of its own."""
+    """The fields of the choices, where each choice has its own."""
     state_columns: tuple[Field, ...]
     passed_over: dict[str, str]
     """For a role, another field that could have played it."""
     unused: tuple[str, ...]
     instruction: Field | None
-    """It goes before the question."""
+    """A field whose text goes before the question."""
 
     def get(self, role: str, record: dict[str, Any]) -> Any:
-        """None where it is not there."""
+        """The record's value for a role, or None."""
         field = self.fields.get(role)
         return field.get(record) if field and field.present(record) else None
 
@@ -62,7 +62,10 @@ def lifted(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_roles(names: Iterable[Any], given: Mapping[str, str | None], fixed_question: bool) -> Roles:
-    """A role that is given as None is left empty."""
+    """Assigns the fields `names` to roles. `given` is the source's `fields`, in which None leaves a role empty."""
+    # 1. Take the roles that are given. A list of names with commas means one column for each.
+    # 2. Give each other role the first of its usual names that is still free.
+    # 3. An instruction joins the question, or is the question if there is none.
     fields = {role: Field(spec, role) for role, spec in given.items() if spec is not None}
     names = list(map(str, names))
 
@@ -72,7 +75,8 @@ def find_roles(names: Iterable[Any], given: Mapping[str, str | None], fixed_ques
             return ()
         return tuple(Field(part.strip(), role) for part in fields.pop(role).spec.split(","))
 
-    columns, state_columns = listed("choices"), listed("state")
+    columns = listed("choices")
+    state_columns = listed("state")
     used = {root.strip().lower() for field in (*fields.values(), *columns, *state_columns) for root in field.roots}
     free = {name.strip().lower(): name for name in names if name.strip().lower() not in used}
     usual = dict(CHOICES)
@@ -82,7 +86,7 @@ def find_roles(names: Iterable[Any], given: Mapping[str, str | None], fixed_ques
     else:
         usual["state" if "question" in given or free.keys() & usual["question"] else "question"] += CLASSIFIED_TEXT
     if not columns and "choices" not in given and not free.keys() & usual["choices"]:
-        columns = tuple(Field(name, "choices") for name in _columns(free))
+        columns = tuple(Field(name, "choices") for name in _series_of_columns(free))
     # Where a record lists its own choices, its category is its subject.
     if not columns and "choices" not in given and not free.keys() & usual["choices"]:
         usual["answer"] += ("category",)
@@ -103,7 +107,7 @@ def find_roles(names: Iterable[Any], given: Mapping[str, str | None], fixed_ques
     return Roles(fields, columns, state_columns, passed_over, unused, instruction)
 
 
-def _columns(names: dict[str, str]) -> list[str]:
+def _series_of_columns(names: dict[str, str]) -> list[str]:
     """The longest series such as A, B, C or option1, option2."""
     series: dict[str, dict[str, str]] = {}
     for loose, name in names.items():

@@ -8,17 +8,17 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
-from tokenloom.kinds.choices.values import unpacked
+from tokenloom.kinds.choices.values import parse_cell
 
 Schema = dict[str, tuple[str, tuple[int, ...]]]
 """For each part, under its name in a batch: "text" or a dtype, and its shape."""
 TEXT = "text"
 
 
-def parts(state: Any, dtype: str | None) -> dict[str, Any]:
-    """With a `dtype`, a text is taken to spell numbers."""
+def named_parts(state: Any, dtype: str | None) -> dict[str, Any]:
+    """The state's parts under their names in a batch. With a `dtype`, a text is parsed as numbers."""
     if dtype and isinstance(state, str):
-        state = unpacked(state, "the state")
+        state = parse_cell(state, "the state")
     if state is None:
         return {}
     if not isinstance(state, Mapping):
@@ -32,8 +32,8 @@ def parts(state: Any, dtype: str | None) -> dict[str, Any]:
     return found
 
 
-def of_columns(cells: dict[str, Any], dtype: str | None) -> Any:
-    """With a `dtype` they are one vector, and else each is a part."""
+def from_columns(cells: dict[str, Any], dtype: str | None) -> Any:
+    """A state from several fields: one vector with a `dtype`, and else one part for each field."""
     if not dtype:
         return {re.sub(r"\W", "_", name, flags=re.ASCII): value for name, value in cells.items()}
     numbers = []
@@ -45,11 +45,11 @@ def of_columns(cells: dict[str, Any], dtype: str | None) -> Any:
     return numbers
 
 
-def rows_of(result: Any, count: int) -> list[dict[str, Any]]:
+def split_result(result: Any, count: int) -> list[dict[str, Any]]:
     """The parts of each record, from what a `state_encoder` returned for `count` of them."""
     if isinstance(result, list) and len(result) == count and all(isinstance(row, Mapping) for row in result):
-        return [parts(row, None) for row in result]
-    columns = parts(result, None) or {"result": None}
+        return [named_parts(row, None) for row in result]
+    columns = named_parts(result, None) or {"result": None}
     for name, column in columns.items():
         sized = isinstance(column, list | tuple) or getattr(column, "ndim", 0) > 0
         if not sized or len(column) != count:
@@ -58,7 +58,7 @@ def rows_of(result: Any, count: int) -> list[dict[str, Any]]:
                 "It takes a list of records, and returns an array or a dict of arrays with one row for each."
             )
     rows = ({name: column[number] for name, column in columns.items()} for number in range(count))
-    return [parts(row["state_values"], None) if result is columns.get("state_values") else row for row in rows]
+    return [named_parts(row["state_values"], None) if result is columns.get("state_values") else row for row in rows]
 
 
 def _array(value: Any, name: str) -> Array:
@@ -73,8 +73,8 @@ def _array(value: Any, name: str) -> Array:
     return array
 
 
-def learn(states: list[dict[str, Any]], dtype: str | None) -> Schema:
-    """Arrays keep their type. Python's numbers become int64 if all are whole, and else float32."""
+def infer_schema(states: list[dict[str, Any]], dtype: str | None) -> Schema:
+    """The schema of these states. Arrays keep their type. Plain numbers are int64 if all are whole, else float32."""
     schema: Schema = {}
     for state in states:
         for name, value in state.items():
@@ -94,8 +94,8 @@ def learn(states: list[dict[str, Any]], dtype: str | None) -> Schema:
     return dict(sorted(schema.items()))
 
 
-def checked(state: dict[str, Any], schema: Schema) -> dict[str, str | Array]:
-    """A text that is missing is empty. Numbers may not be missing: nothing could mark them so."""
+def conform(state: dict[str, Any], schema: Schema) -> dict[str, str | Array]:
+    """The state cast to the schema. A missing text becomes empty, and missing numbers are an error."""
     for name in sorted(state.keys() - schema.keys()):
         if not isinstance(state[name], str):
             _array(state[name], name)

@@ -19,12 +19,15 @@ _LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 
 @dataclass(frozen=True)
 class Choices:
+    """The choices of one record."""
+
     texts: list[str]
     scores: Any = None
-    """Where the choices came as a map of choice to score."""
+    """Their scores, if the choices came as a map of choice to score."""
     letters: list[str] | None = None
-    """Where the record gives them."""
+    """Their letters, if the record gives any."""
     numeric: bool = False
+    """Whether any choice was a number and not text."""
 
 
 def is_missing(value: Any) -> bool:
@@ -34,20 +37,20 @@ def is_missing(value: Any) -> bool:
 
 
 def read_label(value: Any) -> str | None:
-    """Of a classification file. One column gives the same labels as numbers and as a spreadsheet's text."""
+    """A classification label as text, which is the same for the number 2 and for a CSV cell "2" or "2.0"."""
     if is_missing(value):
         return None
-    label = _whole(text_of(value, "the label").strip())
+    label = _without_point_zero(text_of(value, "the label").strip())
     return None if label == str(NO_ANSWER) else label
 
 
-def _whole(word: str) -> str:
+def _without_point_zero(word: str) -> str:
     """pandas writes 2.0 for 2 in a column that has gaps."""
     return found[1] if (found := re.fullmatch(r"(-?[0-9]+)\.0", word)) else word
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """Arrays as lists, and the list or map that a CSV cell spells as its value."""
+def parse_cell(value: Any, what: str) -> Any:
+    """Parses a CSV cell that spells a list or a map. An array becomes a list, and any other value stays."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -70,17 +73,22 @@ def text_of(value: Any, what: str) -> str:
 
 
 def read_choices(value: Any) -> Choices:
-    value = unpacked(value, "the list of choices") if not isinstance(value, list) else value
+    """The choices from a list, a map of letter to text, a map of choice to score, or parallel lists."""
+    value = parse_cell(value, "the list of choices") if not isinstance(value, list) else value
     scores = letters = None
     if isinstance(value, dict):
         if isinstance(value.get("text"), list):
-            value, letters = value["text"], [str(letter) for letter in value.get("label") or ()] or None
+            letters = [str(letter) for letter in value.get("label") or ()] or None
+            value = value["text"]
         elif isinstance(value.get("choices"), list):
-            value, scores = value["choices"], value.get("labels")
+            scores = value.get("labels")
+            value = value["choices"]
         elif value and all(isinstance(item, str) for item in value.values()):
-            value, letters = list(value.values()), list(map(str, value))
+            letters = list(map(str, value))
+            value = list(value.values())
         else:
-            value, scores = list(value), list(value.values())
+            scores = list(value.values())
+            value = list(value)
     if not isinstance(value, list | tuple) or not value:
         raise BadRecord("the record has no choices. Give a list of them, or a map of choice to score.")
     if all(isinstance(item, dict) and "text" in item for item in value):
@@ -94,11 +102,16 @@ def read_choices(value: Any) -> Choices:
 
 
 def read_answer(value: Any, choices: Choices, way: str | None) -> int:
-    """Every way to read it that fits must give the same choice, unless `way` says which one is meant."""
+    """The index of the right choice. `way` is the source's `answer_as`."""
+    # 1. Collect the choices that the value could mean as an index, a number, a letter and a text.
+    # 2. Keep the readings that are in range, and that `way` allows.
+    # 3. They must agree on one choice.
     if is_missing(value):
         return NO_ANSWER
-    text, count = text_of(value, "the answer"), len(choices.texts)
-    word, readings = _whole(text.strip()), dict[str, list[int]]()
+    text = text_of(value, "the answer")
+    count = len(choices.texts)
+    word = _without_point_zero(text.strip())
+    readings = dict[str, list[int]]()
     if word == str(NO_ANSWER) and way != "text" and word not in choices.texts:
         return NO_ANSWER
     if re.fullmatch(r"-?[0-9]{1,9}", word):
@@ -121,9 +134,8 @@ def read_answer(value: Any, choices: Choices, way: str | None) -> int:
         return places.pop()
     shown = f'the answer "{printable(text[:60])}"'
     if not places:
-        raise BadRecord(
-            f"{shown} is not among the {count} choices{f' as their {way}' * bool(way)}. Mend it, or leave it empty."
-        )
+        reading = f" as their {way}" if way else ""
+        raise BadRecord(f"{shown} is not among the {count} choices{reading}. Mend it, or leave it empty.")
     if len(fitting) == 1:
         raise BadRecord(f"{shown} is the text of {len(places)} choices. Give its index, or make the choices differ.")
     ways = " and ".join(f"choice {at[0] + 1} as {name}" for name, at in fitting.items())
@@ -131,10 +143,10 @@ def read_answer(value: Any, choices: Choices, way: str | None) -> int:
 
 
 def read_numbers(value: Any, what: str, choices: Choices | None) -> Array | None:
-    """One for each choice. Without `choices` their count is checked later, once all labels are known."""
+    """One number for each choice. Without `choices` their count is checked later, once all labels are known."""
     if is_missing(value):
         return None
-    value = unpacked(value, what)
+    value = parse_cell(value, what)
     if value is None:
         return None
     if isinstance(value, dict):
@@ -156,7 +168,7 @@ def read_numbers(value: Any, what: str, choices: Choices | None) -> Array | None
 
 
 def distribution(weights: Array) -> Array | None:
-    """Soft labels that add up to 1. All zeros say nothing."""
+    """The soft labels scaled to add up to 1, or None if all are zero."""
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise BadRecord(f"the soft labels {weights.tolist()!s:.80} are negative, infinite or NaN. Mend them.")
     total = weights.sum(dtype=np.float64)
@@ -164,7 +176,7 @@ def distribution(weights: Array) -> Array | None:
 
 
 def read_score(value: Any) -> float:
-    """NaN where there is none."""
+    """The score, or NaN where there is none."""
     try:
         score = math.nan if is_missing(value) else float(value)
     except (TypeError, ValueError, OverflowError):
