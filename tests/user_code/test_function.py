@@ -98,6 +98,20 @@ def test_a_worker_process_gets_the_same_function_and_key(make):
     assert worker.stdout.decode().splitlines() == [f"a. {function.key}" for function in functions]
 
 
+def test_results_from_a_file_that_was_kept_in_memory_are_not_served_to_a_fresh_process(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import functools, pathlib, sys, tokenloom as tl\n"
+        "number = functools.cache(lambda: int(open('number.txt').read()))\n"
+        f"source = {{'records': {quiz(1)!r}, 'state_encoder': lambda rows: [number()] * len(rows)}}\n"
+        "for text in sys.argv[1:]:\n"
+        "    pathlib.Path('number.txt').write_text(text)\n"
+        "    loader = tl.Loader({'tokenizer': 'bytes', 'batch_size': 1, 'sources': {'a': source}}, tensors='numpy')\n"
+        "print(loader[0]['state_values'][0])\n"
+    )
+    for texts, served in [(["1", "2"], b"1"), (["2"], b"2")]:
+        assert subprocess.check_output([sys.executable, "train.py", *texts], cwd=tmp_path).strip() == served
+
+
 def encoder_in_script(path, source):
     path.write_text(source)
     names = {"__name__": "__main__"}

@@ -34,7 +34,7 @@ class ReadLog:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._written: set[str] = set()
         self._first_reads: dict[str, _FirstRead] = {}
         with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
@@ -73,8 +73,8 @@ class ReadLog:
         if is_code or absolute.startswith(_SYSTEM_FOLDERS):
             return
         first = _FirstRead(_size_and_mtime(file), _content_hash(file))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a") as log:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("a") as log:
             log.write("\n" + json.dumps([file, *first]))
         self._first_reads[file] = first
 

@@ -21,6 +21,8 @@ from tokenloom.user_code.source_files import read_with_imports
 _SPEC_KEYS = ("function", "args", "version")
 # For a function that changed its own state while it ran: from the digest of its parts afterwards, its parts before.
 _parts_before_use: dict[str, dict[str, str]] = {}
+# For each read log, the changed files when this process first ran its function.
+_files_at_first_run: dict[Path, dict[str, str]] = {}
 
 
 class UserFunction:
@@ -75,6 +77,8 @@ class UserFunction:
     def keeping_key(self) -> Iterator[None]:
         """What the function does to itself inside the block, such as filling a memo, gives it no new key later."""
         before = self._code_parts
+        if self._read_log:
+            _files_at_first_run.setdefault(self._read_log.path, self._changed_files)
         try:
             yield
         finally:
@@ -93,9 +97,17 @@ class UserFunction:
     @functools.cached_property
     def parts(self) -> dict[str, str]:
         """The key's parts under names for messages, such as "file clean.py" and "argument min_words"."""
-        changed_files = self._read_log.changed_files() if self._read_log else {}
-        hashes = [(os.path.basename(file), digest(file, content)) for file, content in changed_files.items()]
-        return self._code_parts | _by_name("data file", hashes)
+        hashes = [(os.path.basename(file), digest(file, content)) for file, content in self._changed_files.items()]
+        parts = self._code_parts | _by_name("data file", hashes)
+        # The function may still hold a file's earlier content in memory. No fresh process may be served its results.
+        earlier = _files_at_first_run.get(self._read_log.path) if self._read_log else None
+        if earlier is not None and earlier != self._changed_files:
+            parts["data read earlier in this process"] = digest(earlier)
+        return parts
+
+    @functools.cached_property
+    def _changed_files(self) -> dict[str, str]:
+        return self._read_log.changed_files() if self._read_log else {}
 
     @property
     def behaviour_key(self) -> str:
