@@ -385,6 +385,15 @@ def test_a_new_commit_downloads_only_what_it_adds(hub):
     assert served(hub, files=f"{HUB}/data/train-*")[1] < 100_000
 
 
+def test_a_store_on_the_hub_is_read_with_the_token(hub, run, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(lines(documents := sentences(20)))
+    assert run("prepare", "a.jsonl", "--tokenizer", "bytes", "--out", "store").status == 0
+    files = filter(os.path.isfile, (tmp_path / "store").rglob("*"))
+    hub.files |= {path.relative_to(tmp_path).as_posix(): path.read_bytes() for path in files}
+    hub.token = "test-token"
+    assert texts(tl.prepare({"sources": {"a": {"store": f"{HUB}/store"}}})["a"]["train"]) == documents
+
+
 def test_a_push_while_the_hub_is_read_changes_nothing(hub):
     hub.before = lambda handler: hub.files.update({"top.jsonl": b"{}"}) if "resolve" in handler.path else None
     assert texts(train(files=f"{HUB}/top.jsonl")) == ["top.jsonl"]

@@ -43,6 +43,7 @@ def verify(
 
 
 def _verify(sources: "SourceStores", name: str, mend: bool) -> dict[str, Any]:
+    """Verifies one source, repairs it if asked, and returns its entry of the JSON result."""
     from tokenloom.sources import repair
 
     verdict = repair.verify(sources, name)

@@ -10,10 +10,11 @@ from tokenloom.read.block import MAX_DEPTH, MAX_RECORD_BYTES, Block, Portion, Re
 from tokenloom.read.fields import Field
 from tokenloom.read.files import find_files
 from tokenloom.read.formats import blocks, lines_before, portions
-from tokenloom.read.inputs import InputFile, ReadOptions, format_of
+from tokenloom.read.inputs import ReadOptions, format_of
 from tokenloom.read.memory import count_records, memory_blocks, memory_digest
 from tokenloom.read.text import LongText
 from tokenloom.read.where import Where
+from tokenloom.storage.input_file import InputFile
 
 __all__ = [
     "MAX_DEPTH",

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.read import split_names
-from tokenloom.read.inputs import InputFile, ReadOptions, named_type
+from tokenloom.read.inputs import ReadOptions, named_type
 from tokenloom.splits import SPLIT_NAMES, train_first
+from tokenloom.storage.input_file import InputFile
 from tokenloom.storage.listing import Listing, Match, NameRules, list_files
 
 _NOTE = re.compile(

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from tokenloom.read import json_array, jsonl, table, text, wrapped
 from tokenloom.read.block import BLOCK_BYTES, Block, Portion
 from tokenloom.read.cutting import line_portions, newlines_before
-from tokenloom.read.inputs import InputFile, ReadOptions, format_of, named_type
+from tokenloom.read.inputs import ReadOptions, format_of, named_type
 from tokenloom.read.stream import open_stream
+from tokenloom.storage.input_file import InputFile
 
 
 def portions(file: InputFile, options: ReadOptions, size: int) -> list[Portion]:

@@ -24,13 +24,14 @@ _DOCUMENTS = ("file", "paragraph", "line")
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a file's name and content do not tell. `columns` names the columns of a table that has no header."""
+    """How to read a source's files, beyond what their names and content tell."""
 
     format: str | None = None
     document: Literal["file", "paragraph", "line"] = "file"
     encoding: str | None = None
     delimiter: str | None = None
     columns: tuple[str, ...] | None = None
+    """The names of the columns of a table that has no header."""
     records_key: str | None = None
     """In a JSON file that is one object, the key of the list of records."""
     named: frozenset[str] = field(default=frozenset(), repr=False)

@@ -1,4 +1,8 @@
-"""Parquet. A row group stands at the sum of the stored sizes of those before it, which puts it in one portion."""
+"""Reads Parquet files.
+
+A row group's position is the sum of the stored sizes of those before it. It belongs to the portion that has that
+position.
+"""
 
 import functools
 import itertools
@@ -16,19 +20,22 @@ from tokenloom.arrays import bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.read.arrow import column_values, value_bytes, without_views
 from tokenloom.read.block import Block, Portion, Records
-from tokenloom.read.inputs import InputFile
 from tokenloom.read.names import wanted_columns
 from tokenloom.read.stream import CHUNK_BYTES, open_bytes
+from tokenloom.storage.input_file import InputFile
 
 # A value that is stored once may stand in every row, so a row group does not say how large its rows are once read.
 # They are read a few at a time, or as many as are sure to fit in `_SAFE_BYTES`, and then measured.
-_FEW_ROWS, _SAFE_BYTES = 128, 16 << 20
+_FEW_ROWS = 128
+_SAFE_BYTES = 16 << 20
 _MOST_ROWS = 16384
 _ROW_BYTES = 64  # what a row counts for beside its values
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParquetBlock(Block):
+    """Some rows of one row group, as an Arrow record batch."""
+
     batch: Any
     content: bytes
 
@@ -54,9 +61,11 @@ class ParquetBlock(Block):
 
 
 def portions(file: InputFile, size: int) -> list[Portion]:
+    """Runs of whole row groups, of about `size` uncompressed bytes each."""
     with _open(file) as (_, reader):
-        cuts, held = [0], 0
-        for index, place in enumerate(_places(reader, file)[:-1]):
+        cuts = [0]
+        held = 0
+        for index, place in enumerate(_positions(reader, file)[:-1]):
             if held >= size and place > cuts[-1]:
                 cuts.append(place)
                 held = 0
@@ -66,7 +75,7 @@ def portions(file: InputFile, size: int) -> list[Portion]:
 
 def rows_before(file: InputFile, portion: Portion) -> int:
     with _open(file) as (_, reader):
-        earlier = [index for index, place in enumerate(_places(reader, file)[:-1]) if place < portion.start]
+        earlier = [index for index, place in enumerate(_positions(reader, file)[:-1]) if place < portion.start]
         return sum(reader.metadata.row_group(index).num_rows for index in earlier)
 
 
@@ -76,18 +85,22 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
         if len(set(columns)) < len(columns):
             raise TokenloomError(f"{file.name}: two columns have the same name ({', '.join(columns)}). Rename one.")
         schema = ascii([(name, str(reader.schema_arrow.field(name).type)) for name in columns]).encode()
-        line, reported = 1, portion.start
-        for index, (start, stop) in enumerate(itertools.pairwise(_places(reader, file))):
+        line = 1
+        reported = portion.start
+        for index, (start, stop) in enumerate(itertools.pairwise(_positions(reader, file))):
             group = reader.metadata.row_group(index)
             if not (portion.start <= start < portion.stop and group.num_rows):
                 continue
-            chunks = [chunk for chunk in _chunks(group) if _belongs(chunk.path_in_schema, columns)]
+            # 1. Identify the row group by the columns that are read.
+            chunks = [chunk for chunk in _column_chunks(group) if _belongs(chunk.path_in_schema, columns)]
             content = file.identify_part(b"%d %b" % (index, schema), functools.partial(_digest, raw, chunks, schema))
+            # 2. Choose a number of rows that is safe to decode at once.
             stored = max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
             rows = min(size * group.num_rows // stored, max(_FEW_ROWS, _SAFE_BYTES // stored), _MOST_ROWS)
+            # 3. Decode, and regroup the rows by their real size.
             done = 0
             batches = reader.iter_batches(max(1, rows), [index], columns, use_threads=False)
-            for batch in _regrouped(map(_plain, batches), size):
+            for batch in _regrouped(map(_without_view_types, batches), size):
                 done += batch.num_rows
                 position = start + (stop - start) * done // group.num_rows
                 yield ParquetBlock(
@@ -98,7 +111,8 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
                     batch=batch,
                     content=xxhash.xxh3_128_digest(b"%b %d %d" % (content, done, batch.num_rows)),
                 )
-                line, reported = line + batch.num_rows, position
+                line += batch.num_rows
+                reported = position
         if reported < portion.stop:  # row groups without rows
             yield ParquetBlock(
                 size=0,
@@ -110,7 +124,7 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
             )
 
 
-def _plain(batch: Any) -> Any:
+def _without_view_types(batch: Any) -> Any:
     schema = pa.schema([field.with_type(without_views(field.type)) for field in batch.schema])
     return batch if schema == batch.schema else batch.cast(schema)
 
@@ -140,7 +154,7 @@ def _regrouped(batches: Iterator[Any], size: int) -> Iterator[Any]:
 
 
 def _copied(rows: Any) -> Any:
-    """A slice would keep all of its batch in memory, and bring it along to a worker process."""
+    """A copy of a slice, which itself would keep all of its batch in memory and take it along to a worker process."""
     return pa.concat_batches([rows])
 
 
@@ -161,7 +175,7 @@ def _open(file: InputFile) -> Iterator[tuple[BinaryIO, Any]]:
             ) from None
 
 
-def _chunks(group: Any) -> list[Any]:
+def _column_chunks(group: Any) -> list[Any]:
     return [group.column(index) for index in range(group.num_columns)]
 
 
@@ -169,16 +183,16 @@ def _belongs(path: str, columns: list[str]) -> bool:
     return any(path == name or path.startswith(name + ".") for name in columns)
 
 
-def _places(reader: Any, file: InputFile) -> list[int]:
-    """Where each row group stands, and then the file's size."""
+def _positions(reader: Any, file: InputFile) -> list[int]:
+    """The position of each row group, and then the file's size."""
     groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
-    sizes = [sum(max(0, chunk.total_compressed_size) for chunk in _chunks(group)) for group in groups]
+    sizes = [sum(max(0, chunk.total_compressed_size) for chunk in _column_chunks(group)) for group in groups]
     starts = list(itertools.accumulate(sizes, initial=0))[:-1]
     return [*(min(start, file.size - 1) for start in starts), file.size]
 
 
 def _digest(raw: BinaryIO, chunks: list[Any], schema: bytes) -> bytes:
-    """Hashes the stored bytes, because Arrow's buffers hold padding that is not a function of the content."""
+    """Hashes these column chunks as stored. Arrow's buffers will not do, since they hold arbitrary padding."""
     hasher = xxhash.xxh3_128(schema)
     for chunk in chunks:
         raw.seek(min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset))

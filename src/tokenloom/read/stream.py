@@ -1,4 +1,4 @@
-"""Opening a file, and reading it as UTF-8 whatever its compression and encoding."""
+"""Opens an input file, and reads it as UTF-8 whatever its compression and encoding."""
 
 import codecs
 import itertools
@@ -11,7 +11,8 @@ from tokenloom.errors import TokenloomError
 from tokenloom.read.block import Portion
 from tokenloom.read.compression import CorruptArchive, decompressor
 from tokenloom.read.encoding import detect_encoding, to_utf8, unix_newlines
-from tokenloom.read.inputs import InputFile, ReadOptions, named_type
+from tokenloom.read.inputs import ReadOptions, named_type
+from tokenloom.storage.input_file import InputFile
 
 HEAD_BYTES = 64 << 10
 CHUNK_BYTES = 2 << 20
@@ -49,17 +50,19 @@ def open_bytes(file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
 
 
 class TextStream:
-    """A portion as UTF-8 without a byte-order mark.
+    """Reads a portion of a file as UTF-8 without a byte-order mark.
 
-    `head` is its start, for sniffing. `verbatim` says that the bytes on disk need no conversion, so that the file
-    can be entered anywhere. Only such files have more than one portion.
+    `head` is its start, by which formats are told. `verbatim` says that the bytes on disk need no conversion, so
+    that the file can be entered anywhere. Only such files have several portions.
     """
 
     def __init__(self, raw: BinaryIO, file: InputFile, options: ReadOptions, portion: Portion) -> None:
-        self.file, self.portion = file, portion
+        self.file = file
+        self.portion = portion
         self.whole = portion.start == 0 and portion.stop >= file.size
         self.verbatim = True
-        self._raw, self._reported = raw, portion.start
+        self._raw = raw
+        self._reported = portion.start
         self._held = memoryview(b"")
         self._chunks = self._stored()
         if portion.start == 0:
@@ -79,7 +82,8 @@ class TextStream:
             self._held = memoryview(chunk or b"")
             if chunk is None:
                 return
-        part, self._held = self._held[:count], self._held[count:]
+        part = self._held[:count]
+        self._held = self._held[count:]
         yield part
 
     def chunks(self) -> Iterator[bytes]:
@@ -93,28 +97,36 @@ class TextStream:
         return self._reported - before
 
     def _stored(self) -> Iterator[bytes]:
-        position, count = self._raw.seek(self.portion.start), HEAD_BYTES
+        """The portion's bytes as they are on disk. The first read is small, in case only the head is wanted."""
+        position = self._raw.seek(self.portion.start)
+        count = HEAD_BYTES
         while chunk := self._raw.read(min(count, self.portion.stop - position)):
-            position, count = position + len(chunk), CHUNK_BYTES
+            position += len(chunk)
+            count = CHUNK_BYTES
             yield chunk
 
     def _convert(self, options: ReadOptions) -> None:
+        """Puts in front of the stored bytes each conversion that the head calls for."""
         head = self._peek()
+        # 1. Decompress, and refuse what is not text.
         if decompress := decompressor(head, named_type(self.file.name)[1]):
             self._raw.seek(0)
             head = self._switch(decompress(self._raw))
         for signature, message in _OTHER_CONTENT:
             if re.match(signature, head):
                 raise TokenloomError(f"{self.file.name}: {message}")
+        # 2. Recode to UTF-8.
         encoding = detect_encoding(head, options.encoding)
         if encoding != "utf-8":
             head = self._switch(to_utf8(self._rest(), encoding, self.file.name))
+        # 3. Turn lone carriage returns into newlines, and skip a byte-order mark.
         if self.whole and _ends_lines_with_cr(head):
             head = self._switch(unix_newlines(self._rest(), lone_returns=True))
         if head.startswith(codecs.BOM_UTF8):
             self.read(len(codecs.BOM_UTF8))
 
     def _peek(self) -> bytes:
+        """The next HEAD_BYTES, which stay unread."""
         head = self.read(HEAD_BYTES)
         self._held = memoryview(head + self._held)
         return head
@@ -123,12 +135,15 @@ class TextStream:
         return itertools.chain([bytes(self._held)], self._chunks)
 
     def _switch(self, chunks: Iterator[bytes]) -> bytes:
-        self._chunks, self._held, self.verbatim = chunks, memoryview(b""), False
+        """Reads from this converted stream from now on, and returns its head."""
+        self._chunks = chunks
+        self._held = memoryview(b"")
+        self.verbatim = False
         return self._peek()
 
 
 def _ends_lines_with_cr(head: bytes) -> bool:
-    """As Excel for Mac does, which still writes LF inside values."""
+    """Whether lines end in a lone CR, as from Excel for Mac, which still writes LF inside values."""
     first = head.find(b"\r")
     return first >= 0 and head.find(b"\n", 0, first + 2) < 0 and head.count(b"\r") > head.count(b"\n")
 

@@ -1,4 +1,4 @@
-"""Spares requests to the Hub, which counts them: each question is asked once, and a commit's listings are kept."""
+"""Saves requests to the Hub, which limits them: each question is asked once, and a commit's listings are kept."""
 
 import contextlib
 import threading

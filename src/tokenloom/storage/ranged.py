@@ -58,7 +58,7 @@ class RangedFile(io.RawIOBase):
         return line
 
     def _hold(self, stop: int) -> int:
-        """Where the position is in what is held, after fetching up to `stop` if it was not there."""
+        """Fetches up to `stop` unless the position is held already. Returns its offset in what is held."""
         start = self._position
         end = self._start + len(self._held)
         if not self._start <= start < end:
