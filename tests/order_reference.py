@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import xxhash
 
-BLOCK_TOKENS, BLOCKS_AT_ONCE, PACK_BLOCK = 2**20, 64, 4096
+GROUP_TOKENS, GROUPS_AT_ONCE, PACK_BLOCK = 2**20, 64, 4096
 IGNORE = -100
 
 
@@ -207,8 +207,8 @@ class Stream:
         rows_key, blocks_key = key(first.seed, self.name, "rows"), key(first.seed, self.name, "blocks")
         if first.shuffle != "blocks":
             return permute(rows_key, number, self.size, place) if first.shuffle else place
-        block = max(1, BLOCK_TOKENS // first.seq_len)
-        span = block * BLOCKS_AT_ONCE
+        block = max(1, GROUP_TOKENS // first.seq_len)
+        span = block * GROUPS_AT_ONCE
         window, inside = divmod(place, span)
         own, size = number * (self.size // span + 1) + window, min(span, self.size - window * span)
         which, inside = divmod(window * span + permute(rows_key, own, size, inside), block)

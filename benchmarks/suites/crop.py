@@ -28,7 +28,7 @@ def find_step(workspace: Workspace) -> None:
     from tokenloom.recipe import load_recipe
     from tokenloom.sources.open_run import OpenRun
 
-    run = OpenRun(load_recipe(recipe(workspace)), "train", True, True).run
+    run = OpenRun(load_recipe(recipe(workspace)), "train", True, True).order
     number = [stream.name for stream in run.streams].index("many")
     row = run.stretches[0].mix.row_of(number, (2 * PASS + 1) * run.streams[number].size // 2)
     step = row // run.stretches[0].batch_size

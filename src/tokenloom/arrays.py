@@ -39,3 +39,8 @@ def groups(labels: Array) -> Iterator[tuple[int, Ints | slice]]:
     cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(order)]
     for start, stop in itertools.pairwise(cuts):
         yield int(ranked[start]), order[start:stop]
+
+
+def slices(count: int, size: int = 1 << 16) -> Iterator[Ints]:
+    """The numbers below `count`, at most `size` at a time."""
+    return (np.arange(first, min(first + size, count)) for first in range(0, count, size))

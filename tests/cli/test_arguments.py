@@ -69,7 +69,7 @@ def test_ctrl_c_is_one_message(run, web, monkeypatch):
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tokenloom.sources.stores.Sources.open", interrupt)
+    monkeypatch.setattr("tokenloom.sources.stores.SourceStores.open", interrupt)
     found = run("prepare", web)
     assert (found.status, found.err.count("\n")) == (130, 1)
 

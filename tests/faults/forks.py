@@ -27,7 +27,7 @@ def _during_a_prefetch():
     keys = {"tokenizer": "bytes", "seq_len": 8, "batch_size": 2, "steps": 5, "sources": {"a": {"records": ["abc"] * 9}}}
     expected = served(tl.Loader(keys, tensors="numpy"))
     loader, ahead = tl.Loader(keys, tensors="numpy"), threading.Event()
-    make, half_done = loader._maker.make, set()
+    make, half_done = loader.cursor.builder.build, set()
 
     def slowly(step):
         if step:
@@ -37,7 +37,7 @@ def _during_a_prefetch():
             half_done.discard(step)
         return make(step)
 
-    loader._maker.make, prefetch.AWAY_SECONDS = slowly, -1
+    loader.cursor.builder.build, prefetch.AWAY_SECONDS = slowly, -1
     batches = iter(loader)
     next(batches)
     ahead.wait()

@@ -98,7 +98,7 @@ def test_the_step_of_any_row_of_any_stream_can_be_found(corpora, monkeypatch, se
     sources |= {name: sources[name] | {"share": 0.2} for name in "abc"}
     phases = [{"from_step": 9, "shares": dict(zip("abc", shares, strict=True))}]
     loader = corpora.loader(sources, steps=999, phases=phases, seed=seed, share_of=rng.choice(["rows", "targets"]))
-    run = loader._maker.members.run
+    run = loader.cursor.run.order
     merged = run.stretches[1].mix
     places = merged.places(0)
     for row, source in enumerate(merged.rows(0, 150).source.tolist()):

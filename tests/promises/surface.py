@@ -10,13 +10,17 @@ import typer
 
 import tokenloom as tl
 from tokenloom import adapters
-from tokenloom.batch.formats import FORMATS
 from tokenloom.batch.segments import Segment
+from tokenloom.batch.shape import FORMATS
 from tokenloom.cli import COMMANDS
-from tokenloom.recipe import keys
+from tokenloom.kinds.choices.keys import Frozen, MaxLength
+from tokenloom.kinds.table import KINDS
+from tokenloom.recipe import Crop, Phase, Source
+from tokenloom.recipe.source import Tokens
 from tokenloom.tokenizer import Tokenizer
 
 _SPECIAL = {"__init__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
+_FOR_ADAPTERS = {"place"}
 _FUNCTIONS = {
     "tokenloom.inspect.find": "Finder",
     "tokenloom.inspect.plan": "make_plan",
@@ -45,7 +49,7 @@ def _thing(name, thing):
         return
     yield name
     for member, value in vars(thing).items():
-        if member in _SPECIAL or not member.startswith("_"):
+        if member in _SPECIAL or not (member.startswith("_") or member in _FOR_ADAPTERS):
             yield from _function(f"{name}.{member}", value) if inspect.isfunction(value) else [f"{name}.{member}"]
 
 
@@ -74,8 +78,9 @@ def _literals(annotation):
 
 
 def recipe():
-    for model in (keys.Recipe, keys.Source, keys.Tokens, keys.Crop, keys.Phase, keys.MaxLength, keys.Frozen):
-        for name, field in model.model_fields.items():
+    yield from (f"Source.kind may be {name}" for name in KINDS)
+    for model in (tl.Recipe, Source, Tokens, Crop, Phase, MaxLength, Frozen):
+        for name, field in model.all_fields().items():
             default = sorted(field.default) if isinstance(field.default, frozenset) else field.default
             yield f"{model.__name__}.{name}"
             if not field.is_required():

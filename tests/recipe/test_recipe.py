@@ -20,7 +20,7 @@ def saved(folder, text):
 def test_every_key_has_a_row_in_the_docs(keys):
     first_cells = re.findall(r"(?m)^\| (.*?) \|", PAGE.read_text())
     listed = {name.rpartition(".")[2] for name in re.findall(r"`([\w.]+)`", " ".join(first_cells))}
-    assert not keys.model_fields.keys() - listed
+    assert not keys.all_fields().keys() - listed
 
 
 def test_the_example_in_the_docs_is_a_recipe(tmp_path):

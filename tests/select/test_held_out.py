@@ -212,7 +212,7 @@ def test_token_files_are_compared_with_text(run, tmp_path):
 
 def test_hashes_are_compared_once_and_never_for_stores_written_together(overlapping, run, monkeypatch, cache):
     expected = texts(tl.prepare(overlapping)["best"]["train"])
-    monkeypatch.setattr(held_out_copies, "_narrow", lambda *_: pytest.fail("compared again"))
+    monkeypatch.setattr(held_out_copies.HeldOutCopies, "choose", lambda *_: pytest.fail("compared again"))
     assert run("prepare", overlapping, "--out", "out").status == 0
     shutil.rmtree(cache)
     stores = tl.prepare({"sources": {name: {"store": f"out/{name}"} for name in ("web", "best")}})
@@ -222,7 +222,7 @@ def test_hashes_are_compared_once_and_never_for_stores_written_together(overlapp
 def test_machines_that_share_a_remote_cache_compare_once(overlapping, s3, monkeypatch, tmp_path):
     expected = texts(tl.prepare(overlapping, cache_dir=s3)["best"]["train"])
     monkeypatch.setenv("TOKENLOOM_CACHE", str(tmp_path / "another machine"))
-    monkeypatch.setattr(held_out_copies, "_narrow", lambda *_: pytest.fail("compared again"))
+    monkeypatch.setattr(held_out_copies.HeldOutCopies, "choose", lambda *_: pytest.fail("compared again"))
     assert texts(tl.prepare(overlapping, cache_dir=s3)["best"]["train"]) == expected
 
 

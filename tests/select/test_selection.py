@@ -6,7 +6,7 @@ from corpora import jsonl, origins, recipe, sentences, splits, texts, train
 
 import tokenloom as tl
 from tokenloom.hashing import key
-from tokenloom.select import fates
+from tokenloom.select import dedupe
 
 TEXTS = random.Random(0).choices(sentences(150), k=300)
 
@@ -47,7 +47,7 @@ def slowly(dedupe=False, holdout=0, sample=None, max_validation=None, seed=0):
     ids=str,
 )
 def test_selection_equals_the_obvious_one_wherever_shards_are_cut(tmp_path, monkeypatch, keys, shard_bytes):
-    monkeypatch.setattr(fates, "PARTITION", 50)
+    monkeypatch.setattr(dedupe, "PARTITION", 50)
     stores = splits(files=jsonl(tmp_path / "a.jsonl", TEXTS), shard_bytes=shard_bytes, **keys)
     for name, documents in slowly(**keys).items():
         assert texts(stores[name]) == [text for _, text in documents]

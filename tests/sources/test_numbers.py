@@ -73,8 +73,8 @@ def test_micro_batches_keep_what_was_changed(format, pairs, tensors):
     keys = {"template": "none"} | ({} if pairs else {"layout": "windows"})
     served = loader("bytes", records, {"format": format, "tensors": tensors}, **keys)
     batch, side = served[0], "rejected_" * pairs
-    maker = served._maker
-    expected = [plain(maker.part(batch._chunk, 0, start, start + 2)) for start in (0, 2, 4)]
+    maker = served.cursor.builder
+    expected = [plain(maker.part(batch.place.plan, 0, start, start + 2)) for start in (0, 2, 4)]
     assert list(map(plain, batch.split(3))) == expected
 
     batch[f"{side}input_ids"] += 1000

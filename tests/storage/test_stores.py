@@ -21,7 +21,7 @@ import web_server
 import tokenloom as tl
 from tokenloom.batch.boundary_blocks import BoundaryBlocks
 from tokenloom.cli import main
-from tokenloom.order import stream
+from tokenloom.order import row_shuffles
 from tokenloom.storage.clients import filesystem
 from tokenloom.storage.remote import Url
 from tokenloom.store import npy
@@ -206,8 +206,8 @@ def test_a_remote_store_can_be_copied_back_and_is_never_overwritten(s3, tmp_path
 
 
 def test_training_starts_early_and_ranks_fetch_each_block_once(s3, tmp_path, small_blocks, fetched, monkeypatch):
-    monkeypatch.setattr(stream, "BLOCK_TOKENS", 1024)
-    monkeypatch.setattr(stream, "BLOCKS_AT_ONCE", 4)
+    monkeypatch.setattr(row_shuffles, "GROUP_TOKENS", 1024)
+    monkeypatch.setattr(row_shuffles, "GROUPS_AT_ONCE", 4)
     copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl")})
     keys = recipe({"store": s3}, shuffle="blocks")
     total = sum(-(-shard.tokens // SMALL_BLOCK) for shard in tl.prepare(keys)["a"]["train"]._files.manifest.shards)
@@ -238,7 +238,7 @@ def test_a_seam_is_open_until_both_of_its_neighbours_have_been_seen():
 def test_blocks_are_fetched_before_their_step(s3, tmp_path, small_blocks, fetched):
     copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl", 100)})
     with tl.Loader(recipe({"store": s3})) as loader:
-        total = sum(-(-shard.tokens // SMALL_BLOCK) for shard in loader._maker.members.folders["a"].manifest.shards)
+        total = sum(-(-shard.tokens // SMALL_BLOCK) for shard in loader.cursor.run.files["a"].manifest.shards)
         steps = iter(loader)
         next(steps), next(steps)
         deadline = time.monotonic() + 120
@@ -532,7 +532,7 @@ CONNECTIONS = """
 import asyncio, gc
 from fsspec.asyn import get_loop, sync
 from tokenloom.storage import urls
-manifest = loader._maker.members.folders["a"].path / "manifest.json"
+manifest = loader.cursor.run.files["a"].path / "manifest.json"
 async def collect():
     gc.collect()
     await asyncio.sleep(0.2)

@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningDataModule, strategies
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
 from tokenloom.batch.builder import BatchBuilder
-from tokenloom.batch.formats import Presentation
+from tokenloom.batch.shape import Presentation
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.loader import Loader
 from tokenloom.models.fit import OWN_LOSS, Fit, packs
@@ -32,8 +32,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             if name in arguments:
                 raise TokenloomError(f"A DataModule takes its {name} from Lightning. Remove the argument.")
         self._recipe, self._arguments = recipe, arguments
-        self._saved: dict[str, Any] | None = None
-        self._feed: TrainingFeed | None = None
+        self.saved: dict[str, Any] | None = None
+        self.feed: TrainingFeed | None = None
 
     def _loader(self, split: str) -> Loader:
         # These are the data-parallel rank and size, under tensor parallelism too.
@@ -42,30 +42,30 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
             self._recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **self._arguments
         )
 
-    def _maker_for(self, loader: Loader) -> BatchBuilder:
+    def _builder_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
-        own, strategy = loader._maker, self.trainer.strategy
+        own, strategy = loader.cursor.builder, self.trainer.strategy
         held = transformers_models(self.trainer.lightning_module)
         models = [Model.of(one) for one in held if one.main_input_name == "input_ids"]
         may_run = type(strategy) in (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
         presentation = own.presentation
         with self.trainer.precision_plugin.forward_context():
             for model in [model for model in models if model.is_causal] or models:
-                presentation = _fitted(loader, Fit(model, own.members, may_run), presentation)
+                presentation = _fitted(loader, Fit(model, loader.cursor.run, may_run), presentation)
         return own.presenting(presentation, own.tensors)
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
-            self._saved = self._feed = None
+            self.saved = self.feed = None
             if not any(isinstance(callback, _Resume) for callback in self.trainer.callbacks):
                 self.trainer.callbacks.append(_Resume())
 
-    def _training(self) -> TrainingFeed:
-        if self._feed is None:
+    def training_feed(self) -> TrainingFeed:
+        if self.feed is None:
             trainer, loader = self.trainer, self._loader("train")
-            if self._saved is not None:
-                loader.load_state_dict(self._saved["loader"])
-            done = 0 if self._saved is None else self._saved["steps"]
+            if self.saved is not None:
+                loader.load_state_dict(self.saved["loader"])
+            done = 0 if self.saved is None else self.saved["steps"]
             feed = TrainingFeed(loader, trainer.accumulate_grad_batches, "accumulate_grad_batches", done, averaged=True)
             if trainer.max_epochs != 1:
                 if (
@@ -78,15 +78,15 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                         "Set max_epochs=1, and epochs or steps in the recipe."
                     )
                 feed.stop_at(trainer.max_steps)
-            feed.maker = self._maker_for(loader)
-            self._feed = feed
-        return self._feed
+            feed.builder = self._builder_for(loader)
+            self.feed = feed
+        return self.feed
 
     def train_dataloader(self) -> TrainingFeed:
-        return self._training()
+        return self.training_feed()
 
     def val_dataloader(self) -> Any:
-        if self.trainer.state.fn == "fit" and "validation" not in self._training().loader.splits:
+        if self.trainer.state.fn == "fit" and "validation" not in self.training_feed().loader.splits:
             return []
         return self._evaluation("validation")
 
@@ -96,24 +96,24 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _evaluation(self, split: str) -> EvaluationFeed:
         loader = self._loader(split)
         feed = EvaluationFeed(loader, -(-rows_per_rank(loader)[0] // self.trainer.accumulate_grad_batches))
-        feed.maker = self._maker_for(loader)
+        feed.builder = self._builder_for(loader)
         return feed
 
     def state_dict(self) -> dict[str, Any]:
-        if self._feed is None:
-            return self._saved or {}
-        steps = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed // self._feed.parts
-        return {"steps": steps, "loader": self._feed.state(steps)}
+        if self.feed is None:
+            return self.saved or {}
+        steps = self.trainer.fit_loop.epoch_loop.batch_progress.total.processed // self.feed.parts
+        return {"steps": steps, "loader": self.feed.state(steps)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._saved, self._feed = state_dict, None
+        self.saved, self.feed = state_dict, None
 
 
 def _fitted(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
     model = fit.model
     if wanted.format == "shifted":
         # The training step is written for these keys, so no other format can take their place.
-        if model.is_causal and packs(loader._maker.members) and not fit.reads(replace(wanted, format="hf")):
+        if model.is_causal and packs(loader.cursor.run) and not fit.reads(replace(wanted, format="hf")):
             raise TokenloomError(f'{printable(model.name)} cannot keep packed documents apart. Pass format="padded".')
         if model.pools_at_last_token and model.pad_id:
             raise TokenloomError(
@@ -134,12 +134,12 @@ class _Resume(Callback):  # type: ignore[misc]
         data = trainer.datamodule
         if trainer.state.fn != "fit" or not isinstance(data, DataModule):
             return
-        if data._saved is None:
+        if data.saved is None:
             raise TokenloomError(
                 f"This checkpoint was made without a {type(data).__name__}, so it has no place in the data. To start "
                 "a new run from its weights, use load_from_checkpoint in place of ckpt_path."
             )
-        feed, steps, loop = data._training(), data._saved["steps"], checkpoint["loops"]["fit_loop"]
+        feed, steps, loop = data.training_feed(), data.saved["steps"], checkpoint["loops"]["fit_loop"]
         batches, edge = loop["epoch_loop.batch_progress"], steps * feed.parts
         # A checkpoint has no gradients, so a step that was under way starts again. The count also changes with
         # accumulate_grad_batches.
@@ -152,7 +152,7 @@ class _Resume(Callback):  # type: ignore[misc]
                 loop["epoch_progress"][scope] = dict(zip(_COUNTERS, (1, 1, 0, 0), strict=True))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        feed = getattr(trainer.datamodule, "_feed", None)
+        feed = getattr(trainer.datamodule, "feed", None)
         if isinstance(feed, TrainingFeed) and trainer.accumulate_grad_batches != feed.parts:
             raise TokenloomError(
                 "accumulate_grad_batches has changed during the run, so an optimizer step is no longer a step of the "

@@ -18,7 +18,7 @@ class BatchDataset:
     """
 
     def __init__(self, loader: Loader) -> None:
-        if loader._maker.tensors.device is not None:
+        if loader.cursor.builder.tensors.device is not None:
             raise TokenloomError("Workers make batches on the CPU. Remove the loader's device, and move them yourself.")
         self._served = Served.of(loader)
         if self._served.count is None:

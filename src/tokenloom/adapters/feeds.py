@@ -9,16 +9,19 @@ from typing import Any
 from tokenloom.adapters.served import Served
 from tokenloom.batch.batch import Batch
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.kind import SEQUENCES
 from tokenloom.loader import Loader
 
 
 def rows_per_rank(loader: Loader) -> list[int]:
     """In each phase."""
-    return [-(-stage.batch_size // loader.world_size) for stage in loader._maker.members.run.stages]
+    return [
+        loader.cursor.builder.assignment.rows_per_rank(stage.batch_size) for stage in loader.cursor.run.order.stages
+    ]
 
 
 def holds_tokens(loader: Loader) -> bool:
-    return loader._maker.members.kind == "tokens"
+    return loader.cursor.run.kind.batches == SEQUENCES
 
 
 def _micro_batches(batch: Batch, parts: int) -> list[Batch]:
@@ -33,15 +36,15 @@ class TrainingFeed:
     """
 
     def __init__(self, loader: Loader, parts: int, setting: str, done: int, averaged: bool = False) -> None:
-        if not loader._training:
-            raise TokenloomError(f'Training needs split="train" (got a loader of "{loader._split}").')
+        if not loader.cursor.training:
+            raise TokenloomError(f'Training needs split="train" (got a loader of "{loader.cursor.run.split}").')
         if parts > (rows := min(rows_per_rank(loader))):
             raise TokenloomError(
                 f"{setting} is {parts}, and a step has only {rows} rows on each of {loader.world_size} ranks. The "
                 f"recipe's batch_size counts all the rows of an optimizer step: raise it, or lower {setting}."
             )
         self.loader, self.parts, self._done, self._averaged = loader, parts, done, averaged
-        self.maker = loader._maker
+        self.builder = loader.cursor.builder
         """An adapter may put one in its place that presents the same steps in another form."""
         self._served = Served.of(loader)
         self.steps = None if self._served.count is None else done + self._served.count
@@ -63,7 +66,7 @@ class TrainingFeed:
 
     def __iter__(self) -> Iterator[Batch]:
         self.loader.seek(self._served.first)
-        for batch in self.loader._loop(self.maker):
+        for batch in self.loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if self._averaged and holds_tokens(self.loader):
                     micro["num_items_in_batch"] = max(1, batch.num_targets) / self.loader.world_size / self.parts
@@ -71,13 +74,15 @@ class TrainingFeed:
 
     def state(self, steps: int) -> dict[str, Any]:
         """The loader's state when the trainer has taken this many steps."""
-        return self.loader._state_at(self._served.after(steps - self._done))
+        return self.loader.cursor.run.state_at(self._served.after(steps - self._done))
 
     def ends_epoch(self, steps: int) -> bool:
         """Whether the recipe starts another epoch when the trainer has taken this many steps."""
         if self.steps is not None and steps >= self.steps:
             return False
-        last, following = (self.loader._maker.epoch(self._served.step(steps - self._done + at)) for at in (-1, 0))
+        last, following = (
+            self.loader.cursor.builder.epoch(self._served.step(steps - self._done + at)) for at in (-1, 0)
+        )
         return last != following
 
 
@@ -89,19 +94,19 @@ class EvaluationFeed:
     """
 
     def __init__(self, loader: Loader, rows: int) -> None:
-        if loader._training:
+        if loader.cursor.training:
             raise TokenloomError('Evaluation needs a loader with a split other than "train". Pass split="validation".')
         self.loader, self.parts = loader, -(-rows_per_rank(loader)[0] // rows)
-        self.maker = loader._maker
+        self.builder = loader.cursor.builder
 
     def __len__(self) -> int:
         return len(self.loader) * self.parts
 
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
-        loader._resumed = False  # the whole split, wherever the loader stands
+        loader.cursor.sought = False  # the whole split, wherever the loader stands
         items = sum(batch.num_targets for batch in loader) / len(self) / loader.world_size
-        for batch in loader._loop(self.maker):
+        for batch in loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if holds_tokens(loader):
                     micro["num_items_in_batch"] = items

@@ -3,7 +3,7 @@
 import warnings
 from dataclasses import replace
 
-from tokenloom.batch.formats import Presentation
+from tokenloom.batch.shape import Presentation
 from tokenloom.errors import TokenloomWarning, printable
 from tokenloom.loader import Loader
 from tokenloom.models.fit import Fit, padded_for
@@ -12,8 +12,8 @@ from tokenloom.models.vocabulary import check_size
 
 def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
     """The presentation that is wanted, or `padded` if the model is found to mix up its documents."""
-    members = loader._maker.members
-    check_size(fit.model, members.vocabulary)
+    open_run = loader.cursor.run
+    check_size(fit.model, open_run.vocabulary)
     name, message = fit.model.name, None
     wanted = replace(wanted, bounds=wanted.bounds and fit.model.takes("cu_seq_lens_q"))
     if (reads := fit.reads(wanted)) is False:
@@ -30,4 +30,4 @@ def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
         )
     if message:
         warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
-    return padded_for(wanted, members, fit.model)
+    return padded_for(wanted, open_run, fit.model)

@@ -60,7 +60,7 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
 
 def _packed(loader: Loader) -> tuple[Batch, int, int, int]:
     """A small batch, a row of it that starts with two documents, and where each of them ends."""
-    for step in range(min(_STEPS_SEARCHED, loader._steps) if holds_tokens(loader) else 0):
+    for step in range(min(_STEPS_SEARCHED, loader.cursor.steps) if holds_tokens(loader) else 0):
         whole = loader[step]
         # Two rows, because without bounds FlashAttention finds the documents only where there is just one.
         for batch in whole.split(-(-len(whole.lengths) // 2)):

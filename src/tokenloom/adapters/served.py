@@ -17,9 +17,11 @@ class Served:
     @classmethod
     def of(cls, loader: Loader) -> "Served":
         """A training run from where it stands, any other split from its start."""
-        first = loader.step if loader._training else 0
-        skipped = tuple(sorted(step for step in loader._skipped if first <= step < loader._steps))
-        return cls(first, skipped, None if loader._steps == FOREVER else loader._steps - first - len(skipped))
+        first = loader.step if loader.cursor.training else 0
+        skipped = tuple(sorted(step for step in loader.cursor.skipped if first <= step < loader.cursor.steps))
+        return cls(
+            first, skipped, None if loader.cursor.steps == FOREVER else loader.cursor.steps - first - len(skipped)
+        )
 
     def step(self, number: int) -> int:
         # Skipped step i has skipped[i] - first - i served steps before it.

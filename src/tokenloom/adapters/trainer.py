@@ -88,7 +88,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         super().__init__(*positional, **named)
         if isinstance(loader, Loader):
             self.train_dataset = loader
-        self._makers: weakref.WeakKeyDictionary[BatchBuilder, BatchBuilder] = weakref.WeakKeyDictionary()
+        self._builders: weakref.WeakKeyDictionary[BatchBuilder, BatchBuilder] = weakref.WeakKeyDictionary()
         self._summed_loss: SummedLoss | None = None
         self._progress = _Progress()
         self.add_callback(self._progress)
@@ -108,7 +108,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             return super().train(resume_from_checkpoint, *positional, **named)
         checks.fits_training(self, loader)
         # A search over hyperparameters, or a second call, trains from the same place as the first.
-        start, sought, done = loader.step, loader._resumed, 0
+        start, sought, done = loader.step, loader.cursor.sought, 0
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
@@ -120,7 +120,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         finally:
             self._progress.feed = None
             loader.seek(start)
-            loader._resumed = sought
+            loader.cursor.sought = sought
 
     def _feed(self, loader: Loader, done: int) -> TrainingFeed:
         args = self.args
@@ -132,21 +132,21 @@ class _WithLoader(Trainer):  # type: ignore[misc]
                 f"num_train_epochs is {args.num_train_epochs:g}, but the recipe decides how long the run is. Set "
                 "num_train_epochs=1, and epochs or steps in the recipe."
             )
-        feed.maker = self._maker_for(loader)
+        feed.builder = self._builder_for(loader)
         return feed
 
-    def _maker_for(self, loader: Loader) -> BatchBuilder:
+    def _builder_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as this trainer's model must get them. The model is tried once a loader."""
-        own = loader._maker
-        if own in self._makers:
-            return self._makers[own]
+        own = loader.cursor.builder
+        if own in self._builders:
+            return self._builders[own]
         wanted = replace(own.presentation, labels="shifted")
         scattered = self.args.n_gpu > 1  # DataParallel divides every tensor by its first dimension
         if wanted.format == "shifted" or (wanted.format == "flat" and scattered):
             wanted = replace(wanted, format="hf")
         divided = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_cp_size() > 1
         with self.accelerator.autocast():
-            fit = Fit(Model.of(self.model), own.members, may_run=not divided)
+            fit = Fit(Model.of(self.model), loader.cursor.run, may_run=not divided)
             wanted = readable(loader, fit, replace(wanted, bounds=not scattered))
             if fit.model.has_stock_loss:
                 hook = SummedLoss(always=fit.labels() != "shifted", router_weight=fit.model.router_weight)
@@ -154,8 +154,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             else:
                 checks.own_loss_adds_up(self, fit, overridden=self._base.compute_loss is not Trainer.compute_loss)
         tensors = Tensors("torch", None) if own.tensors.kind == "numpy" else own.tensors
-        self._makers[own] = own.presenting(wanted, tensors)
-        return self._makers[own]
+        self._builders[own] = own.presenting(wanted, tensors)
+        return self._builders[own]
 
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Loader):
@@ -184,8 +184,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
     def _evaluation(self, loader: Loader) -> EvaluationFeed:
         checks.fits_evaluation(self, loader)
         feed = EvaluationFeed(loader, self.args.per_device_eval_batch_size)
-        feed.maker = self._maker_for(loader)
-        if feed.maker.presentation.format == "padded":
+        feed.builder = self._builder_for(loader)
+        if feed.builder.presentation.format == "padded":
             checks.gathers_padded_rows(self)
         return feed
 
@@ -258,7 +258,7 @@ def _restore(loader: Loader, checkpoint: Path, ignore_data_skip: bool) -> int:
     state = (saved.get("stateful_callbacks") or {}).get(_KEY)
     own_place = "To go on from a step of your choice, call loader.seek(step) and set ignore_data_skip=True."
     if ignore_data_skip:
-        if not loader._resumed:
+        if not loader.cursor.sought:
             raise TokenloomError(
                 "ignore_data_skip would serve the run's first batches again, and resuming without it reads none of "
                 f"them. Turn it off. {own_place}"

@@ -65,8 +65,10 @@ def gathers_padded_rows(trainer: Any) -> None:
 def _fits(trainer: Any, loader: Loader) -> None:
     args, size = trainer.args, data_parallel_size(trainer)
     if not holds_tokens(loader):
-        raise TokenloomError("A Trainer takes rows of text or chat. For pairs and choices, write the loop yourself.")
-    if trainer.get_cp_size() > 1 and packs(loader._maker.members):
+        raise TokenloomError(
+            f"A Trainer takes rows of tokens. For {loader.cursor.run.kind.name}, write the loop yourself."
+        )
+    if trainer.get_cp_size() > 1 and packs(loader.cursor.run):
         raise TokenloomError(
             "Context parallelism attends to all of a row, so packed documents would leak into each other. Use "
             "layout: windows, or concat without isolate."
@@ -89,7 +91,7 @@ def _fits(trainer: Any, loader: Loader) -> None:
             f'{name} is given only "labels", which lack the last target of each full row. Override compute_loss '
             'instead, and take the loss on inputs["shift_labels"].'
         )
-    check_tokenizer(trainer.processing_class, loader._maker.members.vocabulary)
+    check_tokenizer(trainer.processing_class, loader.cursor.run.vocabulary)
 
 
 def own_loss_adds_up(trainer: Any, fit: Fit, overridden: bool) -> None:

@@ -1,4 +1,4 @@
-"""From segments to arrays.
+"""From a step's rows to the arrays of a batch.
 
-Steps ─ plan ─► pieces of shards ─ fill ─► arrays ─ formats ─► Batch
+step ─ builder ─► a plan of rows ─ tokens ─► pieces of shards ─ fill ─► arrays ─ the kind's shape ─► Batch
 """

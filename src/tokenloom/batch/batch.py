@@ -1,97 +1,125 @@
 """A batch: a dict of what the model takes. All else about it is an attribute, computed when asked for."""
 
 import itertools
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
 from tokenloom.batch.segments import Segment, list_segments
+from tokenloom.batch.sequences import Sequences
+from tokenloom.batch.shape import BatchShape, Formatter, Presentation
+from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import moved
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
 from tokenloom.order.stream import EMPTY, Rows
 
-if TYPE_CHECKING:
-    from tokenloom.batch.builder import BatchBuilder, StepPlan
-
-_KNOWN = ("soft", "teacher_logits", "score")
-_ANSWERS = {"targets", "shift_labels", "labels", "num_items_in_batch", "target", "row_present", *_KNOWN}
-_ANSWERS |= {f"{name}_present" for name in _KNOWN}
-# Slots, which spare each batch a dict of its own.
-_PLACE = ("step", "_maker", "_chunk", "_start", "_stop", "_unpacked")
+# The attributes that a pickled batch keeps.
 _KEPT = ("epoch", "num_targets", "lengths", "sources")
 
 
-class Batch(dict[str, Any]):
-    __slots__ = ("__dict__", "__weakref__", *_PLACE)
+class Builder(Protocol):
+    """What a batch asks of the BatchBuilder that made it."""
 
-    step: int
-    _maker: "BatchBuilder | None"
-    _chunk: "StepPlan"
-    _start: int
-    _stop: int
-    _unpacked: Unpacked | None
-    """In the format `padded`, where its rows lie among rows _start:_stop."""
-    _kept: dict[str, Any]
+    shape: BatchShape
+    presentation: Presentation
+    formatter: Formatter
 
-    def _source(self, what: str) -> "BatchBuilder":
-        if self._maker is None:
-            raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
-        return self._maker
+    def part(self, plan: StepPlan, step: int, start: int, stop: int) -> "Batch": ...
+    def epoch_in(self, plan: StepPlan, step: int) -> int: ...
+    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints: ...
+
+
+@dataclass(slots=True)
+class BatchPlace:
+    """Where a batch lies in its run: it holds `plan.own[start:stop]`."""
+
+    builder: Builder
+    plan: StepPlan
+    start: int
+    stop: int
+    unpacked: Unpacked | None
+    """In the format `padded`, where the batch's rows lie among those."""
 
     @property
-    def _rows(self) -> Rows:
-        return self._chunk.own[self._start : self._stop]
+    def rows(self) -> Rows:
+        return self.plan.own[self.start : self.stop]
+
+
+class Batch(dict[str, Any]):
+    """One rank's part of one step, or a micro-batch of that."""
+
+    # Slots spare each batch a dict of its own.
+    __slots__ = ("__dict__", "__weakref__", "place", "step")
+
+    step: int
+    place: BatchPlace | None
+    """None once it has been pickled."""
+    _kept: dict[str, Any]
+
+    def _place_for(self, what: str) -> BatchPlace:
+        if self.place is None:
+            raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
+        return self.place
+
+    @property
+    def _answers(self) -> frozenset[str]:
+        if not hasattr(self, "place"):  # a trainer has made it anew, of sequences
+            return Sequences.answers
+        return self._kept["answers"] if self.place is None else self.place.builder.shape.answers
 
     @property
     def inputs(self) -> dict[str, Any]:
         """The part that goes to the model: all but what its output is compared with."""
-        return {
-            key: value
-            for key, value in self.items()
-            if key.removeprefix("chosen_").removeprefix("rejected_") not in _ANSWERS
-        }
+        answers = self._answers
+        return {key: value for key, value in self.items() if key not in answers}
 
     @property
     def epoch(self) -> int:
-        return int(self._kept["epoch"]) if self._maker is None else self._maker.epoch_in(self._chunk, self.step)
+        if self.place is None:
+            return int(self._kept["epoch"])
+        return self.place.builder.epoch_in(self.place.plan, self.step)
 
     @property
     def num_targets(self) -> int:
         """Positions that carry loss in this step, on all ranks."""
-        if self._maker is None:
+        if self.place is None:
             return int(self._kept["num_targets"])
-        return self._chunk.targets[self.step - self._chunk.steps.first]
+        return self.place.plan.targets[self.step - self.place.plan.steps.first]
 
     @property
     def num_bytes(self) -> int:
         """Bytes of text under those targets: of the whole step, also in a micro-batch. Reads the rows of all ranks."""
-        return self._source("num_bytes").count_bytes(self._chunk, self.step)
+        place = self._place_for("num_bytes")
+        return int(place.builder.text_bytes(place.plan.rows_of(self.step)).sum())
 
     @property
     def row_bytes(self) -> Ints:
         """Bytes of text under the targets of each of these rows."""
-        return self._source("row_bytes").row_bytes(self._rows, self._unpacked)
+        place = self._place_for("row_bytes")
+        return place.builder.text_bytes(place.rows, place.unpacked)
 
     @property
     def lengths(self) -> Ints:
         """The inputs in each row, without padding."""
-        if self._maker is None:
+        if (place := self.place) is None:
             return self._kept["lengths"]
-        return (self._rows.length if self._unpacked is None else self._unpacked.lengths).copy()
+        return (place.rows.length if place.unpacked is None else place.unpacked.lengths).copy()
 
     @property
     def sources(self) -> list[str | None]:
         """The name of each row's source, or None for an empty row."""
-        if self._maker is None:
+        if (place := self.place) is None:
             return list(self._kept["sources"])
-        names, rows = self._maker.members.run.names, self._rows
-        sources = rows.source if self._unpacked is None else rows.source[self._unpacked.rows]
-        return [None if source == EMPTY else names[source] for source in sources.tolist()]
+        names = place.builder.shape.run.names
+        numbers = place.rows.source if place.unpacked is None else place.rows.source[place.unpacked.rows]
+        return [None if number == EMPTY else names[number] for number in numbers.tolist()]
 
     @property
     def segments(self) -> list[Segment]:
-        return list_segments(self._source("segments").members.all, self._rows, self._unpacked)
+        place = self._place_for("segments")
+        return list_segments(place.builder.shape.sources, place.rows, place.unpacked)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Moves the arrays to a torch device, in place."""
@@ -103,50 +131,55 @@ class Batch(dict[str, Any]):
 
         Each keeps `num_items_in_batch`, so their losses add up to the batch's.
         """
-        maker, rows = self._source("split"), len(self.lengths)
+        place = self._place_for("split")
+        rows = len(self.lengths)
         if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
-        if maker.presentation.format != "flat":
-            slicing.require_rows(self, rows)
+        presentation = place.builder.presentation
+        if presentation.format != "flat":
+            slicing.require_rows(self, place.builder.shape, rows)
         micros = [self.__copy__() for _ in range(parts)]
-        if self._unpacked is None:
-            self._split_in_order(maker, micros, rows)
+        if place.unpacked is None:
+            self._split_in_order(place, micros, rows)
         else:
-            for micro, taken in zip(micros, self._unpacked.divide(len(micros)), strict=True):
-                micro._unpacked = self._unpacked[taken]
-                micro.update(slicing.padded_part(self, rows, taken, self._unpacked.width, micro._unpacked.width))
-        if maker.presentation.labels == "aligned" and parts > 1:
+            for micro, taken in zip(micros, place.unpacked.divide(len(micros)), strict=True):
+                unpacked = place.unpacked[taken]
+                micro.place = replace(place, unpacked=unpacked)
+                micro.update(slicing.padded_part(self, rows, taken, place.unpacked.width, unpacked.width))
+        if presentation.labels == "aligned" and parts > 1:
             for micro in micros:
                 micro.pop("labels", None)
         return micros
 
-    def _split_in_order(self, maker: "BatchBuilder", micros: "list[Batch]", rows: int) -> None:
+    def _split_in_order(self, place: BatchPlace, micros: "list[Batch]", rows: int) -> None:
+        builder = place.builder
+        is_flat = builder.presentation.format == "flat"
         edges = [-(-rows * part // len(micros)) for part in range(len(micros) + 1)]
         cuts = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
         for micro, cut in zip(micros, cuts, strict=True):
-            micro._start, micro._stop = self._start + cut.start, self._start + cut.stop
-        if maker.presentation.format == "flat":
-            for micro in micros:
+            micro.place = own = BatchPlace(builder, place.plan, place.start + cut.start, place.start + cut.stop, None)
+            if is_flat:
                 micro.clear()
-                micro.update(maker.part(self._chunk, self.step, micro._start, micro._stop))
-            slicing.flat_parts(self, [*micros], cuts, [not micro.lengths.any() for micro in micros])
-            return
-        for micro, cut in zip(micros, cuts, strict=True):
+                micro.update(builder.part(own.plan, self.step, own.start, own.stop))
+                continue
             micro.update({key: slicing.rows_of(value, rows, cut) for key, value in self.items()})
-            if maker.formatter.has_row_bounds and (width := slicing.width_of(self)):
-                bounds = maker.formatter.row_bounds(self._chunk.located, micro._start, micro._stop, width)
+            if width := slicing.width_of(self, builder.shape):
+                bounds = builder.formatter.row_bounds(own.plan, own.start, own.stop, width)
                 micro.update({key: slicing.like(self[key], value) for key, value in bounds.items() if key in self})
+        if is_flat:
+            empty = [not micro.lengths.any() for micro in micros]
+            slicing.flat_parts(self, builder.shape.sides, [*micros], cuts, empty)
 
     def __copy__(self) -> "Batch":
         other = Batch(self)
         vars(other).update(vars(self))
-        for name in _PLACE:
-            if hasattr(self, name):
-                setattr(other, name, getattr(self, name))
+        if hasattr(self, "place"):
+            other.step = self.step
+            other.place = self.place
         return other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not hasattr(self, "_maker"):  # trainers make these, as type(batch)(items)
+        if not hasattr(self, "place"):  # trainers make these, as type(batch)(items)
             return Batch, (dict(self),)
-        kept = {name: getattr(self, name) for name in _KEPT}
-        return Batch, (dict(self),), ({"_kept": kept}, {"step": self.step, "_maker": None})
+        kept = {name: getattr(self, name) for name in _KEPT} | {"answers": self._answers}
+        return Batch, (dict(self),), ({"_kept": kept}, {"step": self.step, "place": None})

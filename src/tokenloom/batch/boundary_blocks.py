@@ -1,7 +1,7 @@
 """Which used blocks an epoch of `shuffle: blocks` will need once more.
 
-A run of the order ends inside a stored block, a seam, which it shares with the next run. The seam is open until that
-run has come too, and until then one of its two neighbours is a block that the pass has not seen.
+A group of shuffled rows ends inside a stored block, which it shares with the next group. This boundary block is *open*
+until that group has come too, and until then one of its two neighbours is a block that the pass has not seen.
 """
 
 import numpy as np
@@ -32,7 +32,7 @@ class BoundaryBlocks:
         return new
 
     def open(self) -> tuple[Ints, Ints]:
-        """The shard and the block of each open seam."""
+        """The shard and the block of each open boundary."""
         found = [np.zeros(0, np.int64)]
         for part in map(self._of_source, self._passes):
             seen = self._seen[part]  # a ring, as `concat` is

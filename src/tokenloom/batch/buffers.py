@@ -12,7 +12,7 @@ from tokenloom.compiled import LANES, kernel
 
 # Between planes. Without it they are often a power of two apart, and compete for the same sets of the cache.
 _GAP = 21 * LANES
-# Of each size class. Enough for both sides of the pairs that a loop holds and that are prefetched.
+# Of each size class. Enough for all sides of the batches that a loop holds and that are prefetched.
 _MOST_KEPT = 10
 
 

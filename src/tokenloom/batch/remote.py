@@ -12,9 +12,9 @@ from tokenloom.arrays import Array, Ints, groups
 from tokenloom.batch import fill
 from tokenloom.batch.background import Queue
 from tokenloom.batch.boundary_blocks import BoundaryBlocks
+from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.order.stream import EMPTY, Rows
-from tokenloom.sources.open_run import RunSource
 from tokenloom.store import npy
 from tokenloom.store.blocks import GROUP, Blocks
 from tokenloom.store.mmap_pool import Maps
@@ -22,7 +22,7 @@ from tokenloom.store.mmap_pool import Maps
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
 _BITS = 28
 _THREADS = 8
-# Of a store that is more than this many times the room, too few seams could be kept to matter.
+# Of a store that is more than this many times the room, too few boundary blocks could be kept to matter.
 _BOUNDARIES_KEPT_UP_TO = 32
 
 
@@ -38,22 +38,22 @@ class InUnits(Located):
 
 
 class RemoteReader(TokenReader):
-    def __init__(self, members: list[RunSource]) -> None:
-        super().__init__(members)
+    def __init__(self, sources: list[RunSource]) -> None:
+        super().__init__(sources)
         self._per_block = np.full(self._bases[-1], 1 << 62)
-        for member, base, end in zip(members, self._bases, self._bases[1:], strict=False):
-            if member.remote:
-                self._per_block[base:end] = npy.BLOCK // member.lookup.itemsize
+        for source, base, end in zip(sources, self._bases, self._bases[1:], strict=False):
+            if source.fetches_blocks:
+                self._per_block[base:end] = npy.BLOCK // source.index.itemsize
         self._open: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-        self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, members, self._bases))
+        self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, sources, self._bases))
         self._queue = Queue(_THREADS)
         weakref.finalize(self, self._queue.clear)
-        tokens = np.concatenate([member.lookup.sizes[:, 1] * member.remote for member in members])
+        tokens = np.concatenate([source.index.sizes[:, 1] * source.fetches_blocks for source in sources])
         self._boundaries, self._unkept = BoundaryBlocks(-(-tokens // self._per_block), self._bases), 0
 
-    def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
-        shard, offset, room = super()._place(source, positions)
-        size = self._per_block[self._bases[source]]
+    def _place(self, source_id: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        shard, offset, room = super()._place(source_id, positions)
+        size = self._per_block[self._bases[source_id]]
         return shard, offset, np.minimum(room, size - offset % size)
 
     def _located(self, pieces: Ints, edges: Ints) -> InUnits:
@@ -75,10 +75,10 @@ class RemoteReader(TokenReader):
         self._queue.add([functools.partial(_fetch, self._blocks, np.sort(group)) for _, group in jobs], urgent)
 
     def keep_boundaries(self, units: Ints, rows: Rows, room: int) -> None:
-        """Notes blocks as used. Now and then marks the open seams as used again, so that `room` blocks keep them."""
+        """Notes blocks as used. Now and then uses the open boundary blocks again, so that `room` blocks keep them."""
         if not room // 2 < self._boundaries.total <= room * _BOUNDARIES_KEPT_UP_TO:
             return
-        passes = {source: int(rows.passes[at].max()) for source, at in groups(rows.source) if source != EMPTY}
+        passes = {source_id: int(rows.passes[at].max()) for source_id, at in groups(rows.source) if source_id != EMPTY}
         self._unkept += self._boundaries.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
         if self._unkept >= room // 16:
             self._unkept = 0
@@ -116,11 +116,11 @@ class RemoteReader(TokenReader):
         self._queue.clear()
 
 
-def _blocks_of(members: list[RunSource], bases: list[int], shard: int) -> Blocks:
+def _blocks_of(sources: list[RunSource], bases: list[int], shard: int) -> Blocks:
     owner = bisect.bisect_right(bases, shard) - 1
-    store = members[owner].store
-    assert store is not None
-    return store._files.blocks(shard - bases[owner])
+    files = sources[owner].files
+    assert files is not None
+    return files.blocks(shard - bases[owner])
 
 
 def _fetch(blocks_of: Callable[[int], Blocks], units: Ints) -> None:

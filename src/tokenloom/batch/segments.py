@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokenloom.arrays import expand, groups
+from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
-from tokenloom.sources.open_run import RunSource
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,24 @@ class Segment:
     line: int | None
 
 
-def list_segments(members: list[RunSource], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
+def list_segments(sources: list[RunSource], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
     """In the order in which they lie in the rows."""
     found = []
-    for source, at in groups(rows.source):
-        if source == EMPTY:
+    for source_id, at in groups(rows.source):
+        if source_id == EMPTY:
             continue
-        member = members[source]
-        spans = member.layout.spans(rows.passes[at], rows.row[at])
-        first = member.lookup.locate(spans.start)
-        span, nth = expand(member.lookup.locate(spans.start + spans.count - 1) - first + 1)
+        source = sources[source_id]
+        spans = source.layout.spans(rows.passes[at], rows.row[at])
+        first = source.index.locate(spans.start)
+        span, nth = expand(source.index.locate(spans.start + spans.count - 1) - first + 1)
         documents = first[span] + nth
-        starts, lengths = member.lookup.spans(documents)
+        starts, lengths = source.index.spans(documents)
         begin = np.maximum(starts, spans.start[span])
         counts = np.minimum(starts + lengths, (spans.start + spans.count)[span]) - begin
         numbers = np.column_stack([np.arange(len(rows))[at][spans.row[span]], documents, begin - starts, counts])
-        origins = member.store._index.origins(documents) if member.store else [(None, None)] * len(documents)
+        origins = source.index.origins(documents)
         for (row, document, start, count), origin in zip(numbers.tolist(), origins, strict=True):
-            found.append(Segment(row, member.name, document, start, count, *origin))
+            found.append(Segment(row, source.name, document, start, count, *origin))
     found.sort(key=lambda segment: segment.row)
     if unpacked is None:
         return found

@@ -4,11 +4,10 @@ from typing import Any
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.fill import IGNORE
+from tokenloom.batch.shape import BatchShape
 from tokenloom.errors import TokenloomError
 
-_SIDES = ("chosen_", "rejected_")
 _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-_FIRST_KEYS = ("input_ids", "chosen_input_ids", "rejected_input_ids", "row_present")
 
 
 def _copy(value: Any) -> Any:
@@ -46,12 +45,18 @@ def padded_part(values: dict[str, Any], rows: int, taken: Ints, width: int, need
     return {key: cut(value) for key, value in values.items()}
 
 
-def width_of(batch: dict[str, Any]) -> int | None:
-    return next((int(batch[key].shape[1]) for key in _FIRST_KEYS if key in batch), None)
+def _id_keys(shape: BatchShape) -> list[str]:
+    return [f"{side}input_ids" for side in shape.sides]
 
 
-def require_rows(batch: dict[str, Any], rows: int) -> None:
-    for key in _FIRST_KEYS:
+def width_of(batch: dict[str, Any], shape: BatchShape) -> int | None:
+    """The width of its sequences, if it has any."""
+    return next((int(batch[key].shape[1]) for key in _id_keys(shape) if key in batch), None)
+
+
+def require_rows(batch: dict[str, Any], shape: BatchShape, rows: int) -> None:
+    """Raises if rows were added to the batch or removed from it."""
+    for key in (shape.rows_key, *_id_keys(shape)):
         if key in batch and len(batch[key]) != rows:
             raise TokenloomError(
                 f"split follows the batch's {rows} rows, and its {key} has been changed to {len(batch[key])}. "
@@ -59,12 +64,13 @@ def require_rows(batch: dict[str, Any], rows: int) -> None:
             )
 
 
-def flat_parts(batch: dict[str, Any], fresh: list[dict[str, Any]], parts: list[slice], empty: list[bool]) -> None:
+def flat_parts(
+    batch: dict[str, Any], sides: tuple[str, ...], fresh: list[dict[str, Any]], parts: list[slice], empty: list[bool]
+) -> None:
     """Puts the batch's values into micro-batches of the format `flat`, which have been read afresh.
 
     A part keeps its own bounds of sequences. One that is `empty` has one position without loss, which the batch lacks.
     """
-    sides = [side for side in ("", *_SIDES) if f"{side}input_ids" in fresh[0]]
     widths = {side: [one[f"{side}input_ids"].shape[1] for one in fresh] for side in sides}
     totals = {side: max(1, sum(w for w, none in zip(widths[side], empty, strict=True) if not none)) for side in sides}
     for side in sides:

@@ -8,10 +8,11 @@ bytes that their tokens spell. Where those do add up, each target gets exactly i
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
+from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.tokens import TokenReader
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
-from tokenloom.sources.open_run import RunSource
+from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.shard import TEXT_BYTES
 
 # A longer document is read once, and its running total kept for every _STRIDE tokens.
@@ -20,18 +21,18 @@ _AT_ONCE, _MOST_KEPT = 1 << 20, 4096
 
 
 class TextBytes:
-    def __init__(self, members: list[RunSource], reader: TokenReader, token_bytes: Array) -> None:
-        self._members, self._reader, self._token_bytes = members, reader, token_bytes
+    def __init__(self, sources: list[RunSource], reader: TokenReader, token_bytes: Array) -> None:
+        self._sources, self._reader, self._token_bytes = sources, reader, token_bytes
         self._long: dict[tuple[int, int], Ints] = {}
 
     def of_rows(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
         """For each of the rows, or for each of those that were unpacked from them."""
         result = np.zeros(len(rows if unpacked is None else unpacked.rows), np.int64)
-        for source, at in groups(rows.source):
-            if source == EMPTY:
+        for source_id, at in groups(rows.source):
+            if source_id == EMPTY:
                 continue
-            member = self._members[source]
-            spans, ring = member.layout.spans(rows.passes[at], rows.row[at]), member.lookup.tokens
+            source = self._sources[source_id]
+            spans, ring = source.layout.spans(rows.passes[at], rows.row[at]), source.index.tokens
             # Targets lie one further on than inputs, and that of the ring's last token is its first.
             starts, stops = spans.start + 1, spans.start + spans.count + 1
             wraps = np.flatnonzero(stops > ring)
@@ -41,27 +42,29 @@ class TextBytes:
             starts = np.append(starts, np.zeros_like(wraps))
             stops = np.append(np.minimum(stops, ring), stops[wraps] - ring)
             if (some := (starts < stops) & (owners >= 0)).any():
-                np.add.at(result, owners[some], self._between(source, starts[some], stops[some]))
+                np.add.at(result, owners[some], self._between(source_id, starts[some], stops[some]))
         return result
 
-    def _between(self, source: int, starts: Ints, stops: Ints) -> Ints:
+    def _between(self, source_id: int, starts: Ints, stops: Ints) -> Ints:
         """For each range of positions."""
-        member = self._members[source]
-        lookup = member.lookup
-        if member.store is None:
-            return (stops - starts) * int(self._token_bytes[self._reader.read(source, starts[:1], np.ones(1, int))[0]])
+        source = self._sources[source_id]
+        index = source.index
+        if source.files is None:
+            return (stops - starts) * int(
+                self._token_bytes[self._reader.read(source_id, starts[:1], np.ones(1, int))[0]]
+            )
         # 1. Cut the ranges at the ends of documents.
-        first = lookup.locate(starts)
-        owner, nth = expand(lookup.locate(stops - 1) - first + 1)
+        first = index.locate(starts)
+        owner, nth = expand(index.locate(stops - 1) - first + 1)
         documents = first[owner] + nth
-        begins, lengths = lookup.spans(documents)
+        begins, lengths = index.spans(documents)
         cuts = np.column_stack([np.maximum(starts[owner], begins), np.minimum(stops[owner], begins + lengths)])
-        if member.layout.isolated and not lookup.masked:  # a first token is no target, and goes with the second
+        if source.layout.isolated and not index.masked:  # a first token is no target, and goes with the second
             cuts[:, 0] -= cuts[:, 0] == begins + 1
         # 2. What the tokens spell from the document's start: to each end of the piece, and to the document's end.
-        spelled = self._spelled(source, begins, np.column_stack([cuts, begins + lengths]))
+        spelled = self._spelled(source_id, begins, np.column_stack([cuts, begins + lengths]))
         # 3. Scale that to the true size. Rounding the running total loses no byte over a whole document.
-        sizes, whole = self._sizes(member, documents), spelled[:, 2]
+        sizes, whole = self._sizes(source, documents), spelled[:, 2]
         sizes = np.where(sizes < 0, whole, sizes)
         reached = np.where(whole[:, None] > 0, spelled[:, :2], cuts == (begins + lengths)[:, None])
         scaled = (reached.astype(object) * sizes[:, None] // np.maximum(whole, 1)[:, None]).astype(np.int64)
@@ -69,54 +72,54 @@ class TextBytes:
         np.add.at(result, owner, scaled[:, 1] - scaled[:, 0])
         return result
 
-    def _sizes(self, member: RunSource, documents: Ints) -> Ints:
+    def _sizes(self, source: RunSource, documents: Ints) -> Ints:
         """The bytes that each one's targets stand for, or -1 where the store does not know."""
-        assert member.store is not None
-        lookup, folder = member.store._index, member.store._files
-        if TEXT_BYTES in folder.shard(int(lookup.home(documents[:1])[0][0])).info.arrays:
-            return lookup.column(TEXT_BYTES, documents)
-        if lookup.masked or member.store.bytes_per_token is None:
+        index = source.index
+        assert isinstance(index, DocumentIndex)
+        if TEXT_BYTES in index.files.shard(int(index.home(documents[:1])[0][0])).info.arrays:
+            return index.column(TEXT_BYTES, documents)
+        if index.masked or not index.info.bytes:
             return np.full(len(documents), -1)
-        return lookup.column("origins", documents)[:, 2]
+        return index.column("origins", documents)[:, 2]
 
-    def _spelled(self, source: int, begins: Ints, places: Ints) -> Ints:
+    def _spelled(self, source_id: int, begins: Ints, places: Ints) -> Ints:
         """From each document's beginning to each of its row of places, the last of which is its end."""
         result, lengths = np.zeros_like(places), places[:, -1] - begins
         short = np.flatnonzero(lengths <= _LONG)
         for _, some in groups(bounds(lengths[short])[:-1] // _AT_ONCE):
             own = short[some]
-            running = bounds(self._weights(source, begins[own], lengths[own]))
+            running = bounds(self._weights(source_id, begins[own], lengths[own]))
             bases = bounds(lengths[own])[:-1, None]
             result[own] = running[bases + places[own] - begins[own, None]] - running[bases]
         for at in np.flatnonzero(lengths > _LONG).tolist():
-            totals = self._totals(source, int(begins[at]), int(lengths[at]))
+            totals = self._totals(source_id, int(begins[at]), int(lengths[at]))
             strides, rests = np.divmod(places[at] - begins[at], _STRIDE)
             starts, inside = places[at] - rests, rests > 0
             result[at] = totals[strides]
             if inside.any():
-                weights = self._weights(source, starts[inside], rests[inside])
+                weights = self._weights(source_id, starts[inside], rests[inside])
                 result[at, inside] += np.add.reduceat(weights, bounds(rests[inside])[:-1])
         return result
 
-    def _weights(self, source: int, starts: Ints, counts: Ints) -> Ints:
+    def _weights(self, source_id: int, starts: Ints, counts: Ints) -> Ints:
         """What each token of these spans spells, or 0 for one outside the loss mask."""
-        lookup = self._members[source].lookup
-        weights = self._token_bytes[self._reader.read(source, starts, counts)].astype(np.int64)
-        if lookup.masked:
+        index = self._sources[source_id].index
+        weights = self._token_bytes[self._reader.read(source_id, starts, counts)].astype(np.int64)
+        if index.masked:
             span, nth = expand(counts)
             positions = starts[span] + nth
-            weights *= lookup.trained(positions + 1) - lookup.trained(positions)
+            weights *= index.trained(positions + 1) - index.trained(positions)
         return weights
 
-    def _totals(self, source: int, begin: int, length: int) -> Ints:
+    def _totals(self, source_id: int, begin: int, length: int) -> Ints:
         """What a long document spells before each stride."""
-        if (totals := self._long.get((source, begin))) is None:
+        if (totals := self._long.get((source_id, begin))) is None:
             sums = []
             for start in range(begin, begin + length, _AT_ONCE):
                 count = min(_AT_ONCE, begin + length - start)
-                weights = self._weights(source, np.array([start]), np.array([count]))
+                weights = self._weights(source_id, np.array([start]), np.array([count]))
                 sums.append(np.add.reduceat(weights, np.arange(0, count, _STRIDE)))
             if len(self._long) >= _MOST_KEPT:
                 self._long.clear()
-            totals = self._long[source, begin] = bounds(np.concatenate(sums))
+            totals = self._long[source_id, begin] = bounds(np.concatenate(sums))
         return totals

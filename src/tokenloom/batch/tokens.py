@@ -8,10 +8,10 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, groups
 from tokenloom.batch import fill
 from tokenloom.batch.buffers import Buffers
+from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError
 from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
-from tokenloom.sources.open_run import RunSource
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.external_tokens import ExternalFile, read_unchanged
 from tokenloom.store.mmap_pool import MmapPool
@@ -36,25 +36,25 @@ class Located:
 
 
 class TokenReader:
-    def __init__(self, members: list[RunSource]) -> None:
-        self._members, self._buffers = members, Buffers()
-        self._bases = bases = bounds([len(member.lookup.sizes) for member in members]).tolist()
+    def __init__(self, sources: list[RunSource]) -> None:
+        self._sources, self._buffers = sources, Buffers()
+        self._bases = bases = bounds([len(source.index.sizes) for source in sources]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
-        for member, base, end in zip(members, bases, bases[1:], strict=False):
-            self._shards[base:end, fill.ITEMSIZE] = member.lookup.itemsize
-            self._shards[base:end, fill.RUNS] = member.lookup.sizes[:, 2] if member.lookup.masked else -1
+        for source, base, end in zip(sources, bases, bases[1:], strict=False):
+            self._shards[base:end, fill.ITEMSIZE] = source.index.itemsize
+            self._shards[base:end, fill.RUNS] = source.index.sizes[:, 2] if source.index.masked else -1
 
         def open_array(number: int) -> Array:
             shard, is_mask = divmod(number, 2)
             owner = bisect.bisect_right(bases, shard) - 1
-            lookup, shard = members[owner].lookup, shard - bases[owner]
-            return lookup.mask_of(shard) if is_mask and isinstance(lookup, DocumentIndex) else lookup.tokens_of(shard)
+            index, shard = sources[owner].index, shard - bases[owner]
+            return index.mask_of(shard) if is_mask and isinstance(index, DocumentIndex) else index.tokens_of(shard)
 
         self._open_array, self._pool = open_array, MmapPool(2 * bases[-1], open_array)
         numbers: dict[ExternalFile, int] = {}
         self._file_numbers = np.full(bases[-1], -1)
-        for member, base in zip(members, bases, strict=False):
-            for shard, place in enumerate(member.lookup.outside or (), base):
+        for source, base in zip(sources, bases, strict=False):
+            for shard, place in enumerate(source.index.outside or (), base):
                 self._file_numbers[shard] = numbers.setdefault(place.file, len(numbers))
         self._files = list(numbers)
 
@@ -62,10 +62,10 @@ class TokenReader:
         """Reads no token."""
         _require_room(int(rows.length.sum()))
         owners, tables, numbers = [np.zeros(0, np.int64)], [np.zeros((0, 7), np.int64)], np.arange(len(rows))
-        for source, at in groups(rows.source):
-            if source != EMPTY:
-                spans = self._members[source].layout.spans(rows.passes[at], rows.row[at])
-                row, table = self._pieces(source, spans)
+        for source_id, at in groups(rows.source):
+            if source_id != EMPTY:
+                spans = self._sources[source_id].layout.spans(rows.passes[at], rows.row[at])
+                row, table = self._pieces(source_id, spans)
                 owners.append(numbers[at][row])
                 tables.append(table)
         if len(tables) == 2:
@@ -88,15 +88,15 @@ class TokenReader:
     def _located(self, pieces: Ints, edges: Ints) -> Located:
         return Located(pieces, edges)
 
-    def read(self, source: int, starts: Ints, counts: Ints) -> Ints:
+    def read(self, source_id: int, starts: Ints, counts: Ints) -> Ints:
         """The tokens of these spans of a source, end to end. No count is 0."""
-        _, table = self._pieces(source, Spans(np.arange(len(starts)), starts, counts))
+        _, table = self._pieces(source_id, Spans(np.arange(len(starts)), starts, counts))
         table[:, fill.FIRST] = -1
         return self.fill(self._with_files(table, np.array([0, len(table)])), 0, 1, FLAT, fill.NOTHING)[fill.INPUTS, 0]
 
-    def _pieces(self, source: int, spans: Spans) -> tuple[Ints, Ints]:
+    def _pieces(self, source_id: int, spans: Spans) -> tuple[Ints, Ints]:
         """Cuts spans where their tokens stop lying together. Returns each piece's row, and the table."""
-        lookup, layout = self._members[source].lookup, self._members[source].layout
+        index, layout = self._sources[source_id].index, self._sources[source_id].layout
         span, start, left = np.arange(len(spans.row)), spans.start, spans.count
         position = np.zeros_like(left)
         if not layout.isolated:  # only the end of the ring divides such a row
@@ -104,18 +104,18 @@ class TokenReader:
             position[before + 1] = left[before]
         owners, tables = [], []
         while len(span):
-            shard, offset, room = self._place(source, start)
+            shard, offset, room = self._place(source_id, start)
             count = np.minimum(left, room)
-            table = fill.tabulate(shard, self._bases[source], offset, count, position)
+            table = fill.tabulate(shard, self._bases[source_id], offset, count, position)
             owners.append(span)
             tables.append(table)
             ends = np.flatnonzero(room <= left)
             if not len(ends):
                 break
-            shard, offset, room = self._place(source, (start[ends] + count[ends]) % lookup.tokens)
+            shard, offset, room = self._place(source_id, (start[ends] + count[ends]) % index.tokens)
             if room.min() <= 0 or count.min() <= 0:
-                raise Damaged(self._members[source].name, "its index leads outside its tokens")
-            table[ends, fill.NEXT_SHARD], table[ends, fill.NEXT_OFFSET] = shard + self._bases[source], offset
+                raise Damaged(self._sources[source_id].name, "its index leads outside its tokens")
+            table[ends, fill.NEXT_SHARD], table[ends, fill.NEXT_OFFSET] = shard + self._bases[source_id], offset
             ends = ends[left[ends] > count[ends]]
             span, count = span[ends], count[ends]
             start, left, position = start[ends] + count, left[ends] - count, position[ends] + count
@@ -129,8 +129,8 @@ class TokenReader:
             table[np.flatnonzero(np.diff(row, prepend=-1)), fill.FIRST] = layout.first_input
         return row, table
 
-    def _place(self, source: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
-        return self._members[source].lookup.place(positions)
+    def _place(self, source_id: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        return self._sources[source_id].index.place(positions)
 
     def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
         """The planes of rows start:stop. A `width` of FLAT puts them all in one row."""

@@ -21,7 +21,7 @@ class Unpacked:
     """Where it starts in that row."""
     lengths: Ints
     widths: Ints
-    """The positions that it needs: its length, or for a pair that of the longer side."""
+    """The positions that it needs: its length, or that of its longest side."""
 
     @classmethod
     def of_documents(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
@@ -35,8 +35,8 @@ class Unpacked:
         return cls(rows, ends[cuts[:-1]] - ends[edges[rows] - edges[0]], lengths, lengths), cuts + edges[0]
 
     @classmethod
-    def of_pairs(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
-        """A pair has its row to itself already."""
+    def of_whole_rows(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
+        """For rows whose segments are the sides of one document, and so stay together."""
         firsts, rows, ends = _starts(pieces, edges)
         widths = np.zeros(len(edges) - 1, np.int64)
         np.maximum.at(widths, rows, np.diff(ends[firsts], append=ends[-1]))

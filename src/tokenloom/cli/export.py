@@ -26,7 +26,7 @@ def export(
     """Write the tokens for Megatron, llm.c or nanoGPT."""
     from tokenloom.sources.stores import SourceStores
     from tokenloom.storage.locate import locate
-    from tokenloom.store.foreign.export import Export, refuse_kind
+    from tokenloom.store.foreign.export import Export
     from tokenloom.store.vocabulary import shared_vocabulary
 
     folder = locate(out).as_path("export writes to a local folder. Name one, and upload it afterwards.")
@@ -34,10 +34,12 @@ def export(
     if not sources.stored():
         raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
     for name, source in recipe.ordered():
-        refuse_kind(name, source.kind)
+        _require_sequences(name, source.kind)
         if source.synthetic is not None:
             tell(f'warning: Source "{name}" is synthetic, and is left out.')
     folders = {name: opened.folder for name, opened in sources.open_all().items()}
+    for name, files in folders.items():
+        _require_sequences(name, files.manifest.kind)
     shared_vocabulary(sources.definition, folders)
     results = job.run(folders)
     if as_json:
@@ -52,3 +54,12 @@ def export(
                 files = f"{found.files[0]} and {count(len(found.files) - 1, 'more file')}"
             rows.append([split, f"{found.documents:,}", f"{found.tokens:,}", files])
         say_table(rows, "<>><", "  ")
+
+
+def _require_sequences(name: str, kind_name: str | None) -> None:
+    from tokenloom.kinds.kind import SEQUENCES
+    from tokenloom.kinds.table import kind_named
+
+    if kind_name is not None and (kind := kind_named(kind_name)).batches != SEQUENCES:
+        hint = kind.as_sequences or "Leave it out of the recipe."
+        raise TokenloomError(f'Source "{name}" is {kind.name}, and token files hold only plain sequences. {hint}')

@@ -21,7 +21,7 @@ _KEYS: dict[str, tuple[type, str, str]] = {
     "seed": (int, "N", "Keys the order."),
     "epochs": (int, "N", "The length of the run, in epochs."),
     "steps": (str, "N", "The length of the run, in steps, or forever."),
-    "kind": (str, "KIND", "What the records are: text, chat, pairs or choices."),
+    "kind": (str, "KIND", "What the records are. Default: detected."),
     "layout": (str, "LAYOUT", "concat, pack, windows or random."),
     "holdout": (float, "FRACTION", "How much goes to validation."),
     "limit": (int, "N", "Read only this many records."),

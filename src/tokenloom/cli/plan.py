@@ -103,17 +103,19 @@ def _say_data(plan: "Plan") -> None:
 
 
 def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
+    from tokenloom.kinds.table import kind_of_batches
+
     notes = []
     if phase.pool_asked and any(part.share_asked is not None for part in phase.sources.values()):
         notes.append(f"The pool is asked for {_share(phase.pool_asked)} and reaches {_share(phase.pool_reached)}.")
     if plan.epoch_steps:
         fewest, most = min(plan.epoch_steps), max(plan.epoch_steps)
-        steps = f"{fewest:,} to " * (fewest < most) + count(most, "step")
+        steps = f"{fewest:,} to {count(most, 'step')}" if fewest < most else count(most, "step")
         notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
     elif phase.steps_per_epoch is not None:
         notes.append(f"An epoch takes about {phase.steps_per_epoch:,.1f} steps.")
-    shape = {"choices": "rows", "pairs": f"x 2 x {plan.seq_len:,}"}.get(plan.kind, f"x {plan.seq_len:,}")
-    _say_period(plan, f"{_steps(phase)}, in batches of {phase.batch_size:,} {shape}", phase)
+    size = kind_of_batches(plan.kind).display.batch_size(f"{phase.batch_size:,}", plan.seq_len)
+    _say_period(plan, f"{_steps(phase)}, in batches of {size}", phase)
     for note in notes:
         _say_wrapped(note, "  ")
 
@@ -153,7 +155,7 @@ def _say_left_out(plan: "Plan") -> None:
             if counts.rows:
                 lines.append(f"{name}, by {key}: {count(counts.rows, 'row')} with {count(counts.targets, 'target')}")
     say()
-    say("Cut or left out" + ": nothing" * (not lines))
+    say("Cut or left out" if lines else "Cut or left out: nothing")
     for line in lines:
         _say_wrapped(line, "  ")
 

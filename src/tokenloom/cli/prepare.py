@@ -161,7 +161,7 @@ def _describe(opened: "OpenSource", seconds: float) -> dict[str, Any]:
         "bytes_per_second": sum(split.bytes for split in manifest.splits.values()) / seconds if whole else None,
         "tokens_per_second": sum(shard.tokens for shard in manifest.shards) / seconds if whole else None,
         "splits": splits,
-        "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts | (opened.tables.counts if opened.tables else {}),
+        "counts": dict.fromkeys(_ALWAYS_COUNTED, 0) | manifest.counts | opened.tables.counts,
         "notes": manifest.notes,
     }
 
@@ -189,7 +189,8 @@ def _print(name: str, result: dict[str, Any]) -> None:
 
 
 def _check(sources: "SourceStores", as_json: bool) -> int:
-    from tokenloom.kinds.choices.tables.source import NotEncoded
+    from tokenloom.batch.run_source import TablesMissing
+    from tokenloom.kinds.table import kind_named
     from tokenloom.store.manifest import read_manifest
 
     results: dict[str, dict[str, Any]] = {}
@@ -201,9 +202,9 @@ def _check(sources: "SourceStores", as_json: bool) -> int:
             kind = read_manifest(job.path if job else sources.store_path(name)).kind
             results[name] = {"status": "hit", "changes": []}
             try:
-                if kind == "choices" and sources.recipe.encoder is not None:
+                if kind_named(kind).has_costly_tables(sources.recipe):
                     sources.open(name, build=False, quiet=True)
-            except NotEncoded:
+            except TablesMissing:
                 results[name] = {"status": "miss", "changes": ["the encoder has not run on these texts"]}
     hit = all(result["status"] == "hit" for result in results.values())
     if as_json:

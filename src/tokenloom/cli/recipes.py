@@ -10,7 +10,7 @@ import yaml
 from tokenloom.cli.remote_stores import stores_at
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe import Recipe, Source, load_recipe
-from tokenloom.recipe.keys import BATCH_KEYS, written_out
+from tokenloom.recipe.keys import written_out
 from tokenloom.recipe.load import read_keys
 from tokenloom.recipe.paths import is_recipe, sources_at
 
@@ -39,7 +39,7 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
     # Only what was edited is an override, so that --steps clears the recipe's epochs.
     edited = {"sources" if _of_source(path) else path[0] for path, _ in edits}
     if "recipe" in edited:
-        raise TokenloomError(f'--set: unknown key "recipe". {nearest("recipe", Recipe.model_fields)}')
+        raise TokenloomError(f'--set: unknown key "recipe". {nearest("recipe", Recipe.all_fields())}')
     return load_recipe(recipes[0] if recipes else keys, **{key: keys[key] for key in edited if key in keys})
 
 
@@ -63,7 +63,7 @@ def _pair(flag: str, example: str, item: str) -> tuple[str, str]:
 
 
 def _of_source(path: list[str]) -> bool:
-    return path[0] in Source.model_fields and path[0] not in Recipe.model_fields
+    return path[0] in Source.all_fields() and path[0] not in Recipe.all_fields()
 
 
 def _places(keys: dict[str, Any], path: list[str]) -> list[list[str]]:
@@ -73,7 +73,9 @@ def _places(keys: dict[str, Any], path: list[str]) -> list[list[str]]:
     if _of_source(path):
         # Stores and synthetic sources refuse keys that shape a store. Where all are such, that refusal is the answer.
         raw = [name for name, given in sources.items() if not (isinstance(given, dict) and _is_settled(given))]
-        return [["sources", name, *path] for name in (raw if raw and path[0] not in BATCH_KEYS else sources)]
+        return [
+            ["sources", name, *path] for name in (raw if raw and path[0] not in Source.keys_at("rows") else sources)
+        ]
     if path[0] == "sources" and len(path) > 2:
         for end in range(len(path) - 1, 1, -1):  # a source's name may have dots
             if (name := ".".join(path[1:end])) in sources:

@@ -11,16 +11,17 @@ from tokenloom.cli.failures import tell
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say_json
 from tokenloom.cli.passages import Style
-from tokenloom.cli.show_choices import LEGEND, choice_lines
 from tokenloom.cli.templates import show_templates
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
     from tokenloom.inspect.show import ShownRow, ShownStep
+    from tokenloom.kinds.display import RowDetail
     from tokenloom.recipe import Recipe
 
 # For a look at data whose sizes have not been chosen yet. Conversations get a width that fits them.
 _ROWS, _WIDTH = 4, 512
+_LONGEST_LINE = 300
 
 
 @takes_recipe
@@ -53,7 +54,8 @@ def show(
             if recipe.seq_len:
                 raise
             sizes["seq_len"] = error.seq_len
-    needed = ["batch_size"] if loader._maker.choices else list(sizes)
+    kind = loader.cursor.run.kind
+    needed = list(sizes) if kind.needs_seq_len else ["batch_size"]
     if guessed := [f"{key} {sizes[key]}" for key in needed if getattr(recipe, key) is None]:
         tell(f"Showing rows with {' and '.join(guessed)}. A run with other sizes has other steps.")
     with loader:
@@ -61,7 +63,7 @@ def show(
     if as_json:
         say_json(shown)
         return
-    for line in _lines(shown, Style.of_stdout(full)):
+    for line in _lines(shown, Style.of_stdout(full), kind.display.legend):
         print(line)
 
 
@@ -72,19 +74,19 @@ def _range(text: str) -> range:
     return rows
 
 
-def _lines(shown: "ShownStep", style: Style) -> Iterator[str]:
+def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str]:
     rows, targets = count(shown.num_rows, "row"), count(shown.num_targets, "target")
     if shown.world_size > 1:
         rows, targets = f"{rows} on rank {shown.rank} of {shown.world_size}", f"{targets} on all ranks"
     yield from style.heading(f"Step {shown.step:,} of {shown.split}, epoch {shown.epoch}: {rows}, {targets}", "")
     if shown.skipped:
         yield from style.heading("skip_steps leaves this step out.", "")
-    yield LEGEND if any(row.choices for row in shown.rows) else style.legend()
+    yield legend or style.legend()
     for row in shown.rows:
         yield ""
         yield from style.heading(_title(row, shown.world_size), "")
-        if row.choices:
-            yield from choice_lines(row.choices, style)
+        if row.detail:
+            yield from _detail_lines(row.detail, style)
         for segment in row.segments:
             side = f"{segment.side}: " if segment.side else ""
             place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
@@ -93,13 +95,22 @@ def _lines(shown: "ShownStep", style: Style) -> Iterator[str]:
             yield from style.passages(segment.passages, "  | ")
 
 
+def _detail_lines(detail: "RowDetail", style: Style) -> Iterator[str]:
+    yield from style.heading(f"{detail.file}:{detail.line}  document {detail.document}", "  ")
+    for line in detail.lines(style.full):
+        text = line.text
+        if len(text) > _LONGEST_LINE and not style.full:
+            text = f"{text[:_LONGEST_LINE]}[... {len(text) - _LONGEST_LINE:,} characters]"
+        yield from style.heading(f"{line.label} {text}", "  ")
+
+
 def _title(row: "ShownRow", world_size: int) -> str:
     name = f"row {row.row}"
     if world_size > 1 and row.global_row is not None:
         name += f" (global {row.global_row})"
     if row.source is None:
         return f"{name}: empty"
-    if row.choices:
-        return f"{name}: {row.source}, {count(len(row.choices.choices), 'choice')}"
+    if row.detail:
+        return f"{name}: {row.source}, {row.detail.summary}"
     padding = f", {row.padding:,} padding" if row.padding else ""
     return f"{name}: {row.source}, {count(row.inputs, 'input')}, {count(row.targets, 'target')}{padding}"

@@ -12,25 +12,24 @@ if TYPE_CHECKING:
 
 def show_templates(recipe: "Recipe", as_json: bool) -> None:
     """Reads no record, so that it also works where a template refuses the data. Only templates go to stdout."""
-    from tokenloom.kinds.chat.choice import choose
+    from tokenloom.kinds.table import KINDS
     from tokenloom.sources.stores import SourceStores
 
     definition = SourceStores(recipe).definition
-    choices = {
-        name: choose(source.template, definition, recipe._base)
-        for name, source in recipe.ordered()
-        if definition is not None
-        and source.kind in (None, "chat", "pairs")
-        and (source.files is not None or source.records is not None)
-    }
-    if not choices:
+    templates = {}
+    for name, source in recipe.ordered():
+        if definition is not None and (source.files is not None or source.records is not None):
+            kinds = [KINDS[source.kind]] if source.kind else KINDS.values()
+            if found := next(filter(None, (kind.templates(source, definition, recipe.base) for kind in kinds)), None):
+                templates[name] = found
+    if not templates:
         raise TokenloomError("No source reads conversations from files or records, so there is no template to show.")
     if as_json:
-        say_json({name: {"name": choice.name, "templates": choice.sources} for name, choice in choices.items()})
+        say_json({name: {"name": title, "templates": texts} for name, (title, texts) in templates.items()})
         return
-    for name, choice in choices.items():
-        print(one_line(f"{name}: {choice.name}"), file=sys.stderr)
-        for use, text in choice.sources.items():
+    for name, (title, texts) in templates.items():
+        print(one_line(f"{name}: {title}"), file=sys.stderr)
+        for use, text in texts.items():
             if use != "default":
                 print(one_line(f"{name}: for records with tools"), file=sys.stderr)
             if sys.stdout.isatty():  # a template is a stranger's text

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.inspect.find_record import LeftOut, SourceRecords, read_record
 from tokenloom.inspect.find_rows import Appearance, Tracer, Wanted
 from tokenloom.inspect.find_text import Searcher
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import RecipeLike, load_recipe
-from tokenloom.sources.open_run import OpenRun, RunSource
+from tokenloom.sources.open_run import OpenRun
 
 # The steps of an endless run that are looked at, unless told.
 HORIZON = 1_000_000
@@ -33,7 +34,7 @@ class Match:
     split: str | None = None
     document: int | None = None
     tokens: tuple[int, int] | None = None
-    """Start and stop, within the document, of the tokens that were traced. A row of choices has none."""
+    """Start and stop, within the document, of the tokens that were traced. None for a row served whole."""
     context: tuple[str, str, str] | None = None
     """The text before an occurrence, itself, and the text after it."""
     left_out: LeftOut | None = None
@@ -45,6 +46,8 @@ class Match:
 
 @dataclass(frozen=True, kw_only=True)
 class Found:
+    """The matches of one search, and the steps that were looked at."""
+
     split: str
     first_step: int
     end_step: int
@@ -73,8 +76,8 @@ class Finder:
         for name, value in (("world_size", world_size), ("max_matches", max_matches), ("max_rows", max_rows)):
             if value < 1:
                 raise TokenloomError(f"{name} is at least 1 (got {value}).")
-        self._members = members = OpenRun(load_recipe(recipe, **overrides), split, prepare, True)
-        run = members.run
+        self._open_run = open_run = OpenRun(load_recipe(recipe, **overrides), split, prepare, True)
+        run = open_run.order
         if until_step is None:
             until_step = from_step + HORIZON if run.steps == FOREVER else run.steps
         if not 0 <= from_step < run.end:
@@ -84,19 +87,18 @@ class Finder:
         self._first, self._end, self._world_size = from_step, min(until_step, run.end), world_size
         self._max_matches, self._max_rows = max_matches, max_rows
         self._tracer = Tracer(run, self._first, self._end, world_size)
-        self._records = {
-            name: SourceRecords(members.recipe.sources[name], found) for name, found in members.folders.items()
-        }
+        self._records = {name: SourceRecords(open_run, name) for name in open_run.files}
 
     def record(self, file: str, line: int) -> Found:
         """`file` is a path, a name as `show` prints it, or the end of one. `line` may be any line of the record."""
-        recipe = self._members.recipe
-        named = {name: records.files_named(file, recipe._base) for name, records in self._records.items()}
+        recipe = self._open_run.recipe
+        named = {name: records.files_named(file, recipe.base) for name, records in self._records.items()}
         same, ending = ([(name, number) for name in named for number in named[name][how]] for how in (0, 1))
         if not (files := same or ending):
             known = [name for records in self._records.values() for name in records.folder.manifest.files]
             hint = nearest(file, known[:5000]) if known else "Synthetic sources have none."
-            cut = " Files after a source's limit are not read." * any(s.limit for s in recipe.sources.values())
+            is_cut = any(source.limit for source in recipe.sources.values())
+            cut = " Files after a source's limit are not read." if is_cut else ""
             raise TokenloomError(f'No source has a file "{file}".{cut} {hint:.300}')
         found = self._found(match for name, number in files for match in self._of_line(name, number, line))
         if not found.matches:
@@ -107,11 +109,11 @@ class Finder:
         """Searches the text as the tokenizer decodes it. `progress` is told of each further number of tokens."""
         if not text or text != text.encode(errors="replace").decode():
             raise TokenloomError("The text to find is empty or is not valid Unicode. Give some of a record's text.")
-        if not self._records or self._members.vocabulary is None:
+        if not self._records or self._open_run.vocabulary is None:
             return self._found(iter(()))
-        if not self._members.vocabulary.has_tokenizer:
+        if not self._open_run.vocabulary.has_tokenizer:
             raise TokenloomError("Finding text needs a tokenizer, and this recipe has none. Set tokenizer.")
-        tokenizer = self._members.vocabulary.load()
+        tokenizer = self._open_run.vocabulary.load()
         searcher = Searcher(tokenizer, progress)
 
         def matches(text: str) -> Iterator[Match]:
@@ -130,7 +132,7 @@ class Finder:
     def _found(self, matches: Iterator[Match]) -> Found:
         first = list(itertools.islice(matches, self._max_matches + 1))
         return Found(
-            split=self._members.split,
+            split=self._open_run.split,
             first_step=self._first,
             end_step=self._end,
             world_size=self._world_size,
@@ -157,59 +159,54 @@ class Finder:
         def from_raw_file() -> Iterator[Match]:
             if records.source.tokens is not None:
                 return iter(())
-            if (job := self._members._sources.job(name)) is None:
+            if (job := self._open_run.stores.job(name)) is None:
                 why = "No record of the store starts on this line, and without the raw file there is no telling why."
                 return iter([replace(blank, left_out=LeftOut("not_stored", why))])
             if (record := read_record(job, file, line)) is None:
                 return iter(())
             start, left_out = record
-            notes = [f"This is the last record that starts before line {line:,}."] * (start != line)
-            absent = [replace(blank, line=start, left_out=left_out, notes=notes)] * (left_out is not None)
+            notes = [f"This is the last record that starts before line {line:,}."] if start != line else []
+            absent = [replace(blank, line=start, left_out=left_out, notes=notes)] if left_out else []
             return or_else(stored(start, notes), lambda: iter(absent))
 
         return or_else(stored(line, []), from_raw_file)
 
     def _of_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> Match:
-        members, records = self._members, self._records[name]
-        file, line = records.origin(shard, row)
-        match = Match(source=name, file=records.folder.manifest.files[file], line=line, tokens=tokens)
+        open_run, records = self._open_run, self._records[name]
+        file, line = records.folder.origin(shard, row)
+        match = Match(source=name, file=file, line=line, tokens=tokens)
         place = records.split_of(shard, row)
         if isinstance(place, LeftOut):
             return replace(match, left_out=place)
         split, document = place
         match = replace(match, split=split, document=document)
-        if split != members.split:
-            cause = "held_out" if members.training else "other_split"
+        if split != open_run.split:
+            cause = "held_out" if open_run.training else "other_split"
             return replace(match, left_out=LeftOut(cause, f"It is in the {split} split. Look there with --split."))
-        source = members.run.names.index(name)
-        member = members.all[source]
-        begin, length = (int(column[0]) for column in member.lookup.spans(np.array([document])))
+        source = open_run.order.names.index(name)
+        member = open_run.sources[source]
+        begin, length = (int(column[0]) for column in member.index.spans(np.array([document])))
+        has_tokens = bool(open_run.kind.shape().sides)
         start, stop = tokens or (0, length)
-        is_target = start > 0 and np.diff(member.lookup.trained(begin + start + np.arange(2)))[0] > 0
+        is_target = start > 0 and np.diff(member.index.trained(begin + start + np.arange(2)))[0] > 0
         wanted = Wanted(source, begin + start, begin + stop, begin + start - int(is_target))
-        match = replace(match, tokens=None if members.kind == "choices" else (start, stop))
+        match = replace(match, tokens=(start, stop) if has_tokens else None)
         held = member.layout.rows_holding(0, wanted.first_input, wanted.stop)
         if held is None:
             why = "layout: random draws its rows with replacement, so it has no inverse. Any step may have it."
             return replace(match, left_out=LeftOut("no_inverse", why))
-        longest = _longest(member, document, length)
+        longest = int(open_run.kind.row_lengths(member.index, np.array([document]))[0])
         if not len(held):
             return replace(match, left_out=_why_in_no_row(member, begin, length, longest))
         rows, more = self._tracer.appearances(wanted, self._max_rows)
         notes = []
-        if member.options.overflow == "truncate" and members.kind != "choices" and longest > members.run.seq_len + 1:
-            notes.append(f"overflow: truncate keeps the first {members.run.seq_len + 1:,} of its {longest:,} tokens.")
+        if member.options.overflow == "truncate" and has_tokens and longest > open_run.order.seq_len + 1:
+            notes.append(
+                f"overflow: truncate keeps the first {open_run.order.seq_len + 1:,} of its {longest:,} tokens."
+            )
         steps = f"steps {self._first:,} to {self._end - 1:,}"
         left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
-
-
-def _longest(member: RunSource, document: int, length: int) -> int:
-    """The tokens that have to fit in a row: in a pair, those of the longer side."""
-    if member.options.layout != "pairs":
-        return length
-    chosen = int(member.lookup.column("divide", np.array([document]))[0])
-    return max(chosen, length - chosen)
 
 
 def _why_in_no_row(member: RunSource, begin: int, length: int, longest: int) -> LeftOut:

@@ -2,38 +2,42 @@
 
 import bisect
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from tokenloom import read
 from tokenloom.errors import BadRecord, printable
 from tokenloom.preparing.job import Job
-from tokenloom.recipe import Source
-from tokenloom.select.fates import is_held_out
-from tokenloom.store.files import StoreFiles
-from tokenloom.store.shard import CONTENT, GROUP, Shard
-from tokenloom.store.store import Store, stores_of
+from tokenloom.select.opened import scope_of
+from tokenloom.select.table import SELECTIONS
+from tokenloom.sources.open_run import OpenRun
+from tokenloom.splits import train_first
+from tokenloom.store.document_index import DocumentIndex
+from tokenloom.store.shard import Shard
 
 
 @dataclass(frozen=True)
 class LeftOut:
+    """Why a record or a document is in no row."""
+
     cause: str
     """One word, for programs. docs/inspecting.md lists them."""
     why: str
 
 
 class SourceRecords:
-    """Of one source. A file is a number in the manifest's `files`."""
+    """Looks up the records of one source in its store. A file is a number in the manifest's `files`."""
 
-    def __init__(self, source: Source, folder: StoreFiles) -> None:
-        self.source, self.folder, self._manifest = source, folder, folder.manifest
-        self._stores: dict[str, Store] = stores_of(folder)
-        self._narrowed = {split: Store(folder.whole, split) for split in folder.narrowed}
-        """The splits that lost copies of held-out documents, as they are stored."""
+    def __init__(self, run: OpenRun, name: str) -> None:
+        self.source = run.recipe.sources[name]
+        self.folder = run.files[name]
+        self._manifest = self.folder.manifest
+        self._scope = scope_of(name, run.recipe, run.files)
+        self._removals = run.opened[name].removals
+        self._index = functools.cache(DocumentIndex)
 
     def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
         """The files that have this name or path, and those whose names end with it."""
@@ -64,38 +68,24 @@ class SourceRecords:
             entry = self._manifest.shards[number]
             yield from (why for f, at, why in shard.left_out(name) if (entry.file + f, entry.line + at) == (file, line))
 
-    def origin(self, shard: int, row: int) -> tuple[int, int]:
-        entry, (file, line, _) = self._manifest.shards[shard], self.folder.shard(shard).array("origins")[row].tolist()
-        return entry.file + file, entry.line + line
-
     def split_of(self, shard: int, row: int) -> tuple[str, int] | LeftOut:
-        """The split that takes this document, and its number there."""
-        for split, store in self._stores.items():
-            if (document := store._index.document_at(shard, row)) is not None:
+        """The split that takes this document and its number there, or else the selection that took it out."""
+        for split in train_first(self._manifest.splits):
+            if (document := self._index(self.folder, split).document_at(shard, row)) is not None:
                 return split, document
-        for split, store in self._narrowed.items():
-            if store._index.document_at(shard, row) is not None:
-                fate = "is held out, so it is not trained" if split == "train" else "is evaluated in another source"
-                return LeftOut("held_out_copy", f"A copy of it, or a record with its prompt, {fate}.")
-        counts, hashes = self._manifest.counts, self.folder.shard(shard).array("hashes")[row]
-        drawing = {
-            name: info for name, info in self.folder.whole.manifest.splits.items() if shard in range(*info.shards)
-        }
-        if counts.get("duplicates"):
-            for number in range(next(iter(drawing.values())).shards[0], shard + 1):
-                others = self.folder.shard(number).array("hashes")[: row if number == shard else None]
-                copies = np.flatnonzero((others[:, GROUP] == hashes[GROUP]) & (others[:, CONTENT] == hashes[CONTENT]))
-                if len(copies):
-                    file, line = self.origin(number, int(copies[0]))
-                    return LeftOut("duplicate", f"dedupe keeps the copy at {self._manifest.files[file]}:{line}.")
-        sampled, capped = "train" in drawing and counts.get("not_sampled"), "validation" in drawing
-        if sampled and capped and counts.get("over_max_validation"):
-            if not self.source.holdout:  # a store does not say at which hash its holdout ends
-                return LeftOut("not_sampled", "sample or max_validation did not choose it.")
-            sampled = not is_held_out(hashes, self.source.holdout)
-        if sampled:
-            return LeftOut("not_sampled", "sample did not choose it.")
-        return LeftOut("over_max_validation", "It is held out, and max_validation did not choose it.")
+        # The last selection that found it in its split is the one that took it out.
+        for removal in reversed(self._removals):
+            if self._index(removal.before, removal.split).document_at(shard, row) is not None:
+                why = removal.selection.why(self._scope, removal.split, shard, row)
+                return LeftOut(removal.selection.cause, why or f"{removal.selection.key} leaves it out.")
+        # A store does not record which selection took a document out, so each that counted any is asked.
+        drawing = [name for name, info in self.folder.whole.manifest.splits.items() if shard in range(*info.shards)]
+        for selection in SELECTIONS.values():
+            if selection.stored and any(map(self._manifest.counts.get, selection.counts)):
+                for split in drawing:
+                    if why := selection.why(self._scope, split, shard, row):
+                        return LeftOut(selection.cause, why)
+        return LeftOut("not_stored", "No split of the store takes it.")
 
 
 def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | None:

@@ -13,6 +13,7 @@ from typing import Literal
 import numpy as np
 
 from tokenloom.arrays import Ints
+from tokenloom.order.assignment import Assignment
 from tokenloom.order.layout import count_targets
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.single import Single
@@ -51,7 +52,10 @@ class Tracer:
     """Looks at steps first:end. The work grows with the rows that are found, not with the steps."""
 
     def __init__(self, run: Run, first: int, end: int, world_size: int = 1) -> None:
-        self._run, self._first, self._end, self._world_size = run, first, end, world_size
+        self._run = run
+        self._first = first
+        self._end = end
+        self._assignment = Assignment(world_size)
         self._skipped = run.recipe.skip_steps if run.training else frozenset()
         self._places = functools.cache(lambda mix, row: mix.places(row))
 
@@ -160,12 +164,13 @@ class Tracer:
         if step is None:
             seat: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
             return Appearance(fate="drop_last", **seat, source_pass=number, inputs=inputs, targets=targets)
+        rank, own_row = self._assignment.seat(place)
         return Appearance(
             fate="cropped" if cropped else "skipped" if step in self._skipped else "served",
             step=step,
             global_row=place,
-            rank=place % self._world_size,
-            row=place // self._world_size,
+            rank=rank,
+            row=own_row,
             source_pass=number,
             inputs=inputs,
             targets=targets,

@@ -16,7 +16,8 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.compiled import kernel
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
-from tokenloom.kinds.choices import stored
+from tokenloom.kinds.display import Display
+from tokenloom.kinds.table import kind_named
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Tokenizer
@@ -29,16 +30,20 @@ _AROUND = 30
 
 @dataclass(frozen=True)
 class Occurrence:
+    """One place where a document holds the text."""
+
     shard: int
     row: int
     """The document's number in the shard."""
     tokens: tuple[int, int] | None
-    """Start and stop within the document. None for a row of choices, which is served whole."""
+    """Start and stop within the document. None for a row that is served whole."""
     context: tuple[str, str, str]
     """The text before it, itself, and the text after it."""
 
 
 class Searcher:
+    """Searches stores of one tokenizer, and keeps the table of skeletons between them."""
+
     def __init__(self, tokenizer: Tokenizer, progress: Callable[[int], object]) -> None:
         self._tokenizer, self._decode, self._progress = tokenizer, tokenizer.decode, progress
         self._table: tuple[Array, Ints] | None = None
@@ -46,6 +51,7 @@ class Searcher:
     def search(self, folder: StoreFiles, text: str) -> Iterator[Occurrence]:
         """In stored order, with the documents that no split takes. No occurrence runs across two documents."""
         entries = folder.manifest.shards
+        kind = kind_named(folder.manifest.kind)
         if self._table is None and sum(e.tokens for e in entries) > TOKENS_PER_ID * self._tokenizer.vocab_size:
             self._table = self._skeletons()
         for number, entry in enumerate(entries):
@@ -53,7 +59,7 @@ class Searcher:
                 shard = folder.shard(number)
                 tokens = folder.array(number, "tokens", folder.manifest.dtype, entry.tokens)
                 found = self._in_tokens(number, tokens, shard.array("offsets"), text)
-                yield from _in_choices(number, shard, text, found) if folder.manifest.kind == "choices" else found
+                yield from found if kind.shape().sides else _in_whole_rows(kind.display, number, shard, text, found)
 
     def _skeletons(self) -> tuple[Array, Ints]:
         # After another token, since decoders treat the first one differently.
@@ -97,18 +103,13 @@ class Searcher:
             yield skipped + first, skipped + min(last + 1, len(ids)), _context(whole, at, text)
 
 
-def _in_choices(number: int, shard: Shard, text: str, in_states: Iterator[Occurrence]) -> Iterator[Occurrence]:
-    """Each row once. Questions and choices are stored as strings, and only states as tokens."""
-    found = {one.row: one.context for one in in_states} if stored.text_parts(shard) else {}
-    strings = {stored.string_key(string): string for _, string in stored.strings(shard) if text in string}
-    rows = shard.array("rows")
-    columns = [(np.arange(len(rows)), rows[:, column]) for column in (stored.QUESTION_KEY, stored.LABEL_KEY)]
-    if shard.rows("choices"):
-        columns.append((np.repeat(np.arange(len(rows)), rows[:, stored.CHOICES]), shard.array("choices")))
-    for owners, keys in columns:
-        at = np.isin(keys, np.array(list(strings), np.int64))
-        for row, key in zip(owners[at].tolist(), keys[at].tolist(), strict=True):
-            found.setdefault(row, _context(strings[key], strings[key].index(text), text))
+def _in_whole_rows(
+    display: Display, number: int, shard: Shard, text: str, in_tokens: Iterator[Occurrence]
+) -> Iterator[Occurrence]:
+    """Each row once, whether its tokens or its strings hold the text."""
+    found = {one.row: one.context for one in in_tokens} if display.has_text_tokens(shard) else {}
+    for row, string in display.find_in_strings(shard, text).items():
+        found.setdefault(row, _context(string, string.index(text), text))
     return (Occurrence(number, row, None, found[row]) for row in sorted(found))
 
 

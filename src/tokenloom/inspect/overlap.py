@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, bounds
-from tokenloom.select.held_out_copies import HashSet
+from tokenloom.select.hash_set import HashSet
+from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.shard import CONTENT
-from tokenloom.store.store import Store
 
 # Held-out documents in memory at once, at about 40 bytes each, and documents read at once.
 AT_ONCE, CHUNK = 1 << 21, 1 << 18
@@ -37,7 +37,7 @@ class Overlap:
     """Where the first of them came from."""
 
 
-def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]) -> list[Overlap]:
+def find_overlaps(held_out: Mapping[Split, DocumentIndex], training: Mapping[str, DocumentIndex]) -> list[Overlap]:
     totals: Counter[Split] = Counter()
     by_source: dict[Split, Counter[str]] = {split: Counter() for split in held_out}
     firsts: dict[Split, int] = {}
@@ -47,8 +47,8 @@ def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]
         wanted = HashSet(loaded)
         place = np.searchsorted(wanted.sorted, loaded)
         anywhere = np.zeros(len(place), bool)
-        for name, store in training.items():
-            hits = _found_in(store, wanted)[place]
+        for name, index in training.items():
+            hits = _found_in(index, wanted)[place]
             for (split, _, _), count in zip(parts, np.add.reduceat(hits, edges[:-1]).tolist(), strict=True):
                 by_source[split][name] += count
             anywhere |= hits
@@ -58,12 +58,12 @@ def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]
                 firsts.setdefault(split, first + int(found[0]))
     overlaps = []
     for split, document in firsts.items():
-        file, line = held_out[split].origin(document)
+        file, line = held_out[split].origins(np.array([document]))[0]
         overlaps.append(
             Overlap(
                 source=split[0],
                 split=split[1],
-                documents=len(held_out[split]),
+                documents=held_out[split].count,
                 trained_on=totals[split],
                 by_source=dict(+by_source[split]),
                 file=file,
@@ -73,17 +73,17 @@ def find_overlaps(held_out: Mapping[Split, Store], training: Mapping[str, Store]
     return overlaps
 
 
-def _hashes(store: Store) -> Iterator[tuple[int, Array]]:
+def _hashes(index: DocumentIndex) -> Iterator[tuple[int, Array]]:
     """Consecutive documents: the number of the first, and the hash of each."""
-    for first in range(0, len(store), CHUNK):
-        yield first, store._index.column("hashes", np.arange(first, min(first + CHUNK, len(store))))[:, CONTENT].copy()
+    for first in range(0, index.count, CHUNK):
+        yield first, index.column("hashes", np.arange(first, min(first + CHUNK, index.count)))[:, CONTENT].copy()
 
 
-def _loads(held_out: Mapping[Split, Store]) -> Iterator[list[tuple[Split, int, Array]]]:
+def _loads(held_out: Mapping[Split, DocumentIndex]) -> Iterator[list[tuple[Split, int, Array]]]:
     """Small splits share a load, so that the training hashes are not read again for each."""
     parts, size = [], 0
-    for split, store in held_out.items():
-        for first, hashes in _hashes(store):
+    for split, index in held_out.items():
+        for first, hashes in _hashes(index):
             parts.append((split, first, hashes))
             size += len(hashes)
             if size >= AT_ONCE:
@@ -93,9 +93,9 @@ def _loads(held_out: Mapping[Split, Store]) -> Iterator[list[tuple[Split, int, A
         yield parts
 
 
-def _found_in(store: Store, wanted: HashSet) -> Array:
+def _found_in(index: DocumentIndex, wanted: HashSet) -> Array:
     """Whether the store has each of these hashes, in their sorted order."""
     found = np.zeros(len(wanted.sorted), bool)
-    for _, hashes in _hashes(store):
+    for _, hashes in _hashes(index):
         found[wanted.find(hashes)[1]] = True
     return found

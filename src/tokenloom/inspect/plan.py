@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tokenloom.arrays import Ints
+from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
@@ -15,8 +16,10 @@ from tokenloom.order.run import FOREVER, Run, Stretch
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
 from tokenloom.recipe import RecipeLike, load_recipe
-from tokenloom.sources.open_run import OpenRun, RunSource
+from tokenloom.sources.open_run import OpenRun
 from tokenloom.sources.repeats import MANY_PASSES
+from tokenloom.splits import train_first
+from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.store import stores_of
 
 
@@ -33,12 +36,13 @@ def make_plan(
         raise TokenloomError("A run with steps: forever has no totals. Say how many steps to plan, with --steps N.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TokenloomWarning)
-        members = OpenRun(recipe, "train", prepare, True)
-    run = members.run
+        open_run = OpenRun(recipe, "train", prepare, True)
+    run = open_run.order
     if run.steps * max(stage.batch_size for stage in run.stages) * run.seq_len >= FOREVER:
         raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
 
-    tallies, skips = Tallies(run, progress), sorted(step for step in recipe.skip_steps if step < run.steps)
+    tallies = Tallies(run, len(open_run.kind.shape().sides) or 1, progress)
+    skips = sorted(step for step in recipe.skip_steps if step < run.steps)
     served, skipped, dropped = tallies.zero(), tallies.zero(), tallies.zero()
     phases, timeline = [], []
     for stage, stretches in _phases(run):
@@ -55,21 +59,21 @@ def make_plan(
         phases.append(_phase(run, stage, end, drawn, drawn - left_out))
 
     total = _period(run, run.stages[: len(phases)], 0, run.steps, served)
-    overlaps = _overlaps(members, total)
+    overlaps = _overlaps(open_run, total)
     raised = [str(warning.message) for warning in caught if issubclass(warning.category, TokenloomWarning)]
     return Plan(
         steps=run.steps,
         skipped_steps=len(skips),
-        kind=members.kind,
+        kind=open_run.kind.batches,
         seq_len=run.seq_len,
         share_of=run.recipe.share_of,
         epoch_steps=[stretch.end - stretch.first for stretch in run.stretches] if run.by_epochs else [],
-        sources={name: _source(members, name, dropped, skipped) for name, _ in recipe.ordered()},
+        sources={name: _source(open_run, name, dropped, skipped) for name, _ in recipe.ordered()},
         run=total,
         phases=phases,
         timeline=timeline,
         overlaps=overlaps,
-        warnings=[*raised, *map(printable, _warnings(members, total, overlaps))],
+        warnings=[*raised, *map(printable, _warnings(open_run, total, overlaps))],
     )
 
 
@@ -137,22 +141,22 @@ def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> Phase
     )
 
 
-def _source(members: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
-    source, folder = members.recipe.sources[name], members.folders.get(name)
+def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
+    source, folder = open_run.recipe.sources[name], open_run.files.get(name)
     splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
     if folder is not None:
         splits = {
             split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
             for split, store in stores_of(folder).items()
         }
-    number = members.run.names.index(name) if "train" in splits else None
-    member = None if number is None else members.all[number]
+    number = open_run.order.names.index(name) if "train" in splits else None
+    member = None if number is None else open_run.sources[number]
     return SourcePlan(
         layout=member.options.layout if member else None,
         pooled=member is not None and source.share is None,
         splits=splits,
         rows_per_pass=member.layout.rows if member else 0,
-        preparing=folder.manifest.counts | (member.tables.counts if member and member.tables else {}) if folder else {},
+        preparing=folder.manifest.counts | (member.tables.counts if member else {}) if folder else {},
         cut_per_pass=_cut(member) if member else {},
         drop_last=_counts(dropped[0] * 0 if number is None else dropped[number]),
         skip_steps=_counts(skipped[0] * 0 if number is None else skipped[number]),
@@ -160,33 +164,30 @@ def _source(members: OpenRun, name: str, dropped: Ints, skipped: Ints) -> Source
 
 
 def _cut(member: RunSource) -> dict[str, int]:
-    losses = dict(member.layout.losses)
-    # Tables belong to all splits of a source, and hold each distinct question and choice once.
-    for name, (texts, _) in member.tables.truncated().items() if member.tables else ():
-        losses[f"{'distinct_' * (name != 'state')}{name}s_truncated"] = texts
+    losses = member.layout.losses | member.tables.cut_per_pass
     return {what: count for what, count in losses.items() if count}
 
 
-def _overlaps(members: OpenRun, total: Period) -> list[Overlap]:
+def _overlaps(open_run: OpenRun, total: Period) -> list[Overlap]:
     held_out = {
-        (name, split): store
-        for name, folder in members.folders.items()
-        for split, store in stores_of(folder).items()
+        (name, split): DocumentIndex(folder, split)
+        for name, folder in open_run.files.items()
+        for split in train_first(folder.manifest.splits)
         if split != "train"
     }
-    keeping = (member for member in members.all if members.recipe.sources[member.name].held_out_copies == "keep")
+    keeping = (member for member in open_run.sources if open_run.recipe.sources[member.name].held_out_copies == "keep")
     used = (member for member in keeping if total.sources[member.name].served.rows)
-    training = {member.name: member.store for member in used if member.store is not None}
+    training = {member.name: member.index for member in used if isinstance(member.index, DocumentIndex)}
     return find_overlaps(held_out, training) if training else []
 
 
-def _warnings(members: OpenRun, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
-    run = members.run
-    for member in members.all:
+def _warnings(open_run: OpenRun, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
+    run = open_run.order
+    for member in open_run.sources:
         part = total.sources[member.name]
         if not part.served.rows:
             yield f'Source "{member.name}" gives no row in these steps. Raise its share or the steps, or remove it.'
-        elif part.passes > MANY_PASSES and member.store is not None:
+        elif part.passes > MANY_PASSES and member.files is not None:
             remedy = "Shorten the run" if run.recipe.sources[member.name].share is None else "Lower its share"
             yield f'Source "{member.name}" is repeated: {part.passes:,.2f} passes. {remedy}, or add data.'
     for stage in run.stages:

@@ -80,7 +80,7 @@ class Plan:
     """With the skipped ones, as `len(loader)`."""
     skipped_steps: int
     kind: str
-    """`tokens` for text and chat, `pairs` or `choices`. A row of choices counts as one position, input and target."""
+    """The name of its batches. A row that is no sequence of tokens counts as one position, input and target."""
     seq_len: int
     share_of: str
     epoch_steps: list[int]

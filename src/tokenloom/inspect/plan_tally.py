@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
-from tokenloom.kinds.pairs.layout import Pairs
+from tokenloom.order.row_shuffles import Unshuffled
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.stream import EMPTY, Rows, Stream
 from tokenloom.order.windows import Windows
@@ -23,15 +23,18 @@ Progress = Callable[[int], object]
 
 
 class Tallies:
-    def __init__(self, run: Run, progress: Progress) -> None:
-        self._run, self._progress = run, progress
+    """Tallies any steps of a run whose rows have `sides` sequences each."""
+
+    def __init__(self, run: Run, sides: int, progress: Progress) -> None:
+        self._run = run
+        self._progress = progress
         self._streams = [_StreamTallies(self, stream, run.seq_len, progress) for stream in run.streams]
         self._crops = {
             source: layout
             for source, layout in enumerate(run.layouts)
             if isinstance(layout, Windows) and not layout.steady
         }
-        self._sides = 2 if isinstance(run.layouts[0], Pairs) else 1
+        self._sides = sides
 
     def zero(self) -> Ints:
         return np.zeros((len(self._run.names) + 1, 6), np.int64)
@@ -56,7 +59,7 @@ class Tallies:
             np.add.at(tally[:, column], rows.source, values)
         tally[:, POSITIONS] *= self._sides
         for source, at in groups(rows.source) if self._crops or self._sides > 1 else ():
-            if self._sides > 1 and source != EMPTY:  # a pair's length is only that of its longer side
+            if self._sides > 1 and source != EMPTY:  # a row's length is only that of its longest side
                 tally[source, INPUTS] = self._run.layouts[source].spans(rows.passes[at], rows.row[at]).count.sum()
             elif source in self._crops:
                 cuts = self._crops[source].cuts(rows.passes[at], rows.row[at])[1]
@@ -137,7 +140,7 @@ class _StreamTallies:
     def _rows_of_sources(self, number: int, low: int, high: int) -> Ints:
         """How many of the places low:high of a pass each source has."""
         stream = self._stream
-        if len(stream.layouts) == 1 or not stream.shuffle:
+        if len(stream.layouts) == 1 or isinstance(stream.shuffle, Unshuffled):
             return np.diff(np.minimum(np.maximum(stream.edges, low), high))
         if 2 * (high - low) > stream.size:
             outside = self._rows_of_sources(number, 0, low) + self._rows_of_sources(number, high, stream.size)

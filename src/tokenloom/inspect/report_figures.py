@@ -10,25 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Ints, slices
+from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomWarning
 from tokenloom.inspect.find_rows import Tracer
 from tokenloom.inspect.plan import make_plan
 from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.plan_tally import Progress
 from tokenloom.inspect.show import ShownRow, show_step
-from tokenloom.kinds.choices.stored import text_parts
+from tokenloom.kinds.kind import Kind
 from tokenloom.loader import Loader
 from tokenloom.private import public_name, public_names
 from tokenloom.recipe import RecipeLike, load_recipe
-from tokenloom.select.held_out_copies import EVALUATED_ELSEWHERE, HELD_OUT_COPIES
-from tokenloom.sources.open_run import OpenRun, RunSource
+from tokenloom.select.table import SELECTIONS
+from tokenloom.sources.open_run import OpenRun
 
 PERIODS, CHUNK = 60, 1 << 16
 _BINS_PER_DOUBLING = 3
 _LEFT_OUT_RECORDS = {"filtered": "Filtered by where", "skipped": "Bad records", "dropped": "Gave no document"}
-_UNCHOSEN = {"duplicates": "dedupe", "not_sampled": "sample", "over_max_validation": "max_validation"}
-_UNCHOSEN |= dict.fromkeys((HELD_OUT_COPIES, EVALUATED_ELSEWHERE), "held_out_copies")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +50,8 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Loss:
+    """How much of a source one cause leaves out, or leaves untrained."""
+
     source: str
     cause: str
     amount: int
@@ -61,12 +62,16 @@ class Loss:
 
 @dataclass(frozen=True)
 class SampleRow:
+    """A row that the report shows in full."""
+
     step: int
     row: ShownRow
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """All that the page shows."""
+
     title: str
     tokenizer: str | None
     plan: Plan
@@ -85,22 +90,26 @@ def make_report(
         warnings.simplefilter("ignore", TokenloomWarning)  # the plan lists them
         loader = Loader(recipe, rank=0, world_size=1, tensors="numpy", prepare=prepare)
     with loader:
-        members = loader._maker.members
+        open_run = loader.cursor.run
         if step is None:
-            tracer = Tracer(members.run, 0, plan.steps)
-            seats = filter(None, map(tracer.first_row, range(len(members.all))))
+            tracer = Tracer(open_run.order, 0, plan.steps)
+            seats = filter(None, map(tracer.first_row, range(len(open_run.sources))))
             steps = [show_step(loader, at, [row]) for at, row in seats]
         else:
             steps = [show_step(loader, step)]
         report = Report(
-            title=recipe._file.name if recipe._file else ", ".join(recipe.sources),
-            tokenizer=public_name(members.vocabulary.name) if members.vocabulary else None,
+            title=recipe.file.name if recipe.file else ", ".join(recipe.sources),
+            tokenizer=public_name(open_run.vocabulary.name) if open_run.vocabulary else None,
             plan=plan,
-            lengths={member.name: _lengths(member, plan) for member in members.all if member.store is not None},
-            losses=[loss for name in plan.sources for loss in _losses(members, plan, name) if loss.amount],
+            lengths={
+                member.name: _lengths(open_run.kind, member, plan.seq_len)
+                for member in open_run.sources
+                if member.files is not None
+            },
+            losses=[loss for name in plan.sources for loss in _losses(open_run, plan, name) if loss.amount],
             samples=[SampleRow(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
         )
-        files = sorted({name for folder in members.folders.values() for name in folder.manifest.files})
+        files = sorted({name for folder in open_run.files.values() for name in folder.manifest.files})
         return _renamed(report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new})
 
 
@@ -120,61 +129,40 @@ def _renamed(value: Any, names: dict[str, str], field: str = "") -> Any:
     return names.get(value, value) if field == "file" else value
 
 
-def _lengths(member: RunSource, plan: Plan) -> Lengths:
-    lookup, tables = member.lookup, member.tables
-    of, key, limit, fits = "documents", "seq_len", plan.seq_len, plan.seq_len + 1
-    parts: list[str] = []
-    if plan.kind == "pairs":
-        of = "pairs, by their longer side"
-    elif tables is not None:
-        folder = tables.folder
-        parts = text_parts(folder.shard(next(n for n, entry in enumerate(folder.manifest.shards) if entry.documents)))
-        of = "states, by their longest text" if parts else "distinct questions, as cut"
-        key, limit = "max_length", tables.limits["state" if parts else "question"]
-        fits = tables.state_room if parts else limit
+def _lengths(kind: Kind, member: RunSource, seq_len: int) -> Lengths:
+    def row_lengths() -> Iterator[Ints]:
+        return (kind.row_lengths(member.index, documents) for documents in slices(member.index.count, CHUNK))
 
-    def chunks() -> Iterator[Ints]:
-        if tables is not None and not parts:
-            yield np.diff(tables.questions.edges)[1:]
-            return
-        for first in range(0, lookup.count, CHUNK):
-            documents = np.arange(first, min(first + CHUNK, lookup.count))
-            lengths = lookup.spans(documents)[1]
-            if parts:
-                lengths = np.max([lookup.column(f"length_{part}", documents) for part in parts], axis=0)
-            elif plan.kind == "pairs":
-                chosen = lookup.column("divide", documents)
-                lengths = np.maximum(chosen, lengths - chosen)
-            yield lengths
-
+    measure = kind.display.measure(member, seq_len, row_lengths)
+    fits = measure.fits
     steps = np.arange(-27 * _BINS_PER_DOUBLING, 62 * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
     edges = np.unique(np.minimum(fits * 2.0**steps, 2.0**62).astype(np.int64))
     counts, total, longest = np.zeros(len(edges) - 1, np.int64), 0, 0
-    for lengths in chunks():
+    for lengths in measure.lengths:
         counts += np.bincount(np.searchsorted(edges, np.maximum(lengths, 1)) - 1, minlength=len(counts))
         total, longest = total + int(lengths.sum()), max(longest, int(lengths.max()))
     first, last = np.flatnonzero(counts)[[0, -1]]
     return Lengths(
-        of=of,
-        limit=limit,
-        limit_key=key,
+        of=measure.of,
+        limit=measure.limit,
+        limit_key=measure.limit_key,
         fits=fits,
         edges=edges[first : last + 2].tolist(),
         counts=counts[first : last + 1].tolist(),
         mean=total / int(counts.sum()),
         longest=longest,
-        too_long=int(tables.questions.cut[0] if tables and not parts else counts[edges[1:] > fits].sum()),
+        too_long=int(counts[edges[1:] > fits].sum()) if measure.too_long is None else measure.too_long,
     )
 
 
-def _losses(members: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
+def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     """In the order in which they happen."""
-    source, folder = plan.sources[name], members.folders.get(name)
+    source, folder = plan.sources[name], open_run.files.get(name)
     for what, cause in _LEFT_OUT_RECORDS.items():
         yield Loss(name, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
     if folder is not None:
         stored = sum(shard.tokens for shard in folder.manifest.shards)
-        keys = ", ".join(dict.fromkeys(key for what, key in _UNCHOSEN.items() if source.preparing.get(what)))
+        keys = ", ".join(one.key for one in SELECTIONS.values() if any(map(source.preparing.get, one.counts)))
         unchosen = stored - sum(split.tokens for split in source.splits.values())
         yield Loss(name, f"Removed by {keys}", unchosen, stored, "tokens")
         held_out = sum(split.tokens for split_name, split in source.splits.items() if split_name != "train")
@@ -184,11 +172,8 @@ def _losses(members: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     cut, served = source.cut_per_pass, part.served
     how = "dropped" if cut.get("documents_dropped") else "truncated"
     yield Loss(name, f"Too long, {how}", cut.get("tokens_lost", 0), source.splits["train"].tokens, "tokens a pass")
-    if tables := members.all[members.run.names.index(name)].tables:
-        texts = sum(split.documents for split in source.splits.values())
-        totals = {"state": texts, "question": len(tables.questions.keys), "choice": len(tables.choices.keys)}
-        for what, (count, _) in tables.truncated().items():
-            yield Loss(name, "Cut by max_length", count, max(count, totals[what]), f"{what}s")
+    for loss in open_run.kind.display.losses(open_run.sources[open_run.order.names.index(name)]):
+        yield Loss(name, *loss)
     idle = cut.get("rows_without_targets", 0)
     yield Loss(name, "Without a target", idle, source.rows_per_pass + idle, "rows a pass")
     idle = cut.get("pieces_without_targets", 0)

@@ -11,7 +11,8 @@ from tokenloom.inspect.plan_figures import Plan
 from tokenloom.inspect.report_charts import percent, short
 from tokenloom.inspect.report_figures import Report, SampleRow
 from tokenloom.inspect.show import ShownSegment
-from tokenloom.kinds.choices.display import ShownChoices
+from tokenloom.kinds.display import RowDetail
+from tokenloom.kinds.table import kind_of_batches
 from tokenloom.sources.repeats import MANY_PASSES
 
 _COLOURS = 9
@@ -42,6 +43,10 @@ def render(report: Report) -> str:
     return f"<!doctype html>\n{tag('html', '', tag('head', '', head), tag('body', '', body), lang='en')}\n"
 
 
+def _has_tokens(plan: Plan) -> bool:
+    return bool(kind_of_batches(plan.kind).shape().sides)
+
+
 def _section(title: str, lead: str, *content: Content) -> Markup:
     return tag("section", "", tag("h2", "", title), tag("p", "lead", lead), content)
 
@@ -60,13 +65,12 @@ def _table(columns: dict[str, str], rows: list[list[Content]]) -> Markup:
 def _summary(report: Report) -> Markup:
     plan, served = report.plan, report.plan.run.served
     sizes = " or ".join(f"{size:,}" for size in dict.fromkeys(phase.batch_size for phase in plan.phases))
-    shape = {"choices": "rows of choices", "pairs": f"pairs of up to {plan.seq_len:,} tokens a side"}
-    lead = f"Batches of {sizes} {shape.get(plan.kind, f'rows of {plan.seq_len:,} tokens')}"
+    lead = f"Batches of {sizes} {kind_of_batches(plan.kind).display.rows(plan.seq_len)}"
     figures = {
-        "steps" + f" ({plan.skipped_steps:,} skipped)" * bool(plan.skipped_steps): f"{plan.steps:,}",
+        f"steps ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else "steps": f"{plan.steps:,}",
         "rows": short(served.rows - plan.run.empty_rows),
     }
-    if plan.kind != "choices":
+    if _has_tokens(plan):
         figures["targets"] = short(served.targets)
         figures["of positions carry loss"] = percent(served.targets / max(1, served.positions))
         figures["of positions are padding"] = percent(served.padding / max(1, served.positions))
@@ -87,11 +91,11 @@ def _mix(plan: Plan, colours: dict[str, str]) -> Markup:
 
 
 def _passes(plan: Plan, colours: dict[str, str]) -> Markup:
-    unit = "documents" if plan.kind == "choices" else "tokens"
+    unit = "tokens" if _has_tokens(plan) else "documents"
     most, rows = max(1.0, *(part.passes for part in plan.run.sources.values())) * 1.02, []
     for name, colour in colours.items():
         part = plan.run.sources[name]
-        passes = tag("span", "many" * (part.passes > MANY_PASSES), f"{part.passes:,.2f}")
+        passes = tag("span", "many" if part.passes > MANY_PASSES else "", f"{part.passes:,.2f}")
         row: list[Content] = [_source(name, colours), short(getattr(plan.sources[name].splits["train"], unit))]
         rows.append([*row, percent(part.share_reached), passes, charts.bar(part.passes / most, colour, 1 / most)])
     columns = {"source": "", unit: "number", "share": "number", "passes": "number", "": "wide"}
@@ -142,7 +146,7 @@ def _losses(report: Report, colours: dict[str, str]) -> Markup:
 
 
 def _samples(report: Report, colours: dict[str, str]) -> Markup:
-    trained = "the answer" if report.plan.kind == "choices" else "trained"
+    trained = kind_of_batches(report.plan.kind).display.target
     legend = tag("p", "legend", tag("span", "text", tag("mark", "", trained)), tag("span", "text", "not " + trained))
     rows = [_sample(sample, colours) for sample in report.samples]
     return _section(
@@ -152,8 +156,8 @@ def _samples(report: Report, colours: dict[str, str]) -> Markup:
 
 def _sample(sample: SampleRow, colours: dict[str, str]) -> Markup:
     row, facts = sample.row, f"step {sample.step:,}, row {sample.row.row:,}"
-    if row.choices:
-        content: Content = _choices(row.choices)
+    if row.detail:
+        content: Content = _detail(row.detail)
     else:
         facts += f": {row.inputs:,} inputs, {row.targets:,} targets, {row.padding:,} padding"
         segments = list(map(_segment, row.segments))
@@ -167,13 +171,10 @@ def _sample(sample: SampleRow, colours: dict[str, str]) -> Markup:
     return tag("article", "", tag("h3", "", _source(row.source or "", colours), tag("small", "", facts)), content)
 
 
-def _choices(row: ShownChoices) -> Markup:
-    given = row.state | ({"question": row.question} if row.question else {})
-    lines: list[Content] = [(f"{name}: ", _shortened(str(value)), "\n") for name, value in given.items()]
-    for number, choice in enumerate(row.choices):
-        name = "mark" if choice.answer else "del" if choice.dropped else "span"
-        lines.append([f"{number:>3}  ", tag(name, "", _shortened(choice.text)), "\n"])
-    return tag("div", "segment", tag("p", "place", f"{row.file}:{row.line}"), tag("div", "text", lines))
+def _detail(detail: RowDetail) -> Markup:
+    tags = {"target": "mark", "dropped": "del", None: "span"}
+    lines = [[f"{line.label} ", tag(tags[line.mark], "", _shortened(line.text)), "\n"] for line in detail.lines(True)]
+    return tag("div", "segment", tag("p", "place", f"{detail.file}:{detail.line}"), tag("div", "text", lines))
 
 
 def _segment(segment: ShownSegment) -> Markup:

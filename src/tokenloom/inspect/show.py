@@ -13,12 +13,12 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
+from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.segments import Segment
 from tokenloom.errors import TokenloomError
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
-from tokenloom.kinds.choices.display import ShownChoices, show_choices
+from tokenloom.kinds.display import RowDetail
 from tokenloom.loader import Loader
-from tokenloom.sources.open_run import RunSource
 
 Decode = Callable[[list[int]], str]
 # The tokens of a character that may lie beyond a cut.
@@ -45,12 +45,14 @@ class ShownSegment:
     start: int
     count: int
     side: str | None
-    """In a pair, chosen or rejected."""
+    """Which of its row's sequences it is in, where there are several."""
     passages: list[Passage]
 
 
 @dataclass(frozen=True)
 class ShownRow:
+    """One row of a rank's batch."""
+
     row: int
     global_row: int | None
     """Its place among the rows of all ranks. None for a row that only tops this rank up."""
@@ -60,12 +62,14 @@ class ShownRow:
     targets: int
     padding: int
     segments: list[ShownSegment]
-    choices: ShownChoices | None = None
-    """For kind: choices, which has no segments."""
+    detail: RowDetail | None = None
+    """For a row that is no sequence of tokens, and so has no segments."""
 
 
 @dataclass(frozen=True)
 class ShownStep:
+    """Some rows of one rank's batch."""
+
     step: int
     epoch: int
     split: str
@@ -89,32 +93,35 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
         if not 0 <= row < len(sources):
             raise TokenloomError(f"There is no row {row:,}: this rank has rows 0 to {len(sources) - 1:,}.")
         wanted.append(row)
-    members = {member.name: member for member in loader._maker.members.all}
+    by_name = {member.name: member for member in loader.cursor.run.sources}
     tokenizer = loader.tokenizer
+    sides = loader.cursor.builder.shape.sides
     by_row = {row: list(found) for row, found in itertools.groupby(batch.segments, lambda segment: segment.row)}
 
-    shown, choices = [], dict(show_choices(loader, batch))
+    assert batch.place is not None
+    details = loader.cursor.run.kind.display.details(batch, tokenizer)
+    places = loader.cursor.builder.assignment.places(batch.place.plan.steps.batch_size, loader.rank).tolist()
+    shown = []
     for row in dict.fromkeys(wanted):
         source, length, trained, width = sources[row], 0, 0, 0
         segments: list[ShownSegment] = []
-        for side, inputs, targets, positions, parts in _sides(batch, row, by_row.get(row, [])):
+        for side, inputs, targets, positions, parts in _sides(batch, sides, row, by_row.get(row, [])):
             if source is not None:
-                member = members[source]
-                decode = tokenizer.decode if tokenizer is not None and member.store is not None else None
+                member = by_name[source]
+                decode = tokenizer.decode if tokenizer is not None and member.files is not None else None
                 segments += _segments(member, decode, side, parts, inputs, targets, positions)
             length += sum(part.count for part in parts)
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
-        place = loader.rank + row * loader.world_size
-        global_row = place if place < batch._chunk.steps.batch_size else None
-        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments, choices.get(row)))
+        global_row = None if places[row] < 0 else places[row]
+        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments, details.get(row)))
     return ShownStep(
         step=batch.step,
         epoch=batch.epoch,
-        split=loader._split,
+        split=loader.cursor.run.split,
         rank=loader.rank,
         world_size=loader.world_size,
-        skipped=batch.step in loader._skipped,
+        skipped=batch.step in loader.cursor.skipped,
         num_rows=len(sources),
         num_targets=batch.num_targets,
         rows=shown,
@@ -122,10 +129,9 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
 
 
 def _sides(
-    batch: Batch, row: int, segments: list[Segment]
+    batch: Batch, prefixes: tuple[str, ...], row: int, segments: list[Segment]
 ) -> Iterator[tuple[str | None, Array, Array, Array, list[Segment]]]:
-    """A row has one side, and a pair two, each with an equal part of the row's segments."""
-    prefixes = [key.removesuffix("input_ids") for key in batch if key.endswith("input_ids")]
+    """Each of a row's sequences, with an equal part of the row's segments."""
     each = len(segments) // max(1, len(prefixes))
     for number, prefix in enumerate(prefixes):
         inputs, targets, positions = (
@@ -155,7 +161,8 @@ def _segments(
         edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
         spans = list(itertools.pairwise(edges))
         if decode is None:
-            texts = [" " * (start > 0) + " ".join(map(str, ids[start:stop])) for start, stop in spans]
+            texts = ["".join(f" {token}" for token in ids[start:stop]) for start, stop in spans]
+            texts[0] = texts[0].lstrip()
         else:
             texts = _texts(decode, ids, edges, *_neighbours(member, part, len(ids)))
         passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
@@ -165,14 +172,14 @@ def _segments(
 
 def _neighbours(member: RunSource, part: Segment, size: int) -> tuple[list[int], list[int]]:
     """A few tokens of the document on each side. The whole of it may be too large to read."""
-    starts, lengths = member.lookup.spans(np.array([part.document]))
+    starts, lengths = member.index.spans(np.array([part.document]))
 
     def tokens(start: int, stop: int) -> list[int]:
         places: Ints = starts[0] + np.arange(max(0, start), min(stop, int(lengths[0])))
         if not len(places):
             return []
-        shards, offsets, _ = member.lookup.place(places)
-        return member.lookup.tokens_of(int(shards[0]))[offsets].tolist()
+        shards, offsets, _ = member.index.place(places)
+        return member.index.tokens_of(int(shards[0]))[offsets].tolist()
 
     return tokens(part.start - _REACH, part.start), tokens(part.start + size, part.start + size + _REACH)
 

@@ -4,8 +4,9 @@ import contextlib
 import warnings
 from dataclasses import replace
 
-from tokenloom.batch.formats import Labels, Presentation
+from tokenloom.batch.shape import Labels, Presentation
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.kinds.kind import SEQUENCES
 from tokenloom.models.structure import Model
 from tokenloom.models.trial import Failed, Trial
 from tokenloom.models.vocabulary import check_size, pad_id
@@ -17,22 +18,22 @@ OWN_LOSS = (
 )
 
 
-def packs(members: OpenRun) -> bool:
+def packs(open_run: OpenRun) -> bool:
     """Whether a row may hold several documents that are to be kept apart."""
-    several = (member.layout.isolated and member.options.layout != "windows" for member in members.all)
-    return members.kind == "tokens" and any(several)
+    several = (member.layout.isolated and member.options.layout != "windows" for member in open_run.sources)
+    return open_run.kind.batches == SEQUENCES and any(several)
 
 
 class Fit:
     """Tries the model where it can be run here. Otherwise its structure decides, and a doubt gives `padded`."""
 
-    def __init__(self, model: Model, members: OpenRun, may_run: bool = True) -> None:
+    def __init__(self, model: Model, open_run: OpenRun, may_run: bool = True) -> None:
         self.model, self._trial, self.failure = model, None, "it is divided among processes"
-        self._isolated, self._packs = any(member.layout.isolated for member in members.all), packs(members)
+        self._isolated, self._packs = any(member.layout.isolated for member in open_run.sources), packs(open_run)
         if may_run and model.is_whole:
-            sizes = [model.vocab_size, None if members.vocabulary is None else members.vocabulary.size]
+            sizes = [model.vocab_size, None if open_run.vocabulary is None else open_run.vocabulary.size]
             size = min(filter(None, sizes), default=2)
-            trial = Trial(model, size, members.run.seq_len, self._isolated, self._packs)
+            trial = Trial(model, size, open_run.order.seq_len, self._isolated, self._packs)
             try:
                 if model.inner is not None:
                     trial.runs()
@@ -95,13 +96,13 @@ class Fit:
         return None if model.inner is None else "shifted" if model.looks_to_share_the_loss else "none"
 
 
-def present(members: OpenRun, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
+def present(open_run: OpenRun, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
     """What a loader serves, given its `format` and its `model`. `whole_steps` says that there is one rank."""
     if model is not None:
-        check_size(model, members.vocabulary)
-    if model is None or members.kind == "choices":
-        return padded_for(Presentation(format or "shifted"), members, None)
-    fit, is_own = Fit(model, members), model.inner is None and model.held is None
+        check_size(model, open_run.vocabulary)
+    if model is None or not open_run.kind.shape().sides:
+        return padded_for(Presentation(format or "shifted"), open_run, None)
+    fit, is_own = Fit(model, open_run), model.inner is None and model.held is None
     wanted = Presentation(format or ("shifted" if is_own else "hf"), bounds=model.takes("cu_seq_lens_q"))
     if format is None:
         wanted = fit.best(wanted)
@@ -114,19 +115,19 @@ def present(members: OpenRun, format: str | None, model: Model | None, whole_ste
         )
     if not is_own and wanted.format != "shifted":
         labels = fit.labels() or "shifted"
-        if members.kind == "tokens":  # pairs have no count, and a mean is all that a model can take of them
+        if open_run.kind.batches == SEQUENCES:  # other batches have no count, so a mean is right
             if labels != "shifted" and (model.held or model).is_causal:
                 warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=3)
             labels = "none" if labels == "aligned" and not whole_steps else labels
         wanted = replace(wanted, labels=labels)
-    return padded_for(wanted, members, model)
+    return padded_for(wanted, open_run, model)
 
 
-def padded_for(presentation: Presentation, members: OpenRun, model: Model | None) -> Presentation:
+def padded_for(presentation: Presentation, open_run: OpenRun, model: Model | None) -> Presentation:
     """With the pad id: the model's, or else the tokenizer's."""
-    if presentation.format not in ("hf", "padded") or members.kind == "choices":
+    if presentation.format not in ("hf", "padded") or not open_run.kind.shape().sides:
         return presentation
     own = None if model is None else model.pad_id
-    found = pad_id(members.vocabulary) if own is None else own
+    found = pad_id(open_run.vocabulary) if own is None else own
     fits = model is None or found < (model.vocab_size or found + 1)
     return replace(presentation, pad_id=found if fits else 0)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.fill import IGNORE
-from tokenloom.batch.formats import Labels, Presentation
+from tokenloom.batch.shape import Labels, Presentation
 from tokenloom.models.outputs import MOVED, as_numpy, change
 from tokenloom.models.structure import Model
 from tokenloom.user_code.eval_mode import evaluating

@@ -1,4 +1,4 @@
-"""The layout of kind: choices. Each document is one row, and counts as one input and one target."""
+"""The layout in which each document is one row, and counts as one input and one target."""
 
 import numpy as np
 

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Ints, bounds, groups
-from tokenloom.hashing import key
 from tokenloom.order.layout import Layout
-from tokenloom.order.shuffle import permute
+from tokenloom.order.row_shuffles import SHUFFLES
 
-# With `shuffle: blocks`, a block is about this many tokens, and rows are shuffled over this many blocks at a time.
-BLOCK_TOKENS, BLOCKS_AT_ONCE = 1 << 20, 64
 EMPTY = -1
 
 
@@ -47,36 +44,20 @@ class Stream:
     """Place k is row k % size of the order of pass k // size."""
 
     def __init__(self, name: str, layouts: dict[int, Layout], seed: int, shuffle: bool | str) -> None:
-        """`name` is empty for the pool. `layouts` has each member's under its number in the run."""
-        self.name, self.layouts, self.shuffle = name, list(layouts.values()), shuffle
+        """`name` is empty for the pool. `layouts` has each source's under its number in the run."""
+        self.name = name
+        self.layouts = list(layouts.values())
         self.sources = np.array(list(layouts))
         self.edges = bounds([layout.rows for layout in self.layouts])
         self.size = int(self.edges[-1])
-        self.keys = key(seed, name, "rows"), key(seed, name, "blocks")
+        self.shuffle = SHUFFLES[shuffle](name, self.size, self.layouts[0].setting.seq_len, seed)
 
     def order(self, passes: Ints, places: Ints, inverse: bool = False) -> Ints:
-        """The row, among those of all members, at each place of a pass. `inverse` gives the place of each row."""
-        if self.shuffle != "blocks":
-            return permute(places, self.size, self.keys[0], passes, inverse) if self.shuffle else places
-        block = max(1, BLOCK_TOKENS // self.layouts[0].setting.seq_len)
-        stages = [self._within_windows, self._between_blocks]
-        for stage in reversed(stages) if inverse else stages:
-            places = stage(passes, places, block, inverse)
-        return places
-
-    def _within_windows(self, passes: Ints, places: Ints, block: int, inverse: bool) -> Ints:
-        size = block * BLOCKS_AT_ONCE
-        window, inside = np.divmod(places, size)
-        sizes, number = np.minimum(size, self.size - window * size), passes * (self.size // size + 1) + window
-        return window * size + permute(inside, sizes, self.keys[0], number, inverse)
-
-    def _between_blocks(self, passes: Ints, places: Ints, block: int, inverse: bool) -> Ints:
-        number, inside = np.divmod(places, block)
-        whole = number < self.size // block  # a short last block stays last
-        number[whole] = permute(number[whole], self.size // block, self.keys[1], passes[whole], inverse)
-        return number * block + inside
+        """The row, among those of all its sources, at each place of a pass. `inverse` gives the place of each row."""
+        return self.shuffle.order(passes, places, inverse)
 
     def rows(self, start: int, stop: int, shuffled: bool = True) -> Rows:
+        """The rows at places start:stop, with their lengths and targets."""
         rows = np.arange(start, stop)
         passes = rows // self.size
         rows -= passes * self.size  # several times as fast as numpy's remainder

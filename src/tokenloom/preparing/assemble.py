@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,20 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from tokenloom.arrays import Array, bounds
 from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.hashing import key
 from tokenloom.kinds.encoder import id_type
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
-from tokenloom.read.split_field import MARKED_SPLITS
-from tokenloom.select.fates import REMOVED, Fates
+from tokenloom.select.selection import Scope
+from tokenloom.select.stored import assign_splits
 from tokenloom.storage.disk import make_folder, write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
-from tokenloom.store.shard import GROUP, HELD_OUT, MOST_UNUSED, Shard
+from tokenloom.store.shard import GROUP, MOST_UNUSED, Shard
 from tokenloom.store.split import describe
 from tokenloom.tokenizer import Definition, load
-
-_FEW = 20
 
 
 def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
@@ -70,8 +66,10 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
         splits: dict[str, SplitInfo] = {}
         tables: dict[str, Path] = {}
         everything = list(itertools.chain(*shards.values()))
-        for name, (first, stop, taken) in _select(job, shards, spill, counts).items():
-            members = everything[first:stop]
+        scope = Scope(name=job.name, recipe=job.recipe, kind=job.kind, scratch=spill)
+        for name, chosen in assign_splits(scope, shards, counts).items():
+            first, taken = chosen.first, chosen.taken
+            members = everything[first : chosen.stop]
             if taken is None:
                 splits[name] = describe(members, first)
             else:
@@ -105,58 +103,6 @@ def _unused(job: Job, shards: list[Shard]) -> list[str]:
     return [name[:60] for name in names if not job.work.split_field.reads(name)]
 
 
-def _select(
-    job: Job, shards: dict[str, list[Shard]], room: Path, counts: Counter[str]
-) -> dict[str, tuple[int, int, Iterator[Array] | None]]:
-    """For each split: the range of shards that it draws on, and flags for their documents, or None for all."""
-    source, edges = job.source, bounds(list(map(len, shards.values()))).tolist()
-    ranges = dict(zip(shards, itertools.pairwise(edges), strict=True))
-    trains = shards.get("train", [])
-    marks = {int(mark) for shard in trains if shard.rows(HELD_OUT) for mark in np.unique(shard.checked(HELD_OUT)[:, 1])}
-    # These take documents from the training files.
-    takers = [MARKED_SPLITS[mark] for mark in sorted(marks)] + (["validation"] if source.holdout else [])
-    for name in takers:
-        ranges[name] = 0, ranges.get(name, ranges["train"])[1]
-    if source.max_validation and "validation" not in ranges:
-        raise TokenloomError(
-            f'Source "{job.name}": max_validation caps validation, and there is no such split. '
-            "Set holdout, or remove it."
-        )
-    caps = {"train": source.sample, "validation": source.max_validation}
-    partial = {
-        name for name in ranges if source.dedupe or caps.get(name) or name in takers or (takers and name == "train")
-    }
-    if not partial:
-        return {name: (*span, None) for name, span in ranges.items()}
-    if len(ranges) >= REMOVED:
-        raise TokenloomError(f'Source "{job.name}" has {len(ranges)} splits, and the limit is {REMOVED - 1}.')
-
-    number = {name: place for place, name in enumerate(ranges)}
-    starting = [number[name] for name, members in shards.items() for _ in members]
-    fates = Fates(list(itertools.chain(*shards.values())), starting, room)
-    if marks:
-        counts[BY_FIELD] = fates.follow_marks(number["train"], [number.get(name, 0) for name in MARKED_SPLITS])
-        if counts[BY_FIELD] == sum(shard.rows("hashes") for shard in trains) and not (source.holdout or source.sample):
-            del ranges["train"]
-    if source.holdout:
-        fates.hold_out(number["train"], source.holdout, number["validation"])
-        if source.tokens is None and job.encoder.kind == "chat" and source.holdout_by == "prompt" and not marks:
-            # One prompt may have more conversations than the whole holdout is meant to.
-            most = max(_FEW, source.holdout * sum(shard.rows("hashes") for shard in trains))
-            fates.return_crowds(number["validation"], most, number["train"])
-    if source.dedupe:
-        counts["duplicates"] += sum(map(fates.dedupe, number.values()))
-    if source.sample:
-        counts["not_sampled"] += fates.cap(number["train"], source.sample, key(job.recipe.seed, "sample"))
-    if source.max_validation:
-        counts["over_max_validation"] += fates.cap(number["validation"], source.max_validation, key("max_validation"))
-
-    def taken(name: str) -> Iterator[Array]:
-        return (own == number[name] for own in itertools.islice(fates.of_shards(), *ranges[name]))
-
-    return {name: (*span, taken(name) if name in partial else None) for name, span in ranges.items()}
-
-
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
     start = f'Source "{job.name}" has no documents in its {split} split'
     if documents := sum(shard.rows("hashes") for shard in shards):
@@ -167,8 +113,8 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
         change = "Raise" if split == "validation" else "Lower"
         remedy = f"{change} it, or add data."
         prompts = len(np.unique(np.concatenate([shard.array("hashes")[:10_000, GROUP] for shard in shards[:100]])))
-        if job.source.tokens is None and job.encoder.kind == "chat" and 2 * prompts < min(documents, 10_000):
-            remedy += " Few prompts differ, and each stays in one split. To divide them, set holdout_by: conversation."
+        if (ungrouping := job.kind.ungrouping_key(job.source)) and 2 * prompts < min(documents, 10_000):
+            remedy += f" Few prompts differ, and each stays in one split. To divide them, set {ungrouping}."
         return f"{start}: holdout: {job.source.holdout} of {documents:,} leaves none there. {remedy}"
     notes = ((entry, note) for shard, entry in zip(shards, entries, strict=False) for note in shard.left_out())
     for entry, (file, line, why) in itertools.islice(notes, 1):

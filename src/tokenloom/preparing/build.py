@@ -15,6 +15,7 @@ import numpy as np
 from tokenloom import read
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import id_type
+from tokenloom.kinds.table import KINDS
 from tokenloom.kinds.token_losses import question
 from tokenloom.preparing.assemble import keep_tokenizer
 from tokenloom.preparing.job import Job
@@ -220,7 +221,11 @@ class Builder:
             raise TokenloomError(f"{self._where(task, place, line)}: {why}{remedy}")
         # The whole source is asked about when it is opened. This spares the wait, where its start shows enough.
         is_start = done.opening and not (task.first_input or place) and result.records >= _TELLING
-        if is_start and self._work.encoder.kind != "choices" and (asked := question(source, counts, tokens)):
+        if (
+            is_start
+            and KINDS[self._work.encoder.kind].all_tokens_in_shards
+            and (asked := question(source, counts, tokens))
+        ):
             raise TokenloomError(f'Source "{self._job.name}", at the start of {task.inputs[0].name}: {asked}')
         writer.unused |= dict.fromkeys(result.unused)
         writer.leave_out(place, bad + dropped)

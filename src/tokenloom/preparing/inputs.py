@@ -15,6 +15,7 @@ from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.kinds.encoder import VERSION
 from tokenloom.kinds.field_names import CONTENT
+from tokenloom.kinds.table import KINDS
 from tokenloom.read.block import BLOCK_BYTES
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
@@ -44,7 +45,7 @@ class Reader:
     @classmethod
     def of(cls, source: Source, shard_bytes: int) -> "Reader":
         roots = [root for role, spec in (source.fields or {}).items() if spec for root in read.Field(spec, role).roots]
-        roots += [column for root in roots for column in root.split(",")]  # choices may be several columns
+        roots += [column for root in roots for column in root.split(",")]  # a role may name several columns
         options = read.ReadOptions(
             format=source.format,
             document=source.document,
@@ -54,7 +55,7 @@ class Reader:
             records_key=source.records_key,
             named=frozenset(map(squashed, [*roots, *read.Where(source.where or {}).roots])),
             usual=CONTENT,
-            quiz=source.kind == "choices",
+            quiz=source.kind is not None and KINDS[source.kind].headerless_tables,
         )
         return cls(options, min(BLOCK_BYTES, shard_bytes // 4))
 

@@ -12,13 +12,16 @@ from tokenloom.cache.explain_miss import SourceHistory
 from tokenloom.cache.file_hashes import FileMemo, hub_memory
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.kinds.detect import SELECTION_KEYS, make_encoder, settings
+from tokenloom.kinds.detect import make_encoder, settings
 from tokenloom.kinds.encoder import Encoder
+from tokenloom.kinds.kind import Kind
+from tokenloom.kinds.table import KINDS, PLAIN
 from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
 from tokenloom.preparing.work import Work
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe, Source
+from tokenloom.select.stored import selection_settings
 from tokenloom.storage.location import Location
 from tokenloom.store.checksummed_json import FORMAT
 from tokenloom.tokenizer import Definition, load
@@ -53,19 +56,17 @@ class Job:
             raise TokenloomError(f'Source "{name}": {error}') from None
         notes: list[str] = []
         with hub_memory(cache).in_use():
-            found = list_inputs(source, recipe._base, reader, notes)
+            found = list_inputs(source, recipe.base, reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if building and size >= _MUCH and not cache.tokenizer(definition.fingerprint).is_published():
             load(definition).warm_up()
         inputs = identify(found, source, reader, FileMemo(cache))
         check_splits(name, source, inputs)
-        encoding = settings(source, definition, recipe._base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
+        encoding = settings(source, definition, recipe.base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         if source.where:
             encoding["where"] = _ordered_json(source.where)
-        selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
-        if source.sample:
-            selection["seed"] = recipe.seed
+        selection = selection_settings(source, recipe)
         return cls(name, source, recipe, cache, definition, reader, inputs, encoding, selection, notes=notes)
 
     @functools.cached_property
@@ -87,7 +88,7 @@ class Job:
         def files() -> dict[str, list[str]]:
             return {item.name: [split, item.content] for split, items in self.inputs.items() for item in items}
 
-        recipe = self.recipe._file or self.recipe._base
+        recipe = self.recipe.file or self.recipe.base
         return SourceHistory(self.cache, recipe, self.name, self.key, self.encoding | self.selection, files)
 
     @property
@@ -97,6 +98,10 @@ class Job:
     @property
     def encoder(self) -> Encoder:
         return self.work.encoder
+
+    @property
+    def kind(self) -> Kind:
+        return PLAIN if self.source.tokens else KINDS[self.encoder.kind]
 
     @property
     def unused(self) -> list[str]:
@@ -112,7 +117,7 @@ class Job:
         source, first, unused = self.source, self._first_records(), []
         try:
             split_field = SplitField(source.fields or {}, Where(source.where or {}).specs, first)
-            encoder = make_encoder(source, self.definition, self.recipe._base, first)
+            encoder = make_encoder(source, self.definition, self.recipe.base, first)
             with contextlib.suppress(BadFile):  # reported with its line when the block is encoded
                 unused = encoder.review(first, opening=True)
             return Work(encoder, self.definition, source.where, split_field), unused

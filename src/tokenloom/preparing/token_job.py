@@ -7,13 +7,13 @@ from tokenloom.cache.cache import Cache
 from tokenloom.cache.file_hashes import FileMemo
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.kinds.detect import SELECTION_KEYS
 from tokenloom.kinds.encoder import frame_token
 from tokenloom.preparing.inputs import Input, Reader
 from tokenloom.preparing.job import Job, check_splits
 from tokenloom.read import InputFile
 from tokenloom.recipe import Recipe
-from tokenloom.recipe.keys import Tokens
+from tokenloom.recipe.source import Tokens
+from tokenloom.select.stored import selection_settings
 from tokenloom.store.checksummed_json import FORMAT
 from tokenloom.store.external_tokens import ExternalFile, ExternalTokens
 from tokenloom.store.foreign.file import TokenFile
@@ -54,12 +54,11 @@ class TokenJob(Job):
         source, cache, definition = recipe.sources[name], replace(cache, shared_dir=None), definition or NO_TOKENIZER
         keys = source.tokens
         assert keys is not None
-        found, memo = find_token_files(keys.files, recipe._base), FileMemo(cache)
+        found, memo = find_token_files(keys.files, recipe.base), FileMemo(cache)
         files = [read_token_file(file, keys.format, keys.dtype) for files in found.values() for file in files]
         _require_alike(files)
         separator = _separator(name, keys, files, definition)
-        selection = {key: value for key, value in source.given().items() if key in SELECTION_KEYS}
-        selection |= {"tokenizer": definition.fingerprint} | ({"seed": recipe.seed} if source.sample else {})
+        selection = selection_settings(source, recipe) | {"tokenizer": definition.fingerprint}
         if source.bos is not None:
             selection["bos"] = _token(name, "bos", source.bos, definition)
         check_splits(name, source, {split: [Input(part[0].name)] for split, part in found.items()})

@@ -128,7 +128,7 @@ def _facts(job: TokenJob, tasks: list[Task]) -> dict[str, Any]:
     else:
         documents = "each file is one document, since there is no separator"
     return {
-        "kind": "text",
+        "kind": job.kind.name,
         "dtype": f"uint{8 * first.itemsize}",
         "masked": False,
         "bos_id": bos_id,

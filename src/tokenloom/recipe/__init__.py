@@ -1,6 +1,8 @@
 """What the user asks for: the keys of a recipe, and how one is read and checked."""
 
-from tokenloom.recipe.keys import Crop, Phase, Recipe, Source
+from tokenloom.recipe.keys import Recipe
 from tokenloom.recipe.load import RecipeLike, load_recipe
+from tokenloom.recipe.run_keys import Phase
+from tokenloom.recipe.source import Crop, Source
 
 __all__ = ["Crop", "Phase", "Recipe", "RecipeLike", "Source", "load_recipe"]

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.recipe.keys import Recipe, Source
+from tokenloom.recipe.keys import Recipe
 from tokenloom.recipe.paths import is_recipe, sources_at
+from tokenloom.recipe.source import Source
 from tokenloom.storage.locate import locate
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any] | Recipe
@@ -22,12 +23,12 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     """
     base, file = Path.cwd(), None
     if isinstance(recipe, Recipe):
-        keys = {key: getattr(recipe, key) for key in Recipe.model_fields if recipe.wrote(key)}
-        base, file = recipe._base, recipe._file
+        keys = {key: getattr(recipe, key) for key in recipe.model_fields_set if recipe.wrote(key)}
+        base, file = recipe.base, recipe.file
     elif isinstance(recipe, Mapping):
         keys = dict(recipe)
     elif isinstance(recipe, str | os.PathLike) and not is_recipe(os.fspath(recipe), otherwise=True):
-        own = {key: overrides.pop(key) for key in list(overrides) if key in Source.model_fields}
+        own = {key: overrides.pop(key) for key in list(overrides) if key in Source.all_fields()}
         keys = {"sources": {name: source | own for name, source in sources_at([os.fspath(recipe)]).items()}}
     elif isinstance(recipe, str | os.PathLike):
         file = Path(os.path.expanduser(recipe))
@@ -44,8 +45,7 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
         result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})
     except TokenloomError as error:
         raise TokenloomError(f"{file or 'recipe'}: {error}") from None
-    result._base, result._file = base, file
-    return result
+    return result.read_from(base, file)
 
 
 def read_keys(file: Path) -> dict[str, Any]:

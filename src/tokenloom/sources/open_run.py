@@ -1,27 +1,29 @@
-"""Gives each source of one split its layout, and joins them into a run."""
+"""An open run: one split of a recipe's sources, laid out in rows and joined in one order."""
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tokenloom.batch.run_source import RunSource, Tables
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
-from tokenloom.kinds.choices.tables.source import ChoiceTables
+from tokenloom.kinds.detect import misfit
+from tokenloom.kinds.kind import Kind
+from tokenloom.kinds.table import KINDS, PLAIN, kind_named
+from tokenloom.order import state as states
 from tokenloom.order.layout import Build, Cached, CachedArray, Layout, Setting, TooLong
-from tokenloom.order.layouts import Options, make_layout
+from tokenloom.order.row_shuffles import SHUFFLES
 from tokenloom.order.run import Run
 from tokenloom.order.stream import Stream
 from tokenloom.recipe import Recipe
+from tokenloom.recipe.key_groups import key_names
 from tokenloom.sources.overflow import ask_about_overflow
 from tokenloom.sources.stores import OpenSource, SourceStores
 from tokenloom.splits import train_first
 from tokenloom.store.document_index import DocumentIndex
-from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import BY_FIELD
-from tokenloom.store.store import Store
 from tokenloom.store.synthetic import TOKEN, Synthetic
 from tokenloom.store.vocabulary import shared_vocabulary
 
@@ -29,113 +31,133 @@ from tokenloom.store.vocabulary import shared_vocabulary
 _WORTH_KEEPING = 1 << 22
 
 
-@dataclass(frozen=True)
-class RunSource:
-    """One source as a run sees it. A synthetic one has no store."""
-
-    name: str
-    store: Store | None
-    lookup: DocumentIndex | Synthetic
-    fingerprint: str
-    options: Options
-    layout: Layout
-    tables: ChoiceTables | None
-
-    @property
-    def remote(self) -> bool:
-        return self.store is not None and self.store._files.fetches_blocks
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """All about it that decides its rows. Saved states hold these, so they may never change."""
-        if self.tables is not None:
-            return {"data": self.fingerprint[:16], "choice_dropout": self.options.dropout} | self.tables.facts
-        crop = self.options.crop
-        found = {"data": self.fingerprint[:16], "layout": self.options.layout, "isolate": self.options.isolate}
-        return found | {"overflow": self.options.overflow, "crop": crop and [crop.probability, crop.min_remaining]}
-
-
 class OpenRun:
+    """The view of a run that the loader, the adapters and `inspect` share. It holds no place in the run.
+
+    recipe       as the order sees it
+    stores       the cache, and the jobs that prepare each source
+    opened       each source that has a store, with all its splits
+    files        the files of each of those
+    sources      the sources that have this split, in the order's numbering
+    order        which rows make up each step
+    kind         a kind of its sources. All have the same batches
+    vocabulary   the tokenizer that they share, if there is one
+    """
+
     def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool, like: "OpenRun | None" = None) -> None:
         """`like` lends its open stores to a recipe that differs from its own only in keys that act on rows."""
-        # Before any work, where the kinds are known already.
-        _require(recipe, "batch_size")
-        if all(source.synthetic or source.kind not in (None, "choices") for source in recipe.sources.values()):
-            _require(recipe, "seq_len")
-        self.recipe, self.split, self.training = recipe, split, split == "train"
-        self._sources, self._augment = SourceStores(recipe), augment
-        self.cache = self._sources.cache
-        if like is not None:
-            self._sources.definition = like._sources.definition
-        opened = self._sources.open_all(build) if like is None else self._sources.narrow(like.opened, quiet=True)
-        self.opened: dict[str, OpenSource] = opened
-        self.folders = {name: found.folder for name, found in opened.items()}
-        self._tables = {name: found.tables for name, found in opened.items()}
-        self.vocabulary = shared_vocabulary(self._sources.definition, self.folders)
+        _require_known_sizes(recipe)
+        self.split = split
+        self.training = split == "train"
+        self.augment = augment
+        # 1. Open the stores, and prepare those that are missing.
+        self.stores = SourceStores(recipe)
+        self.cache = self.stores.cache
+        if like is None:
+            self.opened: dict[str, OpenSource] = self.stores.open_all(build)
+        else:
+            self.stores.definition = like.stores.definition
+            self.opened = self.stores.narrow(like.opened, quiet=True)
+        self.files = {name: found.folder for name, found in self.opened.items()}
+        self.vocabulary = shared_vocabulary(self.stores.definition, self.files)
+        # 2. Check that they fit together.
         offered = {name: ["train"] for name, _ in recipe.ordered()}
-        offered |= {name: list(folder.manifest.splits) for name, folder in self.folders.items()}
+        offered |= {name: list(files.manifest.splits) for name, files in self.files.items()}
         self.splits = train_first(split for splits in offered.values() for split in splits)
-        if split not in self.splits:
-            hint = "Set holdout on a source, or give it validation files." * (split == "validation")
-            if any(BY_FIELD in folder.manifest.counts for folder in self.folders.values()) and self.training:
-                hint = "The split field of each record holds it out. To ignore that, set fields: {split: null}."
-            raise TokenloomError(f'No source has a "{split}" split. {hint or nearest(split, self.splits)}')
-        for name, splits in offered.items():
-            if self.training and split not in splits and recipe.sources[name].share is not None:
-                raise TokenloomError(f'Source "{name}" has a share, but no train split (found: {", ".join(splits)}).')
-        kinds = {name: self.folders[name].manifest.kind if name in self.folders else "text" for name in offered}
-        self.kind = _common_kind(kinds)
-        self.recipe = recipe = _for_kind(recipe, self.kind)
-        self.all = [self._member(name, self.folders.get(name)) for name in offered if split in offered[name]]
-        self.facts = {member.name: member.facts for member in self.all}
-        self.run = Run(recipe, {member.name: member.layout for member in self.all}, self.training, self._cached_totals)
+        self._check_split(recipe, offered)
+        self.kind = _common_kind({name: self.kind_of(name) for name in offered})
+        self.recipe = _for_order(recipe, self.kind)
+        # 3. Lay each out, and join them.
+        self.sources = [self._lay_out(name) for name in offered if split in offered[name]]
+        self.facts = {source.name: source.facts for source in self.sources}
+        layouts = {source.name: source.layout for source in self.sources}
+        self.order = Run(self.recipe, layouts, self.training, self._cached_totals)
         self._check_length()
         self._check_room()
 
-    def _member(self, name: str, folder: StoreFiles | None) -> RunSource:
-        source, recipe = self.recipe.sources[name], self.recipe
-        store = None if folder is None else Store(folder, self.split)
-        lookup = Synthetic(source.synthetic or 0) if store is None else store._index
-        fingerprint = digest("synthetic", source.synthetic) if store is None else store.fingerprint
-        options = Options.of(name, source, folder.manifest.kind if folder else "text", self.training, self._augment)
+    @property
+    def skipped(self) -> frozenset[int]:
+        """The steps that loops leave out."""
+        return self.recipe.skip_steps if self.training else frozenset()
+
+    def state_at(self, step: int) -> dict[str, Any]:
+        """The state of a loader that serves this step next."""
+        return states.save(self.order, self.facts, self.split, step)
+
+    def kind_of(self, name: str) -> Kind:
+        return kind_named(self.files[name].manifest.kind) if name in self.files else PLAIN
+
+    def _check_split(self, recipe: Recipe, offered: dict[str, list[str]]) -> None:
+        if self.split not in self.splits:
+            hint = nearest(self.split, self.splits)
+            if self.training and any(BY_FIELD in files.manifest.counts for files in self.files.values()):
+                hint = "The split field of each record holds it out. To ignore that, set fields: {split: null}."
+            elif self.split == "validation":
+                hint = "Set holdout on a source, or give it validation files."
+            raise TokenloomError(f'No source has a "{self.split}" split. {hint}')
+        for name, splits in offered.items():
+            if self.training and self.split not in splits and recipe.sources[name].share is not None:
+                raise TokenloomError(f'Source "{name}" has a share, but no train split (found: {", ".join(splits)}).')
+
+    def _lay_out(self, name: str) -> RunSource:
+        source = self.recipe.sources[name]
+        kind = self.kind_of(name)
+        files = self.files.get(name)
+        index = Synthetic(source.synthetic or 0) if files is None else DocumentIndex(files, self.split)
+        fingerprint = files.manifest.splits[self.split].fingerprint if files else digest("synthetic", source.synthetic)
+        try:
+            if problem := misfit(source, kind):
+                raise TokenloomError(problem)
+            options = kind.layout_options(source, self.training, self.augment)
+        except TokenloomError as error:
+            raise TokenloomError(f'Source "{name}": {error}') from None
 
         def cached(what: object, build: Build) -> Mapping[str, CachedArray]:
-            if lookup.tokens < _WORTH_KEEPING or store is None:
+            if index.tokens < _WORTH_KEEPING or files is None:
                 return build(lambda size: np.empty(size, np.int64))
             return self.cache.index(self._owner(name, fingerprint), [fingerprint, what], build)
 
         setting = Setting(
             name=name,
-            documents=lookup,
-            seq_len=recipe.seq_len or 0,
-            seed=recipe.seed if self.training else 0,
-            shuffle=recipe.shuffle,
-            varies=self.training and recipe.shuffle is not False,
+            documents=index,
+            seq_len=self.recipe.seq_len or 0,
+            seed=self.recipe.seed if self.training else 0,
+            shuffle=self.recipe.shuffle,
+            varies=self.training and SHUFFLES[self.recipe.shuffle].varies,
             cached=cached,
         )
         try:
-            layout = make_layout(setting, options, folder.manifest.bos_id if folder else TOKEN)
+            layout = options.make_layout(setting, files.manifest.bos_id if files else TOKEN)
         except TooLong as error:
             document, tokens = error.args
-            place = "{}:{}".format(*store.origin(document)) if store else f'Source "{name}"'
+            place = "{}:{}".format(*index.origins(np.array([document]))[0]) if files else f'Source "{name}"'
             raise TokenloomError(
-                f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {recipe.seq_len}). "
+                f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {setting.seq_len}). "
                 "Raise seq_len, or set overflow to split, truncate or drop."
             ) from None
-        if folder and source.overflow is None and layout.losses.get("documents_dropped"):
+        if files and source.overflow is None and layout.losses.get("documents_dropped"):
             # A small held-out split is judged with the rest, so that one long document in it asks nothing.
-            judged = ["train"] if self.training else list(folder.manifest.splits)
-            ask_about_overflow(name, folder, judged, setting)
-        self._report(name, layout, lookup.count)
-        return RunSource(name, store, lookup, fingerprint, options, layout, self._tables.get(name))
+            judged = ["train"] if self.training else list(files.manifest.splits)
+            ask_about_overflow(kind, files, judged, setting)
+        self._report_losses(name, layout, index.count)
+        return RunSource(
+            name=name,
+            files=files,
+            index=index,
+            fingerprint=fingerprint,
+            options=options,
+            layout=layout,
+            tables=self.opened[name].tables if files else Tables(),
+        )
 
     def _owner(self, name: str, fingerprint: str) -> str:
         """The fingerprint by which the cache ties an index to its store, which is that of the split as it is stored."""
-        folder = self.folders.get(name)
-        return fingerprint if folder is None else folder.whole.manifest.splits[self.split].fingerprint
+        files = self.files.get(name)
+        return fingerprint if files is None else files.whole.manifest.splits[self.split].fingerprint
 
-    def _report(self, name: str, layout: Layout, documents: int) -> None:
-        losses, found = layout.losses, []
+    def _report_losses(self, name: str, layout: Layout, documents: int) -> None:
+        losses = layout.losses
+        found = []
         for fate in ("dropped", "truncated"):
             if count := losses.get(f"documents_{fate}"):
                 found.append(
@@ -151,19 +173,20 @@ class OpenRun:
             warnings.warn(printable(f"{start}: {'; '.join(found)}."), TokenloomWarning, stacklevel=6)
 
     def _cached_totals(self, stream: Stream) -> Cached:
-        members = [self.all[number] for number in stream.sources.tolist()]
+        """Where a stream keeps the running totals of its targets."""
+        sources = [self.sources[number] for number in stream.sources.tolist()]
         recipe = self.recipe
 
         def cached(what: object, build: Build) -> Mapping[str, CachedArray]:
             order = [recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
-            facts = [[member.name, member.facts] for member in members]
-            return self.cache.index(self._owner(members[0].name, members[0].fingerprint), [order, facts, what], build)
+            facts = [[source.name, source.facts] for source in sources]
+            return self.cache.index(self._owner(sources[0].name, sources[0].fingerprint), [order, facts, what], build)
 
         return cached
 
     def _check_room(self) -> None:
-        size = sum(member.lookup.tokens * member.lookup.itemsize for member in self.all if member.remote)
-        if self.recipe.shuffle is True and size > self.cache.download_bytes:
+        size = sum(source.index.tokens * source.index.itemsize for source in self.sources if source.fetches_blocks)
+        if not SHUFFLES[self.recipe.shuffle].is_local and size > self.cache.download_bytes:
             message = (
                 f"The remote sources have {size / 1e6:,.0f} MB of tokens, more than download_bytes, so shuffling all "
                 "of them fetches the same blocks again and again. Set shuffle: blocks."
@@ -171,44 +194,56 @@ class OpenRun:
             warnings.warn(message, TokenloomWarning, stacklevel=4)
 
     def _check_length(self) -> None:
-        run = self.run
-        if self.training and self.recipe.drop_last and run.by_epochs:
-            dropped = sum(part.stop - part.start - (part.end - part.first) * part.batch_size for part in run.stretches)
-            if not run.steps:
-                raise TokenloomError(
-                    f"An epoch has {run.stretches[0].stop} rows, fewer than batch_size ({self.recipe.batch_size}), and "
-                    "drop_last leaves no step. Lower batch_size, or turn drop_last off."
-                )
-            if dropped:
-                message = f"drop_last leaves out {dropped:,} of the run's {run.stretches[-1].stop:,} rows."
-                warnings.warn(message, TokenloomWarning, stacklevel=4)
+        order = self.order
+        if not (self.training and self.recipe.drop_last and order.by_epochs):
+            return
+        if not order.steps:
+            raise TokenloomError(
+                f"An epoch has {order.stretches[0].stop} rows, fewer than batch_size ({self.recipe.batch_size}), and "
+                "drop_last leaves no step. Lower batch_size, or turn drop_last off."
+            )
+        rows = order.stretches[-1].stop
+        if dropped := rows - order.steps * order.stretches[0].batch_size:
+            message = f"drop_last leaves out {dropped:,} of the run's {rows:,} rows."
+            warnings.warn(message, TokenloomWarning, stacklevel=4)
 
 
-def _common_kind(kinds: dict[str, str]) -> str:
-    """Text and chat make rows of tokens. Every other kind has batches of its own, and mixes by rows."""
-    found = {"tokens" if kind in ("text", "chat") else kind: name for name, kind in kinds.items()}
-    if len(found) > 1:
-        one, other = list(found.values())[:2]
-        hint = " To train on the chosen side of pairs, set kind: chat." * ("pairs" in found)
-        raise TokenloomError(
-            f'Source "{one}" is {kinds[one]} and "{other}" is {kinds[other]}, which cannot share a batch. '
-            f"Give each its own recipe.{hint}"
-        )
-    return next(iter(found))
+def _common_kind(kinds: dict[str, Kind]) -> Kind:
+    """The first of the sources' kinds. Raises unless all have the same batches."""
+    (one, first), *others = kinds.items()
+    for other, kind in others:
+        if kind.batches != first.batches:
+            hint = first.as_sequences or kind.as_sequences
+            raise TokenloomError(
+                f'Source "{one}" is {first.name} and "{other}" is {kind.name}, which cannot share a batch. '
+                f"Give each its own recipe. {hint or ''}".rstrip()
+            )
+    return first
 
 
 def _require(recipe: Recipe, key: str) -> None:
     if getattr(recipe, key) is None:
         remedy = f"Set it, or give a command --{key.replace('_', '-')}."
-        raise TokenloomError(f"{recipe._file or 'recipe'}: batches need {key}. {remedy}")
+        raise TokenloomError(f"{recipe.file or 'recipe'}: batches need {key}. {remedy}")
 
 
-def _for_kind(recipe: Recipe, kind: str) -> Recipe:
-    """The recipe as the order sees it. To the order, a row of choices is one token wide."""
-    for key in sorted(recipe.given().keys() & (("bucket",) if kind == "choices" else ("encoder", "fixed_width"))):
-        needs = "means nothing to" if kind == "choices" else "needs sources of"
-        raise TokenloomError(f'{recipe._file or "recipe"}: "{key}" {needs} kind: choices. Remove it.')
-    if kind == "choices":
-        return recipe.model_copy(update={"share_of": "rows", "seq_len": 1})
-    _require(recipe, "seq_len")
-    return recipe.model_copy(update={"share_of": "rows"}) if kind == "pairs" else recipe
+def _require_known_sizes(recipe: Recipe) -> None:
+    """Asks for a missing size before any work is done, where the kinds are known already."""
+    _require(recipe, "batch_size")
+    if all(one.synthetic or (one.kind and KINDS[one.kind].needs_seq_len) for one in recipe.sources.values()):
+        _require(recipe, "seq_len")
+
+
+def _for_order(recipe: Recipe, kind: Kind) -> Recipe:
+    """Refuses keys of the run that belong to other kinds, and lets this one adjust the rest."""
+    try:
+        for key in sorted(recipe.given().keys() - key_names(kind.key_groups, "run")):
+            for other in KINDS.values():
+                if key in key_names(other.key_groups, "run"):
+                    raise TokenloomError(f'"{key}" needs sources of kind: {other.name}. Remove it.')
+        adjusted = kind.for_order(recipe)
+    except TokenloomError as error:
+        raise TokenloomError(f"{recipe.file or 'recipe'}: {error}") from None
+    if kind.needs_seq_len:
+        _require(recipe, "seq_len")
+    return adjusted

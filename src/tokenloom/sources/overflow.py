@@ -2,46 +2,47 @@
 
 import numpy as np
 
-from tokenloom.arrays import Array
+from tokenloom.arrays import Array, slices
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.kind import SEQUENCES, Kind
 from tokenloom.kinds.token_losses import MOST_LOST
 from tokenloom.order.layout import Setting, count_targets
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.files import StoreFiles
 
-_AT_ONCE = 1 << 16
-
 
 class TooMuchOverflow(TokenloomError):
+    """The question, with what `show` needs to answer it for itself."""
+
     seq_len: int
     """The least that fits every document."""
 
 
-def ask_about_overflow(name: str, folder: StoreFiles, splits: list[str], setting: Setting) -> None:
+def ask_about_overflow(kind: Kind, folder: StoreFiles, splits: list[str], setting: Setting) -> None:
     """Raises if the documents of these splits that are too long hold over 1% of their targets."""
-    is_pairs, seq_len = folder.manifest.kind == "pairs", setting.seq_len
+    seq_len = setting.seq_len
 
     def measure(allocate: object) -> dict[str, Array]:
-        sums, longest = np.zeros(4, np.int64), 0
-        for lookup in (DocumentIndex(folder, split) for split in splits):
-            for first in range(0, lookup.count, _AT_ONCE):
-                documents = np.arange(first, min(first + _AT_ONCE, lookup.count))
-                starts, lengths = lookup.spans(documents)
-                targets = count_targets(lookup, starts, lengths - 1)
-                if is_pairs:  # each side has a row to itself
-                    chosen = lookup.column("divide", documents)
-                    lengths = np.maximum(chosen, lengths - chosen)
-                long = lengths - 1 > seq_len
+        sums = np.zeros(4, np.int64)
+        longest = 0
+        for index in (DocumentIndex(folder, split) for split in splits):
+            for documents in slices(index.count):
+                starts, lengths = index.spans(documents)
+                targets = count_targets(index, starts, lengths - 1)
+                inputs = kind.row_lengths(index, documents) - 1
+                long = inputs > seq_len
                 sums += long.sum(), len(documents), targets[long].sum(), targets.sum()
-                longest = max(longest, int(lengths.max()) - 1)
+                longest = max(longest, int(inputs.max()))
         return {"overflow": np.append(sums, longest)}
 
     what = ["overflow", seq_len, [folder.manifest.splits[split].fingerprint for split in splits]]
     long, documents, lost, targets, longest = setting.cached(what, measure)["overflow"][:].tolist()
     if lost > MOST_LOST * targets:
-        split = "" if is_pairs else "overflow: split goes on in another row, without what came before; "
+        split = (
+            "overflow: split goes on in another row, without what came before; " if kind.batches == SEQUENCES else ""
+        )
         error = TooMuchOverflow(
-            f'Source "{name}": {long:,} of {documents:,} {"pairs" if is_pairs else "conversations"} are longer than '
+            f'Source "{setting.name}": {long:,} of {documents:,} {kind.display.documents} are longer than '
             f"seq_len ({seq_len}), and hold {lost / targets:.1%} of its targets. seq_len: {longest} fits them all. Or "
             f"say what to do with them: overflow: truncate keeps their start; {split}overflow: drop leaves them out."
         )

@@ -4,24 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tokenloom.batch.run_source import RunSource
 from tokenloom.order.run import FOREVER
 from tokenloom.order.schedule import POOL
-from tokenloom.sources.open_run import OpenRun, RunSource
+from tokenloom.sources.open_run import OpenRun
 
 MANY_PASSES = 4
 """More passes than this over one source get a warning."""
 _SAMPLED_ROWS = 4096
 
 
-def about_repeats(members: OpenRun) -> Iterator[str]:
-    run = members.run
+def about_repeats(open_run: OpenRun) -> Iterator[str]:
+    run = open_run.order
     shared = [
-        (number, members.all[stream.sources[0]]) for number, stream in enumerate(run.streams) if stream.name != POOL
+        (number, open_run.sources[stream.sources[0]])
+        for number, stream in enumerate(run.streams)
+        if stream.name != POOL
     ]
-    shared = [(number, member) for number, member in shared if member.store is not None]
+    shared = [(number, member) for number, member in shared if member.files is not None]
     if not shared or (run.steps == FOREVER and POOL not in run.stages[-1].shares):
         return
-    passes = _passes(members)
+    passes = _passes(open_run)
     for number, member in shared:
         if passes[number] > MANY_PASSES:
             period = "for each pass over the sources without a share" if run.steps == FOREVER else "in this run"
@@ -31,15 +34,15 @@ def about_repeats(members: OpenRun) -> Iterator[str]:
             )
 
 
-def _passes(members: OpenRun) -> list[float]:
+def _passes(open_run: OpenRun) -> list[float]:
     """For each stream. Of an endless run, in one pass over the pool in its last phase."""
-    run = members.run
+    run = open_run.order
     if run.by_epochs:  # finding the end of each epoch has summed these already
         places = run.stretches[-1].mix.places(run.stretches[-1].stop)
         return [place / stream.size for place, stream in zip(places, run.streams, strict=True)]
     by_rows = run.recipe.share_of == "rows"
     sizes = np.array([stream.size for stream in run.streams], float)
-    costs = sizes if by_rows else np.array([sum(_targets(members.all[n]) for n in s.sources) for s in run.streams])
+    costs = sizes if by_rows else np.array([sum(_targets(open_run.sources[n]) for n in s.sources) for s in run.streams])
     passes = np.zeros(len(sizes))
     for stage, stretch in zip(run.stages, run.stretches, strict=True):
         speeds = np.array([stage.shares.get(stream.name, 0) for stream in run.streams]) / costs

@@ -1,41 +1,39 @@
 """Opens each source of a recipe, and prepares those that the cache lacks."""
 
-import contextlib
 import functools
 import shlex
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.batch.run_source import Tables
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.lease import Lease
 from tokenloom.cache.stores import open_cached, reopen_cached
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.kinds.kind import TableRequest
+from tokenloom.kinds.table import kind_named
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.token_job import TokenJob
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
-from tokenloom.select.held_out_copies import without_copies
+from tokenloom.select.opened import narrow, scope_of
+from tokenloom.select.selection import Removal
 from tokenloom.sources.prepared_ref import PreparedRef
+from tokenloom.sources.user_functions import keeping_keys, with_user_functions
 from tokenloom.sources.warnings import (
     about_notes,
-    about_removal,
     ask_about_losses,
-    ask_about_prompts,
-    list_surprises,
+    list_warnings,
     with_notes,
 )
 from tokenloom.storage.disk import write_note
 from tokenloom.storage.location import Location
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.store import Store, stores_of
-from tokenloom.store.vocabulary import stored_tokenizer
 from tokenloom.tokenizer import Definition, define
-from tokenloom.user_code.function import UserFunction
 
 if TYPE_CHECKING:
-    from tokenloom.kinds.choices.tables.frozen import FrozenEncoder
-    from tokenloom.kinds.choices.tables.source import ChoiceTables
     from tokenloom.preparing.build import Built
     from tokenloom.preparing.parts import Part
     from tokenloom.preparing.tasks import Task
@@ -49,39 +47,37 @@ def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]
 
 @dataclass(frozen=True)
 class OpenSource:
+    """The store of one source, with all its splits."""
+
     folder: StoreFiles
     hit: bool
     built: int = 0
     """Shards that this process wrote for it."""
-    tables: "ChoiceTables | None" = None
+    tables: Tables = field(default_factory=Tables)
+    removals: list[Removal] = field(default_factory=list)
+    """What selections took out when it was opened, in their order."""
 
 
 class SourceStores:
+    """Finds, prepares and opens the store of each source of a recipe."""
+
     def __init__(self, recipe: Recipe, run: "Callable[[Job, list[Task]], Built] | None" = None) -> None:
         """`run` builds shards somewhere else than on this machine."""
         self.recipe, self._run = recipe, run or _run_here
-        self.cache = Cache.at(recipe.cache_dir, recipe._base, recipe.download_bytes)
+        self.cache = Cache.at(recipe.cache_dir, recipe.base, recipe.download_bytes)
         self.lease = Lease(self.cache)
-        self._read_logs = self.cache.root / "reads"
+        self._shared_by_tables: dict[str, Any] = {}
 
     @functools.cached_property
     def definition(self) -> Definition | None:
-        return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe._base)
-
-    @functools.cached_property
-    def _frozen(self) -> "FrozenEncoder | None":
-        from tokenloom.kinds.choices.tables.frozen import FrozenEncoder
-        from tokenloom.preparing.progress import Progress
-
-        keys, progress = self.recipe.encoder, functools.partial(Progress, "encoder", in_bytes=False)
-        return None if keys is None else FrozenEncoder(keys, self.recipe._base, self._read_logs, progress)
+        return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe.base)
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""
         return [name for name, source in self.recipe.ordered() if source.synthetic is None]
 
-    def job(self, name: str, building: bool = False) -> Job | None:
-        """None for a source that is a store already. `building` says that this process will build it on a miss."""
+    def job(self, name: str, will_build: bool = False) -> Job | None:
+        """None for a source that is a store already. `will_build` says that this process will build it on a miss."""
         if self.recipe.sources[name].store is not None:
             return None
         if self.recipe.sources[name].tokens is not None:
@@ -90,20 +86,12 @@ class SourceStores:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
             )
-        return Job.of(name, self._with_user_functions(name), self.definition, self.cache, building)
-
-    def _with_user_functions(self, name: str) -> Recipe:
-        """The recipe, with this source's own code wrapped as `UserFunction`."""
-        source = self.recipe.sources[name]
-        if source.state_encoder is None:
-            return self.recipe
-        function = UserFunction(source.state_encoder, "state_encoder", self.recipe._base, self._read_logs)
-        source = source.model_copy(update={"state_encoder": function})
-        return self.recipe.model_copy(update={"sources": self.recipe.sources | {name: source}})
+        recipe = with_user_functions(self.recipe, name, self.cache)
+        return Job.of(name, recipe, self.definition, self.cache, will_build)
 
     def store_place(self, name: str) -> Location:
         written = self.recipe.sources[name].store or ""
-        return self.cache.locate(written, self.recipe._base)
+        return self.cache.locate(written, self.recipe.base)
 
     def store_path(self, name: str) -> Location:
         """Raises unless there is a store."""
@@ -120,14 +108,13 @@ class SourceStores:
         return self.narrow({name: self.open(name, build) for name in self.stored()})
 
     def narrow(self, opened: dict[str, OpenSource], quiet: bool = False) -> dict[str, OpenSource]:
-        """Leaves out the copies of held-out documents. `opened` has every source that has a store."""
-        keeping = {name for name in opened if self.recipe.sources[name].held_out_copies == "keep"}
-        narrowed = without_copies({name: one.folder.whole for name, one in opened.items()}, keeping, self.cache)
-        for name, (folder, removals) in narrowed.items():
-            for removal in () if quiet else removals:
-                ask_about_prompts(name, self.recipe.sources[name], removal, folder)
-                _warn(name, about_removal(removal, folder))
-        return {name: replace(one, folder=narrowed[name][0]) for name, one in opened.items()}
+        """Runs the selections that act on open stores. `opened` has every source that has a store."""
+        stores, removals = narrow(self.recipe, {name: one.folder.whole for name, one in opened.items()}, self.cache)
+        for name in () if quiet else opened:
+            for removal in removals[name]:
+                if message := removal.selection.review(scope_of(name, self.recipe, stores), removal):
+                    _warn(name, message)
+        return {name: replace(one, folder=stores[name], removals=removals[name]) for name, one in opened.items()}
 
     def open(self, name: str, build: bool = True, quiet: bool = False) -> OpenSource:
         """One source by itself, so its splits may still hold copies of what others hold out."""
@@ -140,15 +127,19 @@ class SourceStores:
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
-        if opened.folder.manifest.kind == "choices":
-            from tokenloom.kinds.choices.tables.source import ChoiceTables
-
-            tokenizer = functools.partial(stored_tokenizer, opened.folder)
-            tables = ChoiceTables(name, self.recipe, opened.folder, self.cache, tokenizer, self._frozen, build)
-            opened = replace(opened, tables=tables)
+        request = TableRequest(
+            name=name,
+            recipe=self.recipe,
+            files=opened.folder,
+            cache=self.cache,
+            build=build,
+            progress=_progress,
+            shared=self._shared_by_tables,
+        )
+        opened = replace(opened, tables=kind_named(opened.folder.manifest.kind).tables(request))
         ask_about_losses(name, source, opened.folder, opened.tables)
-        for surprise in () if quiet else list_surprises(source, opened.folder, opened.tables):
-            _warn(name, surprise)
+        for message in () if quiet else list_warnings(source, opened.folder, opened.tables):
+            _warn(name, message)
         return opened
 
     def _open_pinned(self, name: str) -> StoreFiles | None:
@@ -167,12 +158,12 @@ class SourceStores:
         self.lease.add([job.key, job.definition.fingerprint])
         hit, built = job.path.is_published(), 0
         if not hit and not build:
-            file = self.recipe._file
+            file = self.recipe.file
             command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "`tokenloom prepare` or tl.prepare"
             why = "; ".join(job.history.changes())
             raise TokenloomError(f'Source "{job.name}" is not in {job.cache.shared}: {why}. Run {command} first.')
         if not hit:
-            with _keeping_key(job):
+            with keeping_keys(job.source):
                 built = self._build(job)
         job.history.remember()
         write_note(self.cache.root / "used" / job.key, b"")
@@ -211,14 +202,15 @@ class SourceStores:
         tasks = plan_tasks(job)
         mine = part.of(tasks, turn=self.stored().index(job.name))
         self.lease.add(task.key for task in tasks)
-        with _keeping_key(job), self.cache.writing():
+        with keeping_keys(job.source), self.cache.writing():
             built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
             return len(mine), len({task.key for task in tasks}), built
 
 
-def _keeping_key(job: Job) -> contextlib.AbstractContextManager[None]:
-    function = job.source.state_encoder
-    return function.keeping_key() if isinstance(function, UserFunction) else contextlib.nullcontext()
+def _progress(*arguments: Any, **named: Any) -> Any:
+    from tokenloom.preparing.progress import Progress  # a warm start does not pay for it
+
+    return Progress(*arguments, **named)
 
 
 def _warn(source: str, message: str) -> None:

@@ -7,36 +7,35 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from tokenloom.batch.run_source import Tables
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.kinds.choices.stored import MINUS_ONE
 from tokenloom.kinds.token_losses import UNKNOWN, question
 from tokenloom.preparing.job import Job
 from tokenloom.read.inputs import named_type
 from tokenloom.recipe import Source
-from tokenloom.select.held_out_copies import Removal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import BY_FIELD
 
 if TYPE_CHECKING:
-    from tokenloom.kinds.choices.tables.source import ChoiceTables
+    pass
 
-_NAMED, _FEW_PROMPTS = 5, 20
+_NAMED = 5
 
 
-def _unknown_tokens(folder: StoreFiles, tables: "ChoiceTables | None") -> tuple[int, int]:
+def _unknown_tokens(folder: StoreFiles, tables: Tables) -> tuple[int, int]:
     """How many there are, and among how many tokens."""
-    unknown, tokens = tables.unknown_tokens() if tables else (0, 0)
+    unknown, tokens = tables.unknown_tokens()
     return unknown + folder.manifest.counts.get(UNKNOWN, 0), tokens + sum(one.tokens for one in folder.manifest.shards)
 
 
-def ask_about_losses(name: str, source: Source, folder: StoreFiles, tables: "ChoiceTables | None") -> None:
+def ask_about_losses(name: str, source: Source, folder: StoreFiles, tables: Tables) -> None:
     """Whoever made a `store` has answered already."""
     unknown, tokens = _unknown_tokens(folder, tables)
     if source.store is None and (asked := question(source, folder.manifest.counts | {UNKNOWN: unknown}, tokens)):
         raise TokenloomError(f'Source "{name}": {asked}')
 
 
-def list_surprises(source: Source, folder: StoreFiles, tables: "ChoiceTables | None") -> Iterator[str]:
+def list_warnings(source: Source, folder: StoreFiles, tables: Tables) -> Iterator[str]:
     """What the store lacks or has changed, unasked. Said on every hit too, since another job may have made it."""
     counts, splits = folder.manifest.counts, folder.manifest.splits
     if lost := counts.get("skipped", 0) + counts.get("dropped", 0):
@@ -59,28 +58,7 @@ def list_surprises(source: Source, folder: StoreFiles, tables: "ChoiceTables | N
         yield f"{unknown:,} of {tokens:,} tokens are the unknown token, in place of text that the tokenizer lacks."
     if BY_FIELD in counts and "train" not in splits:
         yield "each record's split field holds it out, so none is trained. To ignore that, set fields: {split: null}."
-    if unlabelled := counts.get(MINUS_ONE):
-        yield f"{unlabelled:,} records have the label -1, which is read as none. If it is a class, set answer_as: text."
-    yield from tables.surprises() if tables else ()
-
-
-def ask_about_prompts(name: str, source: Source, removal: Removal, folder: StoreFiles) -> None:
-    """Where many conversations open alike, that opening is no prompt to hold out."""
-    documents = folder.whole.manifest.splits[removal.split].documents
-    is_much = removal.by_group > max(_FEW_PROMPTS, documents // 4)
-    if is_much and folder.manifest.kind == "chat" and not source.wrote("held_out_copies"):
-        other = "held_out_copies: keep" if source.store else "holdout_by: conversation"
-        raise TokenloomError(
-            f'Source "{name}": {removal.by_group:,} of {documents:,} training conversations open with the prompt of a '
-            f"held-out one, and differ from it. To leave them out, set held_out_copies: remove. To train on them, "
-            f"set {other}."
-        )
-
-
-def about_removal(removal: Removal, folder: StoreFiles) -> str:
-    split, stored = removal.split, folder.whole.manifest.splits[removal.split].documents
-    fate = "are held out too, so they are not trained" if split == "train" else "are evaluated in another source"
-    return f"{removal.documents:,} of {stored:,} {split} documents {fate}. The first is {removal.file}:{removal.line}."
+    yield from tables.warnings()
 
 
 def _named_notes(job: Job) -> str:

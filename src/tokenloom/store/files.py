@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.hashing import digest
 from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.blocks import Blocks
@@ -139,6 +140,18 @@ class StoreFiles:
     def token_bytes(self) -> Array:
         """For each id, the bytes of text that it stands for."""
         return npy.open_listed(self.tokenizer_path / "token_bytes.npy", self.manifest.tokenizer.token_bytes)
+
+    def origin(self, shard: int, row: int) -> tuple[str, int]:
+        """The file and the line that a document of a shard came from."""
+        entry = self.manifest.shards[shard]
+        file, line, _ = self.shard(shard).array("origins")[row].tolist()
+        return self.manifest.files[entry.file + file], entry.line + line
+
+    def identity(self, split: str) -> str:
+        """A split's fingerprint stands for its tokens alone. This also stands for its other arrays, and its shards."""
+        info = self.manifest.splits[split]
+        checksums = [entry.checksum for entry in self.manifest.shards[slice(*info.shards)]]
+        return digest(info.shards, checksums, info.extents and info.extents.checksum, info.fingerprint)
 
     @property
     def whole(self) -> "StoreFiles":

@@ -1,4 +1,4 @@
-"""Constant tokens on no disk, with the interface of a Lookup."""
+"""Constant tokens on no disk, with the interface of a DocumentIndex."""
 
 import numpy as np
 
@@ -32,6 +32,9 @@ class Synthetic:
 
     def column(self, name: str, documents: Ints) -> Array:
         raise KeyError(name)
+
+    def origins(self, documents: Ints) -> list[tuple[None, None]]:
+        return [(None, None)] * len(documents)
 
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         return np.zeros_like(positions), np.zeros_like(positions), np.full_like(positions, _STOCK)

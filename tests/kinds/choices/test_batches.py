@@ -209,7 +209,7 @@ def test_show_marks_the_answer_soft_labels_and_dropped_choices(tmp_path, command
     for line in ("state_grid: 1 2", r"state_log: a\x1b[31m", "question: Which?", "score: 0.5", "row 1: empty"):
         assert line in out
     assert "  x  0 red\n  *  1 (soft 0.333) green\n     2 (soft 0.667) blue\n" in out
-    row = json.loads(command("show", keys, "--json")[1])["rows"][0]["choices"]
+    row = json.loads(command("show", keys, "--json")[1])["rows"][0]["detail"]
     assert (row["line"], [choice["dropped"] for choice in row["choices"]]) == (1, [True, False, False])
 
 

@@ -15,6 +15,7 @@ from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
+from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.renderer import Renderer, Sample
 from tokenloom.kinds.chat.review import ChatReviewer
@@ -24,7 +25,6 @@ from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.kinds.token_losses import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.read.names import squashed
-from tokenloom.recipe import Source
 from tokenloom.store.shard import TEXT_BYTES, Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -94,7 +94,7 @@ class ChatEncoder:
     answers: tuple[str, ...] = ("chosen", "completion")
     """The roles that may hold the answer, the preferred one first."""
 
-    def __init__(self, source: Source, definition: Definition, base: Path, first: list[Any]) -> None:
+    def __init__(self, source: ChatSource, definition: Definition, base: Path, first: list[Any]) -> None:
         tokenizer = load(definition)
         if source.per_turn and source.loss == "all":
             raise TokenloomError("per_turn with loss: all would train the early turns many times. Keep one of them.")

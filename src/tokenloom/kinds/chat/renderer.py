@@ -12,12 +12,12 @@ import jinja2
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds.chat import sandbox
 from tokenloom.kinds.chat.choice import choose
+from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe
 from tokenloom.kinds.chat.turn_spans import Turns, find_turns
 from tokenloom.kinds.token_losses import any_of
-from tokenloom.recipe import Source
 from tokenloom.tokenizer import Tokenizer
 
 # A template that asks for today's date gets this one unless the source sets `date`: batches may not depend on a clock.
@@ -41,7 +41,7 @@ class Sample:
 class Renderer:
     """Turns conversations into samples with a source's chat template, which it loads and probes once."""
 
-    def __init__(self, source: Source, tokenizer: Tokenizer, base: Path) -> None:
+    def __init__(self, source: ChatSource, tokenizer: Tokenizer, base: Path) -> None:
         choice = choose(source.template, tokenizer.definition, base)
         self.plain = not choice.sources
         """Whether the source has `template: none`."""

@@ -1,74 +1,84 @@
-"""What was in a batch of kind: choices. Texts are the user's own, as the model gets them, and are not escaped."""
+"""How `plan`, `show`, `find` and `report` speak of rows of choices."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, cast
 
-from tokenloom.batch.batch import Batch
-from tokenloom.kinds.choices.tables.source import ChoiceTables
-from tokenloom.loader import Loader
+import numpy as np
 
+from tokenloom.arrays import Ints, slices
+from tokenloom.batch.run_source import RunSource
+from tokenloom.kinds.choices import stored
+from tokenloom.kinds.display import Display, Measure, RowDetail
+from tokenloom.store.shard import Shard
+from tokenloom.tokenizer import Tokenizer
 
-@dataclass(frozen=True)
-class ShownChoice:
-    text: str
-    answer: bool
-    dropped: bool
-    soft: float | None
-    """As in the batch, so after dropout."""
-    teacher_logit: float | None
+if TYPE_CHECKING:
+    from tokenloom.batch.batch import Batch
+    from tokenloom.kinds.choices.tables.source import ChoiceTables
 
 
-@dataclass(frozen=True)
-class ShownChoices:
-    file: str | None
-    line: int | None
-    document: int
-    state: dict[str, Any]
-    """Each part: a text, or nested lists of numbers."""
-    question: str
-    choices: list[ShownChoice]
-    score: float | None
+class ChoiceDisplay(Display):
+    """A row is served whole, so it is shown as its texts and counted as one document."""
 
+    target = "the answer"
+    legend = "The answer is marked with *, and a dropped choice with x."
 
-def show_choices(loader: Loader, batch: Batch) -> Iterator[tuple[int, ShownChoices]]:
-    """Each row that is not empty, with its place in the batch."""
-    formatter, tokenizer = loader._maker.choices, loader.tokenizer
-    if formatter is None or tokenizer is None:
-        return
-    segments = {segment.row: segment for segment in batch.segments}
-    texts: dict[tuple[int, str], list[str]] = {}
+    def batch_size(self, rows: str, seq_len: int) -> str:
+        return f"{rows} rows"
 
-    def unwrapped(tables: ChoiceTables, ids: list[int]) -> str:
-        return tokenizer.decode(ids[len(tables.wrap.before) : len(ids) - len(tables.wrap.after)])
+    def rows(self, seq_len: int) -> str:
+        return "rows of choices"
 
-    def text(source: int, name: str, entry: int) -> str:
-        """As it was written, unless a limit may have cut it."""
-        tables = formatter.readers[source].tables
-        table = tables.questions if name == "question" else tables.choices
-        ids = table.ids[table.edges[entry] : table.edges[entry + 1]].tolist()
-        if len(ids) == tables.limits[name] and table.cut[0]:
-            return unwrapped(tables, ids)
-        if (source, name) not in texts:
-            texts[source, name] = tables.texts(name)
-        return texts[source, name][entry - 1]
-
-    def known(name: str, row: int) -> Any:
-        return batch[name][row].tolist() if name in batch and batch[f"{name}_present"][row] else None
-
-    for part in formatter.parts(batch._rows):
-        reader = formatter.readers[part.source]
-        for at, row in enumerate(part.places.tolist()):
-            state = {name: batch[name][row].tolist() for name in reader.numbers}
-            for name in reader.texts:
-                state[name] = unwrapped(reader.tables, batch[f"{name}_ids"][row][batch[f"{name}_mask"][row]].tolist())
-            soft, logits, choices = known("soft", row), known("teacher_logits", row), []
-            for number, entry in enumerate(filter(None, part.rows.choices[at].tolist())):
-                answer, kept = int(batch["target"][row]) == number, bool(batch["choice_present"][row, number])
-                numbers = (values[number] if values and kept else None for values in (soft, logits))
-                choices.append(ShownChoice(text(part.source, "choice", entry), answer, not kept, *numbers))
-            question, where = text(part.source, "question", int(part.rows.question[at])), segments[row]
-            yield (
-                row,
-                ShownChoices(where.file, where.line, where.document, state, question, choices, known("score", row)),
+    def measure(self, source: RunSource, seq_len: int, lengths: Callable[[], Iterator[Ints]]) -> Measure:
+        """The texts of the states, or the questions if there are none."""
+        tables = cast("ChoiceTables", source.tables)
+        filled = next(number for number, entry in enumerate(tables.folder.manifest.shards) if entry.documents)
+        if parts := stored.text_parts(tables.folder.shard(filled)):
+            return Measure(
+                of="states, by their longest text",
+                limit=tables.limits["state"],
+                limit_key="max_length",
+                fits=tables.state_room,
+                lengths=(
+                    np.max([source.index.column(f"length_{part}", documents) for part in parts], axis=0)
+                    for documents in slices(source.index.count)
+                ),
             )
+        return Measure(
+            of="distinct questions, as cut",
+            limit=tables.limits["question"],
+            limit_key="max_length",
+            fits=tables.limits["question"],
+            lengths=iter([np.diff(tables.questions.edges[:])[1:]]),
+            too_long=int(tables.questions.cut[0]),
+        )
+
+    def losses(self, source: RunSource) -> Iterator[tuple[str, int, int, str]]:
+        tables = cast("ChoiceTables", source.tables)
+        rows = sum(split.documents for split in tables.folder.manifest.splits.values())
+        totals = {"state": rows, "question": len(tables.questions.keys), "choice": len(tables.choices.keys)}
+        for what, (count, _) in tables.truncated().items():
+            yield "Cut by max_length", count, max(count, totals[what]), f"{what}s"
+
+    def details(self, batch: "Batch", tokenizer: Tokenizer | None) -> dict[int, RowDetail]:
+        from tokenloom.kinds.choices.shown_rows import shown_rows
+
+        return {} if tokenizer is None else dict(shown_rows(batch, tokenizer))
+
+    def find_in_strings(self, shard: Shard, text: str) -> dict[int, str]:
+        """Questions and choices are stored as strings, and only states as tokens."""
+        strings = {stored.string_key(string): string for _, string in stored.strings(shard) if text in string}
+        rows = shard.array("rows")
+        numbers = np.arange(len(rows))
+        columns = [(numbers, rows[:, stored.QUESTION_KEY]), (numbers, rows[:, stored.LABEL_KEY])]
+        if shard.rows("choices"):
+            columns.append((np.repeat(numbers, rows[:, stored.CHOICES]), shard.array("choices")))
+        found: dict[int, str] = {}
+        for owners, keys in columns:
+            at = np.isin(keys, np.array(list(strings), np.int64))
+            for row, key in zip(owners[at].tolist(), keys[at].tolist(), strict=True):
+                found.setdefault(row, strings[key])
+        return found
+
+    def has_text_tokens(self, shard: Shard) -> bool:
+        return bool(stored.text_parts(shard))

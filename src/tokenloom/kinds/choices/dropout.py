@@ -1,9 +1,29 @@
 """choice_dropout: which choices a row keeps in a pass."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
+from tokenloom.order.layout import Layout, Setting
+from tokenloom.order.layouts import LayoutOptions
 from tokenloom.order.shuffle import draw, last_hit
+from tokenloom.order.single import Single
+
+
+@dataclass(frozen=True)
+class ChoiceOptions(LayoutOptions):
+    """Each document is one row, and only `choice_dropout` varies it."""
+
+    dropout: float = 0
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return {"choice_dropout": self.dropout}
+
+    def make_layout(self, setting: Setting, bos_id: int | None) -> Layout:
+        return Single(setting)
 
 
 def kept_choices(present: Array, protected: Array, probability: float, key: int, passes: Ints, rows: Ints) -> Array:

@@ -17,6 +17,7 @@ from tokenloom.arrays import bounds
 from tokenloom.errors import BadFile, BadRecord, TokenloomError, printable
 from tokenloom.kinds.choices import state as states
 from tokenloom.kinds.choices import values
+from tokenloom.kinds.choices.keys import ChoiceSource
 from tokenloom.kinds.choices.parsed_row import ParsedRow, row_arrays, row_hashes
 from tokenloom.kinds.choices.review import ChoicesReviewer, minus_one_is_a_class, numbered_answers
 from tokenloom.kinds.choices.roles import Roles, find_roles, lifted
@@ -29,7 +30,6 @@ from tokenloom.kinds.choices.stored import (
 )
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
 from tokenloom.kinds.token_losses import UNKNOWN, count_unknown
-from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -45,7 +45,7 @@ class ChoicesEncoder:
     bos_id: int | None = None
     wanted: frozenset[str] | None = None
 
-    def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
+    def __init__(self, source: ChoiceSource, definition: Definition, first: list[Any]) -> None:
         self._source = source.model_copy(update={"records": None})
         self._definition = definition
         self._roles: dict[tuple[Any, ...], Roles] = {}

@@ -27,8 +27,10 @@ class ChoiceRows:
 
 
 class ChoiceReader:
-    def __init__(self, tables: ChoiceTables, lookup: DocumentIndex) -> None:
-        self.tables, self._lookup = tables, lookup
+    """Turns the stored string keys of each row into entries of the source's tables."""
+
+    def __init__(self, tables: ChoiceTables, index: DocumentIndex) -> None:
+        self.tables, self._index = tables, index
         folder = tables.folder
         self._shard = functools.lru_cache(_OPEN_SHARDS)(lambda n: ChoiceShard.open(Shard.open(folder.shard_path(n))))
         first = Shard.open(folder.shard_path(next(n for n, e in enumerate(folder.manifest.shards) if e.documents)))
@@ -38,7 +40,7 @@ class ChoiceReader:
 
     def read(self, documents: Ints) -> list[tuple[Ints | slice, ChoiceRows]]:
         """The rows of each shard, with their places among the documents."""
-        shards, rows = self._lookup.home(documents)
+        shards, rows = self._index.home(documents)
         return [(at, self._read(self._shard(shard), rows[at])) for shard, at in groups(shards)]
 
     def _read(self, shard: ChoiceShard, at: Ints) -> ChoiceRows:

@@ -6,10 +6,11 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints
 from tokenloom.order.layout import Layout, Setting, Spans, TooLong, count_targets, overlapping
+from tokenloom.order.layouts import LayoutOptions
 from tokenloom.order.pieces import LOSSES, named_losses
 
 
-class Pairs(Layout):
+class PairLayout(Layout):
     """Each side has a row of seq_len to itself. A pair is kept or left out whole."""
 
     def __init__(self, setting: Setting, overflow: str) -> None:
@@ -54,6 +55,13 @@ class Pairs(Layout):
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs of the longer side, and the targets of both."""
         return self._counts[_sides(rows)].reshape(-1, 2).max(axis=1), super().measure(passes, rows)[1]
+
+
+class PairOptions(LayoutOptions):
+    """Only `overflow` is the user's to choose."""
+
+    def make_layout(self, setting: Setting, bos_id: int | None) -> Layout:
+        return PairLayout(setting, self.overflow)
 
 
 def _sides(rows: Ints) -> Ints:

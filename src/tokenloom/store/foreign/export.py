@@ -71,7 +71,6 @@ class Export:
     def run(self, folders: dict[str, StoreFiles]) -> dict[str, Exported]:
         """One source's files go in the folder itself, and those of several each in a folder of its name."""
         for name, folder in folders.items():
-            refuse_kind(name, folder.manifest.kind)
             if _has_mask(folder) and not self.without_mask:
                 raise TokenloomError(
                     f'Source "{name}" has a loss mask, which {self.format} cannot keep. Whatever read the files would '
@@ -142,9 +141,3 @@ def _has_mask(folder: StoreFiles) -> bool:
     """Whether more than the first token of each document is without loss."""
     shards = folder.manifest.shards
     return folder.manifest.masked and any(shard.trained < shard.tokens - shard.documents for shard in shards)
-
-
-def refuse_kind(name: str, kind: str | None) -> None:
-    if kind not in (None, "text", "chat"):
-        hint = "Set kind: chat to export the chosen side" if kind == "pairs" else "Leave it out of the recipe"
-        raise TokenloomError(f'Source "{name}" is {kind}, which a stream of tokens cannot hold. {hint}.')

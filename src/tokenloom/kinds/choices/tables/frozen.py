@@ -14,9 +14,9 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.cache.cache import Allocate
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.hashing import digest
+from tokenloom.kinds.choices.keys import Frozen
 from tokenloom.kinds.choices.tables.ids import padded
 from tokenloom.kinds.choices.tables.old_states import FACT_PREFIX
-from tokenloom.recipe.keys import Frozen
 from tokenloom.user_code.function import UserFunction
 
 OWN_POOLING = "own_pooling"

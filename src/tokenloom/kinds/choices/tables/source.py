@@ -2,7 +2,7 @@
 
 import functools
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +10,20 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.cache.cache import Allocate, Cache
+from tokenloom.batch.run_source import Tables, TablesMissing
+from tokenloom.cache.cache import Allocate
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.hashing import digest
 from tokenloom.kinds.choices import stored
+from tokenloom.kinds.choices.keys import ChoiceRowKeys, MaxLength
 from tokenloom.kinds.choices.tables import strings
 from tokenloom.kinds.choices.tables.frozen import OWN_POOLING, FrozenEncoder
 from tokenloom.kinds.choices.tables.ids import Wrap, tokenize
 from tokenloom.kinds.choices.tables.table_cache import TableCache
+from tokenloom.kinds.kind import TableRequest
 from tokenloom.kinds.token_losses import count_unknown
-from tokenloom.recipe import Recipe
-from tokenloom.recipe.keys import MaxLength
-from tokenloom.store.files import StoreFiles
 from tokenloom.store.paged import IndexArray
-from tokenloom.tokenizer import Tokenizer
+from tokenloom.store.vocabulary import stored_tokenizer
 
 _USUAL_LIMIT = 512
 
@@ -54,24 +54,19 @@ class Table:
         return int(np.diff(self.edges[:]).max())
 
 
-class NotEncoded(TokenloomError):
-    """The cache lacks an encoder's table, and the encoder may not run."""
+class ChoiceTables(Tables):
+    """The distinct questions and choices of one store, as ids and as the frozen encoder's states."""
 
-
-class ChoiceTables:
-    def __init__(
-        self,
-        name: str,
-        recipe: Recipe,
-        folder: StoreFiles,
-        cache: Cache,
-        tokenizer: Callable[[], Tokenizer],
-        encoder: FrozenEncoder | None,
-        build: bool,
-    ) -> None:
-        self.name, self._source, self.folder = name, recipe.sources[name], folder
-        self._cache, self._tokenizer, self._encoder = TableCache(cache, folder.manifest), tokenizer, encoder
-        self._build, self._recipe_file = build, recipe._file
+    def __init__(self, request: TableRequest, encoder: FrozenEncoder | None) -> None:
+        recipe = request.recipe
+        self.name = name = request.name
+        self.folder = folder = request.files
+        self._source = ChoiceRowKeys.read(recipe.sources[name])
+        self._cache = TableCache(request.cache, folder.manifest)
+        self._tokenizer = functools.partial(stored_tokenizer, folder)
+        self._encoder = encoder
+        self._build = request.build
+        self._recipe_file = recipe.file
         self.given_limits = given = self._source.max_length or MaxLength()
         self.limits = {part: getattr(given, part) or recipe.seq_len or _USUAL_LIMIT for part in MaxLength.model_fields}
         self._strings = self._cache.own("texts", lambda _: strings.collect(name, folder))
@@ -96,22 +91,22 @@ class ChoiceTables:
         wording: Any = self._source.labels
         if wording is None:
             return None
-        stored = strings.texts(self._strings, "choice")
+        spelled = strings.texts(self._strings, "choice")
         if not callable(wording):
             if isinstance(wording, list | tuple):  # names for the labels 0, 1, 2 and so on
-                wording = {number: text for number, text in enumerate(wording) if str(number) in stored} or None
+                wording = {number: text for number, text in enumerate(wording) if str(number) in spelled} or None
             if not isinstance(wording, Mapping):
                 raise TokenloomError(
                     f'Source "{self.name}": labels is a map of label to wording, a function, or a list of names for '
                     "the labels 0, 1, 2 and so on. To fix the choices of every row, set choices."
                 )
             wording = {str(key).lower() if isinstance(key, bool) else str(key): text for key, text in wording.items()}
-            for label in sorted(wording.keys() - set(stored)):
+            for label in sorted(wording.keys() - set(spelled)):
                 raise TokenloomError(
-                    f'Source "{self.name}": labels: no choice is "{label}". {nearest(label, stored[:999]):.300}'
+                    f'Source "{self.name}": labels: no choice is "{label}". {nearest(label, spelled[:999]):.300}'
                 )
-        worded = [wording(text) if callable(wording) else wording.get(text, text) for text in stored]
-        for text, new in zip(stored, worded, strict=True):
+        worded = [wording(text) if callable(wording) else wording.get(text, text) for text in spelled]
+        for text, new in zip(spelled, worded, strict=True):
             if not isinstance(new, str):
                 raise TokenloomError(f'Source "{self.name}": labels turns "{text}" into {new!r:.60}. Make it text.')
         return worded
@@ -122,8 +117,8 @@ class ChoiceTables:
 
     def label_names(self) -> list[str]:
         """The distinct labels as the data spells them, in their order."""
-        stored = strings.texts(self._strings, "choice")
-        return [stored[entry - 1] for entry in self.labels.tolist()]
+        spelled = strings.texts(self._strings, "choice")
+        return [spelled[entry - 1] for entry in self.labels.tolist()]
 
     def _table(self, name: str) -> Table:
         room = self.wrap.room(self.limits[name], name)
@@ -144,7 +139,7 @@ class ChoiceTables:
             if not self._build:
                 file = self._recipe_file
                 command = f"`tokenloom prepare {shlex.quote(str(file))}`" if file else "tl.prepare"
-                raise NotEncoded(
+                raise TablesMissing(
                     f'Source "{self.name}": the encoder\'s table of its {name}s is not in {self._cache.cache.root}. '
                     f"Run {command} first."
                 )
@@ -195,15 +190,24 @@ class ChoiceTables:
         found = self._cache.own(["unknown", [table.digest for table in tables]], count)
         return int(found["count"][0]), sum(len(table.ids) for table in tables)
 
-    def surprises(self) -> Iterator[str]:
+    @property
+    def cut_per_pass(self) -> dict[str, int]:
+        """Tables belong to all splits of a source, and hold each distinct question and choice once."""
+        names = {"state": "states", "question": "distinct_questions", "choice": "distinct_choices"}
+        return {f"{names[name]}_truncated": texts for name, (texts, _) in self.truncated().items()}
+
+    def warnings(self) -> Iterator[str]:
+        if count := self.folder.manifest.counts.get(stored.MINUS_ONE):
+            yield f"{count:,} records have the label -1, which is read as none. If it is a class, set answer_as: text."
         manifest, unused = self.folder.manifest, self._strings["unused"][:].tobytes().decode()
         rows = sum(shard.documents for shard in manifest.shards)
         if unused and manifest.counts.get("unlabelled") == rows:
             yield f"no record has an answer, and these fields are not used: {unused}. Set fields: {{answer: NAME}}."
         for name, (texts, tokens) in self.truncated().items():
             if texts:
+                what = "states" if name == "state" else f"distinct {name}s"
                 yield (
-                    f"{texts:,} {'distinct ' * (name != 'state')}{name}s are longer than {self.limits[name]} tokens "
+                    f"{texts:,} {what} are longer than {self.limits[name]} tokens "
                     f"and lose {tokens:,} in all. To keep them whole, raise max_length: {{{name}: N}}."
                 )
 

@@ -1,0 +1,76 @@
+"""What a batch shape is: the way from a step's rows to the arrays of a batch. Each kind names the one that it uses."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tokenloom.arrays import Ints
+from tokenloom.batch.block_prefetch import BlockPrefetcher
+from tokenloom.batch.run_source import RunSource
+from tokenloom.batch.step_plan import StepPlan
+from tokenloom.batch.unpacked import Unpacked
+from tokenloom.errors import TokenloomError
+from tokenloom.order.run import Run
+from tokenloom.order.stream import Rows
+from tokenloom.store.vocabulary import Vocabulary
+
+FORMATS = ("shifted", "hf", "flat", "padded")
+Labels = Literal["shifted", "aligned", "none"]
+PlanAhead = Callable[[int, StepPlan], StepPlan | None]
+"""Plans from a step on, given the plan before it."""
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """A format, and what a model or a trainer needs of it. The targets of a step are the same in all formats."""
+
+    format: str
+    pad_id: int = 0
+    bounds: bool = True
+    """Whether `hf` has the bounds of its sequences, where documents are isolated."""
+    labels: Labels = "shifted"
+    """`aligned` is for a model that takes the mean over labels as they stand, which is right for a whole step only."""
+
+
+class Formatter(ABC):
+    """Writes the batches of one shape in one format."""
+
+    @abstractmethod
+    def write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], Unpacked | None]:
+        """The arrays for `plan.own[start:stop]`, and where its rows lie among those if they are other ones."""
+
+    def row_bounds(self, plan: StepPlan, start: int, stop: int, width: int) -> dict[str, Any]:
+        """The keys that a micro-batch of these rows needs anew, since they cannot be sliced."""
+        return {}
+
+
+class BatchShape(ABC):
+    """Reads the rows of a run's sources. All its formatters share its open files."""
+
+    sides: ClassVar[tuple[str, ...]] = ()
+    """The prefix of the keys of each token sequence in a row. A shape without any has no formats."""
+    answers: ClassVar[frozenset[str]] = frozenset()
+    """The keys with which a model's output is compared."""
+    rows_key: ClassVar[str]
+    """A key with one entry for each row."""
+
+    def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
+        self.run = run
+        self.sources = sources
+        self.vocabulary = vocabulary
+
+    @abstractmethod
+    def formatter(self, presentation: Presentation) -> Formatter: ...
+
+    def locate(self, rows: Rows) -> Any:
+        """Works out ahead, for many steps, what reading these rows needs. It reads no token."""
+        return None
+
+    def block_prefetcher(self, plan_ahead: PlanAhead, room: int) -> BlockPrefetcher | None:
+        """What downloads the blocks of coming steps into `room` bytes, if any are downloaded."""
+        return None
+
+    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
+        """The bytes of text under the targets of each row."""
+        raise TokenloomError("num_bytes and row_bytes count the text under targets, and these rows have none.")

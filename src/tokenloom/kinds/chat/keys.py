@@ -1,0 +1,35 @@
+"""The source keys of conversations. docs/chat.md says what each one means."""
+
+import datetime
+from typing import Any, ClassVar, Literal
+
+from tokenloom.recipe import Source
+from tokenloom.recipe.key_groups import KeyGroup, Stage
+from tokenloom.recipe.values import Text
+
+
+class ConversationKeys(KeyGroup):
+    """How a conversation is rendered and masked. Pairs have these too."""
+
+    stage: ClassVar[Stage] = "encode"
+
+    template: Text | None = None
+    template_args: dict[str, Any] | None = None
+    date: datetime.date | None = None
+    system: str | None = None
+    loss: Literal["assistant", "last", "all"] = "assistant"
+    images: Literal["error", "drop"] = "error"
+    reasoning: Literal["keep", "drop"] = "keep"
+
+
+class ChatKeys(KeyGroup):
+    """How conversations are divided into documents and splits."""
+
+    stage: ClassVar[Stage] = "encode"
+
+    per_turn: bool = False
+    holdout_by: Literal["prompt", "conversation"] = "prompt"
+
+
+class ChatSource(Source, ChatKeys, ConversationKeys):
+    """A source with the defaults of these keys filled in."""

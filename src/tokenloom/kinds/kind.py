@@ -1,0 +1,123 @@
+"""What a kind is: its keys, how it is detected, its encoder, its layout and batch shape, and how it is displayed.
+
+A kind's module is imported on every start, so it imports its encoder and its shape only when they are asked for.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tokenloom.batch.run_source import Tables
+from tokenloom.kinds.display import Display
+from tokenloom.recipe import Recipe, Source
+from tokenloom.recipe.key_groups import KeyGroup
+
+if TYPE_CHECKING:
+    from tokenloom.arrays import Ints
+    from tokenloom.batch.shape import BatchShape
+    from tokenloom.cache.cache import Cache
+    from tokenloom.kinds.encoder import Encoder
+    from tokenloom.order.layout import Documents
+    from tokenloom.order.layouts import LayoutOptions
+    from tokenloom.store.files import StoreFiles
+    from tokenloom.tokenizer import Definition
+
+SEQUENCES = "tokens"
+"""The batches of the kinds whose rows are one token sequence each."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableRequest:
+    """What a kind has at hand to open the tables of one source."""
+
+    name: str
+    recipe: Recipe
+    files: "StoreFiles"
+    cache: "Cache"
+    build: bool
+    """Whether a costly table may be built here."""
+    progress: Callable[..., Any]
+    """Makes a progress bar from a title and a total."""
+    shared: dict[str, Any]
+    """The same dict for all sources of the recipe."""
+
+
+class Kind(ABC):
+    """The defaults are those of documents that become rows of tokens. A method's errors get the source's name later."""
+
+    name: ClassVar[str]
+    roles: ClassVar[tuple[str, ...]]
+    """What `fields` may name."""
+    key_groups: ClassVar[tuple[type[KeyGroup], ...]] = ()
+    """The recipe keys that it takes besides those of every kind."""
+    display: ClassVar[Display] = Display()
+
+    # From records to a store.
+
+    wins_over: ClassVar[tuple[str, ...]] = ()
+    """The kinds that give way to it where a record matches both."""
+    all_tokens_in_shards: ClassVar[bool] = True
+    """False if its tables have tokens too, so that a shard's counts alone do not show how much is lost."""
+    headerless_tables: ClassVar[bool] = False
+    """Whether a table without a header may be read as lettered options and an answer."""
+
+    @abstractmethod
+    def matcher(self, source: Source) -> Callable[[Any], bool]:
+        """A test of whether a record looks like this kind. It raises BadRecord for one that shows nothing."""
+
+    @abstractmethod
+    def encoder(self, source: Source, definition: "Definition", base: Path, first: list[Any]) -> "Encoder":
+        """`first` are some of the source's first records, from which its fields may be detected."""
+
+    def settings(self, source: Source, definition: "Definition", base: Path) -> dict[str, Any]:
+        """JSON for those of its keys whose values do not say all that decides a shard. Called for every source."""
+        return {}
+
+    def ungrouping_key(self, source: Source) -> str | None:
+        """Where different documents are held out together because they start alike, the line that would part them."""
+        return None
+
+    def templates(self, source: Source, definition: "Definition", base: Path) -> tuple[str, dict[str, str]] | None:
+        """If it renders records: the name of the template, and its text for each use."""
+        return None
+
+    # From a store to batches.
+
+    batches: ClassVar[str] = SEQUENCES
+    """The name of its batches. Kinds with the same one can be mixed."""
+    as_sequences: ClassVar[str | None] = None
+    """For a kind with other batches: how to read its records as rows of tokens."""
+    needs_seq_len: ClassVar[bool] = True
+    default_layout: ClassVar[str] = "pack"
+    default_overflow: ClassVar[str] = "drop"
+
+    def shape(self) -> "type[BatchShape]":
+        from tokenloom.batch.sequences import Sequences
+
+        return Sequences
+
+    def for_order(self, recipe: Recipe) -> Recipe:
+        """The recipe as the order is to see it."""
+        return recipe
+
+    def layout_options(self, source: Source, training: bool, augment: bool) -> "LayoutOptions":
+        from tokenloom.order.layouts import layout_options
+
+        return layout_options(source, self.default_layout, self.default_overflow, training, augment)
+
+    def row_lengths(self, index: "Documents", documents: "Ints") -> "Ints":
+        """The tokens of each document that have to fit in one row."""
+        return index.spans(documents)[1]
+
+    def upgrade_state(self, state: Any, facts: Mapping[str, Mapping[str, Any]]) -> Any:
+        """Migrates what an earlier release's state records of its sources, whose present `facts` these are."""
+        return state
+
+    def has_costly_tables(self, recipe: Recipe) -> bool:
+        """Whether a store in the cache is not yet enough for a hit."""
+        return False
+
+    def tables(self, request: TableRequest) -> Tables:
+        return Tables()

@@ -1,0 +1,43 @@
+"""The keys at the top of a recipe, but for its sources. docs/recipe.md says what each one means."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field
+
+from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, registered_groups
+from tokenloom.recipe.values import Count, Share, Text, Whole, no_flag, path_as_text
+
+
+class Phase(Keys):
+    """A change of shares or of the batch size, from one step on."""
+
+    from_step: Whole
+    shares: dict[str, Share] = {}  # noqa: RUF012 (pydantic copies it)
+    batch_size: Count | None = None
+
+
+class RunKeys(KeyGroup):
+    """What holds for all sources: the tokenizer, the shape and order of batches, and the cache."""
+
+    stage: ClassVar[Stage] = "run"
+
+    tokenizer: Annotated[Any, BeforeValidator(path_as_text)] = None
+    seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
+    batch_size: Count | None = None
+    seed: Annotated[int, BeforeValidator(no_flag)] = 0
+    epochs: Count | None = None
+    steps: Count | Literal["forever"] | None = None
+    drop_last: bool = False
+    shuffle: bool | Literal["blocks"] = True
+    bucket: Count | None = None
+    share_of: Literal["targets", "rows"] = "targets"
+    phases: tuple[Phase, ...] = ()
+    skip_steps: frozenset[Whole] = frozenset()
+    order_version: Literal[1, 2] = 2
+    cache_dir: Text | None = None
+    download_bytes: Annotated[Count, Field(ge=1 << 20)] | None = None
+    shard_bytes: Annotated[Count, Field(ge=64)] = 64 << 20
+
+    @classmethod
+    def added_groups(cls) -> list[type[KeyGroup]]:
+        return [group for group in registered_groups() if group.stage == "run"]

@@ -1,0 +1,15 @@
+"""The table of selections, in the order in which they run."""
+
+from tokenloom.select.caps import MaxValidation, Sample
+from tokenloom.select.dedupe import Dedupe
+from tokenloom.select.held_out_copies import HeldOutCopies
+from tokenloom.select.holdout import Holdout
+from tokenloom.select.selection import Selection
+
+SELECTIONS: dict[str, Selection] = {
+    "holdout": Holdout(),
+    "dedupe": Dedupe(),
+    "sample": Sample(),
+    "max_validation": MaxValidation(),
+    "held_out_copies": HeldOutCopies(),
+}
