@@ -26,7 +26,7 @@ COPIES = 10
 # What `tl.prepare` would otherwise import on its way, under the stopwatch.
 LAZY_IMPORTS = (
     *("fastokens", "filelock", "importlib.metadata", "tokenizers", "tokenloom.tokenizer.huggingface"),
-    *("tokenloom.preparing.build", "tokenloom.preparing.token_store"),
+    *("tokenloom.preparing.build", "tokenloom.preparing.record_pipeline", "tokenloom.preparing.assemble", "loky"),
 )
 
 

@@ -24,7 +24,7 @@ def test_a_second_prepare_reads_nothing(tmp_path, cache, monkeypatch, encoded):
     first, limited, before = train(files=path), train(files=path, limit=3), shards(cache)
     encoded.clear()
     monkeypatch.setattr(InputFile, "checksum", None)
-    monkeypatch.setattr(inputs.Reader, "blocks", None)
+    monkeypatch.setattr(inputs.Reader, "chunks", None)
     assert train(files=path, seq_len=9, seed=4, layout="pack").fingerprint == first.fingerprint
     assert train(files=path, limit=3).fingerprint == limited.fingerprint
     assert (encoded, shards(cache)) == ([], before)

@@ -27,7 +27,7 @@ CACHE = Path("cache")
 STAGES = {
     "identify": "hashing",
     "_attempt": "shards",
-    "write_store": "manifest",
+    "assemble": "manifest",
     "_select": "selection",
     "describe": "selection",
     "keep_tokenizer": "tokenizer",

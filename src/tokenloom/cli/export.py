@@ -38,8 +38,8 @@ def export(
         if source.synthetic is not None:
             tell(f'warning: Source "{name}" is synthetic, and is left out.')
     folders = {name: opened.folder for name, opened in sources.open_all().items()}
-    for name, files in folders.items():
-        _require_sequences(name, files.manifest.kind)
+    for name, store in folders.items():
+        _require_sequences(name, store.manifest.kind)
     shared_vocabulary(sources.definition, folders)
     results = job.run(folders)
     if as_json:

@@ -92,7 +92,7 @@ def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | 
     """From the raw file, for what shards do not list: the line on which the record at this line starts, and whether
     `where` or else `limit` would explain its absence. None if the line lies outside all records."""
     before: list[read.Block] = []
-    with contextlib.closing(block for block in job.reader.blocks(job.all_inputs[file])) as blocks:
+    with contextlib.closing(block for block in job.reader.chunks(job.all_inputs[file])) as blocks:
         for block in blocks:
             if block.first_line > line:
                 break

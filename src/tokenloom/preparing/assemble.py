@@ -3,72 +3,55 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import xxhash
 from msgspec.structs import replace
 
-from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.kinds.encoder import id_type
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
 from tokenloom.select.selection import Scope
 from tokenloom.select.stored import assign_splits
-from tokenloom.storage.disk import make_folder, write_synced
+from tokenloom.storage.disk import write_synced
 from tokenloom.store import npy
-from tokenloom.store.checksummed_json import seal, unseal
-from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, TokenizerInfo, extents_file
-from tokenloom.store.shard import GROUP, MOST_UNUSED, Shard
+from tokenloom.store.checksummed_json import seal
+from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
+from tokenloom.store.shard import GROUP, Shard
 from tokenloom.store.split import describe
-from tokenloom.tokenizer import Definition, load
 
 
 def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
-    def facts() -> dict[str, Any]:
-        tokenizer, encoder = load(job.definition), job.encoder
-        return {
-            "kind": encoder.kind,
-            "dtype": id_type(tokenizer.vocab_size).name,
-            "masked": encoder.masked,
-            "bos_id": encoder.bos_id,
-            "tokenizer": keep_tokenizer(job.definition, job.cache),
-            "engine": ", ".join(sorted(engines)) or tokenizer.engine,
-            "notes": [*encoder.notes, *filter(None, [tokenizer.engine_note])],
-        }
-
-    write_store(job, tasks, facts)
-
-
-def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]) -> None:
-    """`facts` gives the keys of the manifest that say what the tokens are."""
+    """Publishes the job's store. `engines` are the tokenizer engines that built its shards, where known."""
+    # 1. List the shards of all tasks. Line numbers go on from one portion of a file to the next.
     entries: list[ShardEntry] = []
+    of_tasks: list[tuple[Task, Shard]] = []
     shards: dict[str, list[Shard]] = {split: [] for split in job.inputs}
     counts: Counter[str] = Counter()
     line = 0
     for task in tasks:
-        line *= task.continues
+        if not task.continues:
+            line = 0
         finished = task.finished_shards(job.cache)
         if not finished or not finished[-1].info.last:
             raise TokenloomError(f"{job.cache.shared}: shards were removed while they were prepared. Run again.")
         for shard in finished:
-            tokens = shard.rows("tokens") if job.source.tokens is None else shard.info.trained
-            sizes = shard.rows("hashes"), tokens, shard.info.trained, shard.rows("mask")
+            sizes = shard.rows("hashes"), shard.tokens, shard.info.trained, shard.rows("mask")
             entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line))
+            of_tasks.append((task, shard))
             counts.update(shard.info.counts)
         shards[task.split] += finished
         line += finished[-1].info.lines
 
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
+        # 2. Select each split's documents. One that takes only some gets a table of extents.
         splits: dict[str, SplitInfo] = {}
         tables: dict[str, Path] = {}
         everything = list(itertools.chain(*shards.values()))
         scope = Scope(name=job.name, recipe=job.recipe, kind=job.kind, scratch=spill)
         for name, chosen in assign_splits(scope, shards, counts).items():
-            first, taken = chosen.first, chosen.taken
+            first = chosen.first
+            taken = chosen.taken
             members = everything[first : chosen.stop]
             if taken is None:
                 splits[name] = describe(members, first)
@@ -78,12 +61,18 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
                 splits[name] = replace(describe(members, first, taken, writer.append), extents=writer.finish())
             if not splits[name].documents:
                 raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
-        known = facts()
-        if unused := _unused(job, everything):
-            known["notes"].append(printable(f"These fields are not used: {', '.join(unused[:MOST_UNUSED])}."))
+
+        # 3. Write the manifest, and publish it with the tables.
+        facts = job.token_facts(of_tasks, engines)
         manifest = Manifest(
             source=printable(job.name),
-            **known,
+            kind=job.kind.name,
+            dtype=facts.dtype,
+            masked=facts.masked,
+            bos_id=facts.bos_id,
+            tokenizer=facts.tokenizer,
+            engine=facts.engine,
+            notes=facts.notes,
             files=[printable(item.name) for item in job.all_inputs],
             shards=entries,
             splits=splits,
@@ -94,13 +83,6 @@ def write_store(job: Job, tasks: list[Task], facts: Callable[[], dict[str, Any]]
                 os.rename(tables[name], folder / extents_file(manifest, name))
         write_synced(folder / "manifest.json", seal(manifest)[0])
         job.path.publish(folder)
-
-
-def _unused(job: Job, shards: list[Shard]) -> list[str]:
-    if job.source.tokens is not None:
-        return []
-    names = dict.fromkeys([*job.unused, *(name for shard in shards for name in shard.info.unused)])
-    return [name[:60] for name in names if not job.work.split_field.reads(name)]
 
 
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
@@ -123,27 +105,3 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
     if counts["filtered"]:
         return f"{start}: no record passes where: {job.source.where}. Loosen it."
     return f"{start}: {job.inputs[split][0].name} has no records. Check the files."
-
-
-def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
-    """Puts the tokenizer's files beside the shards, so that a store can be decoded wherever it goes."""
-    target = cache.tokenizer(definition.fingerprint)
-    if not target.is_published():
-        tokenizer = load(definition)
-        with cache.scratch(definition.fingerprint) as folder:
-            make_folder(folder / "files")
-            for name, data in definition.files.items():
-                write_synced(folder / "files" / name, data)
-            info = TokenizerInfo(
-                name=printable(definition.name),
-                family=definition.family,
-                fingerprint=definition.fingerprint,
-                files={name: xxhash.xxh3_128_hexdigest(data) for name, data in definition.files.items()},
-                token_bytes=npy.write(folder / "token_bytes.npy", tokenizer.token_bytes().astype(np.int32)),
-                vocab_size=tokenizer.vocab_size,
-                bos_id=tokenizer.bos_id,
-                eos_id=tokenizer.eos_id,
-            )
-            write_synced(folder / "info.json", seal(info)[0])
-            target.publish(folder)
-    return unseal(target / "info.json", TokenizerInfo)[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -22,6 +22,13 @@ from tokenloom.recipe import Source
 from tokenloom.splits import SPLIT_NAMES, train_first
 
 
+class Cut(NamedTuple):
+    """Where `limit` ends an input: after this many chunks, and this many records of the last one."""
+
+    chunks: int
+    records: int
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """One file, or the records of one split in memory."""
@@ -31,16 +38,15 @@ class Input:
     records: Any = None
     content: str = ""
     """Stands for the bytes that are used, and for their format."""
-    cut: tuple[int, int] | None = None
-    """Where `limit` ends it: after this many blocks, and this many records of the last one."""
+    cut: Cut | None = None
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How a source's inputs are cut into blocks."""
+    """How a source's inputs are cut into chunks."""
 
     options: read.ReadOptions
-    block_bytes: int
+    chunk_bytes: int
 
     @classmethod
     def of(cls, source: Source, shard_bytes: int) -> "Reader":
@@ -59,15 +65,15 @@ class Reader:
         )
         return cls(options, min(BLOCK_BYTES, shard_bytes // 4))
 
-    def blocks(
+    def chunks(
         self, item: Input, portion: read.Portion | None = None, wanted: frozenset[str] | None = None
     ) -> Iterator[read.Block]:
-        # The columns that are read decide where blocks end, and a cut counts blocks of all columns.
+        # The columns that are read decide where chunks end, and a cut counts chunks of all columns.
         wanted = None if item.cut else wanted
         if item.file is None:
-            return read.memory_blocks(item.records, self.block_bytes, wanted)
+            return read.memory_blocks(item.records, self.chunk_bytes, wanted)
         portion = portion or read.portions(item.file, self.options, 1 << 62)[0]
-        return read.blocks(item.file, self.options, portion, self.block_bytes, wanted)
+        return read.blocks(item.file, self.options, portion, self.chunk_bytes, wanted)
 
 
 def list_inputs(source: Source, base: Path, reader: Reader, notes: list[str]) -> dict[str, list[Input]]:
@@ -81,7 +87,7 @@ def list_inputs(source: Source, base: Path, reader: Reader, notes: list[str]) ->
 
 
 def identify(found: dict[str, list[Input]], source: Source, reader: Reader, memo: FileMemo) -> dict[str, list[Input]]:
-    """Those of them that are used, each with its `content`, and `train` first."""
+    """The inputs that are used, each with its `content`, and `train` first."""
     result = {}
     for split in train_first(found):
         if source.limit is not None:
@@ -89,16 +95,22 @@ def identify(found: dict[str, list[Input]], source: Source, reader: Reader, memo
         elif len(found[split]) == 1:
             result[split] = [_identified(found[split][0], reader, memo)]
         else:
-            with ThreadPoolExecutor(8) as pool:
-                shares = [found[split][start : start + 16] for start in range(0, len(found[split]), 16)]
-                shares = shares if len(shares) > 8 else [[item] for item in found[split]]
-                done = pool.map(lambda items: [_identified(item, reader, memo) for item in items], shares)
-                result[split] = [item for items in done for item in items]
+            result[split] = _identified_on_threads(found[split], reader, memo)
     memo.save()
     return result
 
 
+def _identified_on_threads(items: list[Input], reader: Reader, memo: FileMemo) -> list[Input]:
+    """Many files go to the threads in batches, since a future for each would cost more than a look in the memo."""
+    size = 16 if len(items) > 128 else 1
+    batches = [items[start : start + size] for start in range(0, len(items), size)]
+    with ThreadPoolExecutor(8) as pool:
+        done = pool.map(lambda batch: [_identified(item, reader, memo) for item in batch], batches)
+        return [item for batch in done for item in batch]
+
+
 def _record_splits(records: Any) -> list[tuple[str, str, Any]]:
+    """(split, name, records) of each split of in-memory records, which may be a dict of splits."""
     if not isinstance(records, Mapping) or not records:
         return [("train", "records", records)]
     if not (set(records) <= set(SPLIT_NAMES) or all(hasattr(part, "features") for part in records.values())):
@@ -116,6 +128,7 @@ def _identified(item: Input, reader: Reader, memo: FileMemo) -> Input:
 
 
 def _limited(items: list[Input], source: Source, reader: Reader, memo: FileMemo) -> Iterator[Input]:
+    """The inputs that hold the first `limit` records. The last is identified only by the part that is used."""
     remaining = source.limit or 0
     for item in items:
 
@@ -123,15 +136,15 @@ def _limited(items: list[Input], source: Source, reader: Reader, memo: FileMemo)
             return _scan(item, source, reader, most)
 
         if item.file is None:
-            count, blocks, records, content = scan()
+            count, chunks, records, content = scan()
         else:
             format = read.format_of(item.file, reader.options)
             question = digest(VERSION, repr(reader), repr(source.where), remaining, format)
-            count, blocks, records, content = item.file.recall(memo, question, scan)
+            count, chunks, records, content = item.file.recall(memo, question, scan)
             content = f"{format}:{content}"
         remaining -= count
         if not remaining:
-            yield replace(item, content=f"{content}:{blocks}:{records}", cut=(blocks, records))
+            yield replace(item, content=f"{content}:{chunks}:{records}", cut=Cut(chunks, records))
             return
         yield _identified(item, reader, memo)
 
@@ -139,11 +152,12 @@ def _limited(items: list[Input], source: Source, reader: Reader, memo: FileMemo)
 def _scan(item: Input, source: Source, reader: Reader, most: int) -> tuple[int, int, int, str]:
     """Reads up to `most` records that pass `where`: their count, where the last one is, and a hash of what was read."""
     where = read.Where(source.where) if source.where else None
-    content, count = xxhash.xxh3_128(), 0
-    for number, block in enumerate(reader.blocks(item), 1):
-        content.update(block.digest())
-        for taken, record in enumerate(block.parse().values, 1):
-            with contextlib.suppress(BadRecord):  # reported when the block is encoded
+    content = xxhash.xxh3_128()
+    count = 0
+    for number, chunk in enumerate(reader.chunks(item), 1):
+        content.update(chunk.digest())
+        for taken, record in enumerate(chunk.parse().values, 1):
+            with contextlib.suppress(BadRecord):  # reported when the chunk is encoded
                 count += where is None or where.keeps(record)
             if count == most:
                 return count, number, taken, content.hexdigest()

@@ -10,7 +10,7 @@ from tokenloom.preparing.tasks import Task
 
 @dataclass(frozen=True)
 class Part:
-    """Part N of N is part 0, so that an array may count from 0 or from 1."""
+    """One run's share of the tasks, as `--part I/N` gives it. N/N is 0/N, so that I may count from 0 or from 1."""
 
     number: int
     count: int
@@ -26,8 +26,11 @@ class Part:
         return f"{self.number}/{self.count}"
 
     def of(self, tasks: list[Task], turn: int = 0) -> list[Task]:
-        """The largest task goes to the part that has least, and so on. What the cache holds plays no role, so parts
-        agree whenever they start. Each `turn` starts at another part, so that small sources do not all go to one."""
+        """This part's tasks. Each task in turn, the largest first, goes to the part that has least so far.
+
+        What the cache holds plays no role, so parts agree whenever they start. Each `turn` starts at another part, so
+        that small sources do not all go to one.
+        """
         distinct = {task.key: task for task in reversed(tasks)}.values()
         loads = [(0, place) for place in range(min(self.count, len(distinct)))]
         mine = set()

@@ -11,10 +11,15 @@ _LOG_EVERY = 30.0
 
 
 class Progress:
+    """Shows how far one source has come. Any thread may advance it."""
+
     def __init__(self, name: str, total: int, in_bytes: bool) -> None:
         """Counts bytes, or else records."""
-        self._name, self._total, self._in_bytes = printable(name), total, in_bytes
-        self._done, self._lock = 0, threading.Lock()
+        self._name = printable(name)
+        self._total = total
+        self._in_bytes = in_bytes
+        self._done = 0
+        self._lock = threading.Lock()
         self._began = self._logged = time.monotonic()
         self._bar = None
         if sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules):
@@ -45,7 +50,8 @@ class Progress:
             self._done += size
             now = time.monotonic()
             if now - self._logged >= _LOG_EVERY and self._done:
-                self._logged, rate = now, self._done / (now - self._began)
+                self._logged = now
+                rate = self._done / (now - self._began)
                 left = datetime.timedelta(seconds=round(max(0, self._total - self._done) / rate))
                 scale, unit = (1e6, "MB") if self._in_bytes else (1, "records")
                 done = f"{self._done / scale:,.0f} of {self._total / scale:,.0f} {unit}"

@@ -1,4 +1,4 @@
-"""Runs the work on blocks on all cores."""
+"""Runs a ChunkEncoder on all cores."""
 
 import multiprocessing
 import os
@@ -7,8 +7,8 @@ import time
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError
-from tokenloom.preparing.heap import Heap
-from tokenloom.preparing.work import Result, Work
+from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
+from tokenloom.preparing.heap import HeapTrimmer
 from tokenloom.read import Block
 from tokenloom.tokenizer import load
 
@@ -23,58 +23,68 @@ _KILLED = (
     "Finished shards are kept."
 )
 
-_work: Work | None = None
+_encoder: ChunkEncoder | None = None
 
 
 def count_cores() -> int:
+    """TOKENLOOM_WORKERS, or else the cores that affinity and a container's quota leave to this process."""
     if chosen := os.environ.get("TOKENLOOM_WORKERS"):
         if not chosen.isdecimal() or not int(chosen):
             raise TokenloomError(f"TOKENLOOM_WORKERS should be a whole number from 1 up (got {chosen!r}).")
         return int(chosen)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    import loky
+
+    return int(loky.cpu_count())
 
 
 class Workers:
-    """Threads where the tokenizer does the work outside the GIL; processes where Python would be the limit."""
+    """A pool of threads where the tokenizer works outside the GIL, and of processes where Python is the limit."""
 
-    def __init__(self, work: Work, size: int, cores: int | None = None) -> None:
-        self.count, self._work = cores or count_cores(), work
-        held_back = work.encoder.python_bound or not load(work.definition).releases_gil or self.count > _MOST_THREADS
-        possible = work.encoder.portable and not multiprocessing.current_process().daemon
-        self._processes = held_back and possible and self.count > 1 and size >= _WORTH_PROCESSES
+    def __init__(self, chunk_encoder: ChunkEncoder, size: int, cores: int | None = None) -> None:
+        self.count = cores or count_cores()
+        self._encoder = chunk_encoder
+        python_bound = (
+            chunk_encoder.encoder.python_bound
+            or not load(chunk_encoder.definition).releases_gil
+            or self.count > _MOST_THREADS
+        )
+        possible = chunk_encoder.encoder.portable and not multiprocessing.current_process().daemon
+        self._processes = python_bound and possible and self.count > 1 and size >= _WORTH_PROCESSES
         self._pool: Executor
-        self._heap = Heap(size)
+        self._heap = HeapTrimmer(size)
         self._engine: Future[object] | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
 
             self.count = min(self.count, size * 4 // _WORTH_PROCESSES)
-            alone = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            self._pool = loky.ProcessPoolExecutor(self.count, initializer=_adopt, initargs=(work,), env=alone)
+            one_thread = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            self._pool = loky.ProcessPoolExecutor(
+                self.count, initializer=_start_process, initargs=(chunk_encoder,), env=one_thread
+            )
         else:
             self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
             if size >= _WORTH_WARMING:
-                self._engine = load(work.definition).warm_up()
+                self._engine = load(chunk_encoder.definition).warm_up()
 
     @property
-    def held_up(self) -> bool:
-        """Whether they wait for the tokenizer's engine to be built."""
+    def waiting_for_engine(self) -> bool:
+        """Whether the tokenizer's engine is still being built."""
         return self._engine is not None and not self._engine.done()
 
-    def submit(self, block: Block, take: int | None, opening: bool) -> Future[Result]:
-        self._heap.passed(block.size)
-        if self.held_up:  # parsing need not wait for the engine
-            return self._pool.submit(self._work, block.parse(), take, opening)
+    def submit(self, chunk: Block, take: int | None, opening: bool) -> Future[EncodedChunk]:
+        self._heap.passed(chunk.size)
+        if self.waiting_for_engine:  # parsing need not wait for the engine
+            return self._pool.submit(self._encoder, chunk.parse(), take, opening)
         if not self._processes:
-            return self._pool.submit(lambda: self._work(block.parse(), take, opening))
+            return self._pool.submit(lambda: self._encoder(chunk.parse(), take, opening))
         try:
-            return self._pool.submit(_run, block, take, opening)
+            return self._pool.submit(_run, chunk, take, opening)
         except BrokenExecutor:
             raise TokenloomError(_KILLED) from None
 
     @staticmethod
-    def result(future: Future[Result]) -> Result:
+    def result(future: Future[EncodedChunk]) -> EncodedChunk:
         try:
             return future.result()
         except BrokenExecutor:
@@ -84,21 +94,22 @@ class Workers:
         self._pool.shutdown()
 
 
-def _adopt(work: Work) -> None:
+def _start_process(chunk_encoder: ChunkEncoder) -> None:
     import signal
 
-    global _work
-    _work = work
+    global _encoder
+    _encoder = chunk_encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
 
 
 def _end_with(parent: int) -> None:
+    """Ends this worker process once its parent is gone."""
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
 
 
-def _run(block: Block, take: int | None, opening: bool) -> Result:
-    assert _work is not None
-    return _work(block.parse(), take, opening)
+def _run(chunk: Block, take: int | None, opening: bool) -> EncodedChunk:
+    assert _encoder is not None
+    return _encoder(chunk.parse(), take, opening)

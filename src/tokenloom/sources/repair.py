@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from tokenloom.errors import TokenloomError
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.progress import Progress
-from tokenloom.preparing.tasks import plan_tasks
-from tokenloom.preparing.token_job import TokenJob
-from tokenloom.preparing.token_store import verify_token_files
 from tokenloom.sources.stores import SourceStores
 from tokenloom.storage.local import LocalPath
 from tokenloom.storage.location import Location
@@ -51,8 +48,7 @@ def verify(sources: SourceStores, name: str) -> Verdict:
                 manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
             else:
                 verifier.parts(_shards(sources, job), tokenizers)
-        if isinstance(job, TokenJob):
-            verify_token_files(job, verifier)
+            job.verify_external_tokens(verifier)
         if manifest is not None:
             fingerprints = sorted({split.fingerprint for split in manifest.splits.values()})
             sources.lease.add(fingerprints)
@@ -74,7 +70,7 @@ def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
     folders = [fault.folder for fault in faults]
     rebuild = job is not None and any(fault.part != "index" for fault in faults)
     if job is not None and rebuild:
-        sources.lease.add(task.key for task in plan_tasks(job))
+        sources.lease.add(task.key for task in job.plan_tasks())
         folders.insert(0, job.path)  # first, so that an interrupted repair leaves a miss and not a hit with a hole
     with cache.writing():
         for folder in dict.fromkeys(folders):
@@ -84,7 +80,7 @@ def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
 
 def _shards(sources: SourceStores, job: Job) -> list[Location]:
     """The job's shards that are in the cache, found without a manifest."""
-    keys = {task.key for task in plan_tasks(job)}
+    keys = {task.key for task in job.plan_tasks()}
     sources.lease.add(keys)
     return [
         path

@@ -15,7 +15,7 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.kinds.kind import TableRequest
 from tokenloom.kinds.table import kind_named
 from tokenloom.preparing.job import Job
-from tokenloom.preparing.token_job import TokenJob
+from tokenloom.preparing.record_job import RecordJob
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.select.opened import narrow, scope_of
 from tokenloom.select.selection import Removal
@@ -81,13 +81,15 @@ class SourceStores:
         if self.recipe.sources[name].store is not None:
             return None
         if self.recipe.sources[name].tokens is not None:
-            return TokenJob.find(name, self.recipe, self.definition, self.cache)
+            from tokenloom.preparing.token_job import TokenJob
+
+            return TokenJob.of(name, self.recipe, self.definition, self.cache)
         if self.definition is None:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
             )
         recipe = with_user_functions(self.recipe, name, self.cache)
-        return Job.of(name, recipe, self.definition, self.cache, will_build)
+        return RecordJob.of(name, recipe, self.definition, self.cache, will_build)
 
     def store_place(self, name: str) -> Location:
         written = self.recipe.sources[name].store or ""
@@ -173,20 +175,15 @@ class SourceStores:
             folder = with_notes(folder, job)
             if message := about_notes(job):
                 _warn(job.name, message)
-        if isinstance(job, TokenJob):
-            folder = replace(folder, outside=job.outside(folder.manifest))
+        folder = replace(folder, outside=job.external_tokens(folder.manifest))
         return OpenSource(folder, hit, built)
 
     def _build(self, job: Job) -> int:
-        # Imported here, so that a warm start does not pay for them.
+        # Imported here, so that a warm start does not pay for it.
         from tokenloom.preparing.assemble import assemble
-        from tokenloom.preparing.tasks import plan_tasks
-        from tokenloom.preparing.token_store import build_token_store
 
-        tasks = plan_tasks(job)
+        tasks = job.plan_tasks()
         self.lease.add(task.key for task in tasks)
-        if isinstance(job, TokenJob):
-            return build_token_store(job, tasks)
         with self.cache.writing():
             built = self._run(job, tasks)
             with self.cache.lock(job.key):
@@ -196,14 +193,12 @@ class SourceStores:
 
     def build_part(self, job: Job, part: "Part") -> tuple[int, int, int]:
         """Makes no store. Returns the part's tasks, all of the job's, and the shards that were written."""
-        from tokenloom.preparing.tasks import plan_tasks
-        from tokenloom.preparing.token_store import build_token_shards
 
-        tasks = plan_tasks(job)
+        tasks = job.plan_tasks()
         mine = part.of(tasks, turn=self.stored().index(job.name))
         self.lease.add(task.key for task in tasks)
         with keeping_keys(job.source), self.cache.writing():
-            built = build_token_shards(job, mine) if isinstance(job, TokenJob) else self._run(job, mine).shards
+            built = self._run(job, mine).shards
             return len(mine), len({task.key for task in tasks}), built
 
 
@@ -218,6 +213,6 @@ def _warn(source: str, message: str) -> None:
 
 
 def _run_here(job: Job, tasks: "list[Task]") -> "Built":
-    from tokenloom.preparing.build import Builder
+    from tokenloom.preparing.build import build_shards
 
-    return Builder(job).run(tasks)
+    return build_shards(job, tasks)

@@ -81,6 +81,11 @@ class Shard:
     def rows(self, name: str) -> int:
         return self.info.arrays[name].shape[0] if name in self.info.arrays else 0
 
+    @property
+    def tokens(self) -> int:
+        """How many it has. A shard of another tool's token file has no array of them, and trains on all."""
+        return self.rows("tokens") if "tokens" in self.info.arrays else self.info.trained
+
     def array(self, name: str) -> Array:
         if name not in self.info.arrays:
             raise npy.Damaged(self.folder / "shard.json", f"it lists no {name}")
@@ -106,14 +111,18 @@ class ShardWriter:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._writers: dict[str, npy.Writer] = {}
-        self._tokens = self._ended = self._trained = 0
+        self._tokens = 0
+        self._ended = 0
+        """The tokens of the documents that are complete."""
+        self._trained = 0
         self.counts: Counter[str] = Counter()
         self.unused: dict[str, None] = {}
-        self._append("offsets", np.zeros(1, np.int64))
-        self._append("hashes", np.zeros((0, 3), np.uint64))
-        self._append("origins", np.zeros((0, 3), np.int64))
+        self.append("offsets", np.zeros(1, np.int64))
+        self.append("hashes", np.zeros((0, 3), np.uint64))
+        self.append("origins", np.zeros((0, 3), np.int64))
 
-    def _append(self, name: str, piece: Array) -> None:
+    def append(self, name: str, piece: Array) -> None:
+        """Adds rows to an array of the shard, which its first rows create."""
         if name not in self._writers:
             self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=name == "tokens")
         self._writers[name].append(piece)
@@ -121,32 +130,36 @@ class ShardWriter:
     def add(self, encoded: Encoded, file: int, lines: Ints, marks: Ints | None = None) -> None:
         """`lines` has the line of each document, and `marks` the split that its record names, 0 for train."""
         if marks is not None and len(held_out := np.flatnonzero(marks)):
-            self._append(HELD_OUT, np.column_stack([held_out + self._writers["hashes"].rows, marks[held_out]]))
+            self.append(HELD_OUT, np.column_stack([held_out + self._writers["hashes"].rows, marks[held_out]]))
         if encoded.runs is not None:
             before = self._trained + bounds(encoded.runs[:, 1] - encoded.runs[:, 0])
-            self._append("mask", np.column_stack([encoded.runs + self._tokens, before[:-1]]))
+            self.append("mask", np.column_stack([encoded.runs + self._tokens, before[:-1]]))
             self._trained = int(before[-1])
-        self._append("tokens", encoded.tokens)
+        self.append("tokens", encoded.tokens)
         self._tokens += len(encoded.tokens)
-        offsets = self._ended + bounds(encoded.lengths)
-        self._ended = int(offsets[-1])
-        self._append("offsets", offsets[1:])
-        self._append("hashes", encoded.hashes)
-        self._append("origins", np.column_stack([np.full(len(lines), file), lines, encoded.sizes]))
+        self.add_documents(encoded.lengths, encoded.hashes, file, lines, encoded.sizes)
         for name, piece in encoded.extras.items():
-            self._append(name, piece)
+            self.append(name, piece)
         self.counts.update(encoded.counts)
+
+    def add_documents(self, lengths: Ints, hashes: Array, file: int, lines: Ints, sizes: Ints) -> None:
+        """Adds the rows that every document has, wherever its tokens are."""
+        offsets = self._ended + bounds(lengths)
+        self._ended = int(offsets[-1])
+        self.append("offsets", offsets[1:])
+        self.append("hashes", hashes)
+        self.append("origins", np.column_stack([np.full(len(lines), file), lines, sizes]))
 
     def leave_out(self, file: int, records: list[tuple[int, str]], name: str = "left_out") -> None:
         """Lists (line, why) of records that give no document; under "changed", of those kept in part."""
         if records:
             notes = [(file, line, why.encode(errors="backslashreplace").decode()) for line, why in sorted(records)]
-            self._append(name, np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
+            self.append(name, np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
 
-    def finish(self, blocks: int, lines: int, last: bool) -> None:
+    def finish(self, chunks: int, lines: int, last: bool) -> None:
         arrays = {name: writer.finish() for name, writer in self._writers.items()}
-        trained = self._trained if "mask" in arrays else self._tokens
-        info = ShardInfo(arrays, trained, dict(+self.counts), blocks, lines, last, tuple(self.unused)[:MOST_UNUSED])
+        trained = self._trained if "mask" in arrays else self._ended
+        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, tuple(self.unused)[:MOST_UNUSED])
         write_synced(self._folder / "shard.json", seal(info)[0])
 
     def abandon(self) -> None:

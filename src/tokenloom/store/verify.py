@@ -75,6 +75,12 @@ class Verifier:
         for name, info in (listed or {}).items():
             self._array("index", folder, f"{name}.npy", info)
 
+    def count(self, size: int) -> None:
+        """Adds one file to the totals."""
+        self.files += 1
+        self.bytes += size
+        self.advance(size)
+
     def _shard(self, folder: Location, checksum: str | None) -> None:
         if (shard := self._read("shard", folder, "shard.json", lambda: Shard.open(folder))) is None:
             return
@@ -103,10 +109,7 @@ class Verifier:
         """Counts a file and returns `read()`. If that fails, notes a fault and returns None."""
         path = folder / file
         try:
-            size = path.size()
-            self.files += 1
-            self.bytes += size
-            self.advance(size)
+            self.count(path.size())
             return read()
         except FileNotFoundError:
             problem = "it is missing"

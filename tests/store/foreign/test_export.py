@@ -75,7 +75,7 @@ def test_pairs_and_choices_are_refused(tmp_path, run, record):
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
     kind = ["--kind", "choices"] * ("choices" in record)
     outcome = run("export", "a.jsonl", "--tokenizer", "bytes", *kind, "--to", "bin", "-o", "out")
-    assert outcome.status == 2 and "a stream of tokens cannot hold" in outcome.err and not (tmp_path / "out").exists()
+    assert outcome.status == 2 and "hold only plain sequences" in outcome.err and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,18 @@ def test_find_reads_the_files_in_place(tmp_path, run):
     assert [run("find", *flags, "--record", f"a.bin:{line}").status for line in (1, 2)] == [0, 2]
 
 
+def test_an_interrupted_run_goes_on_from_its_finished_shards(tmp_path, cache):
+    path = tf.megatron(tmp_path / "a", documents(count=100))
+    stores(path, {"shard_bytes": 1024})
+    shards = sorted(cache.glob("shards/*"), key=lambda shard: int(shard.name.partition("-")[2]))
+    (manifest,) = cache.glob("stores/*/manifest.json")
+    expected = manifest.read_bytes()
+    for folder in [manifest.parent, *shards[2:]]:
+        shutil.rmtree(folder)
+    stores(path, {"shard_bytes": 1024})
+    assert len(shards) > 3 and manifest.read_bytes() == expected
+
+
 def test_parts_share_out_the_files(tmp_path, run):
     files = [tf.llmc(tmp_path / name, documents(seed)).name for seed, name in enumerate("abcd")]
     assert [run("prepare", *files, "--part", part).status for part in ("0/2", "1/2")] == [0, 0]

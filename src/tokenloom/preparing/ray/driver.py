@@ -4,16 +4,15 @@ import contextlib
 import time
 import warnings
 from collections import deque
-from dataclasses import replace
 from typing import Any
 
 from tokenloom.errors import TokenloomError, TokenloomWarning
-from tokenloom.preparing.build import Builder, Built, measure
+from tokenloom.preparing.build import Built, build_shards
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.ray.session import session
-from tokenloom.preparing.ray.worker import Order, Outcome, Tally, not_shared, run_task, version
-from tokenloom.preparing.tasks import Task, unfinished
+from tokenloom.preparing.ray.worker import Outcome, SharedJob, Tracker, not_shared, run_task, version
+from tokenloom.preparing.tasks import Task, measure, unfinished
 from tokenloom.storage.urls import patience
 
 _RETRIES = 5
@@ -24,7 +23,7 @@ _STOP_SECONDS = 10
 
 
 class OnRay(contextlib.ExitStack):
-    """Connects when there is first something to build, and stays connected until it is closed."""
+    """Takes the place of `build_shards`. It connects when there is first something to build, until it is closed."""
 
     def __init__(self, address: str) -> None:
         super().__init__()
@@ -34,65 +33,76 @@ class OnRay(contextlib.ExitStack):
     def __call__(self, job: Job, tasks: list[Task]) -> Built:
         if not (missing := unfinished(tasks, job.cache)):
             return Built(0, set())
-        if not job.encoder.portable:
-            why = f'Source "{job.name}" is prepared on this machine: its state_encoder cannot be sent to Ray.'
-            warnings.warn(why, TokenloomWarning, stacklevel=2)
-            return Builder(job).run(missing)
+        if (sent := job.for_cluster()) is None:
+            return build_shards(job, missing)
         if self._ray is None:
             self._ray = self.enter_context(session(self._address))
         size, records = measure(missing)
         with (
-            job.cache.scratch(job.key) if job.cache.is_one_folder else contextlib.nullcontext() as mark,
+            job.cache.scratch(job.key) if job.cache.is_one_folder else contextlib.nullcontext() as marker,
             contextlib.closing(Progress(job.name, size or records, bool(size))) as progress,
         ):
-            order = Order(replace(job, inputs={}), job.work, mark, version(), patience())
+            shared = SharedJob(sent, marker, version(), patience())
             try:
-                return _Run(self._ray, order, progress).finish(missing)
+                return _Run(self._ray, shared, progress).finish(missing)
             except self._ray.exceptions.RayError as error:
                 raise TokenloomError(_explained(self._ray, error)) from None
 
 
 class _Run:
-    def __init__(self, ray: Any, order: Order, progress: Progress) -> None:
-        self._ray, self._order, self._progress = ray, order, progress
-        self._tally = ray.remote(num_cpus=0, max_restarts=-1)(Tally).remote()
+    """Submits one job's tasks, and follows them until all are done or one fails."""
+
+    def __init__(self, ray: Any, shared: SharedJob, progress: Progress) -> None:
+        self._ray = ray
+        self._shared = shared
+        self._progress = progress
+        self._tracker = ray.remote(num_cpus=0, max_restarts=-1)(Tracker).remote()
         self._running: dict[Any, Task] = {}
         self._shown: dict[str, int] = {}
         """How much of each running task the progress has."""
         self._hosts: set[str] = set()
-        """Those that have been seen to share the cache."""
+        """The hosts that have been seen to share the cache."""
 
     def finish(self, tasks: list[Task]) -> Built:
-        ray, built, engines = self._ray, 0, set[str]()
-        function, order = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_task), ray.put(self._order)
+        ray = self._ray
+        built = 0
+        engines = set[str]()
+        function = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_task)
+        shared = ray.put(self._shared)
         waiting = deque(sorted(tasks, key=lambda task: -task.size))  # the longest first, so that none is left alone
-        asked, began = self._tally.take.remote(), time.monotonic()
+        asked = self._tracker.take.remote()
+        began = time.monotonic()
         try:
             while waiting or self._running:
                 cores = int(ray.cluster_resources().get("CPU", 0))
                 if not cores and time.monotonic() - began > _IDLE_SECONDS:
                     warnings.warn("Waiting for Ray to get a node with CPUs.", TokenloomWarning, stacklevel=2)
+                # 1. Fill Ray's queue.
                 while waiting and len(self._running) < max(_QUEUED, 4 * cores):
                     task = waiting.popleft()
-                    self._running[function.remote(order, task, self._tally)] = task
+                    self._running[function.remote(shared, task, self._tracker)] = task
                     self._shown[task.key] = 0
+                # 2. Collect the tasks that end within a moment.
                 for ready in ray.wait(list(self._running), num_returns=len(self._running), timeout=0.25)[0]:
                     outcome = self._settle(self._running.pop(ready), ray.get(ready))
-                    built, engines = built + outcome.built, engines | outcome.engines
+                    built += outcome.built
+                    engines |= outcome.engines
+                # 3. Show the progress of the others, if the tracker has answered.
                 if ray.wait([asked], timeout=0)[0]:
                     with contextlib.suppress(ray.exceptions.RayError):  # it only feeds the progress
                         for key, done in ray.get(asked).items():
                             self._show(key, done)
-                    asked = self._tally.take.remote()
+                    asked = self._tracker.take.remote()
         finally:
             self._stop()
         return Built(built, engines)
 
     def _settle(self, task: Task, outcome: Outcome) -> Outcome:
+        """Raises a task's error, checks once for each host that its shards are visible here, and ends its progress."""
         if outcome.error is not None:
             raise TokenloomError(outcome.error)
-        cache = self._order.job.cache
-        if self._order.mark is None and outcome.host not in self._hosts and not task.is_done(cache):
+        cache = self._shared.job.cache
+        if self._shared.marker is None and outcome.host not in self._hosts and not task.is_done(cache):
             raise not_shared(cache, outcome.host)
         self._hosts.add(outcome.host)
         self._show(task.key, sum(measure([task])))
@@ -107,15 +117,15 @@ class _Run:
     def _stop(self) -> None:
         """Asks the tasks that are left to end, and gives them a moment to remove their unfinished shards.
 
-        Any that begin later find the tally gone, and end at once.
+        Any that begin later find the tracker gone, and end at once.
         Not by ray.cancel: Ray aborts this process if a task finishes just as it is cancelled.
         """
         with contextlib.suppress(self._ray.exceptions.RayError):
             if self._running:
-                self._tally.stop.remote()
+                self._tracker.stop.remote()
                 if self._ray.cluster_resources().get("CPU"):
                     self._ray.wait(list(self._running), num_returns=len(self._running), timeout=_STOP_SECONDS)
-            self._ray.kill(self._tally)
+            self._ray.kill(self._tracker)
 
 
 def _explained(ray: Any, error: Exception) -> str:

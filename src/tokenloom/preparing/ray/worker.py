@@ -1,4 +1,4 @@
-"""What runs on Ray's workers: one task at a time, by the same Builder as on one machine."""
+"""What runs on Ray's workers: one task at a time, by the same builder as on one machine."""
 
 import functools
 import importlib.metadata
@@ -12,40 +12,40 @@ from typing import Any
 
 from tokenloom.cache.cache import Cache
 from tokenloom.errors import TokenloomError
-from tokenloom.preparing.build import Builder
+from tokenloom.preparing.build import build_shards
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.tasks import Task
-from tokenloom.preparing.work import Work
 from tokenloom.storage.disk import appears
 
-# A task begins without the tally's answer after this long, since the tally may be starting on a new node.
+# A task begins without the tracker's answer after this long, since the tracker may be starting on a new node.
 _ANSWER_SECONDS = 1.0
 _STOPPED = "The driver stopped this task."
 
 
 @dataclass(frozen=True)
-class Order:
+class SharedJob:
     """What all tasks of a job share."""
 
     job: Job
-    """Without its inputs, which may be millions."""
-    work: Work
-    mark: Path | None
-    """A folder that the driver has just made in the cache, unless that is on object storage."""
+    """As `Job.for_cluster` gives it."""
+    marker: Path | None
+    """A folder that the driver has just made in the cache, for workers to look for. None on object storage."""
     version: str | None
     patience: float
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a worker sends back for one task."""
+
     host: str
     built: int = 0
     engines: frozenset[str] = frozenset()
     error: str | None = None
 
 
-class Tally:
+class Tracker:
     """An actor that holds how far running tasks have come, and whether they should go on."""
 
     def __init__(self) -> None:
@@ -53,12 +53,14 @@ class Tally:
         self._stopped = False
 
     def note(self, key: str, done: int) -> bool:
-        """Returns whether to stop."""
+        """Records a task's progress, and returns whether it should stop."""
         self._done[key] = done
         return self._stopped
 
     def take(self) -> dict[str, int]:
-        done, self._done = self._done, {}
+        """The progress that has been noted since the last call."""
+        done = self._done
+        self._done = {}
         return done
 
     def stop(self) -> None:
@@ -66,11 +68,13 @@ class Tally:
 
 
 class _Reporter:
-    """Tells the tally of a task's progress, and ends the task if that is the answer."""
+    """Tells the tracker of a task's progress, and ends the task if that is the answer."""
 
-    def __init__(self, tally: Any, key: str) -> None:
-        self._tally, self._key, self._done = tally, key, 0
-        # The driver removes the tally when it leaves. One that dies by accident starts again, and fails one call so.
+    def __init__(self, tracker: Any, key: str) -> None:
+        self._tracker = tracker
+        self._key = key
+        self._done = 0
+        # The driver removes the tracker when it leaves. One that dies by accident starts again, and fails one call so.
         if self._finds_it_dead() and self._finds_it_dead():
             raise TokenloomError(_STOPPED)
         self.advance(0)
@@ -87,35 +91,35 @@ class _Reporter:
         self._done += size
         if not self._answer.done():
             return
-        if not self._answer.exception() and self._answer.result():  # a tally that died with its node starts again
+        if not self._answer.exception() and self._answer.result():  # a tracker that died with its node starts again
             raise TokenloomError(_STOPPED)
         if time.monotonic() - self._sent >= 1:
             self._send()
 
     def _send(self) -> None:
         self._sent = time.monotonic()
-        self._answer: futures.Future[bool] = self._tally.note.remote(self._key, self._done).future()
+        self._answer: futures.Future[bool] = self._tracker.note.remote(self._key, self._done).future()
 
     def close(self) -> None:
         pass
 
 
-def run_task(order: Order, task: Task, tally: Any) -> Outcome:
+def run_task(shared: SharedJob, task: Task, tracker: Any) -> Outcome:
+    """Builds one task's shards. A TokenloomError comes back in the outcome, not as a failure of Ray's task."""
     host = socket.gethostname()
     os.environ.setdefault("RAYON_NUM_THREADS", "1")  # Ray has granted one core
-    os.environ["TOKENLOOM_PATIENCE"] = str(order.patience)
+    os.environ["TOKENLOOM_PATIENCE"] = str(shared.patience)
     try:
-        reporter = _Reporter(tally, task.key)
-        if len({order.version, version()} - {None}) > 1:
+        reporter = _Reporter(tracker, task.key)
+        if len({shared.version, version()} - {None}) > 1:
             raise TokenloomError(
-                f"The Ray worker on {host} has tokenloom {version()}, and this machine {order.version}. "
+                f"The Ray worker on {host} has tokenloom {version()}, and this machine {shared.version}. "
                 "Install the same version on every node."
             )
-        job = replace(order.job, cache=_cache(order, host))
+        job = replace(shared.job, cache=_cache(shared, host))
         task = replace(task, inputs=[_as_seen_here(item, host) for item in task.inputs])
-        builder = Builder(job, order.work, cores=1, meter=reporter)
         with job.cache.writing():
-            built = builder.run([task])
+            built = build_shards(job, [task], cores=1, meter=reporter)
     except TokenloomError as error:
         return Outcome(host, error=str(error))
     return Outcome(host, built.shards, frozenset(built.engines))
@@ -123,7 +127,7 @@ def run_task(order: Order, task: Task, tally: Any) -> Outcome:
 
 @functools.cache
 def version() -> str | None:
-    """None where tokenloom was sent as source and not installed."""
+    """The version of tokenloom here, or None where it was sent as source and not installed."""
     try:
         return importlib.metadata.version("tokenloom")
     except importlib.metadata.PackageNotFoundError:
@@ -139,11 +143,12 @@ def not_shared(cache: Cache, host: str) -> TokenloomError:
     return TokenloomError(f"{cache.shared}: the Ray worker on {host} does not share this cache. {remedy}.")
 
 
-def _cache(order: Order, host: str) -> Cache:
-    cache = order.job.cache
-    if order.mark is None:  # the working folder is this node's own
+def _cache(shared: SharedJob, host: str) -> Cache:
+    """The job's cache as this worker reaches it."""
+    cache = shared.job.cache
+    if shared.marker is None:  # the working folder is this node's own
         return Cache.at(cache.shared_dir, Path.cwd(), cache.download_bytes)
-    if not appears(order.mark):
+    if not appears(shared.marker):
         raise not_shared(cache, host)
     return cache
 

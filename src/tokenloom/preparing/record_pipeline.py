@@ -1,0 +1,185 @@
+"""Fills shards with tokenized records.
+
+The thread of each task reads chunks, hands them to the workers and writes the results in order, so that reading,
+tokenizing and writing overlap.
+"""
+
+from collections import Counter, deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from tokenloom import read
+from tokenloom.errors import TokenloomError
+from tokenloom.kinds.encoder import id_type
+from tokenloom.kinds.token_losses import question
+from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
+from tokenloom.preparing.job import Job
+from tokenloom.preparing.keep_tokenizer import keep_tokenizer
+from tokenloom.preparing.pipeline import BuildContext, Piece, Pipeline
+from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.workers import Workers
+from tokenloom.read.block import BLOCK_BYTES
+from tokenloom.store.shard import Encoded, Shard, ShardWriter
+from tokenloom.tokenizer import load
+
+# This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
+_EARLY_BYTES = 96 << 20
+_RECORD_BYTES = 256
+_SPARE_CHUNKS = 3
+# Bad records are few, and leaving them out is a remedy, up to one in this many.
+_FEW_IN = 10
+# This many records at the start of a source are enough to tell that most of its tokens would be lost.
+_TELLING_RECORDS = 100
+
+
+@dataclass(frozen=True)
+class _Submitted:
+    """What is kept of a chunk once the workers have it."""
+
+    input: int
+    """Which of its task's inputs it is from."""
+    opening: bool
+    """Whether it starts its file."""
+    size: int
+    progress: int
+    lines: int
+    future: Future[EncodedChunk]
+
+
+class RecordPipeline(Pipeline[_Submitted]):
+    """Reads, filters and encodes records. Each piece is one chunk of input."""
+
+    def __init__(self, job: Job, encoder: ChunkEncoder, tasks: int, context: BuildContext) -> None:
+        self._job = job
+        self._encoder = encoder
+        self._context = context
+        self._workers = Workers(encoder, context.size, context.cores)
+        super().__init__(job.recipe.shard_bytes, threads=min(tasks, max(2, self._workers.count // 2)))
+        self._chunks_ahead = max(3, (self._workers.count + 2) // self.threads)
+        # Building the engine leaves a core idle now. `assemble` meets any failure of this again.
+        self._aside = ThreadPoolExecutor(1)
+        self._aside.submit(keep_tokenizer, job.definition, job.cache)
+
+    def close(self) -> None:
+        self._aside.shutdown()
+        self._workers.close()
+
+    def pieces(self, task: Task, finished: list[Shard]) -> Generator[Piece[_Submitted]]:
+        skipped = finished[-1].info.blocks if finished else 0
+        pending: deque[_Submitted] = deque()
+        try:
+            for number, (place, opening, chunk, take) in enumerate(self._chunks(task)):
+                self._context.check_stop()
+                if number < skipped:
+                    self._context.meter.advance(chunk.progress)
+                    continue
+                future = self._workers.submit(chunk, take, opening)
+                pending.append(_Submitted(place, opening, chunk.size, chunk.progress, chunk.lines, future))
+                if self._workers.waiting_for_engine and _parsed_bytes(pending) < _EARLY_BYTES // self.threads:
+                    continue
+                # A few more keep the workers busy while this thread writes. Not so for huge records.
+                spare = _SPARE_CHUNKS if chunk.size <= 2 * BLOCK_BYTES else 0
+                while len(pending) >= self._chunks_ahead + spare:
+                    yield _piece(pending.popleft())
+            while pending:
+                yield _piece(pending.popleft())
+        finally:
+            for submitted in pending:
+                submitted.future.cancel()
+
+    def _chunks(self, task: Task) -> Iterator[tuple[int, bool, read.Block, int | None]]:
+        """For each chunk: its input, whether it starts its file, itself, and after how many records `limit` ends it."""
+        wanted = self._encoder.wanted
+        for place, item in enumerate(task.inputs):
+            for number, chunk in enumerate(self._job.reader.chunks(item, task.portion, wanted), 1):
+                opening = number == 1 and not task.continues
+                if item.cut and number == item.cut.chunks:
+                    yield place, opening, chunk, item.cut.records
+                    break
+                yield place, opening, chunk, None
+
+    def write(self, task: Task, contents: Iterator[_Submitted], writer: ShardWriter) -> None:
+        # Even a shard without documents has all the arrays of its kind.
+        none = np.zeros(0, np.int64)
+        tokens = np.zeros(0, id_type(load(self._job.definition).vocab_size))
+        runs = np.zeros((0, 2), np.int64) if self._encoder.encoder.masked else None
+        writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
+        for submitted in contents:
+            self._write_chunk(task, submitted, writer)
+        writer.counts = +writer.counts  # leaves out those that are 0
+
+    def _write_chunk(self, task: Task, submitted: _Submitted, writer: ShardWriter) -> None:
+        result = self._workers.result(submitted.future)
+        place = submitted.input
+        if result.refusal:
+            line, why = result.refusal
+            raise TokenloomError(f"{self._where(task, place, line)}: {why}")
+
+        # 1. Write the documents, and collect (line, why) of the records that are left out or changed.
+        bad = list(result.problems)
+        dropped: list[tuple[int, str]] = []
+        changed: list[tuple[int, str]] = []
+        counts = Counter(records=result.records, filtered=result.filtered)
+        tokens = 0
+        for encoded in self._encoder.documents(result):
+            self._context.check_stop()
+            bad += [(int(result.lines[record]), why) for record, why in encoded.problems]
+            dropped += [(int(result.lines[record]), why) for record, why in encoded.dropped]
+            changed += [(int(result.lines[record]), why) for record, why in encoded.changed]
+            marks = None if result.marks is None else result.marks[encoded.records]
+            writer.add(encoded, place, result.lines[encoded.records], marks)
+            counts.update(encoded.counts)
+            tokens += len(encoded.tokens)
+
+        # 2. Stop at a bad record, and at a source whose start shows that it would lose most of its tokens.
+        if bad and self._job.source.on_error == "stop":
+            seen = result.records - result.filtered + writer.counts["records"]
+            raise self._bad_record(task, place, bad, seen)
+        if submitted.opening and task.first_input == place == 0 and result.records >= _TELLING_RECORDS:
+            self._check_losses(task, counts, tokens)
+
+        # 3. Record what became of the records.
+        writer.unused |= dict.fromkeys(result.unused)
+        writer.leave_out(place, bad + dropped)
+        writer.leave_out(place, changed, "changed")
+        writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
+        writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
+        self.engines.add(result.engine or load(self._job.definition).engine)
+
+    def _check_losses(self, task: Task, counts: Counter[str], tokens: int) -> None:
+        """The whole source is checked when it is opened. A check of its first chunk spares the wait."""
+        if self._job.kind.all_tokens_in_shards and (asked := question(self._job.source, counts, tokens)):
+            raise TokenloomError(f'Source "{self._job.name}", at the start of {task.inputs[0].name}: {asked}')
+
+    def _bad_record(self, task: Task, place: int, bad: list[tuple[int, str]], seen: int) -> TokenloomError:
+        """The error for the first bad record. It suggests skipping only where they are few among those `seen`."""
+        line, why = min(bad)
+        is_lone = len(bad) == 1 and (seen > 1 or self._is_one_of_several_documents(task))
+        are_few = is_lone or len(bad) * _FEW_IN <= seen
+        remedy = " To leave such records out, set on_error: skip." if are_few else ""
+        return TokenloomError(f"{self._where(task, place, line)}: {why}{remedy}")
+
+    def _is_one_of_several_documents(self, task: Task) -> bool:
+        """Whether each file is one record, and the source has others."""
+        file = task.inputs[0].file
+        options = self._job.reader.options
+        is_text = file is not None and read.format_of(file, options).startswith("text")
+        return is_text and options.document == "file" and len(self._job.all_inputs) != 1
+
+    def _where(self, task: Task, place: int, line: int) -> str:
+        """FILE:LINE for a line of the task's portion."""
+        item = task.inputs[place]
+        if item.file and task.portion:
+            line += read.lines_before(item.file, self._job.reader.options, task.portion)
+        return f"{item.name}:{line}" if item.file else f'Source "{self._job.name}": {item.name}:{line}'
+
+
+def _piece(submitted: _Submitted) -> Piece[_Submitted]:
+    return Piece(content=submitted, size=submitted.size, progress=submitted.progress, chunks=1, lines=submitted.lines)
+
+
+def _parsed_bytes(pending: deque[_Submitted]) -> int:
+    return sum(submitted.size + _RECORD_BYTES * submitted.lines for submitted in pending)
