@@ -10,7 +10,7 @@ import tokenloom as tl
 from tokenloom.inspect import find_text
 from tokenloom.inspect.find import HORIZON, Finder
 from tokenloom.inspect.report_figures import make_report
-from tokenloom.order import pack, row_shuffles
+from tokenloom.order import pack, shuffles
 from tokenloom.order.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.errors.TokenloomWarning")
@@ -50,8 +50,8 @@ def only(found):
 @pytest.mark.parametrize("seed", range(70))
 def test_rows_equal_those_of_a_replay(corpora, seed, monkeypatch):
     monkeypatch.setattr(pack, "BLOCK", 16)
-    monkeypatch.setattr(row_shuffles, "GROUP_TOKENS", 24)
-    monkeypatch.setattr(row_shuffles, "GROUPS_AT_ONCE", 3)
+    monkeypatch.setattr(shuffles, "GROUP_TOKENS", 24)
+    monkeypatch.setattr(shuffles, "GROUPS_AT_ONCE", 3)
     rng, recipe = random.Random(seed), corpora.random_recipe(seed) | {"skip_steps": [1, 4]}
     held_out = any("holdout" in source for source in recipe["sources"].values())
     split = "validation" if held_out and seed % 4 == 0 else "train"

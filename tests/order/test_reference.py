@@ -7,7 +7,7 @@ import pytest
 from counting import BOS, plain
 
 import tokenloom as tl
-from tokenloom.order import mix, pack, row_shuffles, totals
+from tokenloom.order import mix, pack, shuffles, totals
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Small corpora then have many blocks, windows of blocks, laps and strides, and seeks are not short."""
-    for module in (row_shuffles, reference):
+    for module in (shuffles, reference):
         monkeypatch.setattr(module, "GROUP_TOKENS", 32)
         monkeypatch.setattr(module, "GROUPS_AT_ONCE", 3)
     monkeypatch.setattr(pack, "BLOCK", 16)

@@ -7,8 +7,8 @@ import order_reference as reference
 import pytest
 
 from tokenloom.hashing import key
-from tokenloom.order import row_shuffles
-from tokenloom.order.shuffle import draw, permute
+from tokenloom.order import shuffles
+from tokenloom.order.permutations import draw, permute
 
 
 def permutation(size, key=7, number=0):
@@ -65,8 +65,8 @@ def test_the_second_epoch_of_one_seed_is_not_the_first_of_the_next(corpora):
 @pytest.mark.parametrize("shuffle", [True, False, "blocks"])
 @pytest.mark.parametrize("rows", [1, 3, 12, 13, 250])
 def test_the_place_of_a_row_in_its_pass_can_be_found(corpora, monkeypatch, shuffle, rows):
-    monkeypatch.setattr(row_shuffles, "GROUP_TOKENS", 32)
-    monkeypatch.setattr(row_shuffles, "GROUPS_AT_ONCE", 3)
+    monkeypatch.setattr(shuffles, "GROUP_TOKENS", 32)
+    monkeypatch.setattr(shuffles, "GROUPS_AT_ONCE", 3)
     (pool,) = corpora.loader({"a": {"synthetic": 8 * rows}}, shuffle=shuffle).cursor.run.order.streams
     passes, places = np.divmod(np.arange(3 * rows), rows)
     order = pool.order(passes, places)

@@ -21,7 +21,7 @@ import web_server
 import tokenloom as tl
 from tokenloom.batch.boundary_blocks import BoundaryBlocks
 from tokenloom.cli import main
-from tokenloom.order import row_shuffles
+from tokenloom.order import shuffles
 from tokenloom.storage.clients import filesystem
 from tokenloom.storage.remote import Url
 from tokenloom.store import npy
@@ -206,8 +206,8 @@ def test_a_remote_store_can_be_copied_back_and_is_never_overwritten(s3, tmp_path
 
 
 def test_training_starts_early_and_ranks_fetch_each_block_once(s3, tmp_path, small_blocks, fetched, monkeypatch):
-    monkeypatch.setattr(row_shuffles, "GROUP_TOKENS", 1024)
-    monkeypatch.setattr(row_shuffles, "GROUPS_AT_ONCE", 4)
+    monkeypatch.setattr(shuffles, "GROUP_TOKENS", 1024)
+    monkeypatch.setattr(shuffles, "GROUPS_AT_ONCE", 4)
     copy_to(s3, tmp_path, {"files": write_texts(tmp_path / "a.jsonl")})
     keys = recipe({"store": s3}, shuffle="blocks")
     total = sum(-(-shard.tokens // SMALL_BLOCK) for shard in tl.prepare(keys)["a"]["train"]._files.manifest.shards)

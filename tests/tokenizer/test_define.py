@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tokenloom.errors import TokenloomError
-from tokenloom.kinds.chat.choice import choose
+from tokenloom.kinds.chat.template_source import find_template
 from tokenloom.tokenizer import define, load
 
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]
@@ -41,25 +41,31 @@ def test_the_fingerprint_follows_settings_and_templates(folder):
 
 def test_template_files_win_over_the_settings(folder):
     listed = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
-    assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "a", "tool_use": "b"}
+    assert find_template(None, configured(folder, chat_template=listed), folder).sources == {
+        "default": "a",
+        "tool_use": "b",
+    }
     (folder / "chat_template.jinja").write_text("c")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text("d")
-    assert choose(None, configured(folder, chat_template=listed), folder).sources == {"default": "c", "tool_use": "d"}
+    assert find_template(None, configured(folder, chat_template=listed), folder).sources == {
+        "default": "c",
+        "tool_use": "d",
+    }
 
 
 @pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
 def test_a_processors_template_is_used_where_the_tokenizer_has_none(folder, file):
     (folder / file).write_text('{"chat_template": "processor"}')
-    assert choose(None, configured(folder), folder).sources == {"default": "processor"}
-    assert choose(None, configured(folder, chat_template="own"), folder).sources == {"default": "own"}
+    assert find_template(None, configured(folder), folder).sources == {"default": "processor"}
+    assert find_template(None, configured(folder, chat_template="own"), folder).sources == {"default": "own"}
 
 
 def test_a_transformers_object_gets_the_processors_template_from_its_folder(folder):
     transformers = pytest.importorskip("transformers")
     (folder / "chat_template.json").write_text('{"chat_template": "processor"}')
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    assert choose(None, define(tokenizer, folder), folder).sources == {"default": "processor"}
+    assert find_template(None, define(tokenizer, folder), folder).sources == {"default": "processor"}
 
 
 @pytest.mark.parametrize("file", ["chat_template.jinja", "chat_template.json", "tokenizer_config.json"])

@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors, file_download, hf_api
 from web_server import MODEL
 
 import tokenloom as tl
-from tokenloom.kinds.chat.choice import builtin, choose
+from tokenloom.kinds.chat.template_source import builtin, find_template
 from tokenloom.tokenizer import define, load
 
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]
@@ -58,7 +58,7 @@ def cache_files(files):
 
 
 def template(name=MODEL, key=None):
-    return choose(key, define(name, Path()), Path()).sources
+    return find_template(key, define(name, Path()), Path()).sources
 
 
 def test_a_cached_model_is_defined_without_a_request_or_a_heavy_import(server):
@@ -146,7 +146,7 @@ def test_a_template_is_found_once_the_hub_is_back(server):
     server.before = lambda handler: 503
     definition = define(MODEL, Path())
     server.before = lambda handler: None
-    assert choose(None, definition, Path()).sources == {"default": "own"}
+    assert find_template(None, definition, Path()).sources == {"default": "own"}
 
 
 @pytest.mark.parametrize("cached", [1, 2])

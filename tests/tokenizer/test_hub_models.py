@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
 
-from tokenloom.kinds.chat.choice import choose
+from tokenloom.kinds.chat.template_source import find_template
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROBERTA, T5, BERT = "FacebookAI/roberta-base", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
@@ -68,7 +68,7 @@ def test_a_transformers_tokenizer_agrees_with_its_name(hub, loaded, prose):
     theirs = AutoTokenizer.from_pretrained(hub(SMOL))
     by_object, by_name = loaded(theirs), loaded(SMOL)
     for ours in (by_object, by_name):
-        assert choose(None, ours.definition, Path()).sources == {"default": theirs.chat_template}
+        assert find_template(None, ours.definition, Path()).sources == {"default": theirs.chat_template}
     assert by_object.named_tokens == by_name.named_tokens == theirs.special_tokens_map
     assert by_object.encode(prose).tolist() == theirs.encode(prose)
     assert by_object.engine == "fastokens"

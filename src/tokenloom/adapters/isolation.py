@@ -10,7 +10,7 @@ from tokenloom.adapters.feeds import holds_tokens
 from tokenloom.batch.batch import Batch
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
-from tokenloom.models.outputs import MOVED, as_numpy, change
+from tokenloom.models.outputs import POSITION_TOLERANCE, as_numpy, relative_difference
 from tokenloom.user_code.eval_mode import evaluating
 
 _STEPS_SEARCHED = 64
@@ -39,11 +39,11 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
             for given in (inputs, inputs, changed, _swapped(inputs, row, middle, end))
         )
 
-    if not change(plain, again).max() <= tolerance:
+    if not relative_difference(plain, again).max() <= tolerance:
         raise TokenloomError("The model's outputs are not finite, or differ between calls. Turn off its dropout.")
-    if not change(plain[:middle], beside[:middle]).max() > tolerance:
+    if not relative_difference(plain[:middle], beside[:middle]).max() > tolerance:
         raise TokenloomError("The model's outputs do not follow its input_ids, so nothing can be told from them.")
-    if not (leak := change(plain[middle:], beside[middle:]).max()) <= tolerance:
+    if not (leak := relative_difference(plain[middle:], beside[middle:]).max()) <= tolerance:
         remedy = "Let a position attend only to those with the same segment_ids"
         if "segment_ids" not in inputs:
             remedy = "Pass it no attention_mask and no cache, or try another attn_implementation"
@@ -51,7 +51,9 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
             f"The model does not keep packed documents apart: changing one changed the outputs for the next by "
             f"{leak:.2g} of their size. {remedy}. {_OWN_ROWS}"
         )
-    if not (shift := change(plain[middle:], moved[: end - middle]).mean()) <= max(MOVED, tolerance):
+    if not (shift := relative_difference(plain[middle:], moved[: end - middle]).mean()) <= max(
+        POSITION_TOLERANCE, tolerance
+    ):
         raise TokenloomError(
             f"The model's outputs for a packed document depend on its place in the row, by {shift:.2g} of their size. "
             f"Make it use position_ids. {_OWN_ROWS}"

@@ -39,7 +39,9 @@ def with_loader(trainer_class: T) -> T:
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise TokenloomError(f"with_loader takes transformers.Trainer or a subclass of it (got {trainer_class!r:.80}).")
     if not hasattr(Trainer, "get_resumed_dataloader"):
-        raise TokenloomError("This transformers is too old to resume without replaying batches. Upgrade it to 5.27.")
+        raise TokenloomError(
+            "This transformers is too old to resume without replaying batches. Upgrade it to 5.25 or later."
+        )
     base: Any = trainer_class
     return trainer_class if issubclass(base, _WithLoader) else cast(T, _subclass(base))
 

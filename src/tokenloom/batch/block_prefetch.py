@@ -8,8 +8,8 @@ from tokenloom.arrays import Ints
 from tokenloom.batch.background import Queue
 from tokenloom.batch.remote import InUnits, RemoteReader
 from tokenloom.batch.step_plan import StepPlan
-from tokenloom.order.row_shuffles import GROUP_TOKENS, GROUPS_AT_ONCE
 from tokenloom.order.run import Run
+from tokenloom.order.shuffles import GROUP_TOKENS, GROUPS_AT_ONCE
 from tokenloom.store import npy
 
 # Far enough to see all of the next window of `shuffle: blocks` while this one is served.

@@ -12,7 +12,6 @@ from tokenloom.cli.failures import FOUND
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, say, say_json, say_table, size
 from tokenloom.errors import TokenloomError
-from tokenloom.store.store import stores_of
 
 if TYPE_CHECKING:
     from tokenloom.recipe import Recipe
@@ -86,6 +85,7 @@ def _part(sources: "SourceStores", text: str, as_json: bool) -> int:
 
 
 def _whole(sources: "SourceStores", out: str | None, left_out: bool, as_json: bool) -> int:
+    from tokenloom.kinds.table import kind_named
     from tokenloom.store.copy import copy_store
 
     recipe, targets = sources.recipe, _targets(sources, out)
@@ -104,7 +104,8 @@ def _whole(sources: "SourceStores", out: str | None, left_out: bool, as_json: bo
             continue
         folder, results[name] = opened[name].folder, _describe(opened[name], seconds[name])
         if name in targets:
-            results[name] |= {"out": targets[name], "out_written": copy_store(folder, targets[name])}
+            written = copy_store(folder, targets[name], kind_named(folder.manifest.kind).compact)
+            results[name] |= {"out": targets[name], "out_written": written}
         if not as_json:
             _print(name, results[name])
             for file, line, why in _listed(folder) if left_out else ():
@@ -141,6 +142,8 @@ def _targets(sources: "SourceStores", written: str | None) -> "dict[str, Locatio
 
 
 def _describe(opened: "OpenSource", seconds: float) -> dict[str, Any]:
+    from tokenloom.store.store import stores_of
+
     folder, manifest = opened.folder, opened.folder.manifest
     splits = {
         split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}

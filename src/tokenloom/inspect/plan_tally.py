@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
-from tokenloom.order.row_shuffles import Unshuffled
 from tokenloom.order.run import Run, Stretch
+from tokenloom.order.shuffles import Unshuffled
 from tokenloom.order.stream import EMPTY, Rows, Stream
 from tokenloom.order.windows import Windows
 

@@ -15,13 +15,14 @@ from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.key_groups import KeyGroup
 
 if TYPE_CHECKING:
-    from tokenloom.arrays import Ints
+    from tokenloom.arrays import Array, Ints
     from tokenloom.batch.shape import BatchShape
     from tokenloom.cache.cache import Cache
     from tokenloom.kinds.encoder import Encoder
     from tokenloom.order.layout import Documents
     from tokenloom.order.layouts import LayoutOptions
     from tokenloom.store.files import StoreFiles
+    from tokenloom.store.shard import Shard
     from tokenloom.tokenizer import Definition
 
 SEQUENCES = "tokens"
@@ -78,6 +79,10 @@ class Kind(ABC):
     def ungrouping_key(self, source: Source) -> str | None:
         """Where different documents are held out together because they start alike, the line that would part them."""
         return None
+
+    def compact(self, shard: "Shard", kept: "Array") -> "dict[str, Array]":
+        """For the flagged documents: its arrays that neither are listed columns nor have a row for each document."""
+        return {}
 
     def templates(self, source: Source, definition: "Definition", base: Path) -> tuple[str, dict[str, str]] | None:
         """If it renders records: the name of the template, and its text for each use."""

@@ -101,7 +101,7 @@ def means_not_to_train(name: object) -> bool:
     return bool(_NOT_TO_TRAIN.search("_".join(words_of(name))))
 
 
-def hides_something(name: object, value: Any) -> bool:
+def looks_like_mask(name: object, value: Any) -> bool:
     """Whether a key looks like a mask, and this value of it would keep something from being trained."""
     words = "_".join(words_of(name))
     telling = [word for word in words_of(name) if word not in _FILLERS]
@@ -118,7 +118,7 @@ def hides_something(name: object, value: Any) -> bool:
 
 
 @dataclass
-class Leftover:
+class UnusedField:
     """A field that samples do not use, with its first values, each as (number of the record, value)."""
 
     name: str
@@ -148,13 +148,15 @@ Usage = tuple[Iterable[Any], str | None]
 """The fields of a record that its sample uses, and the sample's text. With None for the text, no field is prose."""
 
 
-def find_leftovers(records: list[Any], usage: Callable[[Any], Usage | None], taken: frozenset[str]) -> list[Leftover]:
+def find_unused_fields(
+    records: list[Any], usage: Callable[[Any], Usage | None], taken: frozenset[str]
+) -> list[UnusedField]:
     """The fields of these records that their samples do not use.
 
     `usage` gives None for a record that gives no sample. `taken` are squashed names that the recipe uses.
     """
     seen: dict[Any, int] = {}
-    leftovers: dict[Any, Leftover] = {}
+    leftovers: dict[Any, UnusedField] = {}
     for number, record in enumerate(records):
         fresh = [name for name, value in record.items() if seen.get(name, 0) < FIRST_VALUES and not _is_empty(value)]
         if not fresh or (found := usage(record)) is None:
@@ -164,7 +166,7 @@ def find_leftovers(records: list[Any], usage: Callable[[Any], Usage | None], tak
         for name in fresh:
             seen[name] = seen.get(name, 0) + 1
             if name not in used and squashed(name) not in taken:
-                leftover = leftovers.setdefault(name, Leftover(str(name)))
+                leftover = leftovers.setdefault(name, UnusedField(str(name)))
                 leftover.values.append((number, record[name]))
                 if sample is not None and not _sample_contains(sample, record[name]):
                     leftover.missing.append((number, record[name]))

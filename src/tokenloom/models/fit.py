@@ -8,7 +8,7 @@ from tokenloom.batch.shape import Labels, Presentation
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.kinds.kind import SEQUENCES
 from tokenloom.models.structure import Model
-from tokenloom.models.trial import Failed, Trial
+from tokenloom.models.trial import Trial, TrialFailed
 from tokenloom.models.vocabulary import check_size, pad_id
 from tokenloom.sources.open_run import OpenRun
 
@@ -38,7 +38,7 @@ class Fit:
                 if model.inner is not None:
                     trial.runs()
                 self._trial = trial
-            except Failed as error:  # as FlashAttention does on a CPU
+            except TrialFailed as error:  # as FlashAttention does on a CPU
                 self.failure = str(error)
 
     def reads(self, presentation: Presentation) -> bool | None:
@@ -53,7 +53,7 @@ class Fit:
         if self._trial is not None:
             try:
                 return self._trial.reads(presentation)
-            except Failed as error:
+            except TrialFailed as error:
                 self.failure = str(error)
                 if model.inner is not None:
                     return False
@@ -91,7 +91,7 @@ class Fit:
         if model.inner is not None and not model.is_causal:
             return "none"
         if self._trial is not None:
-            with contextlib.suppress(Failed):
+            with contextlib.suppress(TrialFailed):
                 return self._trial.labels()
         return None if model.inner is None else "shifted" if model.looks_to_share_the_loss else "none"
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 
-MOVED = 0.1
+POSITION_TOLERANCE = 0.1
 """The largest mean `change` that still counts as the same outputs, for a document at another place in its row.
 
 Moving it changes the order of sums, which costs a deep model in bfloat16 a few hundredths.
@@ -20,7 +20,7 @@ def as_numpy(values: Any) -> Array:
     return np.asarray(values)
 
 
-def change(one: Any, other: Any) -> Array:
+def relative_difference(one: Any, other: Any) -> Array:
     """For each position, the root-mean-square difference of two outputs, relative to the spread of the first."""
     one, other = (as_numpy(values).astype(np.float32, copy=False).reshape(len(values), -1) for values in (one, other))
     # Logits may share a large offset, which says nothing.

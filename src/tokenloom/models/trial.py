@@ -13,7 +13,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.shape import Labels, Presentation
-from tokenloom.models.outputs import MOVED, as_numpy, change
+from tokenloom.models.outputs import POSITION_TOLERANCE, as_numpy, relative_difference
 from tokenloom.models.structure import Model
 from tokenloom.user_code.eval_mode import evaluating
 
@@ -23,7 +23,7 @@ _LONGEST = 6  # tokens in a made-up document
 _TARGETS = ("targets", "labels", "shift_labels")
 
 
-class Failed(Exception):
+class TrialFailed(Exception):
     """The trial has no verdict: the model raised, or returned nothing that can be judged."""
 
 
@@ -68,10 +68,10 @@ class Trial:
         with self._running():
             # 1. Trading the neighbours may change the outputs little more than repeating the call does.
             plain = outputs(rows)
-            noise = change(plain, outputs(rows)).max()
-            leak = change(plain, outputs(traded)).max()
+            noise = relative_difference(plain, outputs(rows)).max()
+            leak = relative_difference(plain, outputs(traded)).max()
             if not np.isfinite(noise):
-                raise Failed("its outputs are not finite")
+                raise TrialFailed("its outputs are not finite")
             if not leak <= max(_LEAK, 3 * noise):
                 return False
             # 2. They must also be close to those of each document in a row of its own.
@@ -79,7 +79,10 @@ class Trial:
                 alone = self._inputs(np.array([[x], [y]]), presentation) | {"segment_ids": np.ones((2, len(x)), int)}
             else:
                 alone = {"input_ids": np.array([x, y]), "attention_mask": np.ones((2, len(x)), int), "use_cache": False}
-            return bool(change(plain, self._outputs_per_position(alone).reshape(plain.shape)).mean() <= MOVED)
+            return bool(
+                relative_difference(plain, self._outputs_per_position(alone).reshape(plain.shape)).mean()
+                <= POSITION_TOLERANCE
+            )
 
     def runs(self) -> None:
         """Raises Failed unless the model runs on a batch in the format `padded`."""
@@ -143,7 +146,7 @@ class Trial:
         for found in (output, *inside[:1]):
             if (values := _logits(found, ids.shape)) is not None:
                 return as_numpy(values.flatten(2))
-        raise Failed("it returns no outputs for each position")
+        raise TrialFailed("it returns no outputs for each position")
 
     def _call(self, inputs: dict[str, Any]) -> Any:
         """Calls the model with those of the inputs that it takes, as tensors on its device."""
@@ -186,10 +189,10 @@ class Trial:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             try:
                 yield
-            except Failed:
+            except TrialFailed:
                 raise
             except Exception as error:  # a model can fail in any way that Python can
-                raise Failed(f"it raises {error!r:.200}") from error
+                raise TrialFailed(f"it raises {error!r:.200}") from error
 
 
 def _restore_rwkv_scale(rwkv: Any, rescaled: bool) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import CachedArray, Layout, Setting, Spans
+from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans
+from tokenloom.order.permutations import turn
 from tokenloom.order.ring import Ring
-from tokenloom.order.shuffle import turn
 
 
 class Concat(Layout):
@@ -17,7 +17,7 @@ class Concat(Layout):
     With a loss mask every pass starts at offset 0, since another would change the number of rows that have a target.
     """
 
-    def __init__(self, setting: Setting, isolated: bool) -> None:
+    def __init__(self, setting: LayoutContext, isolated: bool) -> None:
         super().__init__(setting)
         self.isolated = isolated
         self._ring = Ring(setting.documents, isolated)

@@ -51,7 +51,7 @@ class Documents(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setting:
+class LayoutContext:
     """What every layout is given: the source's documents, the recipe's keys that bear on rows, and the cache."""
 
     name: str
@@ -103,7 +103,7 @@ class Layout(ABC):
     even: tuple[int, int] | None = None
     """Where all rows but the last have the same number of targets: that number, and the last row's."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: LayoutContext) -> None:
         self.setting = setting
         self.documents = setting.documents
         self.losses: dict[str, int] = {}

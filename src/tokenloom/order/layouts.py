@@ -5,10 +5,10 @@ from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.order.concat import Concat
-from tokenloom.order.layout import Layout, Setting
+from tokenloom.order.layout import Layout, LayoutContext
 from tokenloom.order.pack import Pack, PackInBlocks
 from tokenloom.order.random import Random
-from tokenloom.order.row_shuffles import SHUFFLES
+from tokenloom.order.shuffles import SHUFFLES
 from tokenloom.order.windows import Windows
 from tokenloom.recipe import Crop, Source
 
@@ -28,7 +28,7 @@ class LayoutOptions:
         crop = self.crop and [self.crop.probability, self.crop.min_remaining]
         return {"layout": self.layout, "isolate": self.isolate, "overflow": self.overflow, "crop": crop}
 
-    def make_layout(self, setting: Setting, bos_id: int | None) -> Layout:
+    def make_layout(self, setting: LayoutContext, bos_id: int | None) -> Layout:
         if self.layout == "concat":
             return Concat(setting, self.isolate)
         if self.layout == "random":

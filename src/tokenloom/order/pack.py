@@ -9,9 +9,9 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
 from tokenloom.compiled import kernel
 from tokenloom.order.best_fit import Patterns, best_fit
-from tokenloom.order.layout import Layout, Setting, Spans
+from tokenloom.order.layout import Layout, LayoutContext, Spans
+from tokenloom.order.permutations import permute
 from tokenloom.order.pieces import Cutter, named_losses
-from tokenloom.order.shuffle import permute
 
 BLOCK = 4096
 """How many consecutive documents PackInBlocks packs together."""
@@ -25,7 +25,7 @@ class Pack(Layout):
 
     many_spans = True
 
-    def __init__(self, setting: Setting, overflow: str) -> None:
+    def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
         self._key = setting.key("pack")
@@ -78,7 +78,7 @@ class PackInBlocks(Layout):
 
     many_spans = True
 
-    def __init__(self, setting: Setting, overflow: str) -> None:
+    def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
         plan = setting.cached(["pack in blocks", setting.seq_len, overflow], self._plan)

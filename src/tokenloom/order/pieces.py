@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, expand
-from tokenloom.order.layout import CachedArray, Setting, TooLong, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, LayoutContext, TooLong, count_targets, overlapping
 
 LOSSES = ("documents_split", "documents_truncated", "documents_dropped", "tokens_lost", "pieces_without_targets")
 """The names of the counters in `Cutter.losses`, in their order."""
@@ -26,7 +26,7 @@ class Pieces:
 class Cutter:
     """Cuts a source's documents into pieces as `overflow` says, and counts what that loses."""
 
-    def __init__(self, setting: Setting, overflow: str) -> None:
+    def __init__(self, setting: LayoutContext, overflow: str) -> None:
         self._documents = setting.documents
         self._seq_len = setting.seq_len
         self._overflow = overflow

@@ -6,9 +6,9 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.hashing import key
-from tokenloom.order.layout import Layout, Setting, Spans, count_targets
+from tokenloom.order.layout import Layout, LayoutContext, Spans, count_targets
+from tokenloom.order.permutations import draw
 from tokenloom.order.ring import Ring
-from tokenloom.order.shuffle import draw
 
 _ATTEMPTS = 16
 
@@ -16,7 +16,7 @@ _ATTEMPTS = 16
 class Random(Layout):
     """Draws each row's offset on the ring anew in each pass, and puts BOS in place of its first input."""
 
-    def __init__(self, setting: Setting, isolated: bool, bos_id: int) -> None:
+    def __init__(self, setting: LayoutContext, isolated: bool, bos_id: int) -> None:
         super().__init__(setting)
         self.isolated = isolated
         self.first_input = bos_id

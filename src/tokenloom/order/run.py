@@ -13,8 +13,8 @@ from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
 from tokenloom.order.layout import Cached, Layout
 from tokenloom.order.mix import Mix, Origin
+from tokenloom.order.permutations import permute
 from tokenloom.order.schedule import ONE, POOL, Stage, stages
-from tokenloom.order.shuffle import permute
 from tokenloom.order.stream import Rows, Stream
 from tokenloom.order.totals import make_totals
 from tokenloom.recipe import Recipe

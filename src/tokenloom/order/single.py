@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.order.layout import Layout, Setting, Spans
+from tokenloom.order.layout import Layout, LayoutContext, Spans
 
 
 class Single(Layout):
@@ -11,7 +11,7 @@ class Single(Layout):
 
     even = 1, 1
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: LayoutContext) -> None:
         super().__init__(setting)
         self.rows = self.documents.count
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints, bounds, groups
 from tokenloom.order.layout import Layout
-from tokenloom.order.row_shuffles import SHUFFLES
+from tokenloom.order.shuffles import SHUFFLES
 
 EMPTY = -1
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import CachedArray, Layout, Setting, Spans, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans, count_targets, overlapping
+from tokenloom.order.permutations import draw, draw_threshold
 from tokenloom.order.pieces import Cutter, named_losses
-from tokenloom.order.shuffle import draw, last_hit
 from tokenloom.recipe import Crop
 
 
 class Windows(Layout):
     """Row r is piece r. With `crop`, each pass cuts a keyed number of inputs off some documents' first pieces."""
 
-    def __init__(self, setting: Setting, overflow: str, crop: Crop | None) -> None:
+    def __init__(self, setting: LayoutContext, overflow: str, crop: Crop | None) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
         self._crop = crop if crop and crop.probability else None
@@ -61,7 +61,7 @@ class Windows(Layout):
             first = signed < 0
         cuts = np.zeros_like(counts)
         if self._crop is not None:
-            hit = draw(rows, self._crop_key, passes) <= last_hit(self._crop.probability)
+            hit = draw(rows, self._crop_key, passes) <= draw_threshold(self._crop.probability)
             at = np.flatnonzero(first & hit & (counts > self._crop.min_remaining))
             cut = 1 + draw(rows[at], self._length_key, passes[at]) % (counts[at] - self._crop.min_remaining)
             if self.documents.masked:  # a crop that would leave no target is not made

@@ -14,7 +14,7 @@ import numpy as np
 from tokenloom import read
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import id_type
-from tokenloom.kinds.token_losses import question
+from tokenloom.kinds.token_checks import missing_key_message
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.keep_tokenizer import keep_tokenizer
@@ -151,7 +151,7 @@ class RecordPipeline(Pipeline[_Submitted]):
 
     def _check_losses(self, task: Task, counts: Counter[str], tokens: int) -> None:
         """The whole source is checked when it is opened. A check of its first chunk spares the wait."""
-        if self._job.kind.all_tokens_in_shards and (asked := question(self._job.source, counts, tokens)):
+        if self._job.kind.all_tokens_in_shards and (asked := missing_key_message(self._job.source, counts, tokens)):
             raise TokenloomError(f'Source "{self._job.name}", at the start of {task.inputs[0].name}: {asked}')
 
     def _bad_record(self, task: Task, place: int, bad: list[tuple[int, str]], seen: int) -> TokenloomError:

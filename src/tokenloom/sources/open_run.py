@@ -13,9 +13,9 @@ from tokenloom.kinds.detect import misfit
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import KINDS, PLAIN, kind_named
 from tokenloom.order import state as states
-from tokenloom.order.layout import Build, Cached, CachedArray, Layout, Setting, TooLong
-from tokenloom.order.row_shuffles import SHUFFLES
+from tokenloom.order.layout import Build, Cached, CachedArray, Layout, LayoutContext, TooLong
 from tokenloom.order.run import Run
+from tokenloom.order.shuffles import SHUFFLES
 from tokenloom.order.stream import Stream
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.key_groups import key_names
@@ -117,7 +117,7 @@ class OpenRun:
                 return build(lambda size: np.empty(size, np.int64))
             return self.cache.index(self._owner(name, fingerprint), [fingerprint, what], build)
 
-        setting = Setting(
+        setting = LayoutContext(
             name=name,
             documents=index,
             seq_len=self.recipe.seq_len or 0,

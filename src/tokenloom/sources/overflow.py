@@ -5,8 +5,8 @@ import numpy as np
 from tokenloom.arrays import Array, slices
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.kind import SEQUENCES, Kind
-from tokenloom.kinds.token_losses import MOST_LOST
-from tokenloom.order.layout import Setting, count_targets
+from tokenloom.kinds.token_checks import MOST_LOST
+from tokenloom.order.layout import LayoutContext, count_targets
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.files import StoreFiles
 
@@ -18,7 +18,7 @@ class TooMuchOverflow(TokenloomError):
     """The least that fits every document."""
 
 
-def ask_about_overflow(kind: Kind, folder: StoreFiles, splits: list[str], setting: Setting) -> None:
+def ask_about_overflow(kind: Kind, folder: StoreFiles, splits: list[str], setting: LayoutContext) -> None:
     """Raises if the documents of these splits that are too long hold over 1% of their targets."""
     seq_len = setting.seq_len
 

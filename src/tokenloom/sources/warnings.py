@@ -9,7 +9,7 @@ import msgspec
 
 from tokenloom.batch.run_source import Tables
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.kinds.token_losses import UNKNOWN, question
+from tokenloom.kinds.token_checks import UNKNOWN, missing_key_message
 from tokenloom.preparing.job import Job
 from tokenloom.read.inputs import named_type
 from tokenloom.recipe import Source
@@ -31,7 +31,9 @@ def _unknown_tokens(folder: StoreFiles, tables: Tables) -> tuple[int, int]:
 def ask_about_losses(name: str, source: Source, folder: StoreFiles, tables: Tables) -> None:
     """Whoever made a `store` has answered already."""
     unknown, tokens = _unknown_tokens(folder, tables)
-    if source.store is None and (asked := question(source, folder.manifest.counts | {UNKNOWN: unknown}, tokens)):
+    if source.store is None and (
+        asked := missing_key_message(source, folder.manifest.counts | {UNKNOWN: unknown}, tokens)
+    ):
         raise TokenloomError(f'Source "{name}": {asked}')
 
 

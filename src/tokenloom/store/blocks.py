@@ -1,4 +1,4 @@
-"""The tokens of a shard that cannot be mapped in place, fetched and checked a block at a time."""
+"""An array of a shard that cannot be mapped in place, fetched and checked a block at a time."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ GROUP = 32
 
 
 class Blocks:
-    """The blocks of one tokens.npy. Each is a file of its own among the machine's downloads."""
+    """The blocks of one .npy file. Each is a file of its own among the machine's downloads."""
 
     def __init__(self, file: Location, info: npy.ArrayInfo) -> None:
         self._file = file

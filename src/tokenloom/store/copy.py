@@ -23,7 +23,7 @@ from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD, ShardEntry, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
-from tokenloom.store.rewrite import narrowest, rewrite
+from tokenloom.store.rewrite import Compact, narrowest, rewrite
 from tokenloom.store.shard import Shard
 from tokenloom.store.split import before_documents, edges_of
 from tokenloom.store.verify import Verifier
@@ -47,13 +47,13 @@ def refuse_foreign(target: Location) -> None:
         raise TokenloomError(f"{target}: exists and is not a store. Choose a new or empty folder.")
 
 
-def copy_store(folder: StoreFiles, target: Location) -> bool:
+def copy_store(folder: StoreFiles, target: Location, compact: Compact = lambda shard, kept: {}) -> bool:
     """Writes the copy, or returns False if the same store is there already. Never replaces anything.
 
-    The copy has no document that its splits leave out, and no path of this machine.
+    The copy has no document that its splits leave out, and no path of this machine. `compact` is that of its kind.
     """
     refuse_foreign(target)
-    copy = _Copy(folder)
+    copy = _Copy(folder, compact)
     if (target / "manifest.json").is_file():
         copy.require_same(target)
         verifier = Verifier()
@@ -74,8 +74,9 @@ def copy_store(folder: StoreFiles, target: Location) -> bool:
 class _Copy:
     """Writes one store's copy. Shards are copied as they are where possible, and otherwise rewritten."""
 
-    def __init__(self, folder: StoreFiles) -> None:
+    def __init__(self, folder: StoreFiles, compact: Compact) -> None:
         self._folder = folder
+        self._compact = compact
         manifest = folder.manifest
         self._taken = [folder.taken(split) for split in manifest.splits]
         self._tokenizer = replace(manifest.tokenizer, name=public_name(manifest.tokenizer.name))
@@ -124,7 +125,7 @@ class _Copy:
         if self._names[number] == self._folder.manifest.shards[number].name:
             _copy_shard(self._folder.shard_path(number), target)
         else:
-            rewrite(self._folder, number, self._kept(number), target)
+            rewrite(self._folder, number, self._kept(number), target, self._compact)
 
     def _write_tokenizer(self, target: Path) -> None:
         _copy_tokenizer(self._folder.tokenizer_path, target)

@@ -57,7 +57,7 @@ class ArrayInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     checksum: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     """XXH3-128 of the data after the header."""
     blocks: tuple[str, ...] = ()
-    """For tokens, XXH3-64 of each block."""
+    """For tokens and columns, XXH3-64 of each block."""
 
 
 def header(dtype: DTypeLike, shape: tuple[int, ...]) -> bytes:
@@ -146,8 +146,8 @@ class Writer:
         self._file.raw.close()
 
 
-def write(path: Path, array: Array) -> ArrayInfo:
-    writer = Writer(path)
+def write(path: Path, array: Array, in_blocks: bool = False) -> ArrayInfo:
+    writer = Writer(path, in_blocks)
     writer.append(array)
     return writer.finish()
 

@@ -2,17 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.kinds.choices import stored
 from tokenloom.storage.disk import sync_folder, write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
+from tokenloom.store.columns import Column
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import HELD_OUT, Shard
 from tokenloom.store.split import edges_of
@@ -21,22 +21,38 @@ _AT_ONCE = 1 << 22
 # The message about a skipped record may quote it, and may cut the quotation short.
 _QUOTED = re.compile(r"""(?<!\w)["'].*["']|(?<!\w)["'].*""")
 # These say nothing of any one document.
-_OF_THE_SHARD = ("changed", "remarks", "ids")
+_OF_THE_SHARD = ("changed", "ids")
+
+
+Compact = Callable[[Shard, Array], dict[str, Array]]
+"""Gives, for the flagged documents of a shard, those arrays of a kind that are no columns which the shard lists."""
+
+
+def rows_kept(shard: Shard, column: Column, kept: Array) -> Array:
+    """The part of a column that belongs to the flagged documents."""
+    lengths = column.lengths(shard.checked, np.diff(shard.checked("offsets")))
+    return shard.checked(column.array)[np.repeat(kept, lengths)]
 
 
 def narrowest(folder: StoreFiles) -> str:
     return str(np.min_scalar_type(folder.manifest.tokenizer.vocab_size - 1).name)
 
 
-def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path) -> None:
+def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path, compact: Compact) -> None:
     """`kept` flags the documents that stay."""
     shard = folder.whole_shard(number)
     target.mkdir(parents=True)
-    offsets, arrays = shard.checked("offsets"), {}
-    new_offsets, trained = bounds(np.diff(offsets)[kept]), None
+    offsets = shard.checked("offsets")
+    new_offsets = bounds(np.diff(offsets)[kept])
+    of_kind = compact(shard, kept)
+    columns = {column.array: column for column in shard.info.columns}
+    arrays = {}
+    trained = None
     for name in shard.info.arrays.keys() - {"tokens", HELD_OUT}:
         array = shard.checked(name)
-        if name == "offsets":
+        if name in of_kind:
+            array = of_kind[name]
+        elif name == "offsets":
             array = new_offsets
         elif name == "mask":
             array = _mask(array, offsets, new_offsets, kept)
@@ -44,13 +60,9 @@ def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path) -> None:
         elif name == "left_out":
             lines = [(file, line, _QUOTED.sub("(...)", why)) for file, line, why in shard.left_out()]
             array = np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)
-        elif name == "strings":
-            array = _strings(shard, kept)
-        elif name in stored.RAGGED:
-            array = array[np.repeat(kept, shard.checked("rows")[:, stored.RAGGED[name]])]
         elif name not in _OF_THE_SHARD:
-            array = array[kept]
-        arrays[name] = npy.write(target / f"{name}.npy", array)
+            array = rows_kept(shard, columns.get(name, Column(name)), kept)
+        arrays[name] = npy.write(target / f"{name}.npy", array, in_blocks=name in columns)
     if folder.outside is None:
         tokens = shard.checked("tokens")
     else:
@@ -79,16 +91,3 @@ def _mask(runs: Ints, offsets: Ints, new_offsets: Ints, kept: Array) -> Ints:
     runs, owners = runs[kept[owners]], owners[kept[owners]]
     moved = runs[:, :2] + (new_offsets[bounds(kept)[owners]] - offsets[owners])[:, None]
     return np.column_stack([moved, bounds(moved[:, 1] - moved[:, 0])[:-1]])
-
-
-def _strings(shard: Shard, kept: Array) -> Array:
-    """Those of the rows that stay. All labels stay, since each row of a classification file has them as its choices."""
-    rows = shard.checked("rows")
-    used = {
-        stored.QUESTION: set(rows[kept, stored.QUESTION_KEY].tolist()),
-        stored.CHOICE: set(shard.checked("choices")[np.repeat(kept, rows[:, stored.CHOICES])].tolist()),
-    }
-    lines = [
-        (use, text) for use, text in stored.strings(shard) if use not in used or stored.string_key(text) in used[use]
-    ]
-    return np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)

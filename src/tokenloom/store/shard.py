@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -15,6 +14,7 @@ from tokenloom.storage.disk import write_synced
 from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
+from tokenloom.store.columns import COLUMN_HASHES, ArrayName, Column, hash_documents
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
 GROUP, CONTENT, TOKENS = range(3)
@@ -23,7 +23,6 @@ TEXT_BYTES = "text_bytes"
 HELD_OUT = "held_out"
 """An array of (document, place in MARKED_SPLITS), for the documents whose records say that they are held out."""
 MOST_UNUSED = 40
-ArrayName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_]{1,100}\Z")]
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,8 @@ class Encoded:
     """(start, stop) in `tokens` of each trained run, rising. No run holds a document's first token."""
     extras: dict[str, Array] = field(default_factory=dict)
     """Further arrays of a kind, each appended along its first axis."""
+    columns: tuple[Column, ...] = ()
+    """Those of the extras that the shard is to list. They are part of the fingerprint, and are fetched by block."""
     problems: list[tuple[int, str]] = field(default_factory=list)
     """(record, cause and remedy) of bad records."""
     dropped: list[tuple[int, str]] = field(default_factory=list)
@@ -64,6 +65,7 @@ class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """Whether its task ends with it."""
     unused: tuple[str, ...] = ()
     """The fields of its records that no document uses."""
+    columns: tuple[Column, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,7 @@ class ShardWriter:
         self._ended = 0
         """The tokens of the documents that are complete."""
         self._trained = 0
+        self._columns: tuple[Column, ...] = ()
         self.counts: Counter[str] = Counter()
         self.unused: dict[str, None] = {}
         self.append("offsets", np.zeros(1, np.int64))
@@ -124,7 +127,8 @@ class ShardWriter:
     def append(self, name: str, piece: Array) -> None:
         """Adds rows to an array of the shard, which its first rows create."""
         if name not in self._writers:
-            self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=name == "tokens")
+            in_blocks = name == "tokens" or any(column.array == name for column in self._columns)
+            self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=in_blocks)
         self._writers[name].append(piece)
 
     def add(self, encoded: Encoded, file: int, lines: Ints, marks: Ints | None = None) -> None:
@@ -138,6 +142,9 @@ class ShardWriter:
         self.append("tokens", encoded.tokens)
         self._tokens += len(encoded.tokens)
         self.add_documents(encoded.lengths, encoded.hashes, file, lines, encoded.sizes)
+        self._columns = encoded.columns or self._columns
+        if encoded.columns and len(encoded.lengths):
+            self._append(COLUMN_HASHES, hash_documents(encoded.columns, encoded.extras, encoded.lengths))
         for name, piece in encoded.extras.items():
             self.append(name, piece)
         self.counts.update(encoded.counts)
@@ -159,7 +166,8 @@ class ShardWriter:
     def finish(self, chunks: int, lines: int, last: bool) -> None:
         arrays = {name: writer.finish() for name, writer in self._writers.items()}
         trained = self._trained if "mask" in arrays else self._ended
-        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, tuple(self.unused)[:MOST_UNUSED])
+        unused = tuple(self.unused)[:MOST_UNUSED]
+        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, unused, self._columns)
         write_synced(self._folder / "shard.json", seal(info)[0])
 
     def abandon(self) -> None:

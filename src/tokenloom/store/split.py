@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints
+from tokenloom.store.columns import COLUMN_HASHES
 from tokenloom.store.manifest import SplitInfo
 from tokenloom.store.shard import TOKENS, Shard
 
@@ -17,12 +18,17 @@ def describe(
 
     `append` gets the table of extents, some rows at a time.
     """
-    fingerprint, size, totals = xxhash.xxh3_128(), 0, np.zeros(3, np.int64)
+    fingerprint = xxhash.xxh3_128()
+    size = 0
+    totals = np.zeros(3, np.int64)
     flags = (np.ones(shard.rows("hashes"), bool) for shard in shards) if taken is None else taken
     for number, (shard, flag) in enumerate(zip(shards, flags, strict=True), first):
         if not flag.any():
             continue
-        fingerprint.update(shard.array("hashes")[:, TOKENS][flag].tobytes())
+        hashes = shard.array("hashes")[:, TOKENS][flag]
+        if shard.info.columns:
+            hashes = np.column_stack([hashes, shard.array(COLUMN_HASHES)[flag]])
+        fingerprint.update(hashes.tobytes())
         size += int(shard.array("origins")[:, 2][flag].sum())
         marks = before_documents(shard, edges_of(flag))
         starts, amounts = marks[::2], marks[1::2] - marks[::2]

@@ -7,7 +7,7 @@ from chat_reference import CHATML, Encoder, Refused, chat, tokenizer_for
 
 import tokenloom as tl
 from tokenloom.cli import main
-from tokenloom.kinds.chat.choice import builtin
+from tokenloom.kinds.chat.template_source import builtin
 
 TURNS = chat("u:A", "a:B")
 RENDERED = "<|im_start|>user\nA<|im_end|>\n<|im_start|>assistant\n⟦B<|im_end|>⟧\n"

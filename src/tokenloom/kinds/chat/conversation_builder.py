@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.errors import BadRecord, printable
-from tokenloom.kinds import advice, field_names
-from tokenloom.kinds.chat import turn_formats
+from tokenloom.kinds import field_names
+from tokenloom.kinds.chat import advice, turn_formats
 from tokenloom.kinds.chat.json_values import decoded
 from tokenloom.kinds.chat.messages import Conversation, MessageNormalizer, split_reasoning
 from tokenloom.kinds.chat.prompt_parts import as_part

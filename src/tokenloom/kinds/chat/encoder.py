@@ -23,7 +23,7 @@ from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
-from tokenloom.kinds.token_losses import UNKNOWN, ControlStrings, count_unknown
+from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import TEXT_BYTES, Encoded
 from tokenloom.tokenizer import Definition, load

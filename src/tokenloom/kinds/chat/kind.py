@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenloom.hashing import digest
 from tokenloom.kinds import field_names
-from tokenloom.kinds.chat.choice import choose
 from tokenloom.kinds.chat.keys import ChatKeys, ChatSource, ConversationKeys
+from tokenloom.kinds.chat.template_source import find_template
 from tokenloom.kinds.display import Display
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind
@@ -48,7 +48,7 @@ class Chat(Kind):
         if keys.wrote("per_turn"):  # false is not the same as leaving it out
             found["per_turn"] = keys.per_turn
         if keys.template is not None:
-            found["template"] = digest(choose(keys.template, definition, base).sources)
+            found["template"] = digest(find_template(keys.template, definition, base).sources)
         if keys.date is not None:
             found["date"] = keys.date.isoformat()
         return found
@@ -57,7 +57,7 @@ class Chat(Kind):
         return "holdout_by: conversation" if ChatKeys.read(source).holdout_by == "prompt" else None
 
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
-        chosen = choose(ConversationKeys.read(source).template, definition, base)
+        chosen = find_template(ConversationKeys.read(source).template, definition, base)
         return chosen.name, chosen.sources
 
 

@@ -9,7 +9,7 @@ from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import tools
 from tokenloom.kinds.chat.json_values import as_json, decoded_list
-from tokenloom.kinds.unused_fields import flag_of, hides_something
+from tokenloom.kinds.unused_fields import flag_of, looks_like_mask
 from tokenloom.read.messages import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, spelled_role
 from tokenloom.read.names import squashed
 
@@ -203,7 +203,7 @@ class MessageNormalizer:
                 if (flag := flag_of(value)) is None:
                     raise BadRecord(f"{where} has the {key} {value!r:.40}, and a loss mask is on or off. Use 0 or 1.")
                 flags.append(flag != (name in _MASKED))
-            elif hides_something(key, value) or (name == "label" and value is False):
+            elif looks_like_mask(key, value) or (name == "label" and value is False):
                 conversation.mask_like_keys.append((str(key), value))
         return all(flags) if flags else default
 

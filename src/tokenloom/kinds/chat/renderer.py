@@ -11,13 +11,13 @@ import jinja2
 
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds.chat import sandbox
-from tokenloom.kinds.chat.choice import choose
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe
+from tokenloom.kinds.chat.template_source import find_template
 from tokenloom.kinds.chat.turn_spans import Turns, find_turns
-from tokenloom.kinds.token_losses import any_of
+from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
 
 # A template that asks for today's date gets this one unless the source sets `date`: batches may not depend on a clock.
@@ -42,7 +42,7 @@ class Renderer:
     """Turns conversations into samples with a source's chat template, which it loads and probes once."""
 
     def __init__(self, source: ChatSource, tokenizer: Tokenizer, base: Path) -> None:
-        choice = choose(source.template, tokenizer.definition, base)
+        choice = find_template(source.template, tokenizer.definition, base)
         self.plain = not choice.sources
         """Whether the source has `template: none`."""
         self._trains_all = source.loss == "all"

@@ -8,11 +8,11 @@ from tokenloom.kinds import field_names
 from tokenloom.kinds.chat.roles import RoleFinder, RoleValues
 from tokenloom.kinds.unused_fields import (
     FIRST_VALUES,
-    Leftover,
+    UnusedField,
     Usage,
-    find_leftovers,
+    find_unused_fields,
     flag_of,
-    hides_something,
+    looks_like_mask,
     means_not_to_train,
     quoted,
     texts_in,
@@ -61,8 +61,8 @@ class ChatReviewer:
         rendered = [name for name in record if squashed(name) == "text" and str(answer).strip() in str(record[name])]
         return [*found.used, *rendered], "".join(texts)
 
-    def _leftovers(self, records: list[Any]) -> list[Leftover]:
-        return find_leftovers(records, self._usage, self._taken)
+    def _leftovers(self, records: list[Any]) -> list[UnusedField]:
+        return find_unused_fields(records, self._usage, self._taken)
 
     def __call__(self, records: list[Any], opening: bool) -> list[str]:
         """The names of the unused fields. Raises BadFile if one looks like content or a mask."""
@@ -104,7 +104,7 @@ class ChatReviewer:
         return doubts
 
 
-def _first_prose_record(left: Leftover) -> int | None:
+def _first_prose_record(left: UnusedField) -> int | None:
     """The first record in which an unused field is prose. Choices count as prose, however short they are."""
     return left.first_prose(always=squashed(left.name) in map(squashed, field_names.CHOICES["choices"]))
 
@@ -114,12 +114,12 @@ def _first_masked_record(records: list[Any], name: str) -> int | None:
 
     None if any value is not a flag: a number such as a loss only happens to be 0.
     """
-    if not any(hides_something(name, value) for value in (False, True, [0])):
+    if not any(looks_like_mask(name, value) for value in (False, True, [0])):
         return None
     values = [record.get(name) for record in records]
     if any(isinstance(value, int | float | str) and value != "" and flag_of(value) is None for value in values):
         return None
-    return next((number for number, value in enumerate(values) if hides_something(name, value)), None)
+    return next((number for number, value in enumerate(values) if looks_like_mask(name, value)), None)
 
 
 def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: list[str], masks: list[str]) -> str:

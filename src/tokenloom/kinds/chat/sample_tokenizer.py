@@ -7,7 +7,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.kinds.chat.renderer import Sample
 from tokenloom.kinds.chat.template import ESCAPE
-from tokenloom.kinds.token_losses import any_of
+from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Definition, load
 
 Runs = list[tuple[int, int]]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Layout, Setting
+from tokenloom.order.layout import Layout, LayoutContext
 from tokenloom.order.layouts import LayoutOptions
-from tokenloom.order.shuffle import draw, last_hit
+from tokenloom.order.permutations import draw, draw_threshold
 from tokenloom.order.single import Single
 
 
@@ -22,7 +22,7 @@ class ChoiceOptions(LayoutOptions):
     def facts(self) -> dict[str, Any]:
         return {"choice_dropout": self.dropout}
 
-    def make_layout(self, setting: Setting, bos_id: int | None) -> Layout:
+    def make_layout(self, setting: LayoutContext, bos_id: int | None) -> Layout:
         return Single(setting)
 
 
@@ -31,7 +31,7 @@ def kept_choices(present: Array, protected: Array, probability: float, key: int,
     width = present.shape[1]
     indexes = (rows[:, None] << 20) + np.arange(width)
     luck = draw(indexes.reshape(-1), key, passes.repeat(width)).reshape(-1, width)
-    kept = present & (protected | (luck > last_hit(probability)))
+    kept = present & (protected | (luck > draw_threshold(probability)))
     for _ in range(2):
         short = np.flatnonzero(kept.sum(axis=1) < np.minimum(2, present.sum(axis=1)))
         kept[short, np.where(present[short] & ~kept[short], luck[short], -1).argmax(axis=1)] = True

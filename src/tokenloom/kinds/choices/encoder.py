@@ -29,7 +29,7 @@ from tokenloom.kinds.choices.stored import (
     UNUSED,
 )
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
-from tokenloom.kinds.token_losses import UNKNOWN, count_unknown
+from tokenloom.kinds.token_checks import UNKNOWN, count_unknown
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.arrays import Array
 from tokenloom.batch.run_source import Tables
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds import field_names
@@ -13,6 +14,7 @@ from tokenloom.kinds.choices.keys import ChoiceKeys, ChoiceRowKeys, ChoiceRunKey
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind, TableRequest
 from tokenloom.recipe import Recipe, Source
+from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Definition
 
 if TYPE_CHECKING:
@@ -48,6 +50,11 @@ class Choices(Kind):
         for key in sorted({"bos", "eos"} & source.given().keys()):
             raise TokenloomError(f'"{key}" means nothing to kind: choices, whose texts the tokenizer wraps. Remove it.')
         return ChoicesEncoder(ChoiceSource.read(source), definition, first)
+
+    def compact(self, shard: Shard, kept: Array) -> dict[str, Array]:
+        from tokenloom.kinds.choices.compact import compact
+
+        return compact(shard, kept)
 
     def shape(self) -> "type[BatchShape]":
         from tokenloom.kinds.choices.shape import ChoiceShape

@@ -11,7 +11,7 @@ from tokenloom.kinds.choices.roles import Roles
 from tokenloom.kinds.unused_fields import (
     Usage,
     fields_line,
-    find_leftovers,
+    find_unused_fields,
     has_second_text,
     quoted,
     texts_in,
@@ -33,7 +33,7 @@ class ChoicesReviewer:
         self._roles_of = roles_of
         self._taken = taken
         self._asks = asks
-        leftovers = find_leftovers(first, self._usage, taken)
+        leftovers = find_unused_fields(first, self._usage, taken)
         self._metadata_fields = frozenset(left.name for left in leftovers if left.first_prose() is None)
 
     def _usage(self, record: Any) -> Usage:
@@ -43,7 +43,7 @@ class ChoicesReviewer:
         return used, None if beside_text else "".join(text for name in used for text in texts_in(record[name]))
 
     def __call__(self, records: list[Any], opening: bool) -> list[str]:
-        leftovers = find_leftovers(records, self._usage, self._taken)
+        leftovers = find_unused_fields(records, self._usage, self._taken)
         judged = [left for left in leftovers if self._asks and (opening or left.name not in self._metadata_fields)]
         prose = {
             left.name: at

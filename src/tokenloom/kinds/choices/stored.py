@@ -14,9 +14,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
 import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.store.columns import Column
 from tokenloom.store.shard import HELD_OUT, Shard
 
 # The uses of a string.
@@ -30,6 +32,8 @@ FOUND, MISSING, UNUSED, PARSED = "found", "missing", "unused", "parsed"
 MINUS_ONE = "with the label -1"
 """Counts the rows whose -1 is taken to mean that they have no label."""
 RAGGED = {"choices": CHOICES, "soft": SOFT, "teacher_logits": TEACHER}
+LISTS = tuple(Column(name, "list", ("rows", counts)) for name, counts in RAGGED.items())
+"""Shards do not list these columns, and their values are part of each document's hash of its tokens."""
 
 
 def string_key(text: str) -> int:
@@ -53,6 +57,8 @@ def text_parts(shard: Shard) -> list[str]:
 
 @dataclass(frozen=True)
 class ChoiceShard:
+    """The arrays that batches read of one shard."""
+
     arrays: dict[str, Array]
     starts: dict[str, Ints]
     """For each ragged array, where each row's part begins."""
@@ -64,4 +70,5 @@ class ChoiceShard:
         arrays = {name: shard.checked(name) for name in places}
         for name in {"tokens", "score", *RAGGED, *shard.info.arrays}.difference(unused, places):
             arrays[name] = shard.array(name)
-        return cls(arrays, {name: bounds(arrays["rows"][:, column]) for name, column in RAGGED.items()})
+        tokens = np.diff(arrays["offsets"])
+        return cls(arrays, {column.array: bounds(column.lengths(arrays.__getitem__, tokens)) for column in LISTS})

@@ -6,7 +6,7 @@ The shard array `divide` has the length of the chosen one. The messages that the
 from collections import Counter
 
 from tokenloom.errors import BadRecord
-from tokenloom.kinds import advice
+from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, content_hash, is_empty
 from tokenloom.kinds.chat.roles import RoleValues
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import Layout, Setting, Spans, TooLong, count_targets, overlapping
+from tokenloom.order.layout import Layout, LayoutContext, Spans, TooLong, count_targets, overlapping
 from tokenloom.order.layouts import LayoutOptions
 from tokenloom.order.pieces import LOSSES, named_losses
 
@@ -13,7 +13,7 @@ from tokenloom.order.pieces import LOSSES, named_losses
 class PairLayout(Layout):
     """Each side has a row of seq_len to itself. A pair is kept or left out whole."""
 
-    def __init__(self, setting: Setting, overflow: str) -> None:
+    def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._overflow = overflow
         table = setting.cached(["pairs", setting.seq_len, overflow], self._list)
@@ -60,7 +60,7 @@ class PairLayout(Layout):
 class PairOptions(LayoutOptions):
     """Only `overflow` is the user's to choose."""
 
-    def make_layout(self, setting: Setting, bos_id: int | None) -> Layout:
+    def make_layout(self, setting: LayoutContext, bos_id: int | None) -> Layout:
         return PairLayout(setting, self.overflow)
 
 

@@ -10,10 +10,10 @@ import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
-from tokenloom.kinds import advice
+from tokenloom.kinds.chat import advice
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, hash_pairs, hash_tokens, id_type
 from tokenloom.kinds.field_names import TEXT
-from tokenloom.kinds.token_losses import UNKNOWN, ControlStrings, count_unknown
+from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.kinds.unused_fields import FIRST_VALUES
 from tokenloom.read import Field, LongText
 from tokenloom.read.names import squashed

@@ -21,7 +21,7 @@ from tokenloom.kinds.choices.tables.frozen import OWN_POOLING, FrozenEncoder
 from tokenloom.kinds.choices.tables.ids import Wrap, tokenize
 from tokenloom.kinds.choices.tables.table_cache import TableCache
 from tokenloom.kinds.kind import TableRequest
-from tokenloom.kinds.token_losses import count_unknown
+from tokenloom.kinds.token_checks import count_unknown
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.vocabulary import stored_tokenizer
 

@@ -138,6 +138,6 @@ def turn(offsets: Ints, size: int, key: int, passes: Ints) -> Ints:
     return _turn(offsets, size, np.uint64(key), passes)
 
 
-def last_hit(probability: float) -> int:
+def draw_threshold(probability: float) -> int:
     """The threshold that a draw is at or below with this probability, which is read as an exact decimal."""
     return int(Fraction(str(probability)) * (1 << 63)) - 1

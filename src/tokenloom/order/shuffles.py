@@ -8,7 +8,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.hashing import key
-from tokenloom.order.shuffle import permute
+from tokenloom.order.permutations import permute
 
 # With `shuffle: blocks`, rows form groups of about this many tokens, and are shuffled over this many groups at once.
 GROUP_TOKENS = 1 << 20

@@ -13,7 +13,7 @@ from tokenloom.tokenizer import Definition, define, hub, huggingface
 
 
 @dataclass(frozen=True)
-class Choice:
+class TemplateSource:
     """A chat template's text, before it is compiled."""
 
     name: str
@@ -22,21 +22,23 @@ class Choice:
     """The text under "default", and perhaps another under "tool_use". Empty for `template: none`."""
 
 
-def builtin() -> Choice:
+def builtin() -> TemplateSource:
     """The template that ships with tokenloom, for `template: builtin` and for tokenizers that have none."""
-    return Choice("the built-in template", {"default": Path(__file__).with_name("builtin.jinja").read_text("utf-8")})
+    return TemplateSource(
+        "the built-in template", {"default": Path(__file__).with_name("builtin.jinja").read_text("utf-8")}
+    )
 
 
-def choose(template: str | None, definition: Definition, base: Path) -> Choice:
+def find_template(template: str | None, definition: Definition, base: Path) -> TemplateSource:
     """Resolves the `template` key: unset, a keyword, a template's text, a file under `base`, or a model's name."""
     if template is None:
         return _model_template(definition) or builtin()
     if template == "builtin":
         return builtin()
     if template == "none":
-        return Choice("template: none", {})
+        return TemplateSource("template: none", {})
     if "{{" in template or "{%" in template:
-        return Choice("the recipe's template", {"default": template})
+        return TemplateSource("the recipe's template", {"default": template})
     path = base / Path(template).expanduser()
     if path.is_file() and path.name != "tokenizer.json":
         try:
@@ -46,7 +48,7 @@ def choose(template: str | None, definition: Definition, base: Path) -> Choice:
             raise TokenloomError(
                 f"{path}: no chat template can be read from it ({error}). Give a .jinja file."
             ) from None
-        return Choice(f"the template {public_name(template)}", found)
+        return TemplateSource(f"the template {public_name(template)}", found)
     if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
         raise TokenloomError(f"template: there is no file {path}. Check the path.")
     if (choice := _model_template(define(template, base))) is None:
@@ -56,12 +58,12 @@ def choose(template: str | None, definition: Definition, base: Path) -> Choice:
     return choice
 
 
-def _model_template(definition: Definition) -> Choice | None:
+def _model_template(definition: Definition) -> TemplateSource | None:
     """The template of a model's tokenizer. None only for a model that is known to have no template."""
     if isinstance(definition, huggingface.PartialDefinition):
         definition = huggingface.from_folder(hub.snapshot(definition.name, need_template=True), definition.name)
     listed = json.loads(definition.files.get("tokenizer_config.json", b"{}")).get("chat_template")
-    return Choice(f"the template of {public_name(definition.name)}", _texts_by_use(listed)) if listed else None
+    return TemplateSource(f"the template of {public_name(definition.name)}", _texts_by_use(listed)) if listed else None
 
 
 def _texts_by_use(templates: str | list[dict[str, str]]) -> dict[str, str]:

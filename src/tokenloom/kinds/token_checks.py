@@ -77,7 +77,7 @@ def count_unknown(ids: Array, tokenizer: Tokenizer) -> int:
     return 0 if tokenizer.unk_id is None else int(np.count_nonzero(ids == tokenizer.unk_id))
 
 
-def question(source: Source, counts: Mapping[str, int], tokens: int) -> str | None:
+def missing_key_message(source: Source, counts: Mapping[str, int], tokens: int) -> str | None:
     """The message that asks for `special_tokens` or `unknown_tokens`, if these counts call for one. Else None."""
     records = counts.get("records", 0) - counts.get("filtered", 0)
     having = counts.get(WITH_CONTROLS, 0)
