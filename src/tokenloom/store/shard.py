@@ -144,7 +144,7 @@ class ShardWriter:
         self.add_documents(encoded.lengths, encoded.hashes, file, lines, encoded.sizes)
         self._columns = encoded.columns or self._columns
         if encoded.columns and len(encoded.lengths):
-            self._append(COLUMN_HASHES, hash_documents(encoded.columns, encoded.extras, encoded.lengths))
+            self.append(COLUMN_HASHES, hash_documents(encoded.columns, encoded.extras, encoded.lengths))
         for name, piece in encoded.extras.items():
             self.append(name, piece)
         self.counts.update(encoded.counts)
