@@ -65,8 +65,9 @@ def _choices(loader, batch, row):
     return found | {"answer": choices[batch["target"][row]] if batch["target"][row] >= 0 else None}
 
 
-def advice(records=None, match="", **keys):
+def advice(records=None, match=None, **keys):
     """The source is refused. Returns each line that the message says to set, as keys."""
+    assert match, "say which message is expected"
     with pytest.raises(tl.TokenloomError, match=match) as refusal:
         trained(records, **keys)
     value = r"""(?:\{(?:"(?:[^"\\]|\\.)*"|[^}])*\}|\[[^\]]*\]|"[^"]*"|\w+)"""

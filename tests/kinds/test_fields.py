@@ -106,7 +106,7 @@ def test_advice_keeps_the_parts_that_only_some_records_have():
         {"instruction": "Hi", "output": "Yo", "hint": PAGE},
         {"instruction": "Hi", "input": "you", "output": "Yo"},
     ]
-    take, leave = advice(records)
+    take, leave = advice(records, '"hint" would be left out')
     second = "U:Hi\n\nyou<e>A:⟦Yo<e>⟧"
     assert trained(records, **take) == [f"U:Hi\n\n{PAGE}<e>A:⟦Yo<e>⟧", second]
     assert trained(records, **leave) == [HI, second]
@@ -250,9 +250,13 @@ def test_an_answer_that_is_json_is_trained_as_json(output, text):
 
 def test_a_list_of_answers_is_asked_about():
     records = [{"instruction": "Hi", "input": "", "output": ["Yo", "No"]}]
-    assert [trained(records, **keys) for keys in advice(records)] == [[PAIR], [HI], ['U:Hi<e>A:⟦["Yo", "No"]<e>⟧']]
+    assert [trained(records, **keys) for keys in advice(records, "is a list of texts")] == [
+        [PAIR],
+        [HI],
+        ['U:Hi<e>A:⟦["Yo", "No"]<e>⟧'],
+    ]
     records = [{"question": "Hi", "answer": {"text": ["Yo"], "start": [3]}}]
-    assert trained(records, **advice(records)[0]) == [HI]
+    assert trained(records, **advice(records, "is an object with a text")[0]) == [HI]
 
 
 @pytest.mark.parametrize("spell", [str, lambda messages: str(messages).replace("}, {", "}\n {")], ids=["list", "numpy"])
@@ -358,7 +362,7 @@ def test_another_field_is_not_advised_where_other_records_have_the_first():
 @pytest.mark.parametrize(("bad", "offered"), [(1, True), (5, True), (30, False), (60, False)])
 def test_skipping_is_offered_only_where_few_records_are_at_fault(bad, offered):
     records = [{"messages": chat("u:Hi", answer("Yo", weight=0.5 if n < bad else 1))} for n in range(60)]
-    assert advice(records) == [{"on_error": "skip"}] * offered
+    assert advice(records, "has the weight 0.5") == [{"on_error": "skip"}] * offered
 
 
 QUIZ = {"question": "When?", "options": ["Monday", "Never"], "answer": "A"}
@@ -450,7 +454,7 @@ def test_the_reasoning_beside_a_score_is_asked_about():
 
 def test_the_first_of_no_answers_is_blank():
     records = [{"question": "Hi", "answers": {"text": texts}} for texts in (["Yo"], [])]
-    assert trained(records, **advice(records)[0]) == [HI]
+    assert trained(records, **advice(records, 'no "text" field')[0]) == [HI]
 
 
 @pytest.mark.parametrize("beside", [{"definition": ["Say whether it is kind."]}, {"split": "test"}])

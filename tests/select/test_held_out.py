@@ -64,7 +64,7 @@ def test_files_that_mix_splits_are_refused_with_the_map_to_write(tmp_path, monke
     monkeypatch.chdir(tmp_path)
     for name in names:
         write(tmp_path / name, [name])
-    apart, together = advice(files=files)
+    apart, together = advice(files=files, match="the name (marks a|may or may not mean)")
     (document,) = trained(split=held, **apart)
     assert names[-1] in document
     assert (len(trained(**apart)), len(trained(**together))) == (len(names) - 1, len(names))
@@ -145,7 +145,9 @@ def test_a_prompt_with_more_conversations_than_the_whole_holdout_is_trained():
 
 def test_one_prompt_for_all_is_named_where_it_empties_a_split():
     records = [{"prompt": "Write a poem.", "completion": f"Poem {n}"} for n in range(100)]
-    assert len(trained(records, "validation", holdout=0.2, **advice(records, holdout=0.2)[0])) > 10
+    assert (
+        len(trained(records, "validation", holdout=0.2, **advice(records, "Few prompts differ", holdout=0.2)[0])) > 10
+    )
 
 
 def test_another_answer_to_a_held_out_prompt_is_not_trained():
