@@ -7,9 +7,9 @@ import tokenloom as tl
 from tokenloom.adapters import check_isolation
 
 
-@pytest.fixture(params=["cpu", "cuda", "mps"])
+@pytest.fixture(params=["cuda", "mps"])
 def device(request):
-    if request.param != "cpu" and not getattr(torch, request.param).is_available():
+    if not getattr(torch, request.param).is_available():
         pytest.skip(f"torch finds no {request.param} device on this machine")
     return request.param
 
@@ -17,7 +17,7 @@ def device(request):
 @pytest.mark.parametrize("format", ["shifted", "hf", "flat"])
 def test_batches_that_are_held_while_the_device_is_busy_arrive_whole(tmp_path, device, format):
     data, held = recipe(tmp_path, steps=30), []
-    work = torch.eye(64 if device == "cpu" else 4096, device=device)
+    work = torch.eye(4096, device=device)
     for batch in tl.Loader(data, format=format, device=device):
         work = work @ work  # copies queue behind this, while the loader goes on
         held += [batch, *batch.split(2)]

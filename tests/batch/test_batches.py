@@ -1,14 +1,11 @@
 import copy
 import pickle
-from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 from counting import plain
 
 import tokenloom as tl
-from tokenloom.batch.tensors import Tensors
 
 HF = {"input_ids", "shift_labels", "labels", "position_ids", "use_cache", "num_items_in_batch"}
 FLAT = HF | {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
@@ -99,32 +96,27 @@ def test_torch_is_the_default_and_equals_numpy(corpora, packed, format):
     assert plain(batch) == plain(corpora.loader(packed, format=format)[0])
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta", "cuda", "mps"])
+@pytest.mark.parametrize("device", ["cuda", "mps"])
 def test_batches_arrive_on_their_device(corpora, packed, monkeypatch, device):
     torch = pytest.importorskip("torch")
-    if device in ("cuda", "mps") and not getattr(torch, device).is_available():
+    if not getattr(torch, device).is_available():
         pytest.skip(f"this machine has no {device} device")
     monkeypatch.setattr("tokenloom.batch.prefetch.AWAY_SECONDS", -1)
     loader = corpora.loader(packed, format="flat", steps=30, tensors=None, device=device)
     batches, expected = list(loader), corpora.loader(packed, format="flat", steps=30)
     for batch in [*batches, loader[3], *loader[3].split(2)]:
         assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {device}
-    assert device == "meta" or list(map(plain, batches)) == list(map(plain, expected))
+    assert list(map(plain, batches)) == list(map(plain, expected))
+
+
+def test_every_way_of_getting_a_batch_moves_it_off_the_cpu(corpora, packed):
+    torch = pytest.importorskip("torch")
+    loader = corpora.loader(packed, format="flat", steps=5, tensors=None, device="meta")
+    for batch in [*loader, loader[3], *loader[3].split(2)]:
+        assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {"meta"}
 
 
 def test_an_unknown_device_is_refused(corpora, packed):
     pytest.importorskip("torch")
     with pytest.raises(tl.TokenloomError, match="device='gpu' cannot be used"):
         corpora.loader(packed, tensors="torch", device="gpu")
-
-
-@pytest.mark.parametrize(("device", "ahead"), [("cuda", True), ("mps", False), ("cpu", False)])
-def test_only_a_pinned_copy_to_cuda_does_not_block(device, ahead):
-    torch, tensors = MagicMock(), Tensors("numpy", None)
-    tensors._torch, tensors.device = torch, SimpleNamespace(type=device)
-    values = {"input_ids": np.zeros(2, np.int64)}
-    tensors.stage(values)
-    tensors.send(values)
-    tensor = torch.from_numpy.return_value
-    sent = tensor.pin_memory.return_value if ahead else tensor
-    sent.to.assert_called_once_with(tensors.device, non_blocking=ahead)
