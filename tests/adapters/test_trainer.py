@@ -48,8 +48,8 @@ def test_a_resume_with_dropout_is_exact_and_makes_no_earlier_batch(tmp_path, dat
         trainer, run = make_trainer(
             "Trainer", tmp_path, data, model=model, restore_callback_states_from_checkpoint=True
         )
-        maker, made = trainer.train_dataset.cursor.builder, []
-        monkeypatch.setattr(maker, "make", lambda step, make=maker.make: made.append(step) or make(step))
+        builder, made = trainer.train_dataset.cursor.builder, []
+        monkeypatch.setattr(builder, "build", lambda step, build=builder.build: made.append(step) or build(step))
         trainer.train(resume)
         return run.end(model), made
 

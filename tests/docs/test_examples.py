@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import yaml
 from corpora import jsonl
-from pages import PAGES, ROOT, blocks
+from docs.pages import PAGES, ROOT, blocks
 
 import tokenloom as tl
 from tokenloom.cli import main

@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from pages import PAGES, ROOT, prose
+from docs.pages import PAGES, ROOT, prose
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -4,8 +4,8 @@ import io
 import re
 
 import pytest
-from chat_cases import CASES, TOOLS, calls, result, thinks
 from chat_reference import CHATML, PROSE, STYLES, Encoder, Refused, by_transformers, chat, marked, tokenizer_for
+from kinds.chat.cases import CASES, TOOLS, calls, result, thinks
 
 import tokenloom as tl
 

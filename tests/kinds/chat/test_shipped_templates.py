@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 
 import pytest
-from chat_cases import CASES
 from chat_reference import STYLES, Document, Encoder, Refused, by_transformers, chat, marked, shipped, tokenizer_for
+from kinds.chat.cases import CASES
 
 from tokenloom import TokenloomError
 

@@ -62,6 +62,9 @@ LEAKING = {
 OWN_MEAN = ("bart",)
 """Their loss ignores num_items_in_batch."""
 
+_RECORDS = [{"prompt": f"{n}+1?", "chosen": str(n + 1), "rejected": "no idea" * (n + 1)} for n in range(4)]
+PAIRS = {"tokenizer": "bytes", "seq_len": 192, "batch_size": 4, "sources": {"pairs": {"records": _RECORDS}}}
+
 
 def tiny(name, auto=transformers.AutoModelForCausalLM, **keys):
     config = transformers.AutoConfig.for_model(name, **_SIZES | (PACKING | LEAKING)[name] | keys)

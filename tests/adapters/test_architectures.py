@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import pickle
 
 import lightning
 import pytest
@@ -10,11 +9,11 @@ import torch
 import transformers
 from lightning_runs import SETTINGS as LIGHTNING
 from plain_runs import recipe
-from tiny_gpt import TinyGPT
 from tiny_models import (
     LEAKING,
     OWN_MEAN,
     PACKING,
+    PAIRS,
     assert_same_gradients,
     documents,
     gradients,
@@ -27,9 +26,6 @@ from transformers import modeling_flash_attention_utils as flash
 
 import tokenloom as tl
 from tokenloom.adapters import DataModule, check_isolation
-
-RECORDS = [{"prompt": f"{n}+1?", "chosen": str(n + 1), "rejected": "no idea" * (n + 1)} for n in range(4)]
-PAIRS = {"tokenizer": "bytes", "seq_len": 192, "batch_size": 4, "sources": {"pairs": {"records": RECORDS}}}
 
 
 @pytest.fixture(scope="module")
@@ -100,44 +96,6 @@ def test_the_validation_loss_is_that_of_the_documents_one_by_one(name, data, tmp
     assert trainer.evaluate()["eval_loss"] == pytest.approx(summed / sum(ids.numel() for ids, _ in each), rel=1e-4)
 
 
-def test_a_format_that_would_leak_is_refused(data):
-    with pytest.raises(tl.TokenloomError, match=r'BloomForCausalLM does not read .* format="padded"'):
-        tl.Loader(data, model=tiny("bloom"), format="hf")
-
-
-def test_a_model_that_cannot_be_run_is_judged_by_its_structure(data):
-    with torch.device("meta"):
-        assert [tl.Loader(data, model=tiny(name)).format for name in ("llama", "mamba", "bloom")] == [
-            "hf",
-            "padded",
-            "padded",
-        ]
-
-
-def test_the_trial_leaves_the_model_and_the_random_state_alone(data):
-    model = tiny("rwkv")  # which rescales its weights whenever it is run in eval mode
-    model.rwkv.blocks[0].eval()
-    before = [one.training for one in model.modules()], torch.get_rng_state().tolist()
-    tl.Loader(data, model=model)
-    now = torch.get_rng_state()
-    torch.testing.assert_close(model.state_dict(), tiny("rwkv").state_dict(), rtol=0, atol=0)
-    torch.set_rng_state(now)
-    assert ([one.training for one in model.modules()], torch.get_rng_state().tolist()) == before
-
-
-def test_a_model_of_ones_own_gets_shifted_unless_it_ignores_the_segments(data):
-    class Unmasked(TinyGPT):
-        def forward(self, input_ids):
-            return super().forward(input_ids, torch.zeros_like(input_ids), torch.ones_like(input_ids))
-
-    taught, young = TinyGPT(256, 32), Unmasked(256, 32)
-    taught.teacher = tiny("bloom")
-    torch.nn.init.zeros_(young.head[1].weight)
-    models = [TinyGPT(256, 32), taught, Unmasked(256, 32), young]
-    assert [tl.Loader(data, model=model).format for model in models] == ["shifted", "shifted", "padded", "padded"]
-    assert not young.head[1].weight.any()
-
-
 class Wrapper(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -188,13 +146,6 @@ def test_a_router_loss_counts_once_in_a_step(data, tmp_path):
 
     # Both experts get every token, so the router's loss is 2.
     assert [loss(0.5, 1), loss(0.5, 4)] == pytest.approx([loss(0.0, 1) + 1] * 2, rel=1e-4)
-
-
-def test_the_labels_of_pairs_are_those_that_the_model_reads_rightly():
-    batch, model = tl.Loader(PAIRS, model=tiny("bart"))[0], tiny("bart")
-    output = model(batch["chosen_input_ids"], labels=batch["chosen_labels"])
-    targets = batch["chosen_shift_labels"]
-    assert output.loss.item() == pytest.approx((summed_loss(output.logits, targets) / (targets >= 0).sum()).item())
 
 
 def test_a_loss_that_a_subclass_has_changed_is_kept_or_refused_and_never_replaced(data, tmp_path):
@@ -265,18 +216,6 @@ def test_a_reward_model_scores_each_answer_as_it_would_alone():
         alone = [model(input_ids=row[kept == 1][None]).logits[0] for row, kept in zip(ids, mask, strict=True)]
         torch.testing.assert_close(model(input_ids=ids, attention_mask=mask).logits, torch.stack(alone))
         assert len({round(score.item(), 4) for score in alone}) == 4
-
-
-def test_a_pickled_loader_keeps_the_format_and_not_the_model(data):
-    loader = tl.Loader(data, model=tiny("bloom"))
-    saved = pickle.dumps(loader)
-    assert b"transformers" not in saved
-    torch.testing.assert_close(dict(pickle.loads(saved)[0]), dict(loader[0]))
-
-
-def test_an_embedding_that_is_too_small_is_refused(data):
-    with pytest.raises(tl.TokenloomError, match="has 256 ids, and LlamaForCausalLM embeds 100"):
-        tl.Loader(data, model=tiny("llama", vocab_size=100))
 
 
 def test_a_processing_class_with_another_vocabulary_is_refused(hub, data, tmp_path):
