@@ -65,7 +65,7 @@ def cache(
         if recipe.is_dir():
             raise TokenloomError(f"{recipe}: is a folder, not a recipe. To name a cache, use --cache-dir.")
         loaded = load_recipe(recipe)
-        place = Cache.at(loaded.cache_dir, loaded._base)
+        place = Cache.at(loaded.cache_dir, loaded.base)
     if not place.is_one_folder:
         raise TokenloomError(
             f"{place.shared}: nothing on object storage tells which stores running jobs have open, so it is not "
@@ -82,6 +82,7 @@ def cache(
 
 
 def _describe(store: "CachedStore", in_use: bool | None) -> dict[str, Any]:
+    """A store's entry in the JSON result. `in_use` is None where that cannot be told."""
     manifest = store.manifest
     return {
         "key": store.key,

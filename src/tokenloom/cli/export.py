@@ -30,7 +30,8 @@ def export(
     from tokenloom.store.vocabulary import shared_vocabulary
 
     folder = locate(out).as_path("export writes to a local folder. Name one, and upload it afterwards.")
-    job, sources = Export(to, folder, dtype, file_tokens, without_mask), SourceStores(recipe)
+    job = Export(to, folder, dtype, file_tokens, without_mask)
+    sources = SourceStores(recipe)
     if not sources.stored():
         raise TokenloomError("Synthetic sources have no store, so there is nothing to export. Add a source of data.")
     for name, source in recipe.ordered():

@@ -51,7 +51,7 @@ def prepare(
             from tokenloom.preparing.ray.driver import OnRay
 
             sources = SourceStores(recipe, stack.enter_context(OnRay(ray or "local")))
-        return _whole(sources, out, left_out, as_json) if part is None else _part(sources, part, as_json)
+        return _prepare_all(sources, out, left_out, as_json) if part is None else _prepare_part(sources, part, as_json)
 
 
 def with_ray_address(arguments: Sequence[str]) -> list[str]:
@@ -63,14 +63,17 @@ def with_ray_address(arguments: Sequence[str]) -> list[str]:
     ]
 
 
-def _part(sources: "SourceStores", text: str, as_json: bool) -> int:
+def _prepare_part(sources: "SourceStores", text: str, as_json: bool) -> int:
+    """Builds one part's share of each source's shards, and no store."""
     from tokenloom.preparing.parts import Part
 
-    part, results = Part.parse(text), dict[str, dict[str, Any]]()
+    part = Part.parse(text)
+    results = dict[str, dict[str, Any]]()
     for name in sources.stored():
         job = sources.job(name)
         if job is None or job.path.is_published():
-            results[name], line = {"status": "hit", "shards_built": 0}, "hit"
+            results[name] = {"status": "hit", "shards_built": 0}
+            line = "hit"
         else:
             mine, tasks, built = sources.build_part(job, part)
             results[name] = {"status": "part", "tasks": mine, "all_tasks": tasks, "shards_built": built}
@@ -84,12 +87,15 @@ def _part(sources: "SourceStores", text: str, as_json: bool) -> int:
     return 0
 
 
-def _whole(sources: "SourceStores", out: str | None, left_out: bool, as_json: bool) -> int:
+def _prepare_all(sources: "SourceStores", out: str | None, left_out: bool, as_json: bool) -> int:
+    """Builds every store, writes any copies, and reports on each source."""
     from tokenloom.kinds.table import kind_named
     from tokenloom.store.copy import copy_store
 
-    recipe, targets = sources.recipe, _targets(sources, out)
-    opened, seconds = {}, {}
+    recipe = sources.recipe
+    targets = _targets(sources, out)
+    opened = {}
+    seconds = {}
     for name in sources.stored():
         began = time.perf_counter()
         opened[name] = sources.open(name, quiet=left_out)
@@ -102,22 +108,25 @@ def _whole(sources: "SourceStores", out: str | None, left_out: bool, as_json: bo
             if not as_json:
                 say(f"{name}: synthetic, {count(source.synthetic, 'token')}")
             continue
-        folder, results[name] = opened[name].folder, _describe(opened[name], seconds[name])
+        folder = opened[name].folder
+        results[name] = _describe(opened[name], seconds[name])
         if name in targets:
             written = copy_store(folder, targets[name], kind_named(folder.manifest.kind).compact)
             results[name] |= {"out": targets[name], "out_written": written}
         if not as_json:
             _print(name, results[name])
-            for file, line, why in _listed(folder) if left_out else ():
+            for file, line, why in _records_left_out(folder) if left_out else ():
                 say(f"  {file}:{line}: {why}")
         elif left_out:
-            results[name]["left_out"] = [{"file": f, "line": line, "why": why} for f, line, why in _listed(folder)]
+            results[name]["left_out"] = [
+                {"file": f, "line": line, "why": why} for f, line, why in _records_left_out(folder)
+            ]
     if as_json:
         say_json({"cache": sources.cache.shared, "sources": results})
     return 0
 
 
-def _listed(folder: "StoreFiles") -> Iterator[tuple[str, int, str]]:
+def _records_left_out(folder: "StoreFiles") -> Iterator[tuple[str, int, str]]:
     yield from folder.left_out()
     for file, line, why in folder.left_out("changed"):
         yield file, line, f"changed: {why}"
@@ -144,7 +153,8 @@ def _targets(sources: "SourceStores", written: str | None) -> "dict[str, Locatio
 def _describe(opened: "OpenSource", seconds: float) -> dict[str, Any]:
     from tokenloom.store.store import stores_of
 
-    folder, manifest = opened.folder, opened.folder.manifest
+    folder = opened.folder
+    manifest = opened.folder.manifest
     splits = {
         split: {"documents": len(store), "tokens": store.num_tokens, "bytes_per_token": store.bytes_per_token}
         for split, store in stores_of(folder).items()
@@ -192,6 +202,7 @@ def _print(name: str, result: dict[str, Any]) -> None:
 
 
 def _check(sources: "SourceStores", as_json: bool) -> int:
+    """Says whether each source is a hit, and what changed for a miss."""
     from tokenloom.batch.run_source import TablesMissing
     from tokenloom.kinds.table import kind_named
     from tokenloom.store.manifest import read_manifest

@@ -35,15 +35,16 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
         if path == ["tokenizer"] and recipes and isinstance(value, str) and value != "bytes" and os.path.exists(value):
             value = os.path.abspath(value)
         for place in _places(keys, path):
-            keys = _with(keys, place, value)
+            keys = _with_value(keys, place, value)
     # Only what was edited is an override, so that --steps clears the recipe's epochs.
-    edited = {"sources" if _of_source(path) else path[0] for path, _ in edits}
+    edited = {"sources" if _is_source_key(path) else path[0] for path, _ in edits}
     if "recipe" in edited:
         raise TokenloomError(f'--set: unknown key "recipe". {nearest("recipe", Recipe.all_fields())}')
     return load_recipe(recipes[0] if recipes else keys, **{key: keys[key] for key in edited if key in keys})
 
 
 def _sources(paths: list[str]) -> dict[str, Any]:
+    """The sources that these paths and URLs make."""
     stores: dict[str, Any] = {}
     others = []
     for text in paths:
@@ -62,17 +63,18 @@ def _pair(flag: str, example: str, item: str) -> tuple[str, str]:
     return name, value
 
 
-def _of_source(path: list[str]) -> bool:
+def _is_source_key(path: list[str]) -> bool:
     return path[0] in Source.all_fields() and path[0] not in Recipe.all_fields()
 
 
 def _places(keys: dict[str, Any], path: list[str]) -> list[list[str]]:
+    """The paths in the recipe that an edit of `path` sets. A source's key is set in every source that takes it."""
     sources = keys.get("sources")
     if not isinstance(sources, dict):
-        return [] if _of_source(path) else [path]
-    if _of_source(path):
+        return [] if _is_source_key(path) else [path]
+    if _is_source_key(path):
         # Stores and synthetic sources refuse keys that shape a store. Where all are such, that refusal is the answer.
-        raw = [name for name, given in sources.items() if not (isinstance(given, dict) and _is_settled(given))]
+        raw = [name for name, given in sources.items() if not (isinstance(given, dict) and _needs_no_preparing(given))]
         return [
             ["sources", name, *path] for name in (raw if raw and path[0] not in Source.keys_at("rows") else sources)
         ]
@@ -84,17 +86,17 @@ def _places(keys: dict[str, Any], path: list[str]) -> list[list[str]]:
     return [path]
 
 
-def _is_settled(source: dict[str, Any]) -> bool:
+def _needs_no_preparing(source: dict[str, Any]) -> bool:
     return "store" in source or "synthetic" in source
 
 
-def _with(keys: Any, path: list[str], value: Any) -> Any:
-    """A changed copy: YAML's aliases let two sources share one map."""
+def _with_value(keys: Any, path: list[str], value: Any) -> Any:
+    """A copy of `keys` with a value set. Not in place, since YAML's aliases let two sources share one map."""
     if not path:
         return copy.deepcopy(value)
     if isinstance(keys, list) and path[0].isdecimal() and (at := int(path[0])) < len(keys):
-        return [*keys[:at], _with(keys[at], path[1:], value), *keys[at + 1 :]]
+        return [*keys[:at], _with_value(keys[at], path[1:], value), *keys[at + 1 :]]
     if keys is not None and not isinstance(keys, dict):
         raise TokenloomError(f'Cannot set "{path[0]}" inside {keys!r:.60}, which is not a map. Set the whole value.')
     keys = keys or {}
-    return keys | {path[0]: _with(keys.get(path[0]), path[1:], value)}
+    return keys | {path[0]: _with_value(keys.get(path[0]), path[1:], value)}

@@ -21,10 +21,12 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
 
     The path of data is a recipe of that one source, whose keys may then be among the overrides.
     """
-    base, file = Path.cwd(), None
+    base = Path.cwd()
+    file = None
     if isinstance(recipe, Recipe):
         keys = {key: getattr(recipe, key) for key in recipe.model_fields_set if recipe.wrote(key)}
-        base, file = recipe.base, recipe.file
+        base = recipe.base
+        file = recipe.file
     elif isinstance(recipe, Mapping):
         keys = dict(recipe)
     elif isinstance(recipe, str | os.PathLike) and not is_recipe(os.fspath(recipe), otherwise=True):
@@ -32,7 +34,8 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
         keys = {"sources": {name: source | own for name, source in sources_at([os.fspath(recipe)]).items()}}
     elif isinstance(recipe, str | os.PathLike):
         file = Path(os.path.expanduser(recipe))
-        keys, base = read_keys(file), file.absolute().parent
+        keys = read_keys(file)
+        base = file.absolute().parent
     else:
         raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
 
@@ -52,6 +55,8 @@ def read_keys(file: Path) -> dict[str, Any]:
     import yaml
 
     class Loader(yaml.SafeLoader):
+        """YAML's safe loader, with every key as text and no key twice."""
+
         def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
             for name, value in node.value:
                 if isinstance(name, yaml.ScalarNode) and name.tag != _MERGE:
@@ -62,7 +67,8 @@ def read_keys(file: Path) -> dict[str, Any]:
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
             # YAML would keep the last of two equal keys, and a source would vanish.
-            node, seen = super().compose_mapping_node(anchor), set()
+            node = super().compose_mapping_node(anchor)
+            seen = set()
             for name, _ in node.value:
                 if isinstance(name, yaml.ScalarNode):
                     if name.value in seen:

@@ -21,6 +21,6 @@ def pinned(recipe: Recipe, folders: dict[str, StoreFiles]) -> Recipe:
     sources = dict(recipe.sources)
     for name, folder in folders.items():
         if sources[name].store is None:
-            stand_in = PreparedRef(folder.path.name, folder.manifest.files, folder.outside)
-            sources[name] = sources[name].model_copy(update={"records": stand_in})
+            reference = PreparedRef(folder.path.name, folder.manifest.files, folder.outside)
+            sources[name] = sources[name].model_copy(update={"records": reference})
     return recipe.model_copy(update={"sources": sources})

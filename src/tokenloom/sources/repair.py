@@ -27,13 +27,15 @@ class Verdict:
 
 def verify(sources: SourceStores, name: str) -> Verdict:
     """Reads every byte that the source has in a store or in the cache."""
-    job, cache = sources.job(name), sources.cache
+    job = sources.job(name)
+    cache = sources.cache
     if job is None:
         path = sources.store_place(name)
         if not (path / "shards").children():  # with shards, it is a store that has lost its manifest
             path = sources.store_path(name)
     else:
-        path, cache = job.path, job.cache
+        path = job.path
+        cache = job.cache
         sources.lease.add([job.key, job.definition.fingerprint])
     prepared = job is None or path.is_published()
     with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
@@ -65,7 +67,8 @@ def can_repair(sources: SourceStores, name: str, fault: Fault) -> bool:
 
 def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
     """Rebuilds the damaged parts, and returns the number of shards built. An index is left for the next loader."""
-    job, cache = sources.job(name), sources.cache
+    job = sources.job(name)
+    cache = sources.cache
     faults = [fault for fault in faults if can_repair(sources, name, fault)]
     folders = [fault.folder for fault in faults]
     rebuild = job is not None and any(fault.part != "index" for fault in faults)

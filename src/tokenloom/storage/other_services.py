@@ -23,7 +23,7 @@ class FsspecUrl(Url):
         info = system.info(path, **time_limit(system))
         if info["type"] != "file":
             raise FileNotFoundError(str(self))
-        return self._describe(info)
+        return _describe(self, info)
 
     def find(self) -> tuple[Url, Stat] | None:
         system, _ = filesystem(self.text)
@@ -83,21 +83,22 @@ class FsspecUrl(Url):
         for name, info in found.items():
             file = FsspecUrl(f"{folder}/{name[len(path) :].lstrip('/')}")
             if file.text.startswith(prefix):
-                yield file, file._describe(info)
+                yield file, _describe(file, info)
 
-    def _describe(self, info: dict[str, Any]) -> Stat:
-        versions = (strong_etag(str(info.get(key) or "")) for key in ("md5Hash", "etag", "ETag", "generation"))
-        version = next(filter(None, versions), None)
-        # Under the names that gcsfs and adlfs give it.
-        encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
-        encoded = is_encoded(encoding)
-        size = None if encoded else info["size"]
-        place = None if info.get("md5Hash") else str(self)
-        return Stat(
-            stored_size=info["size"],
-            size=size,
-            version=version,
-            content=f"object:{digest(version, size, place)}" if version else None,
-            divisible=bool(version) and not encoded,
-            encoded=encoded,
-        )
+
+def _describe(url: Url, info: dict[str, Any]) -> Stat:
+    versions = (strong_etag(str(info.get(key) or "")) for key in ("md5Hash", "etag", "ETag", "generation"))
+    version = next(filter(None, versions), None)
+    # Under the names that gcsfs and adlfs give it.
+    encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
+    encoded = is_encoded(encoding)
+    size = None if encoded else info["size"]
+    place = None if info.get("md5Hash") else str(url)
+    return Stat(
+        stored_size=info["size"],
+        size=size,
+        version=version,
+        content=f"object:{digest(version, size, place)}" if version else None,
+        divisible=bool(version) and not encoded,
+        encoded=encoded,
+    )

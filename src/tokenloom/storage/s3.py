@@ -30,8 +30,8 @@ class S3Url(Url):
         return super().retried(naming_a_missing_bucket)
 
     def _stat(self) -> Stat:
-        reply = self._call("head_object", "Key")
-        return self._describe(reply["ContentLength"], reply, reply)
+        reply = _call(self.text, "head_object", "Key")
+        return _describe(self.text, reply["ContentLength"], reply, reply)
 
     def find(self) -> tuple[Url, Stat] | None:
         if self.text.endswith("/") or self.text.count("/") < 3:
@@ -46,7 +46,7 @@ class S3Url(Url):
         system, _ = filesystem(self.text)
         part = {} if stop is None else {"Range": f"bytes={start}-{stop - 1}"}
         try:
-            reply = self._call("get_object", "Key", **part)
+            reply = _call(self.text, "get_object", "Key", **part)
         except OSError as error:
             if _error_code(error) != "InvalidRange":
                 raise
@@ -66,17 +66,16 @@ class S3Url(Url):
             system.loop.call_soon_threadsafe(body.close)
 
     def listed(self, prefix: str, deep: bool) -> Iterator[tuple[Url, Stat]]:
-        start = S3Url(prefix)
         options = {} if deep else {"Delimiter": "/"}
         while True:
             try:
-                page = start.retried(lambda: start._call("list_objects_v2", "Prefix", **options))
+                page = self.retried(lambda: _call(prefix, "list_objects_v2", "Prefix", **options))
             except FileNotFoundError:
                 raise self._no_bucket() from None
             for entry in page.get("Contents", ()):
                 if not entry["Key"].endswith("/"):
                     file = S3Url(f"{self._bucket}/{entry['Key']}")
-                    yield file, file._describe(entry["Size"], entry, page)
+                    yield file, _describe(file.text, entry["Size"], entry, page)
             if not page.get("IsTruncated"):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
@@ -92,21 +91,23 @@ class S3Url(Url):
     def _no_bucket(self) -> Unreachable:
         return Unreachable(f"{self._bucket}: no such bucket. Check the URL and the endpoint.")
 
-    def _call(self, method: str, role: str, **arguments: str) -> Any:
-        """One request. `role` is the name of the argument that takes the URL's path."""
-        system, _ = filesystem(self.text)
-        bucket, _, key = self.text.partition("://")[2].partition("/")
-        return system.call_s3(method, Bucket=bucket, **{role: key}, **arguments, **system.req_kw, **time_limit(system))
 
-    def _describe(self, size: int, entry: dict[str, Any], reply: dict[str, Any]) -> Stat:
-        """`entry` describes this file, and came in `reply`."""
-        now = parse_date(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
-        reliable = strong_etag(entry.get("ETag")) or is_settled(entry.get("LastModified"), now)
-        version = _version(entry) if reliable else None
-        if not version:
-            return Stat(stored_size=size, size=size, divisible=False)
-        place = None if _FROM_CONTENT.fullmatch(version) else self.text
-        return Stat(stored_size=size, size=size, version=version, content=f"s3:{digest(version, size, place)}")
+def _call(url: str, method: str, role: str, **arguments: str) -> Any:
+    """One request. `role` is the name of the argument that takes the URL's path."""
+    system, _ = filesystem(url)
+    bucket, _, key = url.partition("://")[2].partition("/")
+    return system.call_s3(method, Bucket=bucket, **{role: key}, **arguments, **system.req_kw, **time_limit(system))
+
+
+def _describe(url: str, size: int, entry: dict[str, Any], reply: dict[str, Any]) -> Stat:
+    """`entry` describes the file, and came in `reply`."""
+    now = parse_date(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
+    reliable = strong_etag(entry.get("ETag")) or is_settled(entry.get("LastModified"), now)
+    version = _version(entry) if reliable else None
+    if not version:
+        return Stat(stored_size=size, size=size, divisible=False)
+    place = None if _FROM_CONTENT.fullmatch(version) else url
+    return Stat(stored_size=size, size=size, version=version, content=f"s3:{digest(version, size, place)}")
 
 
 def _version(entry: dict[str, Any]) -> str | None:
