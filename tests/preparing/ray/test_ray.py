@@ -200,13 +200,13 @@ def busy(cluster):
     return None
 
 
-def test_a_killed_tally_stops_no_task(cluster, run, make_recipe, tmp_path, cache):
+def test_a_killed_tracker_stops_no_task(cluster, run, make_recipe, tmp_path, cache):
     """Tasks begin all the time here, and each begins by asking it."""
     jsonl(tmp_path / "a.jsonl", [f"{number} " * 500 for number in range(100, 200)])
     with ThreadPoolExecutor(1) as pool:
         recipe = make_recipe({"web": {"files": "a.jsonl"}}, shard_bytes=2000)
         running = pool.submit(run, recipe, "--ray", cluster.address)
-        until(lambda: shards(cache) and titled(processes(cluster), "ray::Tally")).kill()
+        until(lambda: shards(cache) and titled(processes(cluster), "ray::Tracker")).kill()
         assert len(shards(cache)) < 100
         status, result, err = running.result(120)
     assert (status, built(result)) == (0, 100), err
