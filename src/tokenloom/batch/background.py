@@ -1,4 +1,4 @@
-"""Threads that may be waiting for a server, and so must hold up neither an exit nor the child of a fork."""
+"""An executor on daemon threads, for network jobs that must block neither an exit nor the child of a fork."""
 
 import atexit
 import os
@@ -22,16 +22,22 @@ class Queue(Executor):
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._start()
+        self.reset()
         _queues.add(self)
 
-    def _start(self) -> None:
+    def reset(self) -> None:
+        """Forgets all jobs and threads, as the child of a fork must."""
         self._jobs: deque[Callable[[], None]] = deque()
-        self._lock, self._running = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._running = 0
 
     def add(self, jobs: list[Callable[[], None]], urgent: bool = False) -> None:
+        """Queues jobs, at the front if `urgent`, and starts threads for them up to the limit."""
         with self._lock:
-            self._jobs.extendleft(reversed(jobs)) if urgent else self._jobs.extend(jobs)
+            if urgent:
+                self._jobs.extendleft(reversed(jobs))
+            else:
+                self._jobs.extend(jobs)
             for _ in range(min(len(self._jobs), self._threads - self._running)):
                 threading.Thread(target=self._work, name="tokenloom-ahead", daemon=True).start()
                 self._running += 1
@@ -52,6 +58,15 @@ class Queue(Executor):
 
     def clear(self) -> None:
         self._jobs.clear()
+
+    def stop(self) -> None:
+        """Drops the waiting jobs and starts no more threads."""
+        self._threads = 0
+        self.clear()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._running > 0
 
     def shutdown(self, wait: bool = False, *, cancel_futures: bool = True) -> None:
         """Never waits, and the futures of jobs that have not begun stay pending."""
@@ -80,19 +95,19 @@ _queues: weakref.WeakSet[Queue] = weakref.WeakSet()
 
 
 @atexit.register
-def _wind_down() -> None:
-    for queue in (queues := list(_queues)):
-        queue._threads = 0
-        queue.clear()
+def _stop_all() -> None:
+    queues = list(_queues)
+    for queue in queues:
+        queue.stop()
     deadline = time.monotonic() + _GRACE_SECONDS
-    while any(queue._running for queue in queues) and time.monotonic() < deadline:
+    while any(queue.is_busy for queue in queues) and time.monotonic() < deadline:
         time.sleep(0.005)
 
 
-def _forget_threads() -> None:
+def _reset_after_fork() -> None:
     for queue in _queues:
-        queue._start()
+        queue.reset()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    os.register_at_fork(after_in_child=_reset_after_fork)

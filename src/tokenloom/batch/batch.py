@@ -33,14 +33,14 @@ class Builder(Protocol):
 
 @dataclass(slots=True)
 class BatchPlace:
-    """Where a batch lies in its run: it holds `plan.own[start:stop]`."""
+    """A batch's position in its run: it holds the rows `plan.own[start:stop]`."""
 
     builder: Builder
     plan: StepPlan
     start: int
     stop: int
     unpacked: Unpacked | None
-    """In the format `padded`, where the batch's rows lie among those."""
+    """In the format `padded`, maps the batch's rows to those packed rows."""
 
     @property
     def rows(self) -> Rows:
@@ -55,23 +55,23 @@ class Batch(dict[str, Any]):
 
     step: int
     place: BatchPlace | None
-    """None once it has been pickled."""
+    """None in a batch that has been unpickled."""
     _kept: dict[str, Any]
 
-    def _place_for(self, what: str) -> BatchPlace:
+    def _require_place(self, what: str) -> BatchPlace:
         if self.place is None:
             raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
         return self.place
 
     @property
     def _answers(self) -> frozenset[str]:
-        if not hasattr(self, "place"):  # a trainer has made it anew, of sequences
+        if not hasattr(self, "place"):  # rebuilt by a trainer, which only handles sequences
             return Sequences.answers
         return self._kept["answers"] if self.place is None else self.place.builder.shape.answers
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """The part that goes to the model: all but what its output is compared with."""
+        """The model's arguments: every key but those that its output is compared with."""
         answers = self._answers
         return {key: value for key, value in self.items() if key not in answers}
 
@@ -91,13 +91,13 @@ class Batch(dict[str, Any]):
     @property
     def num_bytes(self) -> int:
         """Bytes of text under those targets: of the whole step, also in a micro-batch. Reads the rows of all ranks."""
-        place = self._place_for("num_bytes")
+        place = self._require_place("num_bytes")
         return int(place.builder.text_bytes(place.plan.rows_of(self.step)).sum())
 
     @property
     def row_bytes(self) -> Ints:
         """Bytes of text under the targets of each of these rows."""
-        place = self._place_for("row_bytes")
+        place = self._require_place("row_bytes")
         return place.builder.text_bytes(place.rows, place.unpacked)
 
     @property
@@ -118,7 +118,7 @@ class Batch(dict[str, Any]):
 
     @property
     def segments(self) -> list[Segment]:
-        place = self._place_for("segments")
+        place = self._require_place("segments")
         return list_segments(place.builder.shape.sources, place.rows, place.unpacked)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
@@ -131,7 +131,7 @@ class Batch(dict[str, Any]):
 
         Each keeps `num_items_in_batch`, so their losses add up to the batch's.
         """
-        place = self._place_for("split")
+        place = self._require_place("split")
         rows = len(self.lengths)
         if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")

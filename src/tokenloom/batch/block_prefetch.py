@@ -6,23 +6,26 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.background import Queue
-from tokenloom.batch.remote import InUnits, RemoteReader
+from tokenloom.batch.remote import LocatedUnits, RemoteReader
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.order.run import Run
 from tokenloom.order.shuffles import GROUP_TOKENS, GROUPS_AT_ONCE
 from tokenloom.store import npy
 
 # Far enough to see all of the next window of `shuffle: blocks` while this one is served.
-_HORIZON = GROUP_TOKENS * GROUPS_AT_ONCE * 5 // 4
+_LOOKAHEAD_TOKENS = GROUP_TOKENS * GROUPS_AT_ONCE * 5 // 4
 
 
 def _blocks(plan: StepPlan) -> Ints:
-    assert isinstance(plan.located, InUnits)
+    assert isinstance(plan.located, LocatedUnits)
     return plan.located.remote
 
 
 class BlockPrefetcher:
-    """Plans ahead in a thread, and hands those plans to the builder. It asks for at most half of `room` bytes."""
+    """Plans steps ahead on a thread, requests their blocks, and hands the plans to the builder.
+
+    Looking ahead requests at most half of `room`, the download cache's size in bytes.
+    """
 
     def __init__(
         self, run: Run, reader: RemoteReader, plan_ahead: Callable[[int, StepPlan], StepPlan | None], room: int
@@ -30,26 +33,27 @@ class BlockPrefetcher:
         self._run = run
         self._reader = reader
         self._plan_ahead = plan_ahead
-        self._most = room // 2 // npy.BLOCK
+        self._max_blocks = room // 2 // npy.BLOCK
         self._plans: list[StepPlan] = []
-        """The one that is being served, then those after it."""
+        """The plan being served, then the plans made ahead of it."""
         self._queue = Queue(1)
 
     def growth(self, plan: StepPlan) -> int:
-        """How many times as long the next plan may be. A plan keeps all its blocks mapped, so it must need few."""
-        return 2 if len(_blocks(plan)) < min(self._most, 4096) // 2 else 1
+        """The factor by which the next plan may grow. A plan keeps all its blocks mapped, so it must need few."""
+        return 2 if len(_blocks(plan)) < min(self._max_blocks, 4096) // 2 else 1
 
     def planned(self, step: int) -> StepPlan | None:
+        """The plan made ahead that contains this step, if any."""
         return next((plan for plan in self._plans if plan.steps.first <= step < plan.steps.end), None)
 
     def reached(self, plan: StepPlan, onward: bool) -> None:
-        """`onward` says that steps are being taken in order."""
+        """Requests the blocks of the plan now being served. If steps come in order (`onward`), also looks ahead."""
         known = self._plans
-        # Also for one that was seen ahead: its blocks may have been over the limit, or be the next to be removed.
+        # Even for a plan made ahead: its blocks may have been over the limit, or be the next to be evicted.
         self._reader.request(_blocks(plan), urgent=not any(other is plan for other in known))
         shuffle = self._run.streams[0].shuffle
         if shuffle.is_local and shuffle.varies:
-            self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._most)
+            self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._max_blocks)
         if onward:
             later = [other for other in known if other.steps.end > plan.steps.end]
             joined = bool(later) and later[0].steps.first <= plan.steps.end
@@ -57,18 +61,22 @@ class BlockPrefetcher:
             self._queue.add([self._look_ahead])
 
     def _look_ahead(self) -> None:
+        """Appends plans and requests their new blocks, until a limit or the end of the run is reached."""
         while plans := self._plans:
-            last, asked = plans[-1], np.unique(np.concatenate([_blocks(plan) for plan in plans]))
+            last = plans[-1]
+            requested = np.unique(np.concatenate([_blocks(plan) for plan in plans]))
             rows = sum(len(plan.steps.rows) for plan in plans[1:])
-            enough = rows * self._run.seq_len >= _HORIZON or len(asked) >= self._most or len(plans) > 256
+            enough = (
+                rows * self._run.seq_len >= _LOOKAHEAD_TOKENS or len(requested) >= self._max_blocks or len(plans) > 256
+            )
             if enough or last.steps.end >= self._run.steps:
                 return
             if (plan := self._plan_ahead(last.steps.end, last)) is None:
                 return
             if (now := self._plans) and now[-1] is last:
                 now.append(plan)
-                new = _blocks(plan)[~np.isin(_blocks(plan), asked)]
-                self._reader.request(new[: self._most - len(asked)])
+                new = _blocks(plan)[~np.isin(_blocks(plan), requested)]
+                self._reader.request(new[: self._max_blocks - len(requested)])
 
     def close(self) -> None:
         self._plans = []

@@ -1,4 +1,4 @@
-"""Which used blocks an epoch of `shuffle: blocks` will need once more.
+"""Tracks the downloaded blocks that an epoch of `shuffle: blocks` will need a second time.
 
 A group of shuffled rows ends inside a stored block, which it shares with the next group. This boundary block is *open*
 until that group has come too, and until then one of its two neighbours is a block that the pass has not seen.
@@ -10,10 +10,14 @@ from tokenloom.arrays import Ints, bounds
 
 
 class BoundaryBlocks:
-    """Blocks are numbered through all remote shards. `blocks` has the count of each shard, 0 for a local one."""
+    """Records which blocks each source's current pass has read.
+
+    Blocks are numbered through all remote shards. `blocks` has the count of each shard, 0 for a local one.
+    """
 
     def __init__(self, blocks: Ints, first_shards: list[int]) -> None:
-        self._edges, self._first_shards = bounds(blocks), first_shards
+        self._edges = bounds(blocks)
+        self._first_shards = first_shards
         self.total = int(self._edges[-1])
         self._seen = np.zeros(self.total, bool)
         self._passes: dict[int, int] = {}
@@ -22,10 +26,11 @@ class BoundaryBlocks:
         return slice(*self._edges[self._first_shards[source : source + 2]].tolist())
 
     def see(self, shards: Ints, blocks: Ints, passes: dict[int, int]) -> int:
-        """`passes` has the pass that each source is in. Returns how many of the blocks are new to it."""
+        """Marks blocks as read, and returns how many are new. `passes` has each source's current pass."""
         for source, number in passes.items():
             if self._passes.get(source) != number:
-                self._passes[source], self._seen[self._of_source(source)] = number, False
+                self._passes[source] = number
+                self._seen[self._of_source(source)] = False
         numbers = self._edges[shards] + blocks
         new = int(np.count_nonzero(~self._seen[numbers]))
         self._seen[numbers] = True

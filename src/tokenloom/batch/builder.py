@@ -20,7 +20,7 @@ from tokenloom.order.stream import Rows
 _MOST_ROWS = 1 << 16
 _MOST_TOKENS = 1 << 24
 # A step this soon after a plan's end counts as following it, since some steps may be skipped.
-_SOON = 16
+_MAX_SKIPPED_STEPS = 16
 
 
 class BatchBuilder:
@@ -53,7 +53,7 @@ class BatchBuilder:
         self._downloads = shape.block_prefetcher(plan_ahead, download_bytes)
 
     def presenting(self, presentation: Presentation, tensors: Tensors) -> "BatchBuilder":
-        """The same steps in another form. It shares this one's open files and its lock."""
+        """A builder of the same steps in another format. It shares this one's open files and its lock."""
         other = copy.copy(self)
         other.presentation = presentation
         other.tensors = tensors
@@ -66,7 +66,7 @@ class BatchBuilder:
             if 0 <= step - plan.steps.first < len(plan.widths):
                 break
         else:
-            plan = self._reach(step)
+            plan = self._plan_containing(step)
         start = (step - plan.steps.first) * plan.per_step
         return self.part(plan, step, start, start + plan.per_step)
 
@@ -90,9 +90,10 @@ class BatchBuilder:
             return self._run.epoch(step)
 
     def epoch_in(self, plan: StepPlan, step: int) -> int:
-        """An epoch costs a seek of the mix, so this bisects the plan for the steps at which it changes."""
+        """The epoch of a step. Each costs a seek of the mix, so this bisects the plan and caches the results."""
         known = plan.epochs
-        low, high = plan.steps.first, plan.steps.end - 1
+        low = plan.steps.first
+        high = plan.steps.end - 1
         while True:
             known.update({end: self.epoch(end) for end in (low, high) if end not in known})
             if step in known or known[low] == known[high]:
@@ -111,9 +112,9 @@ class BatchBuilder:
         if self._downloads:
             self._downloads.close()
 
-    def _reach(self, step: int) -> StepPlan:
-        """A plan with this step, for which no kept one will do."""
-        before = next((plan for plan in self._plans if 0 <= step - plan.steps.end < _SOON), None)
+    def _plan_containing(self, step: int) -> StepPlan:
+        """Makes and keeps a plan for a step that no kept plan contains."""
+        before = next((plan for plan in self._plans if 0 <= step - plan.steps.end < _MAX_SKIPPED_STEPS), None)
         plan = (self._downloads and self._downloads.planned(step)) or self._plan(step, before)
         # Two are kept, so that a look at another step does not cost a running loop its plan.
         self._plans = [plan, *self._plans[:1]]
@@ -122,13 +123,14 @@ class BatchBuilder:
         return plan
 
     def _plan(self, step: int, before: StepPlan | None) -> StepPlan:
+        """Plans from `step` on: one step, or a growing number of them if it follows the plan `before`."""
         ranks = self.assignment.world_size
-        most = 0
+        max_rows = 0
         if before is not None:
             growth = 4 if self._downloads is None else self._downloads.growth(before)
-            most = min(growth * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // self._run.seq_len * ranks)
+            max_rows = min(growth * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // self._run.seq_len * ranks)
         with self._lock:
-            steps = self._run.plan(step, most)
+            steps = self._run.plan(step, max_rows)
             rows = self.assignment.rows_of(steps, self._rank)
             targets = steps.rows.targets.reshape(-1, steps.batch_size).sum(axis=1)
             return StepPlan(

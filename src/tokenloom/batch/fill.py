@@ -15,11 +15,12 @@ IGNORE = -100
 SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
 # The columns of a table of shards. RUNS is negative where there is no mask.
 ITEMSIZE, RUNS = range(2)
-# The planes of the result, and what the last one holds.
+# The arrays of the result, and what the last one holds.
 INPUTS, TARGETS, POSITIONS, EXTRA = range(4)
 NOTHING, SEGMENTS, LABELS = range(3)
 # Why `fill` gave up.
-NOT_OPEN, OVERFLOW = 1, 2
+NOT_OPEN = 1
+OVERFLOW = 2
 _LINE_BYTES = 64
 
 
@@ -29,14 +30,17 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
     table = np.empty((len(shards), 7), np.int64)
     for i in range(len(shards)):
         table[i, SHARD] = table[i, NEXT_SHARD] = base + shards[i]
-        table[i, OFFSET], table[i, COUNT], table[i, NEXT_OFFSET] = offsets[i], counts[i], offsets[i] + counts[i]
-        table[i, POSITION], table[i, FIRST] = positions[i], -1
+        table[i, OFFSET] = offsets[i]
+        table[i, COUNT] = counts[i]
+        table[i, NEXT_OFFSET] = offsets[i] + counts[i]
+        table[i, POSITION] = positions[i]
+        table[i, FIRST] = -1
     return table
 
 
 @inlined
-def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: int, ahead_end: int, pace: int) -> None:
-    """Leaves the last target unset: it may lie in another shard.
+def _copy(tokens: Any, count: int, position: int, out: int, stride: int, ahead: int, ahead_end: int, pace: int) -> None:
+    """Writes a piece's inputs, targets and positions at `out`, but not its last target, which may be in another shard.
 
     The next piece is anywhere in memory, so its addresses ahead:ahead_end are fetched meanwhile: a line for each `pace`
     tokens, since the processor stalls when asked for many at once.
@@ -46,25 +50,31 @@ def _copy(tokens: Any, count: int, position: int, here: int, plane: int, ahead: 
         if not done & (pace - 1):
             prefetch(min(ahead, ahead_end))
             ahead += _LINE_BYTES
-        widen(here + 8 * done, tokens, done)
-        widen(here + plane + 8 * done, tokens, done + 1)
-        count_up(here + 2 * plane + 8 * done, position + done)
+        widen(out + 8 * done, tokens, done)
+        widen(out + stride + 8 * done, tokens, done + 1)
+        count_up(out + 2 * stride + 8 * done, position + done)
         done += LANES
     prefetch(min(ahead, ahead_end))
     if done:  # the rest in one go, overlapping what is written
         done = count - LANES
-        widen(here + 8 * done, tokens, done)
-        widen(here + plane + 8 * (done - 1), tokens, done)
-        count_up(here + 2 * plane + 8 * done, position + done)
+        widen(out + 8 * done, tokens, done)
+        widen(out + stride + 8 * (done - 1), tokens, done)
+        count_up(out + 2 * stride + 8 * done, position + done)
         return
-    inputs, targets, positions = int64s(here), int64s(here + plane), int64s(here + 2 * plane)
+    inputs = int64s(out)
+    targets = int64s(out + stride)
+    positions = int64s(out + 2 * stride)
     for i in range(count - 1):
-        inputs[i], targets[i], positions[i] = tokens[i], tokens[i + 1], position + i
-    inputs[count - 1], positions[count - 1] = tokens[count - 1], position + count - 1
+        inputs[i] = tokens[i]
+        targets[i] = tokens[i + 1]
+        positions[i] = position + i
+    inputs[count - 1] = tokens[count - 1]
+    positions[count - 1] = position + count - 1
 
 
 @inlined
 def _token(address: int, itemsize: int, offset: int) -> Any:
+    """The token at `offset` in an array of `itemsize`-byte ids."""
     if itemsize == 2:
         return np.int64(uint16s(address)[offset])
     if itemsize == 8:
@@ -74,8 +84,13 @@ def _token(address: int, itemsize: int, offset: int) -> Any:
 
 @kernel
 def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
-    """Blanks the targets that no run holds. They are tokens offset:offset + count of the shard."""
-    low, high = 0, size
+    """Applies the loss mask: sets to IGNORE each target that lies in no run of trained tokens.
+
+    The targets are tokens offset:offset + count of the shard. `runs` has `size` triples, each led by a start and a
+    stop.
+    """
+    low = 0
+    high = size
     while low < high:
         middle = (low + high) >> 1
         if runs[3 * middle + 1] <= offset:
@@ -95,63 +110,85 @@ def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
 def fill(
     result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, first: int, stop: int, extra: int
 ) -> int:
-    """Writes rows first:stop over all of `result`, which is (planes, rows, width). If it has one row, all go there.
+    """Writes rows first:stop over all of `result`, which is (arrays, rows, width). If it has one row, all go there.
 
     Row r has pieces edges[r]:edges[r + 1]. `addresses` has each shard's tokens and then its mask. Returns 0, or else
-    NOT_OPEN for a map or OVERFLOW for a row.
+    NOT_OPEN if a needed array is not mapped, or OVERFLOW if a piece is empty or does not fit its row.
     """
     _, rows, width = result.shape
-    plane, base = result.strides[0], int(np.int64(result.ctypes.data))
+    stride = result.strides[0]
+    base = int(np.int64(result.ctypes.data))
     for row in range(rows):
-        done, segment, start = 0, 0, base + row * width * 8
+        done = 0
+        segment = 0
+        start = base + row * width * 8
         for at in range(edges[first + row], edges[stop if rows == 1 else first + row + 1]):
-            shard, offset, count = pieces[at, SHARD], pieces[at, OFFSET], pieces[at, COUNT]
-            following, position, runs = pieces[at, NEXT_SHARD], pieces[at, POSITION], shards[shard, RUNS]
-            address, itemsize = addresses[2 * shard], shards[shard, ITEMSIZE]
-            if not (address and addresses[2 * following] and (runs < 0 or addresses[2 * shard + 1])):
+            # 1. Check that the piece's arrays are mapped and that it fits.
+            shard = pieces[at, SHARD]
+            offset = pieces[at, OFFSET]
+            count = pieces[at, COUNT]
+            next_shard = pieces[at, NEXT_SHARD]
+            position = pieces[at, POSITION]
+            runs = shards[shard, RUNS]
+            address = addresses[2 * shard]
+            itemsize = shards[shard, ITEMSIZE]
+            if not (address and addresses[2 * next_shard] and (runs < 0 or addresses[2 * shard + 1])):
                 return NOT_OPEN
             if not 0 < count <= width - done:
                 return OVERFLOW
-            coming = min(at + 1, len(pieces) - 1)
-            size = shards[pieces[coming, SHARD], ITEMSIZE]
-            ahead = addresses[2 * pieces[coming, SHARD]] + pieces[coming, OFFSET] * size
-            ahead_end, pace = ahead + pieces[coming, COUNT] * size, _LINE_BYTES // size
-            here, address = start + done * 8, address + offset * itemsize
-            inputs, targets = int64s(here), int64s(here + plane)
+            # 2. Find the next piece's bytes, to prefetch them during the copy.
+            next_piece = min(at + 1, len(pieces) - 1)
+            size = shards[pieces[next_piece, SHARD], ITEMSIZE]
+            ahead = addresses[2 * pieces[next_piece, SHARD]] + pieces[next_piece, OFFSET] * size
+            ahead_end = ahead + pieces[next_piece, COUNT] * size
+            pace = _LINE_BYTES // size
+            # 3. Copy the tokens, with a loop compiled for their width.
+            out = start + done * 8
+            address = address + offset * itemsize
+            inputs = int64s(out)
+            targets = int64s(out + stride)
             if itemsize == 2:
-                _copy(uint16s(address), count, position, here, plane, ahead, ahead_end, pace)
+                _copy(uint16s(address), count, position, out, stride, ahead, ahead_end, pace)
             elif itemsize == 1:
-                _copy(uint8s(address), count, position, here, plane, ahead, ahead_end, pace)
+                _copy(uint8s(address), count, position, out, stride, ahead, ahead_end, pace)
             elif itemsize == 8:  # only in other tools' files
-                _copy(int64s(address), count, position, here, plane, ahead, ahead_end, pace)
+                _copy(int64s(address), count, position, out, stride, ahead, ahead_end, pace)
             else:
-                _copy(uint32s(address), count, position, here, plane, ahead, ahead_end, pace)
-            targets[count - 1] = _token(addresses[2 * following], shards[following, ITEMSIZE], pieces[at, NEXT_OFFSET])
+                _copy(uint32s(address), count, position, out, stride, ahead, ahead_end, pace)
+            # 4. Set the last target, the first input, the loss mask and the segment ids.
+            targets[count - 1] = _token(
+                addresses[2 * next_shard], shards[next_shard, ITEMSIZE], pieces[at, NEXT_OFFSET]
+            )
             if pieces[at, FIRST] >= 0:
                 inputs[0] = pieces[at, FIRST]
             if runs >= 0:
                 _mask(int64s(addresses[2 * shard + 1]), runs, offset + 1, count, targets)
             if extra == SEGMENTS:
-                segment += position == 0
-                segments = int64s(here + 3 * plane)
+                if position == 0:
+                    segment += 1
+                segments = int64s(out + 3 * stride)
                 for i in range(count):
                     segments[i] = segment
             done += count
-        _finish(start, plane, done, width, extra)
+        # 5. Pad the rest of the row.
+        _pad_row(start, stride, done, width, extra)
     return 0
 
 
 @inlined
-def _finish(start: int, plane: int, done: int, width: int, extra: int) -> None:
-    """Pads a row. The padding's positions count from 0, so a model takes it for one more document."""
-    inputs, targets, positions, last = (
-        int64s(start),
-        int64s(start + plane),
-        int64s(start + 2 * plane),
-        int64s(start + 3 * plane),
-    )
+def _pad_row(start: int, stride: int, done: int, width: int, extra: int) -> None:
+    """Pads a row and completes its labels or segment ids.
+
+    The padding's positions count from 0, so a model takes it for one more document.
+    """
+    inputs = int64s(start)
+    targets = int64s(start + stride)
+    positions = int64s(start + 2 * stride)
+    last = int64s(start + 3 * stride)
     for i in range(done, width):
-        inputs[i], targets[i], positions[i] = 0, IGNORE, i - done
+        inputs[i] = 0
+        targets[i] = IGNORE
+        positions[i] = i - done
     if extra == LABELS:
         last[0] = IGNORE
         for i in range(1, width):

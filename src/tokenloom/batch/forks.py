@@ -7,20 +7,21 @@ import weakref
 from numba.core.compiler_lock import global_compiler_lock
 
 _locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
-_listing = threading.Lock()
+_registry_lock = threading.Lock()
 _held: list[threading.Lock] = []
 
 
 def fork_safe_lock() -> threading.Lock:
-    """Whoever holds it must not fork."""
+    """A lock that every fork acquires first. Its holder must not fork."""
     lock = threading.Lock()
-    with _listing:
+    with _registry_lock:
         _locks.add(lock)
     return lock
 
 
-def _take() -> None:
-    _listing.acquire()
+def _acquire_all() -> None:
+    """Acquires every registered lock before a fork. If one is busy, releases all and retries from that one."""
+    _registry_lock.acquire()
     locks = list(_locks)
     # A thread may hold one and want another, so this never waits for one while it holds any.
     while locks:
@@ -43,11 +44,11 @@ def _release_held() -> None:
         _held.pop().release()
 
 
-def _release() -> None:
+def _release_all() -> None:
     global_compiler_lock.release()
     _release_held()
-    _listing.release()
+    _registry_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_take, after_in_parent=_release, after_in_child=_release)
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)

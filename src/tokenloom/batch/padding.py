@@ -27,33 +27,35 @@ def pad(result: Ints, pieces: Ints, edges: Ints, first: int, pad_id: int, masked
 
 
 @kernel
-def _bounds(found: Array, pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tuple[int, int]:
-    """Fills `found` with the bounds. Returns the number of sequences, and the length of the longest."""
+def _bounds(offsets: Array, pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> tuple[int, int]:
+    """Writes each sequence's start, then the total, to `offsets`. Returns their count and the longest length."""
     count = 0
     for row in range(stop - first):
         done = 0
         for at in range(edges[first + row], edges[first + row + 1]):
             if pieces[at, POSITION] == 0 and done < width:
-                found[count] = row * width + done
+                offsets[count] = row * width + done
                 count += 1
             done += pieces[at, COUNT]
         if done < width:
-            found[count] = row * width + done
+            offsets[count] = row * width + done
             count += 1
-    found[count], longest = (stop - first) * width, 0
+    offsets[count] = (stop - first) * width
+    longest = 0
     for i in range(count):
-        longest = max(longest, found[i + 1] - found[i])
+        longest = max(longest, offsets[i + 1] - offsets[i])
     return count, longest
 
 
 def row_bounds(pieces: Ints, edges: Ints, first: int, stop: int, width: int) -> dict[str, Any]:
-    """Over rows first:stop end to end. A row's padding is one more sequence."""
-    found = np.empty(edges[stop] - edges[first] + stop - first + 1, np.int32)
-    count, longest = _bounds(found, pieces, edges, first, stop, width)
-    return _keys(found[: count + 1], longest)
+    """The variable-length attention keys for rows first:stop, end to end. A row's padding is one more sequence."""
+    offsets = np.empty(edges[stop] - edges[first] + stop - first + 1, np.int32)
+    count, longest = _bounds(offsets, pieces, edges, first, stop, width)
+    return _keys(offsets[: count + 1], longest)
 
 
 def flat_bounds(pieces: Ints, width: int) -> dict[str, Any]:
+    """The variable-length attention keys for pieces that lie in one row of `width` positions."""
     starts = np.cumsum(pieces[:, COUNT]) - pieces[:, COUNT]
     edges = np.append(starts[pieces[:, POSITION] == 0] if len(pieces) else [0], width).astype(np.int32)
     return _keys(edges, int(np.diff(edges).max()))

@@ -1,4 +1,4 @@
-"""Makes batches ahead on a thread, for a loop that is away long enough to gain by it."""
+"""Builds the next batches on a thread while the training loop is busy."""
 
 import os
 import time
@@ -16,50 +16,57 @@ AWAY_SECONDS = 0.001
 
 
 class Prefetcher:
-    """Holds only copies of what `make` gives for a step, so it can never change which batch a step is."""
+    """Calls `make` ahead for the steps that `following` predicts. It never changes which batch a step is."""
 
     def __init__(
         self, make: Callable[[int], Batch], following: Callable[[int], int | None], remote: bool = False
     ) -> None:
         """With `remote`, `make` may be waiting for a server when the process wants to exit."""
-        self._make, self._following, self._remote = make, following, remote
+        self._make = make
+        self._following = following
+        self._remote = remote
         self._pool: Executor | None = None
         self._ready: dict[int, Future[Batch]] = {}
-        self._left = time.perf_counter()
-        self._process, self._making = os.getpid(), fork_safe_lock()
+        self._returned_at = time.perf_counter()
+        self._pid = os.getpid()
+        self._build_lock = fork_safe_lock()
 
     def get(self, step: int) -> Batch:
-        away = time.perf_counter() - self._left > AWAY_SECONDS
+        was_busy = time.perf_counter() - self._returned_at > AWAY_SECONDS
         if self._pool is not None:
-            self._forget_parent()
+            self._reset_if_forked()
         batch = self._ready.pop(step).result() if step in self._ready else self._make(step)
-        if away:
+        if was_busy:
             self._pool = self._pool or (Queue(1) if self._remote else ThreadPoolExecutor(1, "tokenloom-prefetch"))
-            self._process = os.getpid()
-            ready, self._ready = self._ready, {}
+            self._pid = os.getpid()
+            ready = self._ready
+            self._ready = {}
             while len(self._ready) < AHEAD and (after := self._following(step)) is not None:
                 step = after
                 self._ready[step] = ready.get(step) or self._pool.submit(self._make_ahead, step)
-        self._left = time.perf_counter()
+        self._returned_at = time.perf_counter()
         return batch
 
     def _make_ahead(self, step: int) -> Batch:
-        """A fork waits for the batch, unless that could mean waiting for a server."""
+        """Builds a batch on the thread. A fork waits for it, unless that could mean waiting for a server."""
         if self._remote:
             return self._make(step)
-        with self._making:
+        with self._build_lock:
             return self._make(step)
 
-    def _forget_parent(self) -> None:
-        """The child of a fork has no thread that would finish what its parent had asked for."""
-        if self._process != os.getpid():
-            self._process, self._pool, self._ready = os.getpid(), None, {}
+    def _reset_if_forked(self) -> None:
+        """Drops the parent's pool and futures in the child of a fork, where no thread would finish them."""
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
+            self._pool = None
+            self._ready = {}
 
     def close(self) -> None:
-        self._forget_parent()
+        self._reset_if_forked()
         if self._pool is not None:
             # Not through `cancel_futures`, which fails when a loop is left open until the interpreter ends.
             for future in self._ready.values():
                 future.cancel()
             self._pool.shutdown(wait=False)
-        self._pool, self._ready = None, {}
+        self._pool = None
+        self._ready = {}

@@ -18,7 +18,7 @@ _LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Ranks:
-    """Which part of each step a loader serves, and how it came to know."""
+    """A loader's rank and world size, and how certain they are."""
 
     rank: int
     world_size: int
@@ -38,7 +38,7 @@ class Ranks:
             world_size = group[1] if world_size is None else world_size
         rank = _from_environment("RANK") if rank is None else rank
         world_size = _from_environment("WORLD_SIZE") if world_size is None else world_size
-        doubt = _doubt(rank, world_size)
+        doubt = _ambiguity(rank, world_size)
         rank = 0 if rank is None else rank
         world_size = 1 if world_size is None else world_size
         if not (hasattr(rank, "__index__") and hasattr(world_size, "__index__") and 0 <= rank < world_size):
@@ -48,7 +48,9 @@ class Ranks:
         return cls(int(rank), int(world_size), given, doubt)
 
     def check(self) -> None:
-        """Called before serving, since a loader that only prepares or counts may be made anywhere.
+        """Raises if the rank is ambiguous or the process group contradicts it.
+
+        It runs before serving, since a loader that only prepares or counts may be made anywhere.
 
         Lightning and mp.spawn start their ranks after the script's own code has run, and set no RANK before it.
         """
@@ -70,21 +72,22 @@ def among_workers() -> bool:
     return worker is not None and worker.num_workers > 1
 
 
-def _doubt(rank: int | None, world_size: int | None) -> str | None:
+def _ambiguity(rank: int | None, world_size: int | None) -> str | None:
+    """The error message for a process that may be one of several ranks and cannot tell which, or None."""
     if rank is not None and world_size is not None:
         return None
-    alone = "If each has a run of its own, pass world_size=1."
+    hint = "If each has a run of its own, pass world_size=1."
     for tasks, task in _LAUNCHERS.items():
         if (count := _from_environment(tasks) or 1) > 1:
             return (
                 f"This process is one of {count} tasks ({tasks}), and there is no process group, so all would get the "
                 f'same rows. If they share a run, pass rank=int(os.environ["{task}"]) and world_size={count}, or make '
-                f"the loader after init_process_group. {alone}"
+                f"the loader after init_process_group. {hint}"
             )
     if rank is None and isinstance(world_size, int) and world_size > 1:
         return (
             f"There are {world_size} ranks, and nothing says which one this is, so all would get the same rows. Pass "
-            f"rank, set RANK, or make the loader after init_process_group. {alone}"
+            f"rank, set RANK, or make the loader after init_process_group. {hint}"
         )
     return None
 

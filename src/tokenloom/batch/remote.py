@@ -22,13 +22,13 @@ from tokenloom.store.mmap_pool import Maps
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
 _BITS = 28
 _THREADS = 8
-# Of a store that is more than this many times the room, too few boundary blocks could be kept to matter.
+# If the stores exceed the download cache by more than this factor, too few boundary blocks could be kept to matter.
 _BOUNDARIES_KEPT_UP_TO = 32
 
 
 @dataclass(frozen=True)
-class InUnits(Located):
-    """Its pieces name places in `units` instead of shards. The maps last as long as it does."""
+class LocatedUnits(Located):
+    """Pieces whose shard columns index `units`. The memory maps last as long as this object."""
 
     units: Ints
     shards: Ints
@@ -38,57 +38,68 @@ class InUnits(Located):
 
 
 class RemoteReader(TokenReader):
+    """A TokenReader that downloads and maps remote shards a block at a time."""
+
     def __init__(self, sources: list[RunSource]) -> None:
         super().__init__(sources)
         self._per_block = np.full(self._bases[-1], 1 << 62)
         for source, base, end in zip(sources, self._bases, self._bases[1:], strict=False):
             if source.fetches_blocks:
                 self._per_block[base:end] = npy.BLOCK // source.index.itemsize
-        self._open: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self._mapped_blocks: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, sources, self._bases))
         self._queue = Queue(_THREADS)
         weakref.finalize(self, self._queue.clear)
         tokens = np.concatenate([source.index.sizes[:, 1] * source.fetches_blocks for source in sources])
-        self._boundaries, self._unkept = BoundaryBlocks(-(-tokens // self._per_block), self._bases), 0
+        self._boundaries = BoundaryBlocks(-(-tokens // self._per_block), self._bases)
+        self._new_blocks = 0
 
     def _place(self, source_id: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """As in the base class, but a piece also ends where its block does."""
         shard, offset, room = super()._place(source_id, positions)
         size = self._per_block[self._bases[source_id]]
         return shard, offset, np.minimum(room, size - offset % size)
 
-    def _located(self, pieces: Ints, edges: Ints) -> InUnits:
+    def _located(self, pieces: Ints, edges: Ints) -> LocatedUnits:
+        """Rewrites the pieces' shard numbers as indices into a table of the distinct units that they read."""
         columns = [fill.SHARD, fill.NEXT_SHARD]
-        shards, offsets = pieces[:, columns], pieces[:, [fill.OFFSET, fill.NEXT_OFFSET]]
-        named = shards << _BITS | offsets // self._per_block[shards]
-        units, firsts, places = np.unique(named, return_index=True, return_inverse=True)
+        shards = pieces[:, columns]
+        offsets = pieces[:, [fill.OFFSET, fill.NEXT_OFFSET]]
+        unit_ids = shards << _BITS | offsets // self._per_block[shards]
+        units, firsts, places = np.unique(unit_ids, return_index=True, return_inverse=True)
         pieces[:, columns] = places.reshape(-1, 2)
         remote = units[np.argsort(firsts)]
         remote = remote[self._per_block[remote >> _BITS] <= npy.BLOCK]
         maps = Maps(np.zeros(2 * len(units), np.int64))
-        return InUnits(pieces, edges, units, self._shards[units >> _BITS], maps, remote)
+        return LocatedUnits(pieces, edges, units, self._shards[units >> _BITS], maps, remote)
 
     def request(self, units: Ints, urgent: bool = False) -> None:
-        """Fetches these in the background, neighbours together. Whoever needs one later meets any error itself."""
-        jobs = sorted(
-            ((np.arange(len(units))[at][0], units[at]) for _, at in groups(units // GROUP)), key=lambda j: j[0]
-        )
+        """Downloads units in the background, neighbours together. An error surfaces when a batch needs the unit."""
+        places = np.arange(len(units))
+        jobs = [(places[at][0], units[at]) for _, at in groups(units // GROUP)]
+        jobs.sort(key=lambda job: job[0])  # by first use
         self._queue.add([functools.partial(_fetch, self._blocks, np.sort(group)) for _, group in jobs], urgent)
 
     def keep_boundaries(self, units: Ints, rows: Rows, room: int) -> None:
-        """Notes blocks as used. Now and then uses the open boundary blocks again, so that `room` blocks keep them."""
+        """Marks units as read, and at intervals touches the open boundary blocks so that they are not evicted.
+
+        `room` is the download cache's size in blocks.
+        """
         if not room // 2 < self._boundaries.total <= room * _BOUNDARIES_KEPT_UP_TO:
             return
         passes = {source_id: int(rows.passes[at].max()) for source_id, at in groups(rows.source) if source_id != EMPTY}
-        self._unkept += self._boundaries.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
-        if self._unkept >= room // 16:
-            self._unkept = 0
+        self._new_blocks += self._boundaries.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
+        if self._new_blocks >= room // 16:
+            self._new_blocks = 0
             shards, blocks = (part[: room // 4] for part in self._boundaries.open())
             jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
             self._queue.add([*jobs], urgent=True)
 
     def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
-        assert isinstance(located, InUnits)
-        maps, pieces, edges = located.maps, located.pieces, located.edges
+        assert isinstance(located, LocatedUnits)
+        maps = located.maps
+        pieces = located.pieces
+        edges = located.edges
         arguments = result, pieces, edges, located.shards, maps.addresses, start, stop, extra
         fault = fill.fill(*arguments)
         if fault == fill.NOT_OPEN:
@@ -106,10 +117,11 @@ class RemoteReader(TokenReader):
         return fault
 
     def _unit(self, shard: int, block: int) -> Array:
+        """The tokens of a unit: a whole local shard, or a block, which is downloaded if need be."""
         if self._per_block[shard] > npy.BLOCK:
             return self._open_array(2 * shard)
-        if (found := self._open.get(shard << _BITS | block)) is None:
-            found = self._open[shard << _BITS | block] = self._blocks(shard).open(block)
+        if (found := self._mapped_blocks.get(shard << _BITS | block)) is None:
+            found = self._mapped_blocks[shard << _BITS | block] = self._blocks(shard).open(block)
         return found
 
     def close(self) -> None:

@@ -19,29 +19,29 @@ class TablesMissing(TokenloomError):
 
 
 class Tables:
-    """What a kind derives from a whole store under the recipe's keys, and keeps in the cache. By default, nothing."""
+    """Data that a kind derives from a whole store under the recipe's keys, and caches. By default there is none."""
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What saved states record of them, which may never change."""
+        """The values that saved states record about the tables. Their form may never change."""
         return {}
 
     @property
     def counts(self) -> dict[str, int]:
-        """To be listed beside the store's own counts."""
+        """Counts to report beside the store's own."""
         return {}
 
     @property
     def cut_per_pass(self) -> dict[str, int]:
-        """To be listed beside what the layout cuts."""
+        """Counts of what the tables truncate in each pass, to report beside what the layout cuts."""
         return {}
 
     def label_names(self) -> list[str] | None:
-        """The classes that a row's target counts, if it is one."""
+        """The class names, in the order of their ids, if targets are classes."""
         return None
 
     def unknown_tokens(self) -> tuple[int, int]:
-        """Among their tokens: the unknown ones, and all."""
+        """The number of unknown tokens in the tables, and of all their tokens."""
         return 0, 0
 
     def warnings(self) -> Iterator[str]:
@@ -68,5 +68,5 @@ class RunSource:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """All about it that decides its rows. Saved states hold these, so they may never change."""
+        """Every value that decides this source's rows. Saved states hold these, so their form may never change."""
         return {"data": self.fingerprint[:16]} | self.options.facts | self.tables.facts

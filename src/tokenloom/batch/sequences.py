@@ -56,7 +56,7 @@ class Sequences(BatchShape):
 
 
 class SequenceFormatter(Formatter):
-    """Names the arrays that the fill kernel writes, and adds what the format has besides."""
+    """Names the arrays that the fill kernel writes, and adds the format's other keys."""
 
     def __init__(self, shape: Sequences, presentation: Presentation) -> None:
         self._reader = shape.reader
@@ -95,7 +95,7 @@ class SequenceFormatter(Formatter):
             if self._extra == fill.SEGMENTS:
                 arrays["segment_ids"] = result[3]
             return arrays
-        found = {
+        values = {
             "input_ids": result[0],
             "shift_labels": result[1],
             "labels": result[3],
@@ -106,10 +106,11 @@ class SequenceFormatter(Formatter):
         if self._labels == "aligned":
             result[3] = result[1]
         elif self._labels == "none":
-            del found["labels"]
-        pieces, edges = located.pieces, located.edges
+            del values["labels"]
+        pieces = located.pieces
+        edges = located.edges
         if self._format == "flat":
-            return found | padding.flat_bounds(pieces[edges[start] : edges[stop]], result.shape[2])
+            return values | padding.flat_bounds(pieces[edges[start] : edges[stop]], result.shape[2])
         if self._pad_id or self._masked:
             padding.pad(result, pieces, edges, start, self._pad_id, self._masked)
-        return found | padding.row_bounds(pieces, edges, start, stop, width) if self._has_row_bounds else found
+        return values | padding.row_bounds(pieces, edges, start, stop, width) if self._has_row_bounds else values

@@ -1,4 +1,4 @@
-"""What a batch shape is: the way from a step's rows to the arrays of a batch. Each kind names the one that it uses."""
+"""The BatchShape interface, which turns a step's rows into a batch's arrays. Each kind names its shape."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -23,7 +23,7 @@ PlanAhead = Callable[[int, StepPlan], StepPlan | None]
 
 @dataclass(frozen=True)
 class Presentation:
-    """A format, and what a model or a trainer needs of it. The targets of a step are the same in all formats."""
+    """A batch format with its options. The targets of a step are the same in all formats."""
 
     format: str
     pad_id: int = 0
@@ -38,10 +38,10 @@ class Formatter(ABC):
 
     @abstractmethod
     def write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], Unpacked | None]:
-        """The arrays for `plan.own[start:stop]`, and where its rows lie among those if they are other ones."""
+        """The arrays for `plan.own[start:stop]` and, if the format unpacks rows, the map back to the packed ones."""
 
     def row_bounds(self, plan: StepPlan, start: int, stop: int, width: int) -> dict[str, Any]:
-        """The keys that a micro-batch of these rows needs anew, since they cannot be sliced."""
+        """The variable-length attention keys for a micro-batch of these rows, which cannot be sliced from a batch."""
         return {}
 
 
@@ -64,11 +64,11 @@ class BatchShape(ABC):
     def formatter(self, presentation: Presentation) -> Formatter: ...
 
     def locate(self, rows: Rows) -> Any:
-        """Works out ahead, for many steps, what reading these rows needs. It reads no token."""
+        """Precomputes where the rows of a plan lie, without reading a token. The result is `StepPlan.located`."""
         return None
 
     def block_prefetcher(self, plan_ahead: PlanAhead, room: int) -> BlockPrefetcher | None:
-        """What downloads the blocks of coming steps into `room` bytes, if any are downloaded."""
+        """A prefetcher for a download cache of `room` bytes, or None if no source is read by block."""
         return None
 
     def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:

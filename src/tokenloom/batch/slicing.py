@@ -1,4 +1,4 @@
-"""Cuts the values of a batch, as its user has left them, into those of micro-batches."""
+"""Slices a batch's values, including any that the user added or changed, into micro-batches."""
 
 from typing import Any
 
@@ -11,26 +11,28 @@ _BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def _copy(value: Any) -> Any:
-    return value.clone() if hasattr(value, "clone") else value.copy() if hasattr(value, "copy") else value
+    if hasattr(value, "clone"):
+        return value.clone()
+    return value.copy() if hasattr(value, "copy") else value
 
 
 def rows_of(value: Any, rows: int, part: slice) -> Any:
-    """A copy of some rows of whatever has one entry for each row. Anything else is handed on whole."""
+    """Copies the rows `part` of a value that has one entry per row. Any other value is returned whole."""
     if isinstance(value, dict):
         return {key: rows_of(item, rows, part) for key, item in value.items()}
     shape = (len(value),) if isinstance(value, list | tuple) else tuple(getattr(value, "shape", ()))
     return _copy(value[part]) if shape[:1] == (rows,) else value
 
 
-def like(model: Any, value: Any) -> Any:
-    """A fresh value in the form, and on the device, of the one whose place it takes."""
-    if not hasattr(model, "new_tensor"):
+def like(original: Any, value: Any) -> Any:
+    """Converts `value` to a tensor on the device of `original`, if that is a tensor."""
+    if not hasattr(original, "new_tensor"):
         return value
-    return value.to(model.device) if hasattr(value, "to") else model.new_tensor(value)
+    return value.to(original.device) if hasattr(value, "to") else original.new_tensor(value)
 
 
 def padded_part(values: dict[str, Any], rows: int, taken: Ints, width: int, needed: int) -> dict[str, Any]:
-    """Those rows of whatever has one entry for each, and of what has one for each position only the first `needed`."""
+    """Selects the rows `taken` of per-row values, and trims per-position values from `width` to `needed`."""
 
     def cut(value: Any) -> Any:
         if isinstance(value, dict):
@@ -50,7 +52,7 @@ def _id_keys(shape: BatchShape) -> list[str]:
 
 
 def width_of(batch: dict[str, Any], shape: BatchShape) -> int | None:
-    """The width of its sequences, if it has any."""
+    """The width of the batch's token sequences, or None if it has is_empty."""
     return next((int(batch[key].shape[1]) for key in _id_keys(shape) if key in batch), None)
 
 
@@ -65,22 +67,26 @@ def require_rows(batch: dict[str, Any], shape: BatchShape, rows: int) -> None:
 
 
 def flat_parts(
-    batch: dict[str, Any], sides: tuple[str, ...], fresh: list[dict[str, Any]], parts: list[slice], empty: list[bool]
+    batch: dict[str, Any], sides: tuple[str, ...], micros: list[dict[str, Any]], parts: list[slice], empty: list[bool]
 ) -> None:
-    """Puts the batch's values into micro-batches of the format `flat`, which have been read afresh.
+    """Slices the batch's values into `micros`: micro-batches in the format `flat`, newly read from the store.
 
     A part keeps its own bounds of sequences. One that is `empty` has one position without loss, which the batch lacks.
     """
-    widths = {side: [one[f"{side}input_ids"].shape[1] for one in fresh] for side in sides}
-    totals = {side: max(1, sum(w for w, none in zip(widths[side], empty, strict=True) if not none)) for side in sides}
+    # 1. Check that each side still has the total width of its parts.
+    widths = {side: [micro[f"{side}input_ids"].shape[1] for micro in micros] for side in sides}
+    totals = {
+        side: max(1, sum(w for w, is_empty in zip(widths[side], empty, strict=True) if not is_empty)) for side in sides
+    }
     for side in sides:
         if (ids := batch.get(f"{side}input_ids")) is not None and tuple(ids.shape) != (1, totals[side]):
             raise TokenloomError(
                 f"split follows the batch's shape, (1, {totals[side]}), and its {side}input_ids has been changed to "
                 f"{tuple(ids.shape)}. Split it first, and change each part."
             )
+    # 2. Slice per-position values by width, and per-row values by row.
     starts = dict.fromkeys(sides, 0)
-    for number, (micro, part) in enumerate(zip(fresh, parts, strict=True)):
+    for number, (micro, part) in enumerate(zip(micros, parts, strict=True)):
         values = {}
         for key, value in batch.items():
             side = next((side for side in sides if key.startswith(side)), sides[0])
@@ -90,7 +96,7 @@ def flat_parts(
             elif by_position:
                 start = 0 if empty[number] else starts[side]
                 values[key] = _copy(value[:, start : start + widths[side][number]])
-                if key == f"{side}labels":  # that of the row before it
+                if key == f"{side}labels":  # it held the last target of the previous part
                     values[key][0, 0] = IGNORE
             else:
                 values[key] = rows_of(value, parts[-1].stop, part)

@@ -9,23 +9,23 @@ from tokenloom.order.stream import Rows
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Planning many steps at once leaves each batch with one kernel call."""
+    """The rows of consecutive steps and their locations. Planning many at once leaves a batch one kernel call."""
 
     steps: Steps
     own: Rows
     """This rank's rows, `per_step` for each step."""
     per_step: int
     located: Any
-    """What the batch shape has worked out about where they lie."""
+    """The result of `BatchShape.locate` for `own`."""
     widths: list[int]
     targets: list[int]
-    """Of each step, on all ranks."""
+    """Each step's number of targets, over all ranks."""
     items: list[float]
     """Each step's `num_items_in_batch`."""
     epochs: dict[int, int] = field(default_factory=dict)
-    """Of the steps for which it has been worked out."""
+    """A cache of epochs, by step."""
 
     def rows_of(self, step: int) -> Rows:
-        """On all ranks."""
+        """The rows of one step, over all ranks."""
         start = (step - self.steps.first) * self.steps.batch_size
         return self.steps.rows[start : start + self.steps.batch_size]

@@ -1,4 +1,4 @@
-"""Hands arrays over as numpy or torch, on the CPU or on a device."""
+"""Converts a batch's arrays to torch tensors, and moves them to a device."""
 
 import importlib.util
 from typing import Any
@@ -8,7 +8,17 @@ import numpy as np
 from tokenloom.errors import TokenloomError
 
 
+def _import_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise TokenloomError('Tensors need torch. Install it, or pass tensors="numpy".') from None
+    return torch
+
+
 class Tensors:
+    """A loader's array type and device. By default it gives torch tensors if torch is installed."""
+
     def __init__(self, kind: str | None, device: Any) -> None:
         if kind not in (None, "torch", "numpy"):
             raise TokenloomError(f'tensors should be "torch" or "numpy" (got {kind!r}).')
@@ -19,15 +29,11 @@ class Tensors:
         self._torch: Any = None
         self.device: Any = None
         if wanted or (kind is None and importlib.util.find_spec("torch")):
-            try:
-                import torch
-            except ImportError:
-                raise TokenloomError('Tensors need torch. Install it, or pass tensors="numpy".') from None
-            self._torch = torch
+            self._torch = _import_torch()
         if device is not None:
             try:
                 # Also settles which GPU a bare "cuda" means, since the prefetching thread has no current one.
-                self.device = torch.empty(0, device=device).device
+                self.device = self._torch.empty(0, device=device).device
             except (RuntimeError, AssertionError, TypeError, ImportError) as error:
                 raise TokenloomError(f"device={device!r} cannot be used: {str(error).splitlines()[0]}") from None
 
@@ -35,7 +41,7 @@ class Tensors:
         return Tensors, (self.kind, self.device)
 
     def stage(self, values: dict[str, Any]) -> None:
-        """The part that can be done ahead, on any thread."""
+        """Converts arrays to tensors in place, pinned if they are bound for CUDA. Safe on any thread."""
         torch = self._torch
         if torch is None:
             return
@@ -56,7 +62,7 @@ class Tensors:
 
 def moved(values: dict[str, Any], device: Any, non_blocking: bool) -> dict[str, Any]:
     """The arrays and tensors among the values, as tensors on a device."""
-    torch = Tensors("torch", None)._torch
+    torch = _import_torch()
     try:
         place = torch.device(device)
     except (RuntimeError, TypeError):

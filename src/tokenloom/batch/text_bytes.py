@@ -16,25 +16,33 @@ from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.shard import TEXT_BYTES
 
 # A longer document is read once, and its running total kept for every _STRIDE tokens.
-_LONG, _STRIDE = 1 << 15, 1 << 10
-_AT_ONCE, _MOST_KEPT = 1 << 20, 4096
+_LONG = 1 << 15
+_STRIDE = 1 << 10
+_AT_ONCE = 1 << 20
+_MOST_KEPT = 4096
 
 
 class TextBytes:
+    """Counts the bytes of text under targets. `token_bytes` has the decoded size of each token id."""
+
     def __init__(self, sources: list[RunSource], reader: TokenReader, token_bytes: Array) -> None:
-        self._sources, self._reader, self._token_bytes = sources, reader, token_bytes
-        self._long: dict[tuple[int, int], Ints] = {}
+        self._sources = sources
+        self._reader = reader
+        self._token_bytes = token_bytes
+        self._long_totals: dict[tuple[int, int], Ints] = {}
 
     def of_rows(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
-        """For each of the rows, or for each of those that were unpacked from them."""
+        """The bytes under each row's targets, or under each unpacked row's if `unpacked` is given."""
         result = np.zeros(len(rows if unpacked is None else unpacked.rows), np.int64)
         for source_id, at in groups(rows.source):
             if source_id == EMPTY:
                 continue
             source = self._sources[source_id]
-            spans, ring = source.layout.spans(rows.passes[at], rows.row[at]), source.index.tokens
+            spans = source.layout.spans(rows.passes[at], rows.row[at])
+            ring = source.index.tokens
             # Targets lie one further on than inputs, and that of the ring's last token is its first.
-            starts, stops = spans.start + 1, spans.start + spans.count + 1
+            starts = spans.start + 1
+            stops = spans.start + spans.count + 1
             wraps = np.flatnonzero(stops > ring)
             owners = np.arange(len(rows))[at][spans.row]
             owners = owners if unpacked is None else unpacked.find(owners, spans.count)
@@ -46,13 +54,12 @@ class TextBytes:
         return result
 
     def _between(self, source_id: int, starts: Ints, stops: Ints) -> Ints:
-        """For each range of positions."""
+        """The bytes of text under each range of token positions."""
         source = self._sources[source_id]
         index = source.index
         if source.files is None:
-            return (stops - starts) * int(
-                self._token_bytes[self._reader.read(source_id, starts[:1], np.ones(1, int))[0]]
-            )
+            token = self._reader.read(source_id, starts[:1], np.ones(1, int))[0]
+            return (stops - starts) * int(self._token_bytes[token])
         # 1. Cut the ranges at the ends of documents.
         first = index.locate(starts)
         owner, nth = expand(index.locate(stops - 1) - first + 1)
@@ -61,19 +68,20 @@ class TextBytes:
         cuts = np.column_stack([np.maximum(starts[owner], begins), np.minimum(stops[owner], begins + lengths)])
         if source.layout.isolated and not index.masked:  # a first token is no target, and goes with the second
             cuts[:, 0] -= cuts[:, 0] == begins + 1
-        # 2. What the tokens spell from the document's start: to each end of the piece, and to the document's end.
-        spelled = self._spelled(source_id, begins, np.column_stack([cuts, begins + lengths]))
+        # 2. Sum the tokens' bytes from the document's start: to each end of the piece, and to the document's end.
+        cumulative = self._cumulative_bytes(source_id, begins, np.column_stack([cuts, begins + lengths]))
         # 3. Scale that to the true size. Rounding the running total loses no byte over a whole document.
-        sizes, whole = self._sizes(source, documents), spelled[:, 2]
+        sizes = self._document_bytes(source, documents)
+        whole = cumulative[:, 2]
         sizes = np.where(sizes < 0, whole, sizes)
-        reached = np.where(whole[:, None] > 0, spelled[:, :2], cuts == (begins + lengths)[:, None])
+        reached = np.where(whole[:, None] > 0, cumulative[:, :2], cuts == (begins + lengths)[:, None])
         scaled = (reached.astype(object) * sizes[:, None] // np.maximum(whole, 1)[:, None]).astype(np.int64)
         result = np.zeros(len(starts), np.int64)
         np.add.at(result, owner, scaled[:, 1] - scaled[:, 0])
         return result
 
-    def _sizes(self, source: RunSource, documents: Ints) -> Ints:
-        """The bytes that each one's targets stand for, or -1 where the store does not know."""
+    def _document_bytes(self, source: RunSource, documents: Ints) -> Ints:
+        """The true size of the text under each document's targets, or -1 where the store does not know it."""
         index = source.index
         assert isinstance(index, DocumentIndex)
         if TEXT_BYTES in index.files.shard(int(index.home(documents[:1])[0][0])).info.arrays:
@@ -82,27 +90,31 @@ class TextBytes:
             return np.full(len(documents), -1)
         return index.column("origins", documents)[:, 2]
 
-    def _spelled(self, source_id: int, begins: Ints, places: Ints) -> Ints:
-        """From each document's beginning to each of its row of places, the last of which is its end."""
-        result, lengths = np.zeros_like(places), places[:, -1] - begins
+    def _cumulative_bytes(self, source_id: int, begins: Ints, places: Ints) -> Ints:
+        """Sums token bytes from each document's start to each of its `places`, the last of which is its end."""
+        result = np.zeros_like(places)
+        lengths = places[:, -1] - begins
+        # Short documents are read whole, about _AT_ONCE tokens at a time.
         short = np.flatnonzero(lengths <= _LONG)
         for _, some in groups(bounds(lengths[short])[:-1] // _AT_ONCE):
             own = short[some]
-            running = bounds(self._weights(source_id, begins[own], lengths[own]))
+            running = bounds(self._bytes_per_token(source_id, begins[own], lengths[own]))
             bases = bounds(lengths[own])[:-1, None]
             result[own] = running[bases + places[own] - begins[own, None]] - running[bases]
+        # Long ones use their cached totals, and read only the rest of a stride.
         for at in np.flatnonzero(lengths > _LONG).tolist():
             totals = self._totals(source_id, int(begins[at]), int(lengths[at]))
             strides, rests = np.divmod(places[at] - begins[at], _STRIDE)
-            starts, inside = places[at] - rests, rests > 0
+            starts = places[at] - rests
+            inside = rests > 0
             result[at] = totals[strides]
             if inside.any():
-                weights = self._weights(source_id, starts[inside], rests[inside])
+                weights = self._bytes_per_token(source_id, starts[inside], rests[inside])
                 result[at, inside] += np.add.reduceat(weights, bounds(rests[inside])[:-1])
         return result
 
-    def _weights(self, source_id: int, starts: Ints, counts: Ints) -> Ints:
-        """What each token of these spans spells, or 0 for one outside the loss mask."""
+    def _bytes_per_token(self, source_id: int, starts: Ints, counts: Ints) -> Ints:
+        """The decoded size of each token in these spans, or 0 for one outside the loss mask."""
         index = self._sources[source_id].index
         weights = self._token_bytes[self._reader.read(source_id, starts, counts)].astype(np.int64)
         if index.masked:
@@ -112,14 +124,14 @@ class TextBytes:
         return weights
 
     def _totals(self, source_id: int, begin: int, length: int) -> Ints:
-        """What a long document spells before each stride."""
-        if (totals := self._long.get((source_id, begin))) is None:
+        """A long document's running total of token bytes at every _STRIDE tokens. Cached."""
+        if (totals := self._long_totals.get((source_id, begin))) is None:
             sums = []
             for start in range(begin, begin + length, _AT_ONCE):
                 count = min(_AT_ONCE, begin + length - start)
-                weights = self._weights(source_id, np.array([start]), np.array([count]))
+                weights = self._bytes_per_token(source_id, np.array([start]), np.array([count]))
                 sums.append(np.add.reduceat(weights, np.arange(0, count, _STRIDE)))
-            if len(self._long) >= _MOST_KEPT:
-                self._long.clear()
-            totals = self._long[source_id, begin] = bounds(np.concatenate(sums))
+            if len(self._long_totals) >= _MOST_KEPT:
+                self._long_totals.clear()
+            totals = self._long_totals[source_id, begin] = bounds(np.concatenate(sums))
         return totals

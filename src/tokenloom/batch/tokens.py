@@ -27,7 +27,7 @@ _SHARDS = [fill.SHARD, fill.NEXT_SHARD]
 
 @dataclass(frozen=True)
 class Located:
-    """Row r is made of pieces edges[r]:edges[r + 1]."""
+    """Where some rows' tokens lie in the shards: row r is made of pieces edges[r]:edges[r + 1]."""
 
     pieces: Ints
     edges: Ints
@@ -36,8 +36,11 @@ class Located:
 
 
 class TokenReader:
+    """Reads rows from memory-mapped shards, which it numbers consecutively through all sources."""
+
     def __init__(self, sources: list[RunSource]) -> None:
-        self._sources, self._buffers = sources, Buffers()
+        self._sources = sources
+        self._buffers = Buffers()
         self._bases = bases = bounds([len(source.index.sizes) for source in sources]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
         for source, base, end in zip(sources, bases, bases[1:], strict=False):
@@ -47,10 +50,12 @@ class TokenReader:
         def open_array(number: int) -> Array:
             shard, is_mask = divmod(number, 2)
             owner = bisect.bisect_right(bases, shard) - 1
-            index, shard = sources[owner].index, shard - bases[owner]
+            index = sources[owner].index
+            shard = shard - bases[owner]
             return index.mask_of(shard) if is_mask and isinstance(index, DocumentIndex) else index.tokens_of(shard)
 
-        self._open_array, self._pool = open_array, MmapPool(2 * bases[-1], open_array)
+        self._open_array = open_array
+        self._pool = MmapPool(2 * bases[-1], open_array)
         numbers: dict[ExternalFile, int] = {}
         self._file_numbers = np.full(bases[-1], -1)
         for source, base in zip(sources, bases, strict=False):
@@ -59,9 +64,11 @@ class TokenReader:
         self._files = list(numbers)
 
     def locate(self, rows: Rows) -> Located:
-        """Reads no token."""
-        _require_room(int(rows.length.sum()))
-        owners, tables, numbers = [np.zeros(0, np.int64)], [np.zeros((0, 7), np.int64)], np.arange(len(rows))
+        """Turns rows into a table of pieces for the fill kernel, in row order. Reads no token."""
+        _check_batch_size(int(rows.length.sum()))
+        owners = [np.zeros(0, np.int64)]
+        tables = [np.zeros((0, 7), np.int64)]
+        numbers = np.arange(len(rows))
         for source_id, at in groups(rows.source):
             if source_id != EMPTY:
                 spans = self._sources[source_id].layout.spans(rows.passes[at], rows.row[at])
@@ -69,13 +76,16 @@ class TokenReader:
                 owners.append(numbers[at][row])
                 tables.append(table)
         if len(tables) == 2:
-            row, table = owners[1], tables[1]
+            row = owners[1]
+            table = tables[1]
         else:
-            row, table = np.concatenate(owners), np.concatenate(tables)
+            row = np.concatenate(owners)
+            table = np.concatenate(tables)
             table = table.take(np.argsort(row, kind="stable"), axis=0)
         return self._with_files(table, bounds(np.bincount(row, minlength=len(rows))))
 
     def _with_files(self, pieces: Ints, edges: Ints) -> Located:
+        """Builds a Located that, where there are many external token files, records which each shard is in."""
         if len(self._files) <= _FEW_FILES:
             return self._located(pieces, edges)
         numbers = self._file_numbers[pieces[:, _SHARDS]]
@@ -95,14 +105,23 @@ class TokenReader:
         return self.fill(self._with_files(table, np.array([0, len(table)])), 0, 1, FLAT, fill.NOTHING)[fill.INPUTS, 0]
 
     def _pieces(self, source_id: int, spans: Spans) -> tuple[Ints, Ints]:
-        """Cuts spans where their tokens stop lying together. Returns each piece's row, and the table."""
-        index, layout = self._sources[source_id].index, self._sources[source_id].layout
-        span, start, left = np.arange(len(spans.row)), spans.start, spans.count
+        """Cuts spans into pieces that are contiguous in memory. Returns each piece's row, and the table.
+
+        1. Take from every unfinished span as much as its current shard holds.
+        2. Where a piece reaches the shard's end, point its last target at the next shard.
+        3. Repeat with the spans that have tokens left, then sort the pieces back into span order.
+        """
+        index = self._sources[source_id].index
+        layout = self._sources[source_id].layout
+        span = np.arange(len(spans.row))
+        start = spans.start
+        left = spans.count
         position = np.zeros_like(left)
         if not layout.isolated:  # only the end of the ring divides such a row
             before = np.flatnonzero(spans.row[1:] == spans.row[:-1])
             position[before + 1] = left[before]
-        owners, tables = [], []
+        owners = []
+        tables = []
         while len(span):
             shard, offset, room = self._place(source_id, start)
             count = np.minimum(left, room)
@@ -115,29 +134,39 @@ class TokenReader:
             shard, offset, room = self._place(source_id, (start[ends] + count[ends]) % index.tokens)
             if room.min() <= 0 or count.min() <= 0:
                 raise Damaged(self._sources[source_id].name, "its index leads outside its tokens")
-            table[ends, fill.NEXT_SHARD], table[ends, fill.NEXT_OFFSET] = shard + self._bases[source_id], offset
+            table[ends, fill.NEXT_SHARD] = shard + self._bases[source_id]
+            table[ends, fill.NEXT_OFFSET] = offset
             ends = ends[left[ends] > count[ends]]
-            span, count = span[ends], count[ends]
-            start, left, position = start[ends] + count, left[ends] - count, position[ends] + count
-        span, table = owners[0], tables[0]
+            span = span[ends]
+            count = count[ends]
+            start = start[ends] + count
+            left = left[ends] - count
+            position = position[ends] + count
+        span = owners[0]
+        table = tables[0]
         if len(tables) > 1:
             span = np.concatenate(owners)
             order = np.argsort(span, kind="stable")
-            span, table = span[order], np.concatenate(tables).take(order, axis=0)
+            span = span[order]
+            table = np.concatenate(tables).take(order, axis=0)
         row = spans.row[span]
         if layout.first_input is not None:
             table[np.flatnonzero(np.diff(row, prepend=-1)), fill.FIRST] = layout.first_input
         return row, table
 
     def _place(self, source_id: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
+        """For each position: its shard, its offset there, and how many tokens are contiguous from it on."""
         return self._sources[source_id].index.place(positions)
 
     def fill(self, located: Located, start: int, stop: int, width: int, extra: int) -> Ints:
-        """The planes of rows start:stop. A `width` of FLAT puts them all in one row."""
-        pieces, edges, rows = located.pieces, located.edges, stop - start
+        """Fills a buffer of shape (arrays, rows, width) with rows start:stop. A `width` of FLAT joins them in one."""
+        pieces = located.pieces
+        edges = located.edges
+        rows = stop - start
         if width == FLAT:  # a rank without rows still needs something to run its model on
-            rows, width = 1, max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
-        _require_room(rows * width)
+            rows = 1
+            width = max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
+        _check_batch_size(rows * width)
         result = self._buffers.take((3 if extra == fill.NOTHING else 4, rows, width))
         if self._files:
             files = self._files_under(located, start, stop)
@@ -149,15 +178,17 @@ class TokenReader:
         return result
 
     def _files_under(self, located: Located, start: int, stop: int) -> list[ExternalFile]:
-        """At least the token files that these rows read."""
+        """The external token files that these rows read, or all of them if there are few."""
         if located.files is None:
             return self._files
         shards = located.pieces[located.edges[start] : located.edges[stop], _SHARDS]
         return [self._files[number] for number in np.unique(located.files[shards]).tolist() if number >= 0]
 
     def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
-        """Opens what it needs, and returns the kernel's fault."""
-        maps, pieces, edges = self._pool.maps, located.pieces, located.edges
+        """Runs the fill kernel, mapping shards if it finds one missing. Returns its error code, or 0."""
+        maps = self._pool.maps
+        pieces = located.pieces
+        edges = located.edges
         fault = fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
         if fault != fill.NOT_OPEN:
             return fault
@@ -168,7 +199,7 @@ class TokenReader:
         return fill.fill(result, pieces, edges, self._shards, maps.addresses, start, stop, extra)
 
 
-def _require_room(positions: int) -> None:
+def _check_batch_size(positions: int) -> None:
     if positions > MOST_POSITIONS:
         raise TokenloomError(
             f"batch_size: one rank's batch would hold {positions:,} tokens, and the limit is {MOST_POSITIONS:,}. "

@@ -13,7 +13,7 @@ _BITS = 32
 
 @dataclass(frozen=True)
 class Unpacked:
-    """Parallel arrays, in the order of the packed rows. An empty row stays one, of length 0."""
+    """Maps unpacked rows to packed ones, as parallel arrays in packed order. An empty row stays, with length 0."""
 
     rows: Ints
     """The packed row that each comes from."""
@@ -25,18 +25,23 @@ class Unpacked:
 
     @classmethod
     def of_documents(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
-        """Also the edges of the new rows among the pieces. Packed row r has pieces edges[r]:edges[r + 1]."""
+        """Makes a row of each document. Also returns the new rows' edges among the pieces.
+
+        Packed row r has pieces edges[r]:edges[r + 1].
+        """
         firsts, rows, ends = _starts(pieces, edges)
         empty = np.flatnonzero(np.diff(edges) == 0)
-        rows, firsts = np.append(rows, empty), np.append(firsts, edges[empty] - edges[0])
+        rows = np.append(rows, empty)
+        firsts = np.append(firsts, edges[empty] - edges[0])
         order = np.argsort(rows, kind="stable")
-        rows, cuts = rows[order], np.append(firsts[order], len(ends) - 1)
+        rows = rows[order]
+        cuts = np.append(firsts[order], len(ends) - 1)
         lengths = np.diff(ends[cuts])
         return cls(rows, ends[cuts[:-1]] - ends[edges[rows] - edges[0]], lengths, lengths), cuts + edges[0]
 
     @classmethod
     def of_whole_rows(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
-        """For rows whose segments are the sides of one document, and so stay together."""
+        """Keeps each row whole, for rows whose segments are the sides of one document."""
         firsts, rows, ends = _starts(pieces, edges)
         widths = np.zeros(len(edges) - 1, np.int64)
         np.maximum.at(widths, rows, np.diff(ends[firsts], append=ends[-1]))
@@ -50,7 +55,10 @@ class Unpacked:
         return max(1, int(self.widths.max()))
 
     def find(self, rows: Ints, counts: Ints) -> Ints:
-        """The new row of each stretch of the packed rows, or -1. They must be all of each row's, in their order."""
+        """The unpacked row of each segment, or -1, given each one's packed row and length.
+
+        All segments of a packed row must be given, in order.
+        """
         ends = bounds(counts)
         keys = rows << _BITS | ends[:-1] - ends[np.searchsorted(rows, rows)]
         starts = self.rows << _BITS | self.places
@@ -59,17 +67,20 @@ class Unpacked:
 
     def divide(self, parts: int) -> list[Ints]:
         """Groups rows of like width, so that the largest group has the fewest positions once it is padded."""
+        # 1. Sort the rows, widest first, so that a group is as wide as its first row.
         order = np.argsort(-self.widths, kind="stable")
         widths = np.maximum(self.widths[order], 1).tolist()
 
-        def cuts(room: int) -> list[int]:
+        # 2. For a budget of positions, fill the groups greedily, leaving a row for each later group.
+        def cuts(budget: int) -> list[int]:
             found = [0]
             for later in reversed(range(parts)):
-                found.append(min(found[-1] + room // widths[found[-1]], len(widths) - later))
+                found.append(min(found[-1] + budget // widths[found[-1]], len(widths) - later))
             return found
 
-        rooms = range(widths[0], widths[0] * len(widths) + 1)
-        least = rooms[bisect.bisect_left(rooms, len(widths), key=lambda room: cuts(room)[-1])]
+        # 3. Bisect for the smallest budget that takes all rows.
+        budgets = range(widths[0], widths[0] * len(widths) + 1)
+        least = budgets[bisect.bisect_left(budgets, len(widths), key=lambda budget: cuts(budget)[-1])]
         return [np.sort(group) for group in np.split(order, cuts(least)[1:-1])]
 
 
