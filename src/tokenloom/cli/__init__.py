@@ -36,10 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"tokenloom {version('tokenloom')}")
             raise typer.Exit
 
-    flag = typer.Option(False, "--version", callback=say_version, is_eager=True, help="Show the version and exit.")
+    version_option = typer.Option(
+        False, "--version", callback=say_version, is_eager=True, help="Show the version and exit."
+    )
 
     @app.callback()
-    def start(version: bool = flag) -> None:
+    def start(version: bool = version_option) -> None:
         pass
 
     for name in COMMANDS:

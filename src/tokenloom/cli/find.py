@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tokenloom.inspect.find import Found, Match
     from tokenloom.recipe import Recipe
 
-_FATES = {"served": "", "skipped": "in skip_steps", "cropped": "cropped away", "drop_last": "lost to drop_last"}
+_REMARKS = {"served": "", "skipped": "in skip_steps", "cropped": "cropped away", "drop_last": "lost to drop_last"}
 
 
 @takes_recipe
@@ -93,14 +93,18 @@ def _say_match(match: "Match", world_size: int, style: Style) -> None:
         verdict = "Unknown" if match.left_out.cause == "no_inverse" else "Left out"
         _say_wrapped(style, f"{verdict}: {match.left_out.why}", "  ")
         return
-    seat = {"step": "step"} | (
-        {"rank": "rank", "row": "row", "global_row": "global"} if world_size > 1 else {"row": "row"}
-    )
-    columns = seat | {"source_pass": "pass", "inputs": "inputs", "targets": "targets"}
+    columns = {"step": "step"}  # each field of an Appearance, and its heading
+    if world_size > 1:
+        columns |= {"rank": "rank", "row": "row", "global_row": "global"}
+    else:
+        columns |= {"row": "row"}
+    columns |= {"source_pass": "pass", "inputs": "inputs", "targets": "targets"}
     rows = [[*columns.values(), ""]]
     for row in match.rows:
         numbers = (getattr(row, name) for name in columns)
-        remark = _FATES[row.fate] or "no loss" * (not row.targets)
+        remark = _REMARKS[row.fate]
+        if not remark and not row.targets:
+            remark = "no loss"
         rows.append([*("-" if number is None else str(number) for number in numbers), remark])
     say_table(rows, ">" * len(columns) + "<", "  ")
     if match.more_rows:

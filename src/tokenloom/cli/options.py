@@ -31,6 +31,7 @@ _KEYS: dict[str, tuple[type, str, str]] = {
 
 
 def _option(name: str, kind: Any, flag: str, metavar: str, help: str) -> inspect.Parameter:
+    """A keyword parameter that typer turns into an optional flag."""
     annotation = Annotated[kind | None, typer.Option(flag, metavar=metavar, help=help, show_default=False)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

@@ -1,4 +1,4 @@
-"""`tokenloom plan`: what a run will train on, in 80 columns."""
+"""`tokenloom plan`: prints what a run will train on, in 80 columns."""
 
 import textwrap
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan
     from tokenloom.recipe import Recipe
 
-_WIDTH, _NAME_WIDTH = 80, 16
+_WIDTH = 80
+_NAME_WIDTH = 16
 _MOST_PERIODS = 10_000
 
 
@@ -57,7 +58,7 @@ def _say_wrapped(text: str, indent: str = "") -> None:
 
 
 def _number(value: int) -> str:
-    """At most 11 characters: exact below a billion."""
+    """Formats a count in at most 11 characters, exactly if it is below a billion."""
     for power, letter in ((18, "E"), (15, "P"), (12, "T"), (9, "B")):
         if value >= 10**power:
             return f"{value / 10**power:.3f}{letter}"
@@ -65,7 +66,9 @@ def _number(value: int) -> str:
 
 
 def _name(name: str) -> str:
-    name, half = one_line(name), _NAME_WIDTH // 2 - 1
+    """Shortens a source's name to its column, keeping both ends."""
+    name = one_line(name)
+    half = _NAME_WIDTH // 2 - 1
     return name if len(name) <= _NAME_WIDTH else f"{name[:half]}..{name[-half:]}"
 
 
@@ -109,7 +112,8 @@ def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
     if phase.pool_asked and any(part.share_asked is not None for part in phase.sources.values()):
         notes.append(f"The pool is asked for {_share(phase.pool_asked)} and reaches {_share(phase.pool_reached)}.")
     if plan.epoch_steps:
-        fewest, most = min(plan.epoch_steps), max(plan.epoch_steps)
+        fewest = min(plan.epoch_steps)
+        most = max(plan.epoch_steps)
         steps = f"{fewest:,} to {count(most, 'step')}" if fewest < most else count(most, "step")
         notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
     elif phase.steps_per_epoch is not None:
@@ -143,14 +147,15 @@ def _say_left_out(plan: "Plan") -> None:
     lines = []
     for name, source in plan.sources.items():
         # These counts describe records that are kept whole.
-        described = ("records", "read from", "with", "unlabelled")
-        if lost := {what: n for what, n in source.preparing.items() if n and not what.startswith(described)}:
+        not_losses = ("records", "read from", "with", "unlabelled")
+        if lost := {what: n for what, n in source.preparing.items() if n and not what.startswith(not_losses)}:
             lines.append(f"{name}, when preparing: {_listed({'records': source.preparing.get('records', 0)} | lost)}")
         if source.cut_per_pass:
             lines.append(f"{name}, in each pass: {_listed(source.cut_per_pass)}")
         if (part := plan.run.sources.get(name)) and part.served.cropped_rows:
-            cropped = count(part.served.cropped_tokens, "token"), count(part.served.cropped_rows, "row")
-            lines.append("{}, by crop: {} off {}".format(name, *cropped))
+            tokens = count(part.served.cropped_tokens, "token")
+            rows = count(part.served.cropped_rows, "row")
+            lines.append(f"{name}, by crop: {tokens} off {rows}")
         for key, counts in (("drop_last", source.drop_last), ("skip_steps", source.skip_steps)):
             if counts.rows:
                 lines.append(f"{name}, by {key}: {count(counts.rows, 'row')} with {count(counts.targets, 'target')}")

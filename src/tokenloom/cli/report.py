@@ -30,7 +30,7 @@ def report(
 
     if out is not None or not as_json:
         out = (out or Path("report.html")).expanduser()
-        # Before the work, and so that a slip of the hand cannot replace a recipe or data.
+        # Checked before the work. The suffix keeps a mistyped name from overwriting a recipe or data.
         if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
             raise TokenloomError(f"{out}: the report is one HTML file. Give a file name that ends in .html.")
         if not out.parent.is_dir():

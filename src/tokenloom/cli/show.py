@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from tokenloom.kinds.display import RowDetail
     from tokenloom.recipe import Recipe
 
-# For a look at data whose sizes have not been chosen yet. Conversations get a width that fits them.
-_ROWS, _WIDTH = 4, 512
+# The rows per rank and the seq_len for a recipe that sets none. The latter is raised if it would lose too much.
+_DEFAULT_ROWS = 4
+_DEFAULT_SEQ_LEN = 512
 _LONGEST_LINE = 300
 
 
@@ -45,7 +46,10 @@ def show(
         show_templates(recipe, as_json)
         return
     wanted = None if rows is None else itertools.chain(*map(_range, rows.split(",")))
-    sizes: dict[str, Any] = {"batch_size": recipe.batch_size or _ROWS * world_size, "seq_len": recipe.seq_len or _WIDTH}
+    sizes: dict[str, Any] = {
+        "batch_size": recipe.batch_size or _DEFAULT_ROWS * world_size,
+        "seq_len": recipe.seq_len or _DEFAULT_SEQ_LEN,
+    }
     while True:
         try:
             loader = Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy", **sizes)
@@ -68,6 +72,7 @@ def show(
 
 
 def _range(text: str) -> range:
+    """Parses one item of --rows, such as 3 or 4-7."""
     found = re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", text)
     if not (found and (rows := range(int(found[1]), int(found[2] or found[1]) + 1))):
         raise TokenloomError(f'--rows takes numbers and rising ranges, such as 0,4-7 (got "{text}").')
@@ -75,9 +80,11 @@ def _range(text: str) -> range:
 
 
 def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str]:
-    rows, targets = count(shown.num_rows, "row"), count(shown.num_targets, "target")
+    rows = count(shown.num_rows, "row")
+    targets = count(shown.num_targets, "target")
     if shown.world_size > 1:
-        rows, targets = f"{rows} on rank {shown.rank} of {shown.world_size}", f"{targets} on all ranks"
+        rows = f"{rows} on rank {shown.rank} of {shown.world_size}"
+        targets = f"{targets} on all ranks"
     yield from style.heading(f"Step {shown.step:,} of {shown.split}, epoch {shown.epoch}: {rows}, {targets}", "")
     if shown.skipped:
         yield from style.heading("skip_steps leaves this step out.", "")

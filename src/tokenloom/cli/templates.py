@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 def show_templates(recipe: "Recipe", as_json: bool) -> None:
-    """Reads no record, so that it also works where a template refuses the data. Only templates go to stdout."""
+    """Prints the templates to stdout and their titles to stderr.
+
+    It reads no record, so it also works where a template refuses the data.
+    """
     from tokenloom.kinds.table import KINDS
     from tokenloom.sources.stores import SourceStores
 
@@ -32,6 +35,6 @@ def show_templates(recipe: "Recipe", as_json: bool) -> None:
         for use, text in texts.items():
             if use != "default":
                 print(one_line(f"{name}: for records with tools"), file=sys.stderr)
-            if sys.stdout.isatty():  # a template is a stranger's text
+            if sys.stdout.isatty():  # a downloaded template may hold terminal control characters
                 text = "\n".join(map(one_line, text.expandtabs(4).splitlines()))
             print(text.removesuffix("\n"), flush=True)  # jinja2 drops one newline at the end

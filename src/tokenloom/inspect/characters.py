@@ -1,4 +1,4 @@
-"""Places tokens in their decoded text, where a character may be spread over several of them."""
+"""Maps token offsets to character offsets in decoded text, where one character may span several tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,11 +7,14 @@ from tokenloom.arrays import Array
 
 BROKEN = "\ufffd"
 MOST_TOKENS = 4
-"""In one character, which has at most four bytes."""
+"""The most tokens that one character can span, since it has at most four bytes."""
 
 
 def count_characters(decode: Callable[[Any], str], ids: list[int] | Array, whole: str, stop: int) -> int:
-    """How many of `whole` end within ids[:stop]. Some decoders spoil a run of bytes whose last character is cut."""
+    """The number of characters of `whole`, the decoded text, that end within ids[:stop].
+
+    Some decoders garble a whole run of bytes whose last character is cut, so slightly shorter prefixes are tried too.
+    """
     best = 0
     for end in range(stop, max(0, stop - MOST_TOKENS), -1):
         text = decode(ids[:end])
@@ -22,6 +25,7 @@ def count_characters(decode: Callable[[Any], str], ids: list[int] | Array, whole
 
 
 def _shared_length(start: str, whole: str) -> int:
+    """The length of the common prefix."""
     if whole.startswith(start):
         return len(start)
     return next((at for at, (one, other) in enumerate(zip(start, whole, strict=False)) if one != other), len(whole))

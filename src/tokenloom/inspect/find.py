@@ -1,4 +1,4 @@
-"""Where a record or a text is trained, or why it is not. `dataclasses.asdict` of the result is JSON.
+"""Finds where a record or a text is trained, or why it is not. `dataclasses.asdict` of the result is JSON.
 
 All text here is the user's own and is not escaped. Whoever prints it does that.
 """
@@ -20,7 +20,7 @@ from tokenloom.order.run import FOREVER
 from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.sources.open_run import OpenRun
 
-# The steps of an endless run that are looked at, unless told.
+# How many steps of an endless run are searched by default.
 HORIZON = 1_000_000
 
 
@@ -38,7 +38,7 @@ class Match:
     context: tuple[str, str, str] | None = None
     """The text before an occurrence, itself, and the text after it."""
     left_out: LeftOut | None = None
-    """Set if no row of these steps has it, and also where that cannot be told."""
+    """Why no row of the searched steps has it, or why that cannot be determined."""
     notes: list[str] = field(default_factory=list)
     rows: list[Appearance] = field(default_factory=list)
     more_rows: bool = False
@@ -58,7 +58,7 @@ class Found:
 
 
 class Finder:
-    """Looks at steps from_step:until_step of one split. `overrides` replace keys of the recipe."""
+    """Searches steps from_step:until_step of one split. `overrides` replace keys of the recipe."""
 
     def __init__(
         self,
@@ -84,33 +84,40 @@ class Finder:
             raise TokenloomError(f"There is no step {from_step:,}: the run has steps 0 to {run.end - 1:,}.")
         if until_step <= from_step:
             raise TokenloomError(f"No step lies from {from_step:,} until {until_step:,}. Raise the latter.")
-        self._first, self._end, self._world_size = from_step, min(until_step, run.end), world_size
-        self._max_matches, self._max_rows = max_matches, max_rows
+        self._first = from_step
+        self._end = min(until_step, run.end)
+        self._world_size = world_size
+        self._max_matches = max_matches
+        self._max_rows = max_rows
         self._tracer = Tracer(run, self._first, self._end, world_size)
         self._records = {name: SourceRecords(open_run, name) for name in open_run.files}
 
     def record(self, file: str, line: int) -> Found:
-        """`file` is a path, a name as `show` prints it, or the end of one. `line` may be any line of the record."""
+        """Finds the record at a line of a file, which may be any of the record's lines.
+
+        `file` is a path, a name as `show` prints it, or the last components of one.
+        """
         recipe = self._open_run.recipe
         named = {name: records.files_named(file, recipe.base) for name, records in self._records.items()}
-        same, ending = ([(name, number) for name in named for number in named[name][how]] for how in (0, 1))
-        if not (files := same or ending):
-            known = [name for records in self._records.values() for name in records.folder.manifest.files]
+        exact = [(name, number) for name in named for number in named[name][0]]
+        by_suffix = [(name, number) for name in named for number in named[name][1]]
+        if not (files := exact or by_suffix):
+            known = [name for records in self._records.values() for name in records.files.manifest.files]
             hint = nearest(file, known[:5000]) if known else "Synthetic sources have none."
             is_cut = any(source.limit for source in recipe.sources.values())
             cut = " Files after a source's limit are not read." if is_cut else ""
             raise TokenloomError(f'No source has a file "{file}".{cut} {hint:.300}')
-        found = self._found(match for name, number in files for match in self._of_line(name, number, line))
+        found = self._result(match for name, number in files for match in self._matches_at_line(name, number, line))
         if not found.matches:
             raise TokenloomError(f"{file}:{line}: no record is there. Lines count from 1 to the end of the file.")
         return found
 
     def text(self, text: str, progress: Callable[[int], object] = int) -> Found:
-        """Searches the text as the tokenizer decodes it. `progress` is told of each further number of tokens."""
+        """Finds a text in the decoded documents. `progress` is called with each count of tokens searched."""
         if not text or text != text.encode(errors="replace").decode():
             raise TokenloomError("The text to find is empty or is not valid Unicode. Give some of a record's text.")
         if not self._records or self._open_run.vocabulary is None:
-            return self._found(iter(()))
+            return self._result(iter(()))
         if not self._open_run.vocabulary.has_tokenizer:
             raise TokenloomError("Finding text needs a tokenizer, and this recipe has none. Set tokenizer.")
         tokenizer = self._open_run.vocabulary.load()
@@ -118,18 +125,19 @@ class Finder:
 
         def matches(text: str) -> Iterator[Match]:
             for name, records in self._records.items():
-                for one in searcher.search(records.folder, text):
-                    yield replace(self._of_document(name, one.shard, one.row, one.tokens), context=one.context)
+                for occurrence in searcher.search(records.files, text):
+                    match = self._trace_document(name, occurrence.shard, occurrence.row, occurrence.tokens)
+                    yield replace(match, context=occurrence.context)
 
-        found = self._found(matches(text))
+        found = self._result(matches(text))
         if not found.matches:
             # A tokenizer may change case, accents or spaces.
-            spelled = tokenizer.decode(tokenizer.encode(text)).strip()
-            if spelled and spelled != text.strip() and _bare(spelled) == _bare(text):
-                return self._found(matches(spelled))
+            decoded = tokenizer.decode(tokenizer.encode(text)).strip()
+            if decoded and decoded != text.strip() and _normalised(decoded) == _normalised(text):
+                return self._result(matches(decoded))
         return found
 
-    def _found(self, matches: Iterator[Match]) -> Found:
+    def _result(self, matches: Iterator[Match]) -> Found:
         first = list(itertools.islice(matches, self._max_matches + 1))
         return Found(
             split=self._open_run.split,
@@ -140,14 +148,15 @@ class Finder:
             more_matches=len(first) > self._max_matches,
         )
 
-    def _of_line(self, name: str, file: int, line: int) -> Iterator[Match]:
+    def _matches_at_line(self, name: str, file: int, line: int) -> Iterator[Match]:
+        """The matches for a line: from the store if a record starts there, else by reading the raw file."""
         records = self._records[name]
-        blank = Match(source=name, file=records.folder.manifest.files[file], line=line)
+        blank = Match(source=name, file=records.files.manifest.files[file], line=line)
 
         def stored(line: int, notes: list[str]) -> Iterator[Match]:
             notes = notes + [f"It is not kept whole: {why}" for why in records.listed(file, line, "changed")]
             for shard, row in records.documents(file, line):
-                match = self._of_document(name, shard, row, None)
+                match = self._trace_document(name, shard, row, None)
                 yield replace(match, notes=notes + match.notes)
             for why in records.listed(file, line, "left_out"):
                 yield replace(blank, line=line, left_out=LeftOut("unusable", why.rstrip(".") + "."), notes=notes)
@@ -171,10 +180,13 @@ class Finder:
 
         return or_else(stored(line, []), from_raw_file)
 
-    def _of_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> Match:
-        open_run, records = self._open_run, self._records[name]
-        file, line = records.folder.origin(shard, row)
+    def _trace_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> Match:
+        """Follows some tokens of a stored document, or all of them, to the rows that have them."""
+        open_run = self._open_run
+        records = self._records[name]
+        file, line = records.files.origin(shard, row)
         match = Match(source=name, file=file, line=line, tokens=tokens)
+        # 1. Find the document's split, or the selection that removed it.
         place = records.split_of(shard, row)
         if isinstance(place, LeftOut):
             return replace(match, left_out=place)
@@ -183,24 +195,27 @@ class Finder:
         if split != open_run.split:
             cause = "held_out" if open_run.training else "other_split"
             return replace(match, left_out=LeftOut(cause, f"It is in the {split} split. Look there with --split."))
-        source = open_run.order.names.index(name)
-        member = open_run.sources[source]
-        begin, length = (int(column[0]) for column in member.index.spans(np.array([document])))
+        # 2. Turn the tokens into positions of the source.
+        source_id = open_run.order.names.index(name)
+        source = open_run.sources[source_id]
+        begin, length = (int(column[0]) for column in source.index.spans(np.array([document])))
         has_tokens = bool(open_run.kind.shape().sides)
         start, stop = tokens or (0, length)
-        is_target = start > 0 and np.diff(member.index.trained(begin + start + np.arange(2)))[0] > 0
-        wanted = Wanted(source, begin + start, begin + stop, begin + start - int(is_target))
+        is_target = start > 0 and np.diff(source.index.trained(begin + start + np.arange(2)))[0] > 0
+        wanted = Wanted(source_id, begin + start, begin + stop, begin + start - int(is_target))
         match = replace(match, tokens=(start, stop) if has_tokens else None)
-        held = member.layout.rows_holding(0, wanted.first_input, wanted.stop)
+        # 3. Check that the layout puts them in any row.
+        held = source.layout.rows_holding(0, wanted.first_input, wanted.stop)
         if held is None:
             why = "layout: random draws its rows with replacement, so it has no inverse. Any step may have it."
             return replace(match, left_out=LeftOut("no_inverse", why))
-        longest = int(open_run.kind.row_lengths(member.index, np.array([document]))[0])
+        longest = int(open_run.kind.row_lengths(source.index, np.array([document]))[0])
         if not len(held):
-            return replace(match, left_out=_why_in_no_row(member, begin, length, longest))
+            return replace(match, left_out=_why_in_no_row(source, begin, length, longest))
+        # 4. Trace those rows through the shuffle and the mix.
         rows, more = self._tracer.appearances(wanted, self._max_rows)
         notes = []
-        if member.options.overflow == "truncate" and has_tokens and longest > open_run.order.seq_len + 1:
+        if source.options.overflow == "truncate" and has_tokens and longest > open_run.order.seq_len + 1:
             notes.append(
                 f"overflow: truncate keeps the first {open_run.order.seq_len + 1:,} of its {longest:,} tokens."
             )
@@ -209,19 +224,22 @@ class Finder:
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
 
 
-def _why_in_no_row(member: RunSource, begin: int, length: int, longest: int) -> LeftOut:
-    seq_len, overflow = member.layout.setting.seq_len, member.options.overflow
+def _why_in_no_row(source: RunSource, begin: int, length: int, longest: int) -> LeftOut:
+    """Explains why the layout puts some tokens of a document in no row."""
+    seq_len = source.layout.setting.seq_len
+    overflow = source.options.overflow
     if longest > seq_len + 1:
         size = f"The document has {longest:,} tokens and seq_len is {seq_len:,}"
         if overflow == "drop":
             return LeftOut("too_long", f"{size}, so overflow: drop leaves it out.")
         if overflow == "truncate":
-            whole = member.layout.rows_holding(0, begin, begin + length)
+            whole = source.layout.rows_holding(0, begin, begin + length)
             kept = whole is not None and len(whole) > 0
             return LeftOut("too_long", f"{size}, so overflow: truncate cuts {'this' if kept else 'its targets'} off.")
     return LeftOut("no_target", "It would lie in a row or a piece without a target, and those are left out.")
 
 
-def _bare(text: str) -> str:
+def _normalised(text: str) -> str:
+    """The text without case, accents or whitespace."""
     letters = unicodedata.normalize("NFKD", text.casefold())
     return "".join(letter for letter in letters if not letter.isspace() and not unicodedata.combining(letter))

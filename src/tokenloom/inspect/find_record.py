@@ -1,4 +1,4 @@
-"""What preparing made of a record: the documents that it gave, or why it gave none, and the split of each."""
+"""Looks up what preparing made of a record: its documents and their splits, or why it gave none."""
 
 import bisect
 import contextlib
@@ -33,28 +33,31 @@ class SourceRecords:
 
     def __init__(self, run: OpenRun, name: str) -> None:
         self.source = run.recipe.sources[name]
-        self.folder = run.files[name]
-        self._manifest = self.folder.manifest
+        self.files = run.files[name]
+        self._manifest = self.files.manifest
         self._scope = scope_of(name, run.recipe, run.files)
         self._removals = run.opened[name].removals
         self._index = functools.cache(DocumentIndex)
 
     def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
-        """The files that have this name or path, and those whose names end with it."""
-        name, path = printable(name), printable(os.path.abspath(os.path.expanduser(name)))
+        """The numbers of the files that have this name or path, and of those whose names end with it."""
+        path = printable(os.path.abspath(os.path.expanduser(name)))
+        name = printable(name)
         files = list(enumerate(self._manifest.files))
         same = [n for n, file in files if file == name or os.path.abspath(base / os.path.expanduser(file)) == path]
         return same, [n for n, file in files if file.endswith("/" + name)]
 
     def _shards_of(self, file: int) -> Iterator[tuple[int, Shard]]:
+        """The shards that may hold records of this file, with their numbers."""
         entries = self._manifest.shards
         first = max(entry.file for entry in entries if entry.file <= file)
-        return ((number, self.folder.shard(number)) for number, entry in enumerate(entries) if entry.file == first)
+        return ((number, self.files.shard(number)) for number, entry in enumerate(entries) if entry.file == first)
 
     def documents(self, file: int, line: int) -> Iterator[tuple[int, int]]:
-        """(shard, number there) of the documents of the records that start on this line."""
+        """The (shard, number in the shard) of each document whose record starts on this line."""
         for number, shard in self._shards_of(file):
-            entry, origins = self._manifest.shards[number], shard.array("origins")
+            entry = self._manifest.shards[number]
+            origins = shard.array("origins")
             place = [file - entry.file, line - entry.line]
             low, high = (
                 side(origins, place, key=lambda origin: origin[:2].tolist())
@@ -63,7 +66,7 @@ class SourceRecords:
             yield from ((number, row) for row in range(low, high))
 
     def listed(self, file: int, line: int, name: str) -> Iterator[str]:
-        """What the shards' list of this name, `left_out` or `changed`, says of the line."""
+        """The reasons recorded for this line in the shards' list `name`: `left_out` or `changed`."""
         for number, shard in self._shards_of(file):
             entry = self._manifest.shards[number]
             yield from (why for f, at, why in shard.left_out(name) if (entry.file + f, entry.line + at) == (file, line))
@@ -71,7 +74,7 @@ class SourceRecords:
     def split_of(self, shard: int, row: int) -> tuple[str, int] | LeftOut:
         """The split that takes this document and its number there, or else the selection that took it out."""
         for split in train_first(self._manifest.splits):
-            if (document := self._index(self.folder, split).document_at(shard, row)) is not None:
+            if (document := self._index(self.files, split).document_at(shard, row)) is not None:
                 return split, document
         # The last selection that found it in its split is the one that took it out.
         for removal in reversed(self._removals):
@@ -79,18 +82,24 @@ class SourceRecords:
                 why = removal.selection.why(self._scope, removal.split, shard, row)
                 return LeftOut(removal.selection.cause, why or f"{removal.selection.key} leaves it out.")
         # A store does not record which selection took a document out, so each that counted any is asked.
-        drawing = [name for name, info in self.folder.whole.manifest.splits.items() if shard in range(*info.shards)]
+        candidate_splits = [
+            name for name, info in self.files.whole.manifest.splits.items() if shard in range(*info.shards)
+        ]
         for selection in SELECTIONS.values():
             if selection.stored and any(map(self._manifest.counts.get, selection.counts)):
-                for split in drawing:
+                for split in candidate_splits:
                     if why := selection.why(self._scope, split, shard, row):
                         return LeftOut(selection.cause, why)
         return LeftOut("not_stored", "No split of the store takes it.")
 
 
 def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | None:
-    """From the raw file, for what shards do not list: the line on which the record at this line starts, and whether
-    `where` or else `limit` would explain its absence. None if the line lies outside all records."""
+    """Finds the record at a line of a raw file, for records that no shard lists.
+
+    Returns the line on which it starts, and its LeftOut if `where` or else `limit` would explain its absence. Returns
+    None if the line lies outside all records.
+    """
+    # 1. Read up to the line, keeping the last two chunks, since the record may start in the earlier one.
     before: list[read.Block] = []
     with contextlib.closing(block for block in job.reader.chunks(job.all_inputs[file])) as blocks:
         for block in blocks:
@@ -100,11 +109,13 @@ def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | 
         else:
             if not before or (line >= before[-1].first_line + before[-1].lines and not _is_whole_file(job, file)):
                 return None
+    # 2. Find the last record that starts at or before the line, and test it.
     for block in reversed(before):
         parsed = block.parse()
         values = {int(at): value for at, value in zip(parsed.lines, parsed.values, strict=True) if at <= line}
         if starts := [*values, *(at for at, _ in parsed.problems if at <= line)]:
-            start, source = max(starts), job.source
+            start = max(starts)
+            source = job.source
             with contextlib.suppress(BadRecord):
                 if start in values and source.where and not read.Where(source.where).keeps(values[start]):
                     return start, LeftOut("filtered", f"It does not pass where: {source.where}.")
@@ -113,6 +124,7 @@ def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | 
 
 
 def _is_whole_file(job: Job, file: int) -> bool:
-    """The lines of such a record are not counted."""
-    item, options = job.all_inputs[file].file, job.reader.options
+    """Whether the whole file is one record, in which case its lines are not counted."""
+    item = job.all_inputs[file].file
+    options = job.reader.options
     return item is not None and options.document == "file" and read.format_of(item, options).startswith("text")

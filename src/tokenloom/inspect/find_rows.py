@@ -1,4 +1,4 @@
-"""From some tokens of a source to the steps and rows that have them, by running the order backwards.
+"""Traces tokens of a source to the steps and rows that have them, by running the order backwards.
 
 tokens ─ layout ─► rows of a pass ─ shuffle ─► places of a stream ─ mix ─► rows of the run ─ bucket ─► step, row
 """
@@ -39,9 +39,9 @@ class Appearance:
 
 @dataclass(frozen=True)
 class Wanted:
-    """Positions start:stop of a source, all in one document."""
+    """The tokens to trace: positions start:stop of a source, all in one document."""
 
-    source: int
+    source_id: int
     start: int
     stop: int
     first_input: int
@@ -49,7 +49,7 @@ class Wanted:
 
 
 class Tracer:
-    """Looks at steps first:end. The work grows with the rows that are found, not with the steps."""
+    """Traces tokens within steps first:end. The work grows with the rows found, not with the steps."""
 
     def __init__(self, run: Run, first: int, end: int, world_size: int = 1) -> None:
         self._run = run
@@ -60,66 +60,73 @@ class Tracer:
         self._places = functools.cache(lambda mix, row: mix.places(row))
 
     def appearances(self, wanted: Wanted, most: int) -> tuple[list[Appearance], bool]:
-        """The first `most` in the order of the run, and whether there are more. The layout must have an inverse."""
+        """The first `most` rows with these tokens, in run order, and whether there are more.
+
+        The layout must have an inverse.
+        """
         found: list[tuple[tuple[int, int], Appearance]] = []
         last_group = None
-        for stretch, at, number, row in self._rows(wanted):
-            # `bucket` reorders a group, so one that is begun is finished.
+        for stretch, at, pass_number, row in self._rows_holding(wanted):
+            # `bucket` reorders a group, so stop only between groups.
             group = stretch, (at - stretch.start) // (stretch.batch_size * self._run.bucket)
             if len(found) > most and group != last_group:
                 break
             last_group = group
-            step, place = self._seat(stretch, at, wanted.source, number, row)
+            step, place = self._step_and_row(stretch, at, wanted.source_id, pass_number, row)
             if step is not None and not self._first <= step < self._end:
                 continue
             order = (stretch.end - 1, at + stretch.batch_size) if step is None else (step, place)
-            found.append((order, self._describe(wanted, number, row, step, place)))
+            found.append((order, self._describe(wanted, pass_number, row, step, place)))
         found.sort(key=lambda pair: pair[0])
         return [appearance for _, appearance in found[:most]], len(found) > most
 
-    def first_row(self, source: int) -> tuple[int, int] | None:
+    def first_row(self, source_id: int) -> tuple[int, int] | None:
         """The step and the global row of an early row of this source, if the first pass brings one."""
-        rows = np.arange(min(self._run.layouts[source].rows, 1 << 16))
-        number = self._stream_of(source)
-        places = self._places_of(source, 0, rows)
-        if len(self._run.streams[number].layouts) == 1:
-            places, rows = np.array([0]), self._run.streams[number].order(np.array([0]), np.array([0]))
+        rows = np.arange(min(self._run.layouts[source_id].rows, 1 << 16))
+        stream_id = self._stream_of(source_id)
+        places = self._stream_places(source_id, 0, rows)
+        if len(self._run.streams[stream_id].layouts) == 1:
+            places = np.array([0])
+            rows = self._run.streams[stream_id].order(np.array([0]), np.array([0]))
         for at in np.argsort(places)[:64].tolist():
-            if (served := self._row_of(number, int(places[at]))) is None:
+            if (served := self._mix_row(stream_id, int(places[at]))) is None:
                 break
-            step, place = self._seat(*served, source, 0, int(rows[at]))
+            step, place = self._step_and_row(*served, source_id, 0, int(rows[at]))
             if step is not None and step < self._end and step not in self._skipped:
                 return step, place
         return None
 
-    def _stream_of(self, source: int) -> int:
-        return next(number for number, stream in enumerate(self._run.streams) if source in stream.sources)
+    def _stream_of(self, source_id: int) -> int:
+        return next(number for number, stream in enumerate(self._run.streams) if source_id in stream.sources)
 
-    def _places_of(self, source: int, number: int, rows: Ints) -> Ints:
-        stream = self._run.streams[self._stream_of(source)]
-        rows = rows + stream.edges[stream.sources.tolist().index(source)]
-        return number * stream.size + stream.order(np.full(len(rows), number), rows, inverse=True)
+    def _stream_places(self, source_id: int, pass_number: int, rows: Ints) -> Ints:
+        """The places in its stream at which a pass serves these rows of a source: the inverse of the shuffle."""
+        stream = self._run.streams[self._stream_of(source_id)]
+        rows = rows + stream.edges[stream.sources.tolist().index(source_id)]
+        return pass_number * stream.size + stream.order(np.full(len(rows), pass_number), rows, inverse=True)
 
-    def _rows(self, wanted: Wanted) -> Iterator[tuple[Stretch, int, int, int]]:
-        """(stretch, row of its mix, pass, row of the layout), in the order of the mix."""
-        run, stream = self._run, self._stream_of(wanted.source)
+    def _rows_holding(self, wanted: Wanted) -> Iterator[tuple[Stretch, int, int, int]]:
+        """Yields (stretch, row of its mix, pass, row of the layout) for rows with the tokens, in mix order."""
+        run = self._run
+        stream = self._stream_of(wanted.source_id)
         step = run.group(self._first).start
         stretch = run.stretches[run.stretch_number(step)]
         begin = self._places(stretch.mix, stretch.start + (step - stretch.first) * stretch.batch_size)[stream]
-        for number in itertools.count(begin // run.streams[stream].size):
-            rows = run.layouts[wanted.source].rows_holding(number, wanted.first_input, wanted.stop)
+        for pass_number in itertools.count(begin // run.streams[stream].size):
+            rows = run.layouts[wanted.source_id].rows_holding(pass_number, wanted.first_input, wanted.stop)
             if rows is None or not len(rows):  # what one pass leaves out, all do
                 return
-            places = self._places_of(wanted.source, number, rows)
+            places = self._stream_places(wanted.source_id, pass_number, rows)
             order = np.argsort(places)
             for at in order[places[order] >= begin]:
-                if (served := self._row_of(stream, int(places[at]))) is None:
+                if (served := self._mix_row(stream, int(places[at]))) is None:
                     return
-                yield *served, number, int(rows[at])
+                yield *served, pass_number, int(rows[at])
 
-    def _row_of(self, stream: int, place: int) -> tuple[Stretch, int] | None:
-        """Where the mix serves this place. None if that is after the last group."""
-        run, end = self._run, self._run.group(self._end - 1).stop
+    def _mix_row(self, stream: int, place: int) -> tuple[Stretch, int] | None:
+        """The stretch and the row of its mix that serve a place of a stream, or None if after the last group."""
+        run = self._run
+        end = self._run.group(self._end - 1).stop
         if run.by_epochs:
             last = run.stretches[-1 if end == run.steps else run.stretch_number(end - 1)]
             stop = last.stop if end >= last.end else last.start + (end - last.first) * last.batch_size
@@ -137,8 +144,10 @@ class Tracer:
                 return None if row is None else (stretch, row)
         return None
 
-    def _seat(self, stretch: Stretch, at: int, source: int, number: int, row: int) -> tuple[int | None, int]:
-        """The step and the global row."""
+    def _step_and_row(
+        self, stretch: Stretch, at: int, source_id: int, pass_number: int, row: int
+    ) -> tuple[int | None, int]:
+        """The step and the global row of row `at` of a mix. The step is None if `drop_last` leaves it out."""
         steps, place = divmod(at - stretch.start, stretch.batch_size)
         step = stretch.first + steps
         if step >= stretch.end:
@@ -147,31 +156,38 @@ class Tracer:
             return step, place
         group = self._run.whole_group(step)
         rows = group.rows
-        at = int(np.flatnonzero((rows.source == source) & (rows.passes == number) & (rows.row == row))[0])
+        at = int(np.flatnonzero((rows.source == source_id) & (rows.passes == pass_number) & (rows.row == row))[0])
         return group.first + at // group.batch_size, at % group.batch_size
 
-    def _describe(self, wanted: Wanted, number: int, row: int, step: int | None, place: int) -> Appearance:
-        layout = self._run.layouts[wanted.source]
+    def _describe(self, wanted: Wanted, pass_number: int, row: int, step: int | None, place: int) -> Appearance:
+        """Builds a row's Appearance, counting the wanted tokens among its inputs and targets."""
+        layout = self._run.layouts[wanted.source_id]
         inputs = targets = 1
         cropped = False
         if not isinstance(layout, Single):
-            spans = layout.spans(np.array([number]), np.array([row]))
-            ends, low = spans.start + spans.count, np.maximum(spans.start, wanted.first_input)
+            spans = layout.spans(np.array([pass_number]), np.array([row]))
+            ends = spans.start + spans.count
+            low = np.maximum(spans.start, wanted.first_input)
             inputs = int(np.maximum(0, np.minimum(ends, wanted.stop) - np.maximum(spans.start, wanted.start)).sum())
             counts = np.minimum(ends, wanted.stop - 1) - low
             targets = int(count_targets(layout.documents, low[counts > 0], counts[counts > 0]).sum())
             cropped = not (np.minimum(ends, wanted.stop) > low).any()
         if step is None:
-            seat: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
-            return Appearance(fate="drop_last", **seat, source_pass=number, inputs=inputs, targets=targets)
+            unplaced: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
+            return Appearance(fate="drop_last", **unplaced, source_pass=pass_number, inputs=inputs, targets=targets)
         rank, own_row = self._assignment.seat(place)
+        fate: Literal["served", "skipped", "cropped"] = "served"
+        if cropped:
+            fate = "cropped"
+        elif step in self._skipped:
+            fate = "skipped"
         return Appearance(
-            fate="cropped" if cropped else "skipped" if step in self._skipped else "served",
+            fate=fate,
             step=step,
             global_row=place,
             rank=rank,
             row=own_row,
-            source_pass=number,
+            source_pass=pass_number,
             inputs=inputs,
             targets=targets,
         )

@@ -25,7 +25,7 @@ from tokenloom.tokenizer import Tokenizer
 WINDOW = 1 << 13
 # The table costs about as much as decoding this many tokens for each id.
 TOKENS_PER_ID = 20
-_AROUND = 30
+_CONTEXT_LENGTH = 30
 
 
 @dataclass(frozen=True)
@@ -45,36 +45,50 @@ class Searcher:
     """Searches stores of one tokenizer, and keeps the table of skeletons between them."""
 
     def __init__(self, tokenizer: Tokenizer, progress: Callable[[int], object]) -> None:
-        self._tokenizer, self._decode, self._progress = tokenizer, tokenizer.decode, progress
+        self._tokenizer = tokenizer
+        self._decode = tokenizer.decode
+        self._progress = progress
         self._table: tuple[Array, Ints] | None = None
 
-    def search(self, folder: StoreFiles, text: str) -> Iterator[Occurrence]:
-        """In stored order, with the documents that no split takes. No occurrence runs across two documents."""
-        entries = folder.manifest.shards
-        kind = kind_named(folder.manifest.kind)
+    def search(self, files: StoreFiles, text: str) -> Iterator[Occurrence]:
+        """Yields occurrences in stored order, also in documents that no split takes. None spans two documents."""
+        entries = files.manifest.shards
+        kind = kind_named(files.manifest.kind)
         if self._table is None and sum(e.tokens for e in entries) > TOKENS_PER_ID * self._tokenizer.vocab_size:
-            self._table = self._skeletons()
+            self._table = self._skeleton_table()
         for number, entry in enumerate(entries):
             if entry.documents:
-                shard = folder.shard(number)
-                tokens = folder.array(number, "tokens", folder.manifest.dtype, entry.tokens)
+                shard = files.shard(number)
+                tokens = files.array(number, "tokens", files.manifest.dtype, entry.tokens)
                 found = self._in_tokens(number, tokens, shard.array("offsets"), text)
                 yield from found if kind.shape().sides else _in_whole_rows(kind.display, number, shard, text, found)
 
-    def _skeletons(self) -> tuple[Array, Ints]:
-        # After another token, since decoders treat the first one differently.
+    def _skeleton_table(self) -> tuple[Array, Ints]:
+        """The skeletons of all token ids end to end, and their edges."""
+        # Each is decoded after another token, since decoders treat the first one differently.
         lead = self._tokenizer.encode("a").tolist()[:1]
         known = len(_skeleton(self._decode(lead)))
         parts = [_skeleton(self._decode([*lead, token]))[known:] for token in range(self._tokenizer.vocab_size)]
         return np.frombuffer(b"".join(parts), np.uint8), bounds(list(map(len, parts)))
 
     def _in_tokens(self, number: int, tokens: Array, offsets: Ints, text: str) -> Iterator[Occurrence]:
-        skeleton, reach = _skeleton(text), len(text.encode()) + 2 * MOST_TOKENS
+        """Searches one shard, a window at a time.
+
+        1. Widen the window, so that it holds any match that starts in it, with context.
+        2. Skip it if its skeleton lacks that of the text.
+        3. Decode each of its documents, and keep the matches that start in the window.
+        """
+        skeleton = _skeleton(text)
+        reach = len(text.encode()) + 2 * MOST_TOKENS
         for start in range(0, len(tokens), WINDOW):
             stop = min(start + WINDOW, len(tokens))
-            low, high = max(0, start - 2 * MOST_TOKENS - _AROUND), min(stop + reach + _AROUND, len(tokens))
+            low = max(0, start - 2 * MOST_TOKENS - _CONTEXT_LENGTH)
+            high = min(stop + reach + _CONTEXT_LENGTH, len(tokens))
             self._progress(stop - start)
-            if self._table and skeleton not in _spell(tokens[low:high].astype(np.int64), *self._table).tobytes():
+            if (
+                self._table
+                and skeleton not in _join_skeletons(tokens[low:high].astype(np.int64), *self._table).tobytes()
+            ):
                 continue
             for row in range(bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)):
                 begin, end = offsets[row : row + 2].tolist()
@@ -86,16 +100,21 @@ class Searcher:
     def _in_ids(
         self, ids: Array, text: str, cut_before: bool, cut_after: bool
     ) -> Iterator[tuple[int, int, tuple[str, str, str]]]:
-        """A character belongs to the token that ends it."""
+        """Yields the first token, the stop and the context of each match in some ids of one document.
+
+        A character belongs to the token that ends it. `cut_before` and `cut_after` say that the document goes on there.
+        """
         # Some decoders spoil a whole run of bytes of which one character is cut, so such ends are trimmed.
-        whole, skipped = self._decode(ids), 0
+        whole = self._decode(ids)
+        skipped = 0
         if (cut_before and whole.startswith(BROKEN)) or (cut_after and whole.endswith(BROKEN)):
             heads, tails = (range(MOST_TOKENS if cut else 1) for cut in (cut_before, cut_after))
             tried = {(a, b): self._decode(ids[a : len(ids) - b]) for a in heads for b in tails}
             (skipped, trimmed), whole = min(tried.items(), key=lambda item: (item[1].count(BROKEN), sum(item[0])))
             ids = ids[skipped : len(ids) - trimmed]
         characters = functools.partial(count_characters, self._decode, ids, whole)
-        first, stops = 0, range(1, len(ids) + 1)
+        first = 0
+        stops = range(1, len(ids) + 1)
         for found in re.finditer(f"(?={re.escape(text)})", whole) if text in whole else ():
             at = found.start()
             first = bisect.bisect_left(stops, at + 1, first, key=characters)
@@ -106,7 +125,7 @@ class Searcher:
 def _in_whole_rows(
     display: Display, number: int, shard: Shard, text: str, in_tokens: Iterator[Occurrence]
 ) -> Iterator[Occurrence]:
-    """Each row once, whether its tokens or its strings hold the text."""
+    """For kinds whose rows are served whole: one occurrence for each row whose tokens or strings hold the text."""
     found = {one.row: one.context for one in in_tokens} if display.has_text_tokens(shard) else {}
     for row, string in display.find_in_strings(shard, text).items():
         found.setdefault(row, _context(string, string.index(text), text))
@@ -114,7 +133,7 @@ def _in_whole_rows(
 
 
 def _context(whole: str, at: int, text: str) -> tuple[str, str, str]:
-    return whole[max(0, at - _AROUND) : at], text, whole[at + len(text) : at + len(text) + _AROUND]
+    return whole[max(0, at - _CONTEXT_LENGTH) : at], text, whole[at + len(text) : at + len(text) + _CONTEXT_LENGTH]
 
 
 def _skeleton(text: str) -> bytes:
@@ -122,12 +141,14 @@ def _skeleton(text: str) -> bytes:
 
 
 @kernel
-def _spell(ids: Ints, letters: Array, edges: Ints) -> Array:
+def _join_skeletons(ids: Ints, letters: Array, edges: Ints) -> Array:
+    """Concatenates the skeletons of these ids, skipping any id outside the table."""
     size = 0
     for token in ids:
         if token < len(edges) - 1:
             size += edges[token + 1] - edges[token]
-    result, size = np.empty(size, np.uint8), 0
+    result = np.empty(size, np.uint8)
+    size = 0
     for token in ids:
         if token < len(edges) - 1:
             for at in range(edges[token], edges[token + 1]):

@@ -14,6 +14,7 @@ Content = str | Iterable["Content"] | None
 
 
 def joined(content: Content) -> Markup:
+    """Escapes strings and concatenates nested content."""
     if content is None or isinstance(content, Markup):
         return content or Markup()
     if isinstance(content, str):
@@ -22,7 +23,7 @@ def joined(content: Content) -> Markup:
 
 
 def tag(name: str, classes: str = "", /, *content: Content, **attributes: str | float) -> Markup:
-    """`text_anchor=` gives `text-anchor`."""
+    """Builds an element. An underscore in an attribute's name becomes a hyphen, as in `text_anchor=`."""
     given = ({"class": classes} if classes else {}) | attributes
     values = {key: f"{value:.2f}" if isinstance(value, float) else str(value) for key, value in given.items()}
     start = name + "".join(f' {key.replace("_", "-")}="{joined(str(value))}"' for key, value in values.items())

@@ -15,7 +15,8 @@ from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.shard import CONTENT
 
 # Held-out documents in memory at once, at about 40 bytes each, and documents read at once.
-AT_ONCE, CHUNK = 1 << 21, 1 << 18
+AT_ONCE = 1 << 21
+CHUNK = 1 << 18
 
 Split = tuple[str, str]
 """The names of a source and of one of its splits."""
@@ -38,10 +39,11 @@ class Overlap:
 
 
 def find_overlaps(held_out: Mapping[Split, DocumentIndex], training: Mapping[str, DocumentIndex]) -> list[Overlap]:
+    """Counts the documents of each held-out split that have a copy in a training source."""
     totals: Counter[Split] = Counter()
     by_source: dict[Split, Counter[str]] = {split: Counter() for split in held_out}
     firsts: dict[Split, int] = {}
-    for parts in _loads(held_out):
+    for parts in _held_out_groups(held_out):
         edges = bounds([len(hashes) for _, _, hashes in parts])
         loaded = np.concatenate([hashes for _, _, hashes in parts])
         wanted = HashSet(loaded)
@@ -74,21 +76,23 @@ def find_overlaps(held_out: Mapping[Split, DocumentIndex], training: Mapping[str
 
 
 def _hashes(index: DocumentIndex) -> Iterator[tuple[int, Array]]:
-    """Consecutive documents: the number of the first, and the hash of each."""
+    """Yields chunks of content hashes, each with the number of its first document."""
     for first in range(0, index.count, CHUNK):
         yield first, index.column("hashes", np.arange(first, min(first + CHUNK, index.count)))[:, CONTENT].copy()
 
 
-def _loads(held_out: Mapping[Split, DocumentIndex]) -> Iterator[list[tuple[Split, int, Array]]]:
-    """Small splits share a load, so that the training hashes are not read again for each."""
-    parts, size = [], 0
+def _held_out_groups(held_out: Mapping[Split, DocumentIndex]) -> Iterator[list[tuple[Split, int, Array]]]:
+    """Groups held-out hashes, about AT_ONCE at a time. Small splits share a scan of the training hashes."""
+    parts = []
+    size = 0
     for split, index in held_out.items():
         for first, hashes in _hashes(index):
             parts.append((split, first, hashes))
             size += len(hashes)
             if size >= AT_ONCE:
                 yield parts
-                parts, size = [], 0
+                parts = []
+                size = 0
     if parts:
         yield parts
 

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from tokenloom.arrays import Ints
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
@@ -26,7 +28,7 @@ from tokenloom.store.store import stores_of
 def make_plan(
     recipe: RecipeLike, *, prepare: bool = True, periods: int = 0, progress: Progress = int, **overrides: Any
 ) -> Plan:
-    """The figures equal those counted from the batches that `for` serves to a single rank.
+    """Counts what a run trains on. The figures equal those of the batches that a loop serves to a single rank.
 
     `overrides` replace keys of the recipe. The timeline gets about `periods` entries. Warnings are not raised but
     listed in the plan.
@@ -41,21 +43,28 @@ def make_plan(
     if run.steps * max(stage.batch_size for stage in run.stages) * run.seq_len >= FOREVER:
         raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
 
+    # Tally each phase, period by period. `drawn` includes the skipped steps, and `served` does not.
     tallies = Tallies(run, len(open_run.kind.shape().sides) or 1, progress)
     skips = sorted(step for step in recipe.skip_steps if step < run.steps)
-    served, skipped, dropped = tallies.zero(), tallies.zero(), tallies.zero()
-    phases, timeline = [], []
+    served = tallies.zero()
+    skipped = tallies.zero()
+    dropped = tallies.zero()
+    phases = []
+    timeline = []
     for stage, stretches in _phases(run):
-        drawn, left_out = tallies.zero(), tallies.zero()
+        drawn = tallies.zero()
+        left_out = tallies.zero()
         end = min(stretches[-1].end, run.steps)
         for first, last in _periods(run, stage.from_step, end, periods):
             whole, missing = _count(run, tallies, first, last, skips)
-            drawn, left_out = drawn + whole, left_out + missing
+            drawn = drawn + whole
+            left_out = left_out + missing
             if periods:
                 timeline.append(_period(run, [stage], first, last, whole - missing))
         if run.by_epochs:
             dropped += sum(map(tallies.of_dropped, stretches))
-        served, skipped = served + drawn - left_out, skipped + left_out
+        served = served + drawn - left_out
+        skipped = skipped + left_out
         phases.append(_phase(run, stage, end, drawn, drawn - left_out))
 
     total = _period(run, run.stages[: len(phases)], 0, run.steps, served)
@@ -78,21 +87,22 @@ def make_plan(
 
 
 def _phases(run: Run) -> list[tuple[Stage, list[Stretch]]]:
-    """Those that start before the run ends. A run by epochs has one."""
+    """The phases that start before the run ends, each with its stretches. A run by epochs has one."""
     if run.by_epochs:
         return [(run.stages[0], run.stretches)]
     return [(stage, [part]) for stage, part in zip(run.stages, run.stretches, strict=True) if part.first < run.steps]
 
 
 def _periods(run: Run, first: int, end: int, periods: int) -> Iterator[tuple[int, int]]:
-    """Cut between `bucket` groups, since shares do not hold inside one."""
+    """Divides steps first:end into periods. Cuts lie between `bucket` groups, since shares do not hold inside one."""
     inner = range(first, end, -(-run.steps // max(1, periods))) if periods else [first]
     return itertools.pairwise(sorted({run.group(step).start for step in inner} | {end}))
 
 
 def _count(run: Run, tallies: Tallies, first: int, end: int, skips: list[int]) -> tuple[Ints, Ints]:
     """The tally of steps first:end, and that of the skipped ones among them."""
-    whole, skipped = tallies.zero(), tallies.zero()
+    whole = tallies.zero()
+    skipped = tallies.zero()
     while first < end:
         stretch = run.stretches[run.stretch_number(first)]
         stop = min(end, stretch.end)
@@ -112,7 +122,8 @@ def _counts(line: Ints) -> Counts:
 
 def _period(run: Run, stages: list[Stage], first: int, end: int, tally: Ints) -> Period:
     costs = tally[:EMPTY, ROWS if run.recipe.share_of == "rows" else TARGETS].tolist()
-    total, parts = max(1, sum(costs)), {}
+    total = max(1, sum(costs))
+    parts = {}
     for name, layout, line, cost in zip(run.names, run.layouts, tally[:EMPTY], costs, strict=True):
         asked = {stage.shares.get(name, 0) for stage in stages}
         parts[name] = SourceFigures(
@@ -126,7 +137,8 @@ def _period(run: Run, stages: list[Stage], first: int, end: int, tally: Ints) ->
 
 
 def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> PhasePlan:
-    period, pool = _period(run, [stage], stage.from_step, end, served), run.streams[0]
+    period = _period(run, [stage], stage.from_step, end, served)
+    pool = run.streams[0]
     steps_per_epoch = None
     if run.by_epochs:
         steps_per_epoch = run.steps / len(run.stretches)
@@ -142,54 +154,60 @@ def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> Phase
 
 
 def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
-    source, folder = open_run.recipe.sources[name], open_run.files.get(name)
+    source = open_run.recipe.sources[name]
+    files = open_run.files.get(name)
     splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
-    if folder is not None:
+    if files is not None:
         splits = {
             split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)
-            for split, store in stores_of(folder).items()
+            for split, store in stores_of(files).items()
         }
-    number = open_run.order.names.index(name) if "train" in splits else None
-    member = None if number is None else open_run.sources[number]
+    source_id = open_run.order.names.index(name) if "train" in splits else None
+    run_source = None if source_id is None else open_run.sources[source_id]
+    preparing = {} if files is None else files.manifest.counts
+    if files is not None and run_source is not None:
+        preparing = preparing | run_source.tables.counts
     return SourcePlan(
-        layout=member.options.layout if member else None,
-        pooled=member is not None and source.share is None,
+        layout=run_source.options.layout if run_source else None,
+        pooled=run_source is not None and source.share is None,
         splits=splits,
-        rows_per_pass=member.layout.rows if member else 0,
-        preparing=folder.manifest.counts | (member.tables.counts if member else {}) if folder else {},
-        cut_per_pass=_cut(member) if member else {},
-        drop_last=_counts(dropped[0] * 0 if number is None else dropped[number]),
-        skip_steps=_counts(skipped[0] * 0 if number is None else skipped[number]),
+        rows_per_pass=run_source.layout.rows if run_source else 0,
+        preparing=dict(preparing),
+        cut_per_pass=_cut(run_source) if run_source else {},
+        drop_last=_counts(np.zeros_like(dropped[0]) if source_id is None else dropped[source_id]),
+        skip_steps=_counts(np.zeros_like(skipped[0]) if source_id is None else skipped[source_id]),
     )
 
 
-def _cut(member: RunSource) -> dict[str, int]:
-    losses = member.layout.losses | member.tables.cut_per_pass
+def _cut(source: RunSource) -> dict[str, int]:
+    """The nonzero counts of what the layout and the kind's tables cut in each pass."""
+    losses = source.layout.losses | source.tables.cut_per_pass
     return {what: count for what, count in losses.items() if count}
 
 
 def _overlaps(open_run: OpenRun, total: Period) -> list[Overlap]:
+    """Finds held-out documents with copies in the served sources that set `held_out_copies: keep`."""
     held_out = {
-        (name, split): DocumentIndex(folder, split)
-        for name, folder in open_run.files.items()
-        for split in train_first(folder.manifest.splits)
+        (name, split): DocumentIndex(files, split)
+        for name, files in open_run.files.items()
+        for split in train_first(files.manifest.splits)
         if split != "train"
     }
-    keeping = (member for member in open_run.sources if open_run.recipe.sources[member.name].held_out_copies == "keep")
-    used = (member for member in keeping if total.sources[member.name].served.rows)
-    training = {member.name: member.index for member in used if isinstance(member.index, DocumentIndex)}
+    keeping = (source for source in open_run.sources if open_run.recipe.sources[source.name].held_out_copies == "keep")
+    used = (source for source in keeping if total.sources[source.name].served.rows)
+    training = {source.name: source.index for source in used if isinstance(source.index, DocumentIndex)}
     return find_overlaps(held_out, training) if training else []
 
 
 def _warnings(open_run: OpenRun, total: Period, overlaps: list[Overlap]) -> Iterator[str]:
     run = open_run.order
-    for member in open_run.sources:
-        part = total.sources[member.name]
+    for source in open_run.sources:
+        part = total.sources[source.name]
         if not part.served.rows:
-            yield f'Source "{member.name}" gives no row in these steps. Raise its share or the steps, or remove it.'
-        elif part.passes > MANY_PASSES and member.files is not None:
-            remedy = "Shorten the run" if run.recipe.sources[member.name].share is None else "Lower its share"
-            yield f'Source "{member.name}" is repeated: {part.passes:,.2f} passes. {remedy}, or add data.'
+            yield f'Source "{source.name}" gives no row in these steps. Raise its share or the steps, or remove it.'
+        elif part.passes > MANY_PASSES and source.files is not None:
+            remedy = "Shorten the run" if run.recipe.sources[source.name].share is None else "Lower its share"
+            yield f'Source "{source.name}" is repeated: {part.passes:,.2f} passes. {remedy}, or add data.'
     for stage in run.stages:
         if stage.from_step >= run.steps:
             yield f"The phase from step {stage.from_step:,} never starts: the run has {run.steps:,} steps."

@@ -1,4 +1,4 @@
-"""What a plan says, as plain data. `dataclasses.asdict` of a Plan is JSON. docs/plan.md explains each figure."""
+"""The result of `plan`, as plain data. `dataclasses.asdict` of a Plan is JSON. docs/plan.md explains each figure."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from tokenloom.inspect.overlap import Overlap
 
 @dataclass(frozen=True)
 class Counts:
-    """Some rows, over all ranks. Their `positions` are `inputs` plus `padding`."""
+    """Totals for some rows, over all ranks. Their `positions` are `inputs` plus `padding`."""
 
     rows: int
     positions: int
@@ -32,7 +32,7 @@ class SourceFigures:
 
 @dataclass(frozen=True, kw_only=True)
 class Period:
-    """Steps first_step:end_step, without those in `skip_steps`."""
+    """The figures for steps first_step:end_step, without those in `skip_steps`."""
 
     first_step: int
     end_step: int
@@ -44,6 +44,8 @@ class Period:
 
 @dataclass(frozen=True, kw_only=True)
 class PhasePlan(Period):
+    """The figures for one phase. The pool is the sources without a share."""
+
     batch_size: int
     pool_asked: float
     pool_reached: float
@@ -53,6 +55,8 @@ class PhasePlan(Period):
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSize:
+    """The size of one split of a source."""
+
     documents: int
     tokens: int
     bytes_per_token: float | None
@@ -61,6 +65,8 @@ class SplitSize:
 
 @dataclass(frozen=True, kw_only=True)
 class SourcePlan:
+    """One source's sizes, and what is left out of it on the way to batches."""
+
     layout: str | None
     """None for a source without a train split."""
     pooled: bool
@@ -76,6 +82,8 @@ class SourcePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What a run trains on: in total, by source, by phase and by period."""
+
     steps: int
     """With the skipped ones, as `len(loader)`."""
     skipped_steps: int

@@ -19,7 +19,7 @@ ROWS, POSITIONS, INPUTS, TARGETS, CROPPED_ROWS, CROPPED_TOKENS = range(6)
 CHUNK = 1 << 16
 
 Progress = Callable[[int], object]
-"""Is told of each further number of rows that had to be gone through one by one."""
+"""A callback that gets each count of rows that had to be visited one by one."""
 
 
 class Tallies:
@@ -40,7 +40,7 @@ class Tallies:
         return np.zeros((len(self._run.names) + 1, 6), np.int64)
 
     def of_steps(self, stretch: Stretch, first: int, end: int) -> Ints:
-        """Steps first:end, all of this stretch."""
+        """The tally of steps first:end, which all lie in this stretch."""
         if self._run.recipe.bucket is not None:
             return self._of_buckets(first, end)
         start, stop = (stretch.start + (step - stretch.first) * stretch.batch_size for step in (first, end))
@@ -50,10 +50,11 @@ class Tallies:
         return tally
 
     def of_dropped(self, stretch: Stretch) -> Ints:
-        """The rows after the stretch's last step, which `drop_last` leaves out."""
+        """The tally of the rows after the stretch's last step, which `drop_last` leaves out."""
         return self._of_mix(stretch, stretch.start + (stretch.end - stretch.first) * stretch.batch_size, stretch.stop)
 
     def of_rows(self, rows: Rows, widths: Ints | int) -> Ints:
+        """The tally of these rows, each padded to its width."""
         tally = self.zero()
         for column, values in ((ROWS, 1), (POSITIONS, widths), (INPUTS, rows.length), (TARGETS, rows.targets)):
             np.add.at(tally[:, column], rows.source, values)
@@ -68,7 +69,7 @@ class Tallies:
         return tally
 
     def _of_mix(self, stretch: Stretch, start: int, stop: int) -> Ints:
-        """A mix keeps the order within each stream, so its cursors at both ends say which rows lie between."""
+        """The tally of rows start:stop of a mix. It keeps each stream's order, so two seeks say which rows they are."""
         tally = self.zero()
         if start < stop:
             for stream, *places in zip(self._streams, stretch.mix.places(start), stretch.mix.places(stop), strict=True):
@@ -76,12 +77,13 @@ class Tallies:
         return tally
 
     def _of_buckets(self, first: int, end: int) -> Ints:
-        """A batch's width depends on every row of its group, so only a replay gives the padding."""
+        """Tallies steps first:end by replaying them, since under `bucket` a width depends on a whole group."""
         tally = self.zero()
         while first < end:
             size = self._run.stretches[self._run.stretch_number(first)].batch_size
             steps = self._run.plan(first, min(CHUNK, (end - first) * size))
-            low, high = first - steps.first, min(end, steps.end) - steps.first
+            low = first - steps.first
+            high = min(end, steps.end) - steps.first
             tally += self.of_rows(steps.rows[low * size : high * size], np.repeat(steps.widths[low:high], size))
             first = steps.end
         return tally
@@ -91,13 +93,18 @@ class _StreamTallies:
     """The tally of any places of one stream, with every row `seq_len` wide."""
 
     def __init__(self, tallies: Tallies, stream: Stream, seq_len: int, progress: Progress) -> None:
-        self._tallies, self._stream, self._seq_len, self._progress = tallies, stream, seq_len, progress
+        self._tallies = tallies
+        self._stream = stream
+        self._seq_len = seq_len
+        self._progress = progress
         self._steady = all(layout.steady for layout in stream.layouts)
         self._even = all(layout.even and not layout.documents.masked for layout in stream.layouts)
 
     def between(self, start: int, stop: int) -> Ints:
+        """The tally of places start:stop: a partial pass at each end, and the whole passes between them."""
         size = self._stream.size
-        first, last = -(-start // size), stop // size
+        first = -(-start // size)
+        last = stop // size
         if first > last:
             return self._within_pass(start, stop)
         tally = self._within_pass(start, first * size) + self._within_pass(last * size, stop)
@@ -118,36 +125,39 @@ class _StreamTallies:
         return self._of_even_rows(start, stop) if self._even else self._replay(start, stop, shuffled=True)
 
     def _replay(self, start: int, stop: int, shuffled: bool) -> Ints:
-        """Whole passes hold the same rows in any order, and the stored one is the fastest."""
+        """Tallies places row by row. Whole passes hold the same rows in any order, and unshuffled is fastest."""
         tally = self._tallies.zero()
         for chunk in _chunks(start, stop):
             tally += self._tallies.of_rows(self._stream.rows(*chunk, shuffled), self._seq_len)
         return tally
 
     def _of_even_rows(self, start: int, stop: int) -> Ints:
-        """Within one pass. All rows of a source are alike but its last, whose place the inverse permutation gives."""
+        """Tallies places of one pass by arithmetic, where all rows of a source but its last are alike.
+
+        The inverse permutation says whether each last row is among them.
+        """
         stream = self._stream
-        number, low = divmod(start, stream.size)
+        pass_number, low = divmod(start, stream.size)
         high = low + stop - start
-        rows = self._rows_of_sources(number, low, high)
-        places = stream.order(np.full(len(rows), number), stream.edges[1:] - 1, inverse=True)
+        rows = self._rows_of_sources(pass_number, low, high)
+        places = stream.order(np.full(len(rows), pass_number), stream.edges[1:] - 1, inverse=True)
         usual, last = np.array([layout.even for layout in stream.layouts]).T
         targets = rows * usual - ((low <= places) & (places < high)) * (usual - last)
         tally = self._tallies.zero()
         tally[stream.sources, : TARGETS + 1] = np.column_stack([rows, rows * self._seq_len, targets, targets])
         return tally
 
-    def _rows_of_sources(self, number: int, low: int, high: int) -> Ints:
+    def _rows_of_sources(self, pass_number: int, low: int, high: int) -> Ints:
         """How many of the places low:high of a pass each source has."""
         stream = self._stream
         if len(stream.layouts) == 1 or isinstance(stream.shuffle, Unshuffled):
             return np.diff(np.minimum(np.maximum(stream.edges, low), high))
         if 2 * (high - low) > stream.size:
-            outside = self._rows_of_sources(number, 0, low) + self._rows_of_sources(number, high, stream.size)
+            outside = self._rows_of_sources(pass_number, 0, low) + self._rows_of_sources(pass_number, high, stream.size)
             return np.diff(stream.edges) - outside
         before = np.zeros_like(stream.edges)
         for start, stop in _chunks(low, high):
-            rows = stream.order(np.full(stop - start, number), np.arange(start, stop))
+            rows = stream.order(np.full(stop - start, pass_number), np.arange(start, stop))
             before += np.searchsorted(np.sort(rows), stream.edges)
             self._progress(stop - start)
         return np.diff(before)

@@ -10,7 +10,7 @@ from tokenloom.inspect.show import ShownRow
 
 
 def short(number: float) -> str:
-    """Three digits at most: 999, 1.2k, 35M."""
+    """Formats a number with at most three digits: 999, 1.2k, 35M."""
     for letter in ("", "k", "M", "B", "T", "P"):
         if number < 999.5:
             return f"{number:.3g}{letter}"
@@ -19,8 +19,12 @@ def short(number: float) -> str:
 
 
 def percent(part: float) -> str:
-    """Never 0% for something, nor 100% for less than all."""
-    return "<0.1%" if 0 < part < 0.001 else ">99.9%" if 0.999 < part < 1 else f"{part:.1%}"
+    """Formats a fraction, never rounding it to 0% or to 100%."""
+    if 0 < part < 0.001:
+        return "<0.1%"
+    if 0.999 < part < 1:
+        return ">99.9%"
+    return f"{part:.1%}"
 
 
 def _svg(width: int, height: int, label: str, parts: list[Markup]) -> Markup:
@@ -36,35 +40,41 @@ def _line(classes: str, x1: float, y1: float, x2: float, y2: float) -> Markup:
 
 
 def _ticks(end: float, most: int) -> list[float]:
-    """Round whole numbers from 0 to `end`."""
+    """Axis ticks at round whole numbers from 0 to `end`, with at most `most` intervals."""
     power = 10 ** max(0, math.floor(math.log10(max(end / most, 1))))
     gap = next(power * factor for factor in (1, 2, 5, 10) if end / (power * factor) <= most)
     return [gap * number for number in range(int(end // gap) + 1)]
 
 
 def histogram(lengths: Lengths, colour: str, low: int, high: int) -> Markup:
-    """Lengths from `low` to `high` on a logarithmic axis."""
-    left, right, top, bottom = 38, 332, 22, 124
+    """Draws the lengths from `low` to `high` on a logarithmic axis, with a line at the limit."""
+    left = 38
+    right = 332
+    top = 22
+    bottom = 124
 
     def x(length: int) -> float:
         return left + (right - left) * math.log((length + 0.5) / (low + 0.5)) / math.log((high + 0.5) / (low + 0.5))
 
-    tallest, parts = max(lengths.counts), []
+    tallest = max(lengths.counts)
+    parts = []
     for tick in _ticks(tallest, 3):
         y = bottom - (bottom - top) * tick / tallest
         parts += [_line("grid", left, y, right, y), _text(short(tick), left - 6, y + 4, "end")]
     for (start, stop), count in zip(itertools.pairwise(lengths.edges), lengths.counts, strict=True):
         if count:
-            height, width = max(1.0, (bottom - top) * count / tallest), max(1.0, x(stop) - x(start) - 0.8)
+            height = max(1.0, (bottom - top) * count / tallest)
+            width = max(1.0, x(stop) - x(start) - 0.8)
             title = tag("title", "", f"{start + 1:,} to {stop:,} tokens: {count:,}")
-            classes = colour + " faint" * (stop > lengths.fits)
+            classes = f"{colour} faint" if stop > lengths.fits else colour
             parts.append(tag("rect", classes, title, x=x(start), y=bottom - height, width=width, height=height))
     ticks = [10**power for power in range(19) if low <= 10**power <= high]
     if len(ticks) < 3:
         ticks = sorted(n * 10**power for power in range(19) for n in (1, 2, 5) if low <= n * 10**power <= high)
     for tick in ticks[:: -(-len(ticks) // 8) or 1]:
         parts += [_line("axis", x(tick), bottom, x(tick), bottom + 4), _text(short(tick), x(tick), bottom + 16)]
-    at, label = x(lengths.fits), f"{lengths.limit_key} {lengths.limit:,}"
+    at = x(lengths.fits)
+    label = f"{lengths.limit_key} {lengths.limit:,}"
     anchor = "end" if at > right - 50 else "start" if at < left + 50 else "middle"
     parts += [_line("axis", left, bottom, right, bottom), _line("mark", at, top - 6, at, bottom)]
     parts.append(_text(label, at, top - 10, anchor, "strong"))
@@ -73,12 +83,16 @@ def histogram(lengths: Lengths, colour: str, low: int, high: int) -> Markup:
 
 def mix(plan: Plan, colours: dict[str, str]) -> Markup:
     """Each source's share of each period, stacked. A period with nothing but skipped steps is blank."""
-    left, right, top, bottom = 44, 668, 22, 222
+    left = 44
+    right = 668
+    top = 22
+    bottom = 222
 
     def x(step: float) -> float:
         return left + (right - left) * step / plan.steps
 
-    parts, floors = [], [0.0] * len(plan.timeline)
+    parts = []
+    floors = [0.0] * len(plan.timeline)
     for name, colour in colours.items():
         roofs = [
             floor + period.sources[name].share_reached for floor, period in zip(floors, plan.timeline, strict=True)
@@ -103,29 +117,33 @@ def mix(plan: Plan, colours: dict[str, str]) -> Markup:
     parts.append(_text("step", (left + right) / 2, bottom + 34))
     marks = [(phase.first_step, f"phase at {phase.first_step:,}") for phase in plan.phases[1:]]
     marks += [(step, f"epoch {n}") for n, step in enumerate(itertools.accumulate(plan.epoch_steps[:-1]), 1)]
-    free = -math.inf
+    label_end = -math.inf
     for step, label in marks if len(marks) <= 40 else ():
         parts.append(_line("mark", x(step), top - 6, x(step), bottom))
-        if x(step) - 3.5 * len(label) > free:
+        if x(step) - 3.5 * len(label) > label_end:
             parts.append(_text(label, min(x(step), 690 - 3.5 * len(label)), top - 10, "middle", "strong"))
-            free = x(step) + 3.5 * len(label)
+            label_end = x(step) + 3.5 * len(label)
     return _svg(690, 262, f"The share of each source in the {plan.share_of} over the run", parts)
 
 
 def bar(part: float, colour: str, mark: float | None = None) -> Markup:
-    """Fills `part` of a table's cell. `mark` is a line at that part."""
+    """Draws a bar that fills the fraction `part` of a table cell, with a line at the fraction `mark`."""
     parts = [tag("rect", "track", width="100%", height="100%")]
-    parts.append(tag("rect", colour, width=f"{max(part, 0.005 * (part > 0)):.2%}", height="100%"))
+    visible = max(part, 0.005) if part > 0 else part
+    parts.append(tag("rect", colour, width=f"{visible:.2%}", height="100%"))
     if mark is not None:
         parts.append(tag("line", "tick", x1=f"{mark:.2%}", x2=f"{mark:.2%}", y1=-3, y2=13))
     return tag("svg", "bar", parts, aria_hidden="true")
 
 
 def mask(row: ShownRow) -> Markup:
-    """The row from left to right: trained, not trained, and padding, with a gap between segments."""
-    width, at, parts = row.inputs + row.padding, 0, [tag("rect", "track", width="100%", height="100%")]
+    """Draws a row's loss mask: trained, untrained and padding, with a gap between segments."""
+    width = row.inputs + row.padding
+    at = 0
+    parts = [tag("rect", "track", width="100%", height="100%")]
     for segment in row.segments:
-        start, end = at, at + segment.count
+        start = at
+        end = at + segment.count
         for passage in segment.passages:
             size = min(len(passage.ids), end - at)
             classes = "trained" if passage.trained else "untrained"

@@ -1,4 +1,4 @@
-"""What a report shows, as plain data: the plan, and besides it lengths, losses and a few rows.
+"""Collects a report's data: the plan, length histograms, losses and sample rows.
 
 All text here is the user's own and is not escaped. Whoever prints it does that.
 """
@@ -25,14 +25,15 @@ from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.select.table import SELECTIONS
 from tokenloom.sources.open_run import OpenRun
 
-PERIODS, CHUNK = 60, 1 << 16
+PERIODS = 60
+CHUNK = 1 << 16
 _BINS_PER_DOUBLING = 3
 _LEFT_OUT_RECORDS = {"filtered": "Filtered by where", "skipped": "Bad records", "dropped": "Gave no document"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    """Of a source's training data, in tokens. Bin k counts the lengths over edges[k], up to edges[k + 1]."""
+    """A histogram of a source's training lengths, in tokens. Bin k counts edges[k] < length <= edges[k + 1]."""
 
     of: str
     """What was measured."""
@@ -83,7 +84,7 @@ class Report:
 def make_report(
     recipe: RecipeLike, *, step: int | None = None, prepare: bool = True, progress: Progress = int, **overrides: Any
 ) -> Report:
-    """The samples are the rows of `step`, or else an early row of each source."""
+    """Collects the report of a run. Its samples are the rows of `step`, or else an early row of each source."""
     recipe = load_recipe(recipe, **overrides)
     plan = make_plan(recipe, prepare=prepare, periods=PERIODS, progress=progress)
     with warnings.catch_warnings():
@@ -93,8 +94,8 @@ def make_report(
         open_run = loader.cursor.run
         if step is None:
             tracer = Tracer(open_run.order, 0, plan.steps)
-            seats = filter(None, map(tracer.first_row, range(len(open_run.sources))))
-            steps = [show_step(loader, at, [row]) for at, row in seats]
+            first_rows = filter(None, map(tracer.first_row, range(len(open_run.sources))))
+            steps = [show_step(loader, at, [row]) for at, row in first_rows]
         else:
             steps = [show_step(loader, step)]
         report = Report(
@@ -102,45 +103,52 @@ def make_report(
             tokenizer=public_name(open_run.vocabulary.name) if open_run.vocabulary else None,
             plan=plan,
             lengths={
-                member.name: _lengths(open_run.kind, member, plan.seq_len)
-                for member in open_run.sources
-                if member.files is not None
+                source.name: _lengths(open_run.kind, source, plan.seq_len)
+                for source in open_run.sources
+                if source.files is not None
             },
             losses=[loss for name in plan.sources for loss in _losses(open_run, plan, name) if loss.amount],
             samples=[SampleRow(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
         )
-        files = sorted({name for folder in open_run.files.values() for name in folder.manifest.files})
-        return _renamed(report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new})
+        files = sorted({name for store_files in open_run.files.values() for name in store_files.manifest.files})
+        return _with_public_names(
+            report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new}
+        )
 
 
-def _renamed(value: Any, names: dict[str, str], field: str = "") -> Any:
+def _with_public_names(value: Any, names: dict[str, str], field: str = "") -> Any:
     """The report with the public names of files, wherever it names one. The text of samples stays as it is."""
     if not names:
         return value
     if is_dataclass(value) and not isinstance(value, type):
         return replace(
-            value, **{own.name: _renamed(getattr(value, own.name), names, own.name) for own in fields(value)}
+            value, **{own.name: _with_public_names(getattr(value, own.name), names, own.name) for own in fields(value)}
         )
     if isinstance(value, list):
-        return [_renamed(item, names, field) for item in value]
+        return [_with_public_names(item, names, field) for item in value]
     if field == "warnings":
         for old in sorted((old for old in names if old in value), key=len, reverse=True):
             value = value.replace(old, names[old])
     return names.get(value, value) if field == "file" else value
 
 
-def _lengths(kind: Kind, member: RunSource, seq_len: int) -> Lengths:
-    def row_lengths() -> Iterator[Ints]:
-        return (kind.row_lengths(member.index, documents) for documents in slices(member.index.count, CHUNK))
+def _lengths(kind: Kind, source: RunSource, seq_len: int) -> Lengths:
+    """Bins a source's lengths on a logarithmic scale that has an edge at the limit."""
 
-    measure = kind.display.measure(member, seq_len, row_lengths)
+    def row_lengths() -> Iterator[Ints]:
+        return (kind.row_lengths(source.index, documents) for documents in slices(source.index.count, CHUNK))
+
+    measure = kind.display.measure(source, seq_len, row_lengths)
     fits = measure.fits
     steps = np.arange(-27 * _BINS_PER_DOUBLING, 62 * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
     edges = np.unique(np.minimum(fits * 2.0**steps, 2.0**62).astype(np.int64))
-    counts, total, longest = np.zeros(len(edges) - 1, np.int64), 0, 0
+    counts = np.zeros(len(edges) - 1, np.int64)
+    total = 0
+    longest = 0
     for lengths in measure.lengths:
         counts += np.bincount(np.searchsorted(edges, np.maximum(lengths, 1)) - 1, minlength=len(counts))
-        total, longest = total + int(lengths.sum()), max(longest, int(lengths.max()))
+        total = total + int(lengths.sum())
+        longest = max(longest, int(lengths.max()))
     first, last = np.flatnonzero(counts)[[0, -1]]
     return Lengths(
         of=measure.of,
@@ -156,28 +164,34 @@ def _lengths(kind: Kind, member: RunSource, seq_len: int) -> Lengths:
 
 
 def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
-    """In the order in which they happen."""
-    source, folder = plan.sources[name], open_run.files.get(name)
+    """Yields what each cause takes from a source, in the order in which the causes act."""
+    source = plan.sources[name]
+    files = open_run.files.get(name)
     for what, cause in _LEFT_OUT_RECORDS.items():
         yield Loss(name, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
-    if folder is not None:
-        stored = sum(shard.tokens for shard in folder.manifest.shards)
-        keys = ", ".join(one.key for one in SELECTIONS.values() if any(map(source.preparing.get, one.counts)))
+    if files is not None:
+        stored = sum(shard.tokens for shard in files.manifest.shards)
+        keys = ", ".join(
+            selection.key for selection in SELECTIONS.values() if any(map(source.preparing.get, selection.counts))
+        )
         unchosen = stored - sum(split.tokens for split in source.splits.values())
         yield Loss(name, f"Removed by {keys}", unchosen, stored, "tokens")
         held_out = sum(split.tokens for split_name, split in source.splits.items() if split_name != "train")
         yield Loss(name, "Held out", held_out, stored, "tokens")
     if (part := plan.run.sources.get(name)) is None:
         return
-    cut, served = source.cut_per_pass, part.served
+    cut = source.cut_per_pass
+    served = part.served
     how = "dropped" if cut.get("documents_dropped") else "truncated"
     yield Loss(name, f"Too long, {how}", cut.get("tokens_lost", 0), source.splits["train"].tokens, "tokens a pass")
     for loss in open_run.kind.display.losses(open_run.sources[open_run.order.names.index(name)]):
         yield Loss(name, *loss)
-    idle = cut.get("rows_without_targets", 0)
-    yield Loss(name, "Without a target", idle, source.rows_per_pass + idle, "rows a pass")
-    idle = cut.get("pieces_without_targets", 0)
-    yield Loss(name, "Without a target", idle, max(idle, source.splits["train"].documents), "documents, or parts")
+    untargeted = cut.get("rows_without_targets", 0)
+    yield Loss(name, "Without a target", untargeted, source.rows_per_pass + untargeted, "rows a pass")
+    untargeted = cut.get("pieces_without_targets", 0)
+    yield Loss(
+        name, "Without a target", untargeted, max(untargeted, source.splits["train"].documents), "documents, or parts"
+    )
     yield Loss(name, "Cropped", served.cropped_tokens, served.inputs + served.cropped_tokens, "inputs")
     drawn = served.targets + source.drop_last.targets + source.skip_steps.targets
     yield Loss(name, "drop_last", source.drop_last.targets, drawn, "targets")

@@ -1,4 +1,4 @@
-"""A report as one HTML page. It has no script, and its policy lets the browser load nothing and run nothing."""
+"""Renders a report as one HTML page. It has no script, and its content security policy allows only its own style."""
 
 import base64
 import hashlib
@@ -17,11 +17,15 @@ from tokenloom.sources.repeats import MANY_PASSES
 
 _COLOURS = 9
 # A passage of over _LONG characters keeps only its head and its tail. Segments after the first few are folded away.
-_HEAD, _TAIL, _LONG, _OPEN_SEGMENTS = 400, 200, 700, 4
+_HEAD = 400
+_TAIL = 200
+_LONG = 700
+_OPEN_SEGMENTS = 4
 
 
 def render(report: Report) -> str:
-    plan, style = report.plan, resources.files(__package__).joinpath("report.css").read_text("utf-8")
+    plan = report.plan
+    style = resources.files(__package__).joinpath("report.css").read_text("utf-8")
     checksum = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'sha256-{checksum}'; base-uri 'none'; form-action 'none'"
     ranked = sorted(plan.run.sources, key=lambda name: -plan.run.sources[name].share_reached)
@@ -56,14 +60,15 @@ def _source(name: str, colours: dict[str, str]) -> Markup:
 
 
 def _table(columns: dict[str, str], rows: list[list[Content]]) -> Markup:
-    """`columns` gives each heading the class of its cells."""
+    """Builds a table. `columns` maps each heading to the CSS class of its cells."""
     head = tag("tr", "", (tag("th", classes, title) for title, classes in columns.items()))
     lines = (tag("tr", "", (tag("td", *cell) for cell in zip(columns.values(), row, strict=True))) for row in rows)
     return tag("div", "scroll", tag("table", "", tag("thead", "", head), tag("tbody", "", lines)))
 
 
 def _summary(report: Report) -> Markup:
-    plan, served = report.plan, report.plan.run.served
+    plan = report.plan
+    served = report.plan.run.served
     sizes = " or ".join(f"{size:,}" for size in dict.fromkeys(phase.batch_size for phase in plan.phases))
     lead = f"Batches of {sizes} {kind_of_batches(plan.kind).display.rows(plan.seq_len)}"
     figures = {
@@ -92,7 +97,8 @@ def _mix(plan: Plan, colours: dict[str, str]) -> Markup:
 
 def _passes(plan: Plan, colours: dict[str, str]) -> Markup:
     unit = "tokens" if _has_tokens(plan) else "documents"
-    most, rows = max(1.0, *(part.passes for part in plan.run.sources.values())) * 1.02, []
+    most = max(1.0, *(part.passes for part in plan.run.sources.values())) * 1.02
+    rows = []
     for name, colour in colours.items():
         part = plan.run.sources[name]
         passes = tag("span", "many" if part.passes > MANY_PASSES else "", f"{part.passes:,.2f}")
@@ -130,10 +136,13 @@ def _lengths(report: Report, colours: dict[str, str]) -> Markup | None:
 
 def _losses(report: Report, colours: dict[str, str]) -> Markup:
     rows: list[list[Content]] = []
-    order, before = {name: number for number, name in enumerate(colours)}, None
+    order = {name: number for number, name in enumerate(colours)}
+    previous_source = None
     for loss in sorted(report.losses, key=lambda loss: order.get(loss.source, len(order))):
-        part, colour = loss.amount / loss.total, colours.get(loss.source, f"c{_COLOURS}")
-        source, before = _source(loss.source, colours) if loss.source != before else None, loss.source
+        part = loss.amount / loss.total
+        colour = colours.get(loss.source, f"c{_COLOURS}")
+        source = _source(loss.source, colours) if loss.source != previous_source else None
+        previous_source = loss.source
         total = f"{loss.total:,} {loss.unit}"
         rows.append([source, loss.cause, f"{loss.amount:,}", total, percent(part), charts.bar(part, colour)])
     if empty := report.plan.run.empty_rows:
@@ -155,7 +164,8 @@ def _samples(report: Report, colours: dict[str, str]) -> Markup:
 
 
 def _sample(sample: SampleRow, colours: dict[str, str]) -> Markup:
-    row, facts = sample.row, f"step {sample.step:,}, row {sample.row.row:,}"
+    row = sample.row
+    facts = f"step {sample.step:,}, row {sample.row.row:,}"
     if row.detail:
         content: Content = _detail(row.detail)
     else:
@@ -180,7 +190,9 @@ def _detail(detail: RowDetail) -> Markup:
 def _segment(segment: ShownSegment) -> Markup:
     place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
     where = tag("p", "place", segment.side and f"{segment.side}: ", tag("bdi", "", place))
-    passages = (tag("mark" if one.trained else "span", "", _shortened(one.text)) for one in segment.passages)
+    passages = (
+        tag("mark" if passage.trained else "span", "", _shortened(passage.text)) for passage in segment.passages
+    )
     return tag("div", "segment", where, tag("div", "text", passages))
 
 

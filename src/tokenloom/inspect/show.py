@@ -1,4 +1,4 @@
-"""What was in a batch: each row's segments, where they came from, and their text, trained or not.
+"""Decodes a batch for display: each row's segments, their origins, and which of their text is trained.
 
 All text here is the user's own and is not escaped. Whoever prints it does that.
 """
@@ -22,7 +22,7 @@ from tokenloom.loader import Loader
 
 Decode = Callable[[list[int]], str]
 # The tokens of a character that may lie beyond a cut.
-_REACH = MOST_TOKENS - 1
+_MAX_CUT_TOKENS = MOST_TOKENS - 1
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,10 @@ class Passage:
 
 @dataclass(frozen=True)
 class ShownSegment:
-    """Its passages hold the inputs, and then the last target if that is trained and is not the next segment's input."""
+    """One segment of a row, as text.
+
+    Its passages hold the inputs, and then the last target if that is trained and is not the next segment's input.
+    """
 
     source: str
     file: str | None
@@ -85,7 +88,7 @@ class ShownStep:
 
 
 def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> ShownStep:
-    """The loader's format must be `shifted`. `rows` are among those of its rank; None stands for all."""
+    """Decodes some rows of this rank's batch, or all if `rows` is None. The loader's format must be `shifted`."""
     batch = loader[step]
     sources = batch.sources
     wanted = []
@@ -93,7 +96,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
         if not 0 <= row < len(sources):
             raise TokenloomError(f"There is no row {row:,}: this rank has rows 0 to {len(sources) - 1:,}.")
         wanted.append(row)
-    by_name = {member.name: member for member in loader.cursor.run.sources}
+    by_name = {source.name: source for source in loader.cursor.run.sources}
     tokenizer = loader.tokenizer
     sides = loader.cursor.builder.shape.sides
     by_row = {row: list(found) for row, found in itertools.groupby(batch.segments, lambda segment: segment.row)}
@@ -103,18 +106,23 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
     places = loader.cursor.builder.assignment.places(batch.place.plan.steps.batch_size, loader.rank).tolist()
     shown = []
     for row in dict.fromkeys(wanted):
-        source, length, trained, width = sources[row], 0, 0, 0
+        source_name = sources[row]
+        length = 0
+        trained = 0
+        width = 0
         segments: list[ShownSegment] = []
         for side, inputs, targets, positions, parts in _sides(batch, sides, row, by_row.get(row, [])):
-            if source is not None:
-                member = by_name[source]
-                decode = tokenizer.decode if tokenizer is not None and member.files is not None else None
-                segments += _segments(member, decode, side, parts, inputs, targets, positions)
+            if source_name is not None:
+                source = by_name[source_name]
+                decode = tokenizer.decode if tokenizer is not None and source.files is not None else None
+                segments += _segments(source, decode, side, parts, inputs, targets, positions)
             length += sum(part.count for part in parts)
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
         global_row = None if places[row] < 0 else places[row]
-        shown.append(ShownRow(row, global_row, source, length, trained, width - length, segments, details.get(row)))
+        shown.append(
+            ShownRow(row, global_row, source_name, length, trained, width - length, segments, details.get(row))
+        )
     return ShownStep(
         step=batch.step,
         epoch=batch.epoch,
@@ -131,7 +139,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
 def _sides(
     batch: Batch, prefixes: tuple[str, ...], row: int, segments: list[Segment]
 ) -> Iterator[tuple[str | None, Array, Array, Array, list[Segment]]]:
-    """Each of a row's sequences, with an equal part of the row's segments."""
+    """Yields each of a row's sequences: its name, inputs, targets, positions and share of the segments."""
     each = len(segments) // max(1, len(prefixes))
     for number, prefix in enumerate(prefixes):
         inputs, targets, positions = (
@@ -141,7 +149,7 @@ def _sides(
 
 
 def _segments(
-    member: RunSource,
+    source: RunSource,
     decode: Decode | None,
     side: str | None,
     parts: list[Segment],
@@ -149,44 +157,51 @@ def _segments(
     targets: Array,
     positions: Array,
 ) -> Iterator[ShownSegment]:
+    """Decodes the segments of one sequence into trained and untrained passages."""
     at = 0
     for number, part in enumerate(parts):
         end = at + part.count
+        # 1. A token is trained if it is the target of the position before it.
         ids = inputs[at:end].tolist()
         trained = [bool(positions[at] and targets[at - 1] != IGNORE), *(targets[at : end - 1] != IGNORE).tolist()]
-        runs_on = number + 1 < len(parts) and positions[end] != 0
-        if not runs_on and targets[end - 1] != IGNORE:
+        continues = number + 1 < len(parts) and positions[end] != 0
+        if not continues and targets[end - 1] != IGNORE:
             ids.append(int(targets[end - 1]))
             trained.append(True)
+        # 2. Cut where that changes, and decode the passages.
         edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
         spans = list(itertools.pairwise(edges))
         if decode is None:
             texts = ["".join(f" {token}" for token in ids[start:stop]) for start, stop in spans]
             texts[0] = texts[0].lstrip()
         else:
-            texts = _texts(decode, ids, edges, *_neighbours(member, part, len(ids)))
+            texts = _texts(decode, ids, edges, *_neighbours(source, part, len(ids)))
         passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
         yield ShownSegment(part.source, part.file, part.line, part.document, part.start, part.count, side, passages)
         at = end
 
 
-def _neighbours(member: RunSource, part: Segment, size: int) -> tuple[list[int], list[int]]:
-    """A few tokens of the document on each side. The whole of it may be too large to read."""
-    starts, lengths = member.index.spans(np.array([part.document]))
+def _neighbours(source: RunSource, part: Segment, size: int) -> tuple[list[int], list[int]]:
+    """Reads a few tokens of the document before and after a segment, to complete cut characters."""
+    starts, lengths = source.index.spans(np.array([part.document]))
 
     def tokens(start: int, stop: int) -> list[int]:
         places: Ints = starts[0] + np.arange(max(0, start), min(stop, int(lengths[0])))
         if not len(places):
             return []
-        shards, offsets, _ = member.index.place(places)
-        return member.index.tokens_of(int(shards[0]))[offsets].tolist()
+        shards, offsets, _ = source.index.place(places)
+        return source.index.tokens_of(int(shards[0]))[offsets].tolist()
 
-    return tokens(part.start - _REACH, part.start), tokens(part.start + size, part.start + size + _REACH)
+    return tokens(part.start - _MAX_CUT_TOKENS, part.start), tokens(
+        part.start + size, part.start + size + _MAX_CUT_TOKENS
+    )
 
 
 def _texts(decode: Decode, ids: list[int], edges: list[int], before: list[int], after: list[int]) -> list[str]:
     """The text between each two edges. All is decoded at once, with the neighbours that complete a cut character."""
-    whole, lead, trail = decode(ids), 0, 0
+    whole = decode(ids)
+    lead = 0
+    trail = 0
     if whole.startswith(BROKEN) or whole.endswith(BROKEN):
         reaches = itertools.product(range(len(before) + 1), range(len(after) + 1))
         tried = {(a, b): decode(before[len(before) - a :] + ids + after[:b]) for a, b in reaches}
