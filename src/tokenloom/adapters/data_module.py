@@ -20,7 +20,7 @@ _COUNTERS = ("ready", "started", "processed", "completed")
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
-    """Takes the arguments of a Loader, but for the split, the rank and the device, which are Lightning's to give.
+    """Serves a recipe to Lightning. It takes a Loader's arguments, except the split, the ranks and the device.
 
     One step of the loader is one optimizer step, and its whole run is one epoch of the trainer. Rows of tokens have
     `num_items_in_batch` in every format: divide the summed loss by it.
@@ -31,7 +31,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         for name in ("split", "rank", "world_size", "device"):
             if name in arguments:
                 raise TokenloomError(f"A DataModule takes its {name} from Lightning. Remove the argument.")
-        self._recipe, self._arguments = recipe, arguments
+        self._recipe = recipe
+        self._arguments = arguments
         self.saved: dict[str, Any] | None = None
         self.feed: TrainingFeed | None = None
 
@@ -44,14 +45,15 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
 
     def _builder_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
-        own, strategy = loader.cursor.builder, self.trainer.strategy
-        held = transformers_models(self.trainer.lightning_module)
-        models = [Model.of(one) for one in held if one.main_input_name == "input_ids"]
+        own = loader.cursor.builder
+        strategy = self.trainer.strategy
+        submodels = transformers_models(self.trainer.lightning_module)
+        models = [Model.of(module) for module in submodels if module.main_input_name == "input_ids"]
         may_run = type(strategy) in (strategies.SingleDeviceStrategy, strategies.DDPStrategy)
         presentation = own.presentation
         with self.trainer.precision_plugin.forward_context():
             for model in [model for model in models if model.is_causal] or models:
-                presentation = _fitted(loader, Fit(model, loader.cursor.run, may_run), presentation)
+                presentation = _presentation_for(loader, Fit(model, loader.cursor.run, may_run), presentation)
         return own.presenting(presentation, own.tensors)
 
     def setup(self, stage: str) -> None:
@@ -61,8 +63,10 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                 self.trainer.callbacks.append(_Resume())
 
     def training_feed(self) -> TrainingFeed:
+        """The feed for `fit`, made on first use and resumed from any loaded state."""
         if self.feed is None:
-            trainer, loader = self.trainer, self._loader("train")
+            trainer = self.trainer
+            loader = self._loader("train")
             if self.saved is not None:
                 loader.load_state_dict(self.saved["loader"])
             done = 0 if self.saved is None else self.saved["steps"]
@@ -106,10 +110,12 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         return {"steps": steps, "loader": self.feed.state(steps)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.saved, self.feed = state_dict, None
+        self.saved = state_dict
+        self.feed = None
 
 
-def _fitted(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
+def _presentation_for(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
+    """Adjusts a presentation to one model, or raises if the format `shifted` would be misread by it."""
     model = fit.model
     if wanted.format == "shifted":
         # The training step is written for these keys, so no other format can take their place.
@@ -128,7 +134,7 @@ def _fitted(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
 
 
 class _Resume(Callback):  # type: ignore[misc]
-    """Keeps Lightning's count of batches on the edge of a step of the loader."""
+    """Aligns Lightning's batch counters with a step boundary of the loader, on resume and during training."""
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         data = trainer.datamodule
@@ -139,8 +145,11 @@ class _Resume(Callback):  # type: ignore[misc]
                 f"This checkpoint was made without a {type(data).__name__}, so it has no place in the data. To start "
                 "a new run from its weights, use load_from_checkpoint in place of ckpt_path."
             )
-        feed, steps, loop = data.training_feed(), data.saved["steps"], checkpoint["loops"]["fit_loop"]
-        batches, edge = loop["epoch_loop.batch_progress"], steps * feed.parts
+        feed = data.training_feed()
+        steps = data.saved["steps"]
+        loop = checkpoint["loops"]["fit_loop"]
+        batches = loop["epoch_loop.batch_progress"]
+        edge = steps * feed.parts
         # A checkpoint has no gradients, so a step that was under way starts again. The count also changes with
         # accumulate_grad_batches.
         if any(batches[scope][name] != edge for scope in ("total", "current") for name in ("ready", "processed")):

@@ -20,10 +20,10 @@ class BatchDataset:
     def __init__(self, loader: Loader) -> None:
         if loader.cursor.builder.tensors.device is not None:
             raise TokenloomError("Workers make batches on the CPU. Remove the loader's device, and move them yourself.")
-        self._served = Served.of(loader)
-        if self._served.count is None:
+        self._remaining = Served.of(loader)
+        if self._remaining.count is None:
             raise TokenloomError("A dataset needs a length, and the recipe has steps: forever. Set steps to a number.")
-        self._length = self._served.count * loader.world_size
+        self._length = self._remaining.count * loader.world_size
         # A loader of its own never prefetches, so no thread holds its lock when a worker is forked.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TokenloomWarning)
@@ -33,7 +33,8 @@ class BatchDataset:
         return self._length
 
     def __getitem__(self, index: int) -> Batch:
-        loader, index = self._loader, operator.index(index)
+        loader = self._loader
+        index = operator.index(index)
         if not -self._length <= index < self._length:
             raise IndexError(f"item {index} is not among the {self._length:,} of this dataset")
         number, rank = divmod(index % self._length, loader.world_size)
@@ -42,7 +43,7 @@ class BatchDataset:
                 f"Item {index:,} is a batch of rank {rank}, and this is rank {loader.rank} of {loader.world_size}. "
                 "Give the DataLoader sampler=DistributedSampler(dataset, shuffle=False)."
             )
-        return loader[self._served.step(number)]
+        return loader[self._remaining.step(number)]
 
     def __getitems__(self, indices: list[int]) -> list[Batch]:
         """A DataLoader calls this when it has a batch_size."""

@@ -1,4 +1,4 @@
-"""A loader as trainers want it: a fixed number of micro-batches for each step, with a length.
+"""Iterables that give trainers a loader's steps as a fixed number of micro-batches each, with a length.
 
 Neither feed is a DataLoader, so no framework divides it among the ranks again.
 """
@@ -14,13 +14,14 @@ from tokenloom.loader import Loader
 
 
 def rows_per_rank(loader: Loader) -> list[int]:
-    """In each phase."""
+    """The rows of a step on each rank, for each phase."""
     return [
         loader.cursor.builder.assignment.rows_per_rank(stage.batch_size) for stage in loader.cursor.run.order.stages
     ]
 
 
 def holds_tokens(loader: Loader) -> bool:
+    """Whether each row is one token sequence."""
     return loader.cursor.run.kind.batches == SEQUENCES
 
 
@@ -43,14 +44,18 @@ class TrainingFeed:
                 f"{setting} is {parts}, and a step has only {rows} rows on each of {loader.world_size} ranks. The "
                 f"recipe's batch_size counts all the rows of an optimizer step: raise it, or lower {setting}."
             )
-        self.loader, self.parts, self._done, self._averaged = loader, parts, done, averaged
+        self.loader = loader
+        self.parts = parts
+        self._done = done
+        self._averaged = averaged
         self.builder = loader.cursor.builder
-        """An adapter may put one in its place that presents the same steps in another form."""
+        """An adapter may replace it with one that presents the same steps in another format."""
         self._served = Served.of(loader)
         self.steps = None if self._served.count is None else done + self._served.count
-        """The trainer's count at the end of the run, if it has one."""
+        """The trainer's step count at the end of the run, or None for an endless run."""
 
     def stop_at(self, max_steps: int) -> None:
+        """Gives an endless run the trainer's `max_steps` as its length. Raises if a finite run is shorter."""
         if self.steps is None:
             self.steps = max_steps
         elif max_steps > self.steps:
@@ -80,10 +85,9 @@ class TrainingFeed:
         """Whether the recipe starts another epoch when the trainer has taken this many steps."""
         if self.steps is not None and steps >= self.steps:
             return False
-        last, following = (
-            self.loader.cursor.builder.epoch(self._served.step(steps - self._done + at)) for at in (-1, 0)
-        )
-        return last != following
+        epoch_of = self.loader.cursor.builder.epoch
+        served = steps - self._done
+        return epoch_of(self._served.step(served - 1)) != epoch_of(self._served.step(served))
 
 
 class EvaluationFeed:
@@ -96,7 +100,8 @@ class EvaluationFeed:
     def __init__(self, loader: Loader, rows: int) -> None:
         if loader.cursor.training:
             raise TokenloomError('Evaluation needs a loader with a split other than "train". Pass split="validation".')
-        self.loader, self.parts = loader, -(-rows_per_rank(loader)[0] // rows)
+        self.loader = loader
+        self.parts = -(-rows_per_rank(loader)[0] // rows)
         self.builder = loader.cursor.builder
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Serves a loader's steps in a form that a trainer's model reads rightly. The loader keeps its own format."""
+"""Chooses the format in which a trainer's model gets a loader's steps. The loader keeps its own format."""
 
 import warnings
 from dataclasses import replace
@@ -11,10 +11,11 @@ from tokenloom.models.vocabulary import check_size
 
 
 def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
-    """The presentation that is wanted, or `padded` if the model is found to mix up its documents."""
+    """Returns `wanted` with the model's pad id, or `padded` if the model would mix up packed documents."""
     open_run = loader.cursor.run
     check_size(fit.model, open_run.vocabulary)
-    name, message = fit.model.name, None
+    name = fit.model.name
+    message = None
     wanted = replace(wanted, bounds=wanted.bounds and fit.model.takes("cu_seq_lens_q"))
     if (reads := fit.reads(wanted)) is False:
         if loader.format != "shifted":

@@ -14,7 +14,7 @@ from tokenloom.models.outputs import POSITION_TOLERANCE, as_numpy, relative_diff
 from tokenloom.user_code.eval_mode import evaluating
 
 _STEPS_SEARCHED = 64
-_OWN_ROWS = 'With format="padded", each document has a row of its own.'
+_PADDED_HINT = 'With format="padded", each document has a row of its own.'
 
 
 def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: float = 1e-3) -> None:
@@ -26,7 +26,8 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
     """
     if loader.format == "padded":
         return  # no row holds two documents
-    batch, row, middle, end = _packed(loader)
+    # 1. Run a packed row as it is (twice), with its first document changed, and with two documents swapped.
+    batch, row, middle, end = _find_packed_row(loader)
     inputs = {name: as_numpy(value) if hasattr(value, "shape") else value for name, value in batch.inputs.items()}
     changed = inputs | {"input_ids": inputs["input_ids"].copy()}
     ids = changed["input_ids"][row, :middle]
@@ -34,33 +35,34 @@ def check_isolation(model: Callable[..., Any], loader: Loader, *, tolerance: flo
     ids[:] = next((other for other in inputs["input_ids"][row] if other != ids[0]), ids[0] == 0)
     torch = sys.modules.get("torch")
     with evaluating(list(model.modules()) if torch and isinstance(model, torch.nn.Module) else []):
-        plain, again, beside, moved = (
+        baseline, repeated, first_changed, swapped = (
             _run(model, given, batch["input_ids"])[row, :end]
             for given in (inputs, inputs, changed, _swapped(inputs, row, middle, end))
         )
 
-    if not relative_difference(plain, again).max() <= tolerance:
+    # 2. The outputs must be repeatable and follow the inputs. Comparisons are negated so that NaN fails them.
+    if not relative_difference(baseline, repeated).max() <= tolerance:
         raise TokenloomError("The model's outputs are not finite, or differ between calls. Turn off its dropout.")
-    if not relative_difference(plain[:middle], beside[:middle]).max() > tolerance:
+    if not relative_difference(baseline[:middle], first_changed[:middle]).max() > tolerance:
         raise TokenloomError("The model's outputs do not follow its input_ids, so nothing can be told from them.")
-    if not (leak := relative_difference(plain[middle:], beside[middle:]).max()) <= tolerance:
+    # 3. The second document's outputs must depend neither on the first nor on its place.
+    if not (leak := relative_difference(baseline[middle:], first_changed[middle:]).max()) <= tolerance:
         remedy = "Let a position attend only to those with the same segment_ids"
         if "segment_ids" not in inputs:
             remedy = "Pass it no attention_mask and no cache, or try another attn_implementation"
         raise TokenloomError(
             f"The model does not keep packed documents apart: changing one changed the outputs for the next by "
-            f"{leak:.2g} of their size. {remedy}. {_OWN_ROWS}"
+            f"{leak:.2g} of their size. {remedy}. {_PADDED_HINT}"
         )
-    if not (shift := relative_difference(plain[middle:], moved[: end - middle]).mean()) <= max(
-        POSITION_TOLERANCE, tolerance
-    ):
+    shift = relative_difference(baseline[middle:], swapped[: end - middle]).mean()
+    if not shift <= max(POSITION_TOLERANCE, tolerance):
         raise TokenloomError(
             f"The model's outputs for a packed document depend on its place in the row, by {shift:.2g} of their size. "
-            f"Make it use position_ids. {_OWN_ROWS}"
+            f"Make it use position_ids. {_PADDED_HINT}"
         )
 
 
-def _packed(loader: Loader) -> tuple[Batch, int, int, int]:
+def _find_packed_row(loader: Loader) -> tuple[Batch, int, int, int]:
     """A small batch, a row of it that starts with two documents, and where each of them ends."""
     for step in range(min(_STEPS_SEARCHED, loader.cursor.steps) if holds_tokens(loader) else 0):
         whole = loader[step]
@@ -78,19 +80,20 @@ def _packed(loader: Loader) -> tuple[Batch, int, int, int]:
 
 
 def _swapped(inputs: dict[str, Any], row: int, middle: int, end: int) -> dict[str, Any]:
-    """With the row's first two documents in each other's place."""
-    found = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
+    """A copy of the inputs in which the row's first two documents have changed places."""
+    result = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in inputs.items()}
     for name in ("input_ids", "position_ids"):
-        found[name][row, :end] = np.roll(inputs[name][row, :end], -middle)
-    if "segment_ids" in found:
-        found["segment_ids"][row, :end] = np.repeat([1, 2], [end - middle, middle])
-    for name in {"cu_seq_lens_q", "cu_seq_lens_k"} & found.keys():
+        result[name][row, :end] = np.roll(inputs[name][row, :end], -middle)
+    if "segment_ids" in result:
+        result["segment_ids"][row, :end] = np.repeat([1, 2], [end - middle, middle])
+    for name in {"cu_seq_lens_q", "cu_seq_lens_k"} & result.keys():
         start = row * inputs["input_ids"].shape[1]
-        found[name][inputs[name] == start + middle] = start + end - middle
-    return found
+        result[name][inputs[name] == start + middle] = start + end - middle
+    return result
 
 
 def _run(model: Any, inputs: dict[str, Any], like: Any) -> Any:
+    """Calls the model on arrays of the same type as `like`, and returns its logits."""
     if not isinstance(like, np.ndarray):
         import torch
 

@@ -20,17 +20,18 @@ class SummedLoss:
     router_weight: float | None
 
     def __call__(self, model: Any, positional: Any, named: dict[str, Any], output: Any) -> Any:
-        targets, items = named.get("shift_labels"), named.get("num_items_in_batch")
+        targets = named.get("shift_labels")
+        items = named.get("num_items_in_batch")
         if targets is None or items is None or not isinstance(output, dict) or output.get("logits") is None:
             return output  # the caller takes a loss of its own
-        router: Any = None if self.router_weight is None else output.get("aux_loss")
-        if not (self.always or torch.is_tensor(router)):
+        router_loss: Any = None if self.router_weight is None else output.get("aux_loss")
+        if not (self.always or torch.is_tensor(router_loss)):
             return output
         logits = output["logits"].float().flatten(0, 1)
         targets = targets.flatten().to(logits.device)
         summed = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-        if torch.is_tensor(router):  # a mean, so it counts once for each target
-            summed = summed + self.router_weight * router.mean().to(logits.device) * (targets != IGNORE).sum()
+        if torch.is_tensor(router_loss):  # a mean, so it counts once for each target
+            summed = summed + self.router_weight * router_loss.mean().to(logits.device) * (targets != IGNORE).sum()
         # Under DataParallel there is a count for each device, and their losses must add up to the whole.
         output["loss"] = summed / items.to(logits.device) / items.numel()
         return output

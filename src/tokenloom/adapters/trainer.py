@@ -28,7 +28,7 @@ from tokenloom.models.structure import Model
 
 T = TypeVar("T", bound=type)
 # In trainer_state.json, so that the place in the data is written together with the count of steps.
-_KEY = "tokenloom"
+_STATE_KEY = "tokenloom"
 
 
 def with_loader(trainer_class: T) -> T:
@@ -52,16 +52,18 @@ def _subclass(base: type) -> type:
 
 
 class _Progress(TrainerCallback):  # type: ignore[misc]
+    """Saves the loader's state in the trainer's at each step, and fires "epoch" strategies at the recipe's epochs."""
+
     feed: TrainingFeed | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self.feed is not None:
-            state.stateful_callbacks[_KEY] = self.feed.state(state.global_step)
+            state.stateful_callbacks[_STATE_KEY] = self.feed.state(state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         if self.feed is None:
             return
-        state.stateful_callbacks[_KEY] = self.feed.state(state.global_step)
+        state.stateful_callbacks[_STATE_KEY] = self.feed.state(state.global_step)
         strategies = {"log": args.logging_strategy, "evaluate": args.eval_strategy, "save": args.save_strategy}
         if "epoch" in strategies.values() and self.feed.ends_epoch(state.global_step):
             for action, strategy in strategies.items():
@@ -70,7 +72,7 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
 
 
 class _WithLoader(Trainer):  # type: ignore[misc]
-    """Comes before the user's class in the order of methods, and leaves other datasets to it."""
+    """The Trainer overrides for loaders. It precedes the user's class in the MRO, and leaves it other datasets."""
 
     _base: Any
 
@@ -84,9 +86,9 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             if hasattr(self._base, "_prepare_dataset"):  # TRL takes only a datasets.Dataset, and looks at one row
                 import datasets
 
-                self._stand_in = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-                positional = tuple(self._stand_in if value is loader else value for value in positional)
-                named = {name: self._stand_in if value is loader else value for name, value in named.items()}
+                self._placeholder_dataset = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+                positional = tuple(self._placeholder_dataset if value is loader else value for value in positional)
+                named = {name: self._placeholder_dataset if value is loader else value for name, value in named.items()}
         super().__init__(*positional, **named)
         if isinstance(loader, Loader):
             self.train_dataset = loader
@@ -96,7 +98,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         self.add_callback(self._progress)
 
     def _prepare_dataset(self, dataset: Any, *positional: Any, **named: Any) -> Any:
-        if isinstance(dataset, Loader) or dataset is getattr(self, "_stand_in", None):
+        if isinstance(dataset, Loader) or dataset is getattr(self, "_placeholder_dataset", None):
             return dataset
         return super()._prepare_dataset(dataset, *positional, **named)
 
@@ -105,12 +107,15 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         super()._reject_skip_prepare_without_labels(others, data_collator)
 
     def train(self, resume_from_checkpoint: Any = None, *positional: Any, **named: Any) -> Any:
-        loader, self._progress.feed = self.train_dataset, None
+        loader = self.train_dataset
+        self._progress.feed = None
         if not isinstance(loader, Loader):
             return super().train(resume_from_checkpoint, *positional, **named)
         checks.fits_training(self, loader)
         # A search over hyperparameters, or a second call, trains from the same place as the first.
-        start, sought, done = loader.step, loader.cursor.sought, 0
+        start = loader.step
+        sought = loader.cursor.sought
+        done = 0
         checkpoint = resume_from_checkpoint
         if checkpoint is True:
             checkpoint = get_last_checkpoint(self.args.output_dir)
@@ -138,7 +143,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         return feed
 
     def _builder_for(self, loader: Loader) -> BatchBuilder:
-        """Presents the loader's steps as this trainer's model must get them. The model is tried once a loader."""
+        """A builder that presents the loader's steps as this model must get them. Cached, since it runs the model."""
         own = loader.cursor.builder
         if own in self._builders:
             return self._builders[own]
@@ -146,9 +151,9 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         scattered = self.args.n_gpu > 1  # DataParallel divides every tensor by its first dimension
         if wanted.format == "shifted" or (wanted.format == "flat" and scattered):
             wanted = replace(wanted, format="hf")
-        divided = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_cp_size() > 1
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.get_cp_size() > 1
         with self.accelerator.autocast():
-            fit = Fit(Model.of(self.model), loader.cursor.run, may_run=not divided)
+            fit = Fit(Model.of(self.model), loader.cursor.run, may_run=not is_sharded)
             wanted = readable(loader, fit, replace(wanted, bounds=not scattered))
             if fit.model.has_stock_loss:
                 hook = SummedLoss(always=fit.labels() != "shifted", router_weight=fit.model.router_weight)
@@ -170,7 +175,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         return super().get_resumed_dataloader(dataloader, num_batches)
 
     def _load_callback_state(self) -> None:
-        self.state.stateful_callbacks.pop(_KEY, None)  # or it is reported as a callback that has gone missing
+        self.state.stateful_callbacks.pop(_STATE_KEY, None)  # or it is reported as a callback that has gone missing
         super()._load_callback_state()
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -191,13 +196,13 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             checks.gathers_padded_rows(self)
         return feed
 
-    def _items(self, batch: Batch) -> Any:
-        """The trainer divides by the count over all ranks, and then multiplies by their number."""
+    def _num_items(self, batch: Batch) -> Any:
+        """`num_items_in_batch` over all ranks. The trainer divides by it, then multiplies by the number of ranks."""
         items = torch.tensor(batch["num_items_in_batch"] * checks.data_parallel_size(self), device=self.args.device)
         return items.expand(self.args.n_gpu, 1) if self.args.n_gpu > 1 else items
 
     @contextlib.contextmanager
-    def _passing_the_count(self) -> Iterator[None]:
+    def _accepting_loss_kwargs(self) -> Iterator[None]:
         """Tells the trainer that the loss is divided by `num_items_in_batch`, for a loader's batches alone."""
         before: bool = self.model_accepts_loss_kwargs  # type: ignore[has-type]
         self.model_accepts_loss_kwargs = True
@@ -209,8 +214,8 @@ class _WithLoader(Trainer):  # type: ignore[misc]
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Batch):
             return super().training_step(model, inputs, num_items_in_batch)
-        with self._passing_the_count():
-            return super().training_step(model, inputs, self._items(inputs))
+        with self._accepting_loss_kwargs():
+            return super().training_step(model, inputs, self._num_items(inputs))
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -219,15 +224,15 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         if not isinstance(inputs, Batch):
             return compute(inputs, num_items_in_batch=num_items_in_batch)
         given = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
-        with self._passing_the_count(), contextlib.ExitStack() as hooks:
+        with self._accepting_loss_kwargs(), contextlib.ExitStack() as hooks:
             if self._summed_loss is not None:
                 hooks.enter_context(model.register_forward_hook(self._summed_loss, with_kwargs=True))
-            found = compute(given, num_items_in_batch=self._items(inputs))
-        loss = found[0] if return_outputs else found
+            result = compute(given, num_items_in_batch=self._num_items(inputs))
+        loss = result[0] if return_outputs else result
         if self.args.n_gpu > 1 and loss.ndim:
             # The trainer would take the mean over the devices that got rows, which may be fewer than all.
             loss = loss.sum() / self.args.n_gpu
-        return (loss, found[1]) if return_outputs else loss
+        return (loss, result[1]) if return_outputs else loss
 
     def prediction_step(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
         loss, *outputs = super().prediction_step(model, inputs, *positional, **named)
@@ -257,17 +262,17 @@ def _restore(loader: Loader, checkpoint: Path, ignore_data_skip: bool) -> int:
         saved = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise TokenloomError(f"{path}: cannot be read ({error}). Resume from a whole checkpoint.") from None
-    state = (saved.get("stateful_callbacks") or {}).get(_KEY)
-    own_place = "To go on from a step of your choice, call loader.seek(step) and set ignore_data_skip=True."
+    state = (saved.get("stateful_callbacks") or {}).get(_STATE_KEY)
+    seek_hint = "To go on from a step of your choice, call loader.seek(step) and set ignore_data_skip=True."
     if ignore_data_skip:
         if not loader.cursor.sought:
             raise TokenloomError(
                 "ignore_data_skip would serve the run's first batches again, and resuming without it reads none of "
-                f"them. Turn it off. {own_place}"
+                f"them. Turn it off. {seek_hint}"
             )
     elif state is None:
         raise TokenloomError(
-            f"{path}: this checkpoint was made without a loader, so it has no place in one. {own_place}"
+            f"{path}: this checkpoint was made without a loader, so it has no place in one. {seek_hint}"
         )
     else:
         try:

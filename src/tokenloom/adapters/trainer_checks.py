@@ -1,4 +1,4 @@
-"""Refuses the settings with which a Trainer would lose, double or misweigh a loader's targets without a word."""
+"""Refuses Trainer settings that would silently lose, double or misweigh a loader's targets."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _DEFAULT_BATCH_SIZE = 8
 
 
 def nothing_shapes_data(given: dict[str, Any]) -> None:
-    """`given` are the arguments of the trainer's constructor."""
+    """Refuses collators, packing and the like among `given`, the arguments of the trainer's constructor."""
     for name, instead in _SHAPING.items():
         if given.get(name) or getattr(given.get("args"), name, None):
             raise TokenloomError(f"{name} has no effect on a loader's batches. Remove it; the loader has {instead}.")
@@ -34,9 +34,12 @@ def data_parallel_size(trainer: Any) -> int:
 
 
 def fits_training(trainer: Any, loader: Loader) -> None:
-    _fits(trainer, loader)
-    args, rows = trainer.args, rows_per_rank(loader)[0]
-    size, parts = args.per_device_train_batch_size, args.gradient_accumulation_steps
+    """Raises if the trainer's settings conflict with training on this loader."""
+    _check_common_settings(trainer, loader)
+    args = trainer.args
+    rows = rows_per_rank(loader)[0]
+    size = args.per_device_train_batch_size
+    parts = args.gradient_accumulation_steps
     if args.auto_find_batch_size:
         raise TokenloomError(
             "auto_find_batch_size cannot change a recipe's batches. Raise gradient_accumulation_steps."
@@ -49,12 +52,14 @@ def fits_training(trainer: Any, loader: Loader) -> None:
 
 
 def fits_evaluation(trainer: Any, loader: Loader) -> None:
-    _fits(trainer, loader)
+    """Raises if the trainer's settings conflict with evaluating on this loader."""
+    _check_common_settings(trainer, loader)
     if trainer.args.batch_eval_metrics:
         raise TokenloomError("batch_eval_metrics finds the last batch only in a DataLoader. Turn it off.")
 
 
 def gathers_padded_rows(trainer: Any) -> None:
+    """Raises if the trainer would gather inputs from ranks that differ in their number of rows."""
     if "inputs" in trainer.args.include_for_metrics and trainer.args.world_size > 1:
         raise TokenloomError(
             'The trainer cannot gather the inputs of format="padded", in which ranks differ in their rows. Remove '
@@ -62,8 +67,9 @@ def gathers_padded_rows(trainer: Any) -> None:
         )
 
 
-def _fits(trainer: Any, loader: Loader) -> None:
-    args, size = trainer.args, data_parallel_size(trainer)
+def _check_common_settings(trainer: Any, loader: Loader) -> None:
+    args = trainer.args
+    size = data_parallel_size(trainer)
     if not holds_tokens(loader):
         raise TokenloomError(
             f"A Trainer takes rows of tokens. For {loader.cursor.run.kind.name}, write the loop yourself."
@@ -95,7 +101,10 @@ def _fits(trainer: Any, loader: Loader) -> None:
 
 
 def own_loss_adds_up(trainer: Any, fit: Fit, overridden: bool) -> None:
-    """For a model whose loss cannot be replaced. `overridden` says that the trainer has a compute_loss of its own."""
+    """Raises unless the model's own loss, which cannot be replaced, adds up over micro-batches.
+
+    `overridden` says that the trainer has a compute_loss of its own.
+    """
     labels = fit.labels()
     if labels != "shifted" and not (trainer.model_accepts_loss_kwargs and (overridden or labels is None)):
         raise TokenloomError(

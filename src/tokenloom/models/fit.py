@@ -20,16 +20,22 @@ OWN_LOSS = (
 
 def packs(open_run: OpenRun) -> bool:
     """Whether a row may hold several documents that are to be kept apart."""
-    several = (member.layout.isolated and member.options.layout != "windows" for member in open_run.sources)
+    several = (source.layout.isolated and source.options.layout != "windows" for source in open_run.sources)
     return open_run.kind.batches == SEQUENCES and any(several)
 
 
 class Fit:
-    """Tries the model where it can be run here. Otherwise its structure decides, and a doubt gives `padded`."""
+    """Decides which formats and labels a model handles correctly.
+
+    It runs the model if it can. Otherwise it judges by the model's structure. `failure` says why a run gave no answer.
+    """
 
     def __init__(self, model: Model, open_run: OpenRun, may_run: bool = True) -> None:
-        self.model, self._trial, self.failure = model, None, "it is divided among processes"
-        self._isolated, self._packs = any(member.layout.isolated for member in open_run.sources), packs(open_run)
+        self.model = model
+        self._trial = None
+        self.failure = "it is divided among processes"
+        self._isolated = any(source.layout.isolated for source in open_run.sources)
+        self._packs = packs(open_run)
         if may_run and model.is_whole:
             sizes = [model.vocab_size, None if open_run.vocabulary is None else open_run.vocabulary.size]
             size = min(filter(None, sizes), default=2)
@@ -42,14 +48,17 @@ class Fit:
                 self.failure = str(error)
 
     def reads(self, presentation: Presentation) -> bool | None:
-        """Whether it reads each document as it would alone. None if that cannot be told of a user's own model."""
-        model, name = self.model, presentation.format
+        """Whether the model reads each document as it would alone. None if that is unknown for a custom model."""
+        model = self.model
+        name = presentation.format
+        # 1. Cases that need no run.
         if name == "padded" or (model.inner is None and not self._packs and name != "flat"):
             return True
         core = model if model.inner is not None else model.held
         # A young model's recurrent layers may leak too little to be seen. Some follow the bounds of a single row.
         if core is not None and core.is_recurrent and self._isolated and name != "flat":
             return False
+        # 2. Run the model.
         if self._trial is not None:
             try:
                 return self._trial.reads(presentation)
@@ -57,13 +66,14 @@ class Fit:
                 self.failure = str(error)
                 if model.inner is not None:
                     return False
+        # 3. Fall back on the structure of the transformers model, if there is one.
         if core is None:
             return None
-        if not self._looks_able(core, presentation) or not model.takes("position_ids"):
+        if not self._structure_allows(core, presentation) or not model.takes("position_ids"):
             return False
         return True if core is model else None
 
-    def _looks_able(self, model: Model, presentation: Presentation) -> bool:
+    def _structure_allows(self, model: Model, presentation: Presentation) -> bool:
         """Judges a transformers model by its structure."""
         name = presentation.format
         if model is self.model and not model.is_causal:
@@ -75,7 +85,7 @@ class Fit:
         return model.looks_able_to_pack and name != "shifted" and (has_bounds or not flash)
 
     def best(self, wanted: Presentation) -> Presentation:
-        """The one that is wanted, or else `padded`."""
+        """Returns `wanted` if the model reads it correctly, else `padded`. Raises if that is unknown."""
         if (reads := self.reads(wanted)) is None:
             raise TokenloomError(
                 printable(
@@ -86,24 +96,27 @@ class Fit:
         return wanted if reads else replace(wanted, format="padded")
 
     def labels(self) -> Labels | None:
-        """Those with which the model's own loss is right. None for a model of the user's own that shows no loss."""
+        """The form of labels with which the model's own loss is right. None for a custom model that shows no loss."""
         model = self.model
         if model.inner is not None and not model.is_causal:
             return "none"
         if self._trial is not None:
             with contextlib.suppress(TrialFailed):
                 return self._trial.labels()
-        return None if model.inner is None else "shifted" if model.looks_to_share_the_loss else "none"
+        if model.inner is None:
+            return None
+        return "shifted" if model.looks_to_share_the_loss else "none"
 
 
 def present(open_run: OpenRun, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
-    """What a loader serves, given its `format` and its `model`. `whole_steps` says that there is one rank."""
+    """Chooses a loader's presentation from its `format` and `model`. `whole_steps` says that there is one rank."""
     if model is not None:
         check_size(model, open_run.vocabulary)
     if model is None or not open_run.kind.shape().sides:
         return padded_for(Presentation(format or "shifted"), open_run, None)
-    fit, is_own = Fit(model, open_run), model.inner is None and model.held is None
-    wanted = Presentation(format or ("shifted" if is_own else "hf"), bounds=model.takes("cu_seq_lens_q"))
+    fit = Fit(model, open_run)
+    is_custom = model.inner is None and model.held is None
+    wanted = Presentation(format or ("shifted" if is_custom else "hf"), bounds=model.takes("cu_seq_lens_q"))
     if format is None:
         wanted = fit.best(wanted)
     elif fit.reads(wanted) is False:
@@ -113,7 +126,7 @@ def present(open_run: OpenRun, format: str | None, model: Model | None, whole_st
                 'or pass format="padded".'
             )
         )
-    if not is_own and wanted.format != "shifted":
+    if not is_custom and wanted.format != "shifted":
         labels = fit.labels() or "shifted"
         if open_run.kind.batches == SEQUENCES:  # other batches have no count, so a mean is right
             if labels != "shifted" and (model.held or model).is_causal:
@@ -124,7 +137,7 @@ def present(open_run: OpenRun, format: str | None, model: Model | None, whole_st
 
 
 def padded_for(presentation: Presentation, open_run: OpenRun, model: Model | None) -> Presentation:
-    """With the pad id: the model's, or else the tokenizer's."""
+    """Sets the pad id, in formats that use one: the model's, else the tokenizer's, or 0 if the model lacks that id."""
     if presentation.format not in ("hf", "padded") or not open_run.kind.shape().sides:
         return presentation
     own = None if model is None else model.pad_id
