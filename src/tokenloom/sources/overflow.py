@@ -1,4 +1,4 @@
-"""Asks what to do with long documents, where dropping them by default would lose much."""
+"""Makes the user choose an `overflow`, where dropping long documents by default would lose many targets."""
 
 import numpy as np
 
@@ -12,20 +12,20 @@ from tokenloom.store.files import StoreFiles
 
 
 class TooMuchOverflow(TokenloomError):
-    """The question, with what `show` needs to answer it for itself."""
+    """Too many targets lie in documents longer than seq_len. `show` catches it and retries with a larger one."""
 
     seq_len: int
-    """The least that fits every document."""
+    """The smallest seq_len that fits every document."""
 
 
-def ask_about_overflow(kind: Kind, folder: StoreFiles, splits: list[str], setting: LayoutContext) -> None:
+def ask_about_overflow(kind: Kind, files: StoreFiles, splits: list[str], context: LayoutContext) -> None:
     """Raises if the documents of these splits that are too long hold over 1% of their targets."""
-    seq_len = setting.seq_len
+    seq_len = context.seq_len
 
     def measure(allocate: object) -> dict[str, Array]:
         sums = np.zeros(4, np.int64)
         longest = 0
-        for index in (DocumentIndex(folder, split) for split in splits):
+        for index in (DocumentIndex(files, split) for split in splits):
             for documents in slices(index.count):
                 starts, lengths = index.spans(documents)
                 targets = count_targets(index, starts, lengths - 1)
@@ -35,14 +35,14 @@ def ask_about_overflow(kind: Kind, folder: StoreFiles, splits: list[str], settin
                 longest = max(longest, int(inputs.max()))
         return {"overflow": np.append(sums, longest)}
 
-    what = ["overflow", seq_len, [folder.manifest.splits[split].fingerprint for split in splits]]
-    long, documents, lost, targets, longest = setting.cached(what, measure)["overflow"][:].tolist()
+    cache_key = ["overflow", seq_len, [files.manifest.splits[split].fingerprint for split in splits]]
+    long, documents, lost, targets, longest = context.cached(cache_key, measure)["overflow"][:].tolist()
     if lost > MOST_LOST * targets:
-        split = (
-            "overflow: split goes on in another row, without what came before; " if kind.batches == SEQUENCES else ""
-        )
+        split = ""
+        if kind.batches == SEQUENCES:
+            split = "overflow: split goes on in another row, without what came before; "
         error = TooMuchOverflow(
-            f'Source "{setting.name}": {long:,} of {documents:,} {kind.display.documents} are longer than '
+            f'Source "{context.name}": {long:,} of {documents:,} {kind.display.documents} are longer than '
             f"seq_len ({seq_len}), and hold {lost / targets:.1%} of its targets. seq_len: {longest} fits them all. Or "
             f"say what to do with them: overflow: truncate keeps their start; {split}overflow: drop leaves them out."
         )

@@ -15,27 +15,28 @@ _SAMPLED_ROWS = 4096
 
 
 def about_repeats(open_run: OpenRun) -> Iterator[str]:
+    """Yields a warning for each source with a share that the run repeats over MANY_PASSES times."""
     run = open_run.order
     shared = [
-        (number, open_run.sources[stream.sources[0]])
-        for number, stream in enumerate(run.streams)
+        (stream_id, open_run.sources[stream.sources[0]])
+        for stream_id, stream in enumerate(run.streams)
         if stream.name != POOL
     ]
-    shared = [(number, member) for number, member in shared if member.files is not None]
+    shared = [(stream_id, source) for stream_id, source in shared if source.files is not None]
     if not shared or (run.steps == FOREVER and POOL not in run.stages[-1].shares):
         return
     passes = _passes(open_run)
-    for number, member in shared:
-        if passes[number] > MANY_PASSES:
+    for stream_id, source in shared:
+        if passes[stream_id] > MANY_PASSES:
             period = "for each pass over the sources without a share" if run.steps == FOREVER else "in this run"
             yield (
-                f'Source "{member.name}" is repeated about {passes[number]:,.0f} times {period}. Lower its share, '
+                f'Source "{source.name}" is repeated about {passes[stream_id]:,.0f} times {period}. Lower its share, '
                 "or add data."
             )
 
 
 def _passes(open_run: OpenRun) -> list[float]:
-    """For each stream. Of an endless run, in one pass over the pool in its last phase."""
+    """Estimates the passes over each stream. For an endless run: per pass over the pool, in its last phase."""
     run = open_run.order
     if run.by_epochs:  # finding the end of each epoch has summed these already
         places = run.stretches[-1].mix.places(run.stretches[-1].stop)
@@ -43,6 +44,7 @@ def _passes(open_run: OpenRun) -> list[float]:
     by_rows = run.recipe.share_of == "rows"
     sizes = np.array([stream.size for stream in run.streams], float)
     costs = sizes if by_rows else np.array([sum(_targets(open_run.sources[n]) for n in s.sources) for s in run.streams])
+    # A stream's passes grow as its share over the cost of one pass. Scale that to each phase's rows.
     passes = np.zeros(len(sizes))
     for stage, stretch in zip(run.stages, run.stretches, strict=True):
         speeds = np.array([stage.shares.get(stream.name, 0) for stream in run.streams]) / costs
@@ -51,9 +53,9 @@ def _passes(open_run: OpenRun) -> list[float]:
     return (speeds / speeds[0] if run.steps == FOREVER else passes).tolist()
 
 
-def _targets(member: RunSource) -> float:
-    """In one pass, judged by some rows that are spread over it."""
-    layout = member.layout
+def _targets(source: RunSource) -> float:
+    """Estimates the targets in one pass over a source, from evenly spaced rows."""
+    layout = source.layout
     if layout.even:
         return layout.even[0] * (layout.rows - 1) + layout.even[1]
     rows = np.arange(0, layout.rows, -(-layout.rows // _SAMPLED_ROWS))

@@ -1,4 +1,4 @@
-"""A saved state goes on as it recorded: in its order, and with the documents that it was training on."""
+"""Adjusts a recipe to a saved state, so that a run resumes in its recorded order and with the same documents."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,9 @@ from tokenloom.sources.open_run import OpenRun
 
 
 def as_recorded(recipe: Recipe, open_run: OpenRun, state: object) -> Recipe:
-    """The recipe with what the state settles, where it has not written that itself. Else the same object.
+    """The recipe with the state's `order_version` and `held_out_copies`, unless it sets those keys itself.
+
+    Returns the same object if nothing changes.
 
     Runs of order 1 may have begun before copies of held-out documents were removed, and cannot lose them midway.
     """
@@ -26,16 +28,17 @@ def as_recorded(recipe: Recipe, open_run: OpenRun, state: object) -> Recipe:
 
 
 def _with_copies(open_run: OpenRun, state: object) -> list[str]:
-    """The sources that the state records as they are stored, and that this recipe narrows."""
+    """The sources whose state was saved on the whole stored split, from which this recipe removes documents."""
     return [
         name
-        for name, folder in open_run.files.items()
-        if open_run.split in folder.narrowed
-        and states.data_of(state, name) == folder.whole.manifest.splits[open_run.split].fingerprint[:16]
+        for name, files in open_run.files.items()
+        if open_run.split in files.narrowed
+        and states.data_of(state, name) == files.whole.manifest.splits[open_run.split].fingerprint[:16]
     ]
 
 
 def hint_about_copies(open_run: OpenRun, state: object) -> str:
+    """A sentence to append to a state mismatch that removing held-out copies explains, or ""."""
     if names := _with_copies(open_run, state):
         remedy = "To go on with them, set held_out_copies: keep."
         return f' Source "{names[0]}" has lost copies of held-out documents. {remedy}'

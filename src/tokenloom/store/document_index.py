@@ -1,6 +1,7 @@
-"""Questions about a store's documents, answered for whole arrays at a time, without reading a token.
+"""Vectorised look-ups of a split's documents, positions and loss mask, without reading a token.
 
-A *position* counts tokens from the start of the split, as if its documents lay end to end.
+A *position* counts tokens from the start of the split, as if its documents lay end to end. An *extent* is a run of the
+split's documents that are consecutive in one shard.
 """
 
 import bisect
@@ -26,30 +27,34 @@ from tokenloom.store.paged import Paged
 
 
 class DocumentIndex:
-    def __init__(self, folder: StoreFiles, split: str) -> None:
-        folder.check_sizes()
-        self.files = folder
-        self.info = info = folder.manifest.splits[split]
-        self._table = extents = folder.narrowed[split] if split in folder.narrowed else folder.extents(split)
-        entries = folder.manifest.shards
+    """Maps a split's document numbers and token positions to shards, through its table of extents."""
+
+    def __init__(self, files: StoreFiles, split: str) -> None:
+        files.check_sizes()
+        self.files = files
+        self.info = info = files.manifest.splits[split]
+        self._table = extents = files.narrowed[split] if split in files.narrowed else files.extents(split)
+        entries = files.manifest.shards
         if extents[0][:SHARD].any() or extents[-1][:TRAINED].tolist() != [info.documents, info.tokens]:
-            raise npy.Damaged(folder.path, "its extents do not match its manifest")
-        self.count, self.tokens, self.masked = info.documents, info.tokens, folder.manifest.masked
-        self.outside = folder.outside
-        self.itemsize = np.dtype(folder.manifest.dtype).itemsize
+            raise npy.Damaged(files.path, "its extents do not match its manifest")
+        self.count = info.documents
+        self.tokens = info.tokens
+        self.masked = files.manifest.masked
+        self.outside = files.outside
+        self.itemsize = np.dtype(files.manifest.dtype).itemsize
         # For each shard: documents, tokens and mask runs.
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
 
         def open_array(name: str, shard: int, dtype: str, *shape: int) -> Array:
-            return folder.array(shard, name, dtype, *map(int, shape))
+            return files.array(shard, name, dtype, *map(int, shape))
 
         self._offsets = MmapPool(len(sizes), lambda s: open_array("offsets", s, "int64", sizes[s, 0] + 1))
         self._masks = MmapPool(len(sizes), lambda s: open_array("mask", s, "int64", sizes[s, 2], 3))
-        self._tokens = MmapPool(len(sizes), lambda s: open_array("tokens", s, folder.manifest.dtype, sizes[s, 1]))
+        self._tokens = MmapPool(len(sizes), lambda s: open_array("tokens", s, files.manifest.dtype, sizes[s, 1]))
 
     @property
     def _extents(self) -> Ints:
-        """Only the rows that `_find` has given, and the one after each, are known to be sound."""
+        """The table of extents. Only the rows that `_find` has returned, and the one after each, are verified."""
         return self._table.unchecked if isinstance(self._table, Paged) else self._table
 
     def tokens_of(self, shard: int) -> Array:
@@ -63,15 +68,16 @@ class DocumentIndex:
         return self._masks.holding(np.array([shard])).arrays[shard]
 
     def _find(self, values: Ints, per_document: int, per_token: int) -> tuple[Ints, Ints]:
-        extents, shards = _results(values)
-        sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
+        """The extent and the shard of each value, a count of `per_document` * documents + `per_token` * tokens."""
+        extents, shards = _output_arrays(values)
+        valid = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
         if isinstance(table := self._table, Paged):
-            # Whatever a bisection met on its way, it is right if the two rows between which it ends are sound.
-            if not sound:
+            # Whatever a bisection met on its way, it is right if the two rows between which it ends are intact.
+            if not valid:
                 table.confirm_all()
-            if not (sound and table.confirm(extents) and table.confirm(extents + 1)):
-                sound = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
-        if not sound:
+            if not (valid and table.confirm(extents) and table.confirm(extents + 1)):
+                valid = _find_extents(self._extents, self.sizes, values, per_document, per_token, extents, shards)
+        if not valid:
             raise npy.Damaged(self.files.path, "its offsets lead outside its shards")
         return extents, shards
 
@@ -79,7 +85,7 @@ class DocumentIndex:
         """The position and the length of each document."""
         extents, shards = self._find(documents, 1, 0)
         maps = self._offsets.holding(shards)
-        starts, lengths = _results(documents)
+        starts, lengths = _output_arrays(documents)
         bad = _spans(self._extents, extents, maps.addresses, self.sizes, documents, starts, lengths)
         if bad >= 0:
             raise npy.Damaged(self.files.shard_path(bad) / "offsets.npy", "its offsets do not rise")
@@ -104,9 +110,9 @@ class DocumentIndex:
         return counts
 
     def place(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
-        """For each position: its shard, its offset there, and how many of the split's tokens lie there in a row."""
+        """For each position: its shard, its offset there, and how many tokens are left in its extent."""
         extents, shards = self._find(positions, 0, 1)
-        offsets, room = _results(positions)
+        offsets, room = _output_arrays(positions)
         _places(self._extents, extents, positions, offsets, room)
         return shards, offsets, room
 
@@ -132,7 +138,8 @@ class DocumentIndex:
         shards, rows = self.home(documents)
         found = np.empty((len(documents), 2), np.int64)
         for number, at in groups(shards):
-            entry, path = manifest.shards[number], self.files.shard_path(number) / "origins.npy"
+            entry = manifest.shards[number]
+            path = self.files.shard_path(number) / "origins.npy"
             origins = self.files.array(number, "origins", "int64", entry.documents, 3)
             found[at] = origins[rows[at], :2] + np.array([entry.file, entry.line])
             if not 0 <= found[at, 0].min() <= found[at, 0].max() < len(manifest.files):
@@ -156,7 +163,7 @@ class DocumentIndex:
         return result
 
 
-def _results(values: Ints) -> tuple[Ints, Ints]:
+def _output_arrays(values: Ints) -> tuple[Ints, Ints]:
     """Two arrays for a kernel to fill."""
     return np.empty(len(values), np.int64), np.empty(len(values), np.int64)
 
@@ -165,18 +172,25 @@ def _results(values: Ints) -> tuple[Ints, Ints]:
 def _find_extents(
     table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int, extents: Ints, shards: Ints
 ) -> bool:
-    """The last extent that starts at or before each value. Returns whether all that other kernels rely on holds."""
+    """Bisects for the last extent that starts at or before each value. Returns False if the table is damaged.
+
+    The other kernels index memory without checks, and rely on the bounds that are checked here.
+    """
     low = shard = begin = end = 0
     for i, value in enumerate(values):
+        # Values often come in order, so the previous extent is tried first.
         if not begin <= value < end:
-            low, high = 0, len(table) - 1
+            low = 0
+            high = len(table) - 1
             while high - low > 1:
                 middle = (low + high) >> 1
                 if table[middle, DOCUMENTS] * per_document + table[middle, TOKENS] * per_token <= value:
                     low = middle
                 else:
                     high = middle
-            this, following, shard = table[low], table[low + 1], table[low, SHARD]
+            this = table[low]
+            following = table[low + 1]
+            shard = table[low, SHARD]
             begin = this[DOCUMENTS] * per_document + this[TOKENS] * per_token
             end = following[DOCUMENTS] * per_document + following[TOKENS] * per_token
             if not (
@@ -187,12 +201,14 @@ def _find_extents(
                 and min(this[FIRST_DOCUMENT], this[FIRST_TOKEN], this[DOCUMENTS], this[TOKENS]) >= 0
             ):
                 return False
-        extents[i], shards[i] = low, shard
+        extents[i] = low
+        shards[i] = shard
     return True
 
 
 @kernel
 def _places(table: Ints, extents: Ints, positions: Ints, offsets: Ints, room: Ints) -> None:
+    """Writes each position's offset in its shard, and the tokens left in its extent."""
     for i, extent in enumerate(extents):
         offsets[i] = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
         room[i] = table[extent + 1, TOKENS] - positions[i]
@@ -202,7 +218,7 @@ def _places(table: Ints, extents: Ints, positions: Ints, offsets: Ints, room: In
 def _spans(
     table: Ints, extents: Ints, addresses: Ints, sizes: Ints, documents: Ints, starts: Ints, lengths: Ints
 ) -> int:
-    """Returns a shard that is damaged, or -1."""
+    """Writes each document's position and length. Returns the number of a damaged shard, or -1."""
     for i, extent in enumerate(extents):
         shard = table[extent, SHARD]
         offsets = int64s(addresses[shard])
@@ -218,13 +234,15 @@ def _spans(
 
 @kernel
 def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: int) -> Ints:
+    """Bisects the offsets of each position's extent for the document that holds it."""
     documents = np.empty(len(positions), np.int64)
     for i, extent in enumerate(extents):
         offsets = int64s(addresses[table[extent, SHARD]])
         # Add these to a document's number and offset in the shard to get those in the split.
         number = table[extent, DOCUMENTS] - table[extent, FIRST_DOCUMENT]
         position = table[extent, TOKENS] - table[extent, FIRST_TOKEN]
-        low, high = table[extent, FIRST_DOCUMENT], table[extent + 1, DOCUMENTS] - number
+        low = table[extent, FIRST_DOCUMENT]
+        high = table[extent + 1, DOCUMENTS] - number
         while high - low > 1:
             middle = (low + high) >> 1
             if offsets[middle] + position - less * (middle + number) <= positions[i]:
@@ -237,24 +255,33 @@ def _locate(table: Ints, extents: Ints, addresses: Ints, positions: Ints, less: 
 
 @kernel
 def _trained(table: Ints, extents: Ints, addresses: Ints, sizes: Ints, positions: Ints, result: Ints) -> int:
-    """Returns a shard that is damaged, or -1."""
+    """Writes the number of trained tokens before each position. Returns the number of a damaged shard, or -1.
+
+    A mask run is three numbers: its start, its stop, and the shard's trained tokens before it.
+    """
     for i, extent in enumerate(extents):
         shard = table[extent, SHARD]
         runs = int64s(addresses[shard])
         offset = positions[i] - table[extent, TOKENS] + table[extent, FIRST_TOKEN]
-        low, high = -1, sizes[shard, 2]
+        # 1. Bisect for the last run that starts at or before the offset.
+        low = -1
+        high = sizes[shard, 2]
         while high - low > 1:
             middle = (low + high) >> 1
             if runs[3 * middle] <= offset:
                 low = middle
             else:
                 high = middle
+        # 2. Count the shard's trained tokens up to the offset, and convert that to the split's count.
         before = 0 if low < 0 else runs[3 * low + 2] + min(offset, runs[3 * low + 1]) - runs[3 * low]
         result[i] = before - table[extent, FIRST_TRAINED] + table[extent, TRAINED]
-        sound = table[extent, TRAINED] <= result[i] <= table[extent + 1, TRAINED]
+        # 3. Check the count against the extent, and the run against its neighbours.
+        valid = table[extent, TRAINED] <= result[i] <= table[extent + 1, TRAINED]
         for run in range(max(low - 1, 0), min(low + 1, sizes[shard, 2] - 1)):
-            start, stop, earlier = runs[3 * run], runs[3 * run + 1], runs[3 * run + 2]
-            sound &= 0 <= start <= stop <= runs[3 * run + 3] and earlier + stop - start == runs[3 * run + 5]
-        if not sound:
+            start = runs[3 * run]
+            stop = runs[3 * run + 1]
+            earlier = runs[3 * run + 2]
+            valid &= 0 <= start <= stop <= runs[3 * run + 3] and earlier + stop - start == runs[3 * run + 5]
+        if not valid:
             return shard
     return -1

@@ -27,10 +27,10 @@ class Vocabulary:
     eos_id: int | None
 
     @classmethod
-    def of_store(cls, source: str, folder: StoreFiles) -> "Vocabulary":
-        info = folder.manifest.tokenizer
+    def of_store(cls, source: str, files: StoreFiles) -> "Vocabulary":
+        info = files.manifest.tokenizer
         facts = info.name, info.fingerprint, info.vocab_size, info.bos_id, info.eos_id
-        return cls(f'source "{source}"', folder, *facts)
+        return cls(f'source "{source}"', files, *facts)
 
     @classmethod
     def of_recipe(cls, definition: Definition) -> "Vocabulary":
@@ -49,49 +49,60 @@ class Vocabulary:
         return self.load().token_bytes() if isinstance(self.origin, Definition) else self.origin.token_bytes()
 
 
-def stored_tokenizer(folder: StoreFiles) -> Tokenizer:
-    info, files = folder.manifest.tokenizer, {}
+def stored_tokenizer(files: StoreFiles) -> Tokenizer:
+    """Loads the tokenizer saved in a store, after verifying its files' checksums."""
+    info = files.manifest.tokenizer
+    contents = {}
     for name, checksum in info.files.items():
-        path = folder.tokenizer_path / "files" / name
+        path = files.tokenizer_path / "files" / name
         try:
-            files[name] = path.read_bytes()
+            contents[name] = path.read_bytes()
         except OSError as error:
             raise Damaged(path, f"it cannot be read ({error.strerror})") from None
-        if xxhash.xxh3_128_hexdigest(files[name]) != checksum:
+        if xxhash.xxh3_128_hexdigest(contents[name]) != checksum:
             raise Damaged(path, "its content does not match its checksum")
-    return load(Definition(info.family, info.name, files, info.fingerprint))
+    return load(Definition(info.family, info.name, contents, info.fingerprint))
 
 
-def shared_vocabulary(definition: Definition | None, folders: dict[str, StoreFiles]) -> Vocabulary | None:
-    """The widest of the tokenizers, the recipe's where it is one of those. Each other must be a part of it."""
+def shared_vocabulary(definition: Definition | None, stores: dict[str, StoreFiles]) -> Vocabulary | None:
+    """The vocabulary of a run: the largest among the recipe's and the stores', the recipe's in a tie.
+
+    Raises unless every other one is a subset of it.
+    """
     own = definition and definition.fingerprint
-    ordered = sorted(folders.items(), key=lambda item: item[1].manifest.tokenizer.fingerprint != own)
-    found = [Vocabulary.of_store(name, folder) for name, folder in ordered]
+    ordered = sorted(stores.items(), key=lambda item: item[1].manifest.tokenizer.fingerprint != own)
+    found = [Vocabulary.of_store(name, files) for name, files in ordered]
     if definition and not (ordered and ordered[0][1].manifest.tokenizer.fingerprint == own):
         found.insert(0, Vocabulary.of_recipe(definition))
-    bare = sorted((one for one in found if not one.has_tokenizer), key=lambda one: -one.size)
-    found = [one for one in found if one.has_tokenizer]
+    without_tokenizer = sorted(
+        (vocabulary for vocabulary in found if not vocabulary.has_tokenizer), key=lambda vocabulary: -vocabulary.size
+    )
+    found = [vocabulary for vocabulary in found if vocabulary.has_tokenizer]
     widest = _widest(found) if found else None
-    if bare and widest is None:
-        bos, eos = ({getattr(one, name) for one in bare} - {None} for name in ("bos_id", "eos_id"))
+    if without_tokenizer and widest is None:
+        bos = {vocabulary.bos_id for vocabulary in without_tokenizer} - {None}
+        eos = {vocabulary.eos_id for vocabulary in without_tokenizer} - {None}
         return replace(
-            bare[0], bos_id=bos.pop() if len(bos) == 1 else None, eos_id=eos.pop() if len(eos) == 1 else None
+            without_tokenizer[0],
+            bos_id=bos.pop() if len(bos) == 1 else None,
+            eos_id=eos.pop() if len(eos) == 1 else None,
         )
-    if bare and widest and bare[0].size > widest.size:
+    if without_tokenizer and widest and without_tokenizer[0].size > widest.size:
+        largest = without_tokenizer[0]
         raise TokenloomError(
-            f"The tokens of {bare[0].owner} have ids up to {bare[0].size - 1:,}, and those of the tokenizer of "
+            f"The tokens of {largest.owner} have ids up to {largest.size - 1:,}, and those of the tokenizer of "
             f"{widest.owner} ({widest.name}) end at {widest.size - 1:,}. Use the tokenizer that wrote them."
         )
     return widest
 
 
 def _widest(found: list[Vocabulary]) -> Vocabulary:
-    """Loads the tokenizers only where their files differ."""
-    distinct = {one.fingerprint: one for one in reversed(found)}
+    """The vocabulary with the most added tokens, which must extend all others. Loads tokenizers only if they differ."""
+    distinct = {vocabulary.fingerprint: vocabulary for vocabulary in reversed(found)}
     if len(distinct) == 1:
         return found[0]
-    lineages = {fingerprint: one.load().lineage() for fingerprint, one in distinct.items()}
-    widest = max(found, key=lambda one: len(lineages[one.fingerprint][1]))
+    lineages = {fingerprint: vocabulary.load().lineage() for fingerprint, vocabulary in distinct.items()}
+    widest = max(found, key=lambda vocabulary: len(lineages[vocabulary.fingerprint][1]))
     ancestry, added = lineages[widest.fingerprint]
     for other in found:
         other_ancestry, other_added = lineages[other.fingerprint]

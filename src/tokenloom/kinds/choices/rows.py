@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
-from tokenloom.kinds.choices import stored as stored
+from tokenloom.kinds.choices import stored
 from tokenloom.kinds.choices.stored import ChoiceShard
 from tokenloom.kinds.choices.tables.ids import padded
 from tokenloom.kinds.choices.tables.source import ChoiceTables
@@ -18,7 +18,10 @@ _OPEN_SHARDS = 512
 
 @dataclass(frozen=True)
 class ChoiceRows:
-    """Padded to the source's most choices, or longest state. Entries are those of its tables, 0 where absent."""
+    """Rows of one shard, padded to their most choices and longest state.
+
+    `question` and `choices` are entries of the source's tables, 0 where absent.
+    """
 
     question: Ints
     choices: Ints
@@ -30,10 +33,11 @@ class ChoiceReader:
     """Turns the stored string keys of each row into entries of the source's tables."""
 
     def __init__(self, tables: ChoiceTables, index: DocumentIndex) -> None:
-        self.tables, self._index = tables, index
-        folder = tables.folder
-        self._shard = functools.lru_cache(_OPEN_SHARDS)(lambda n: ChoiceShard.open(Shard.open(folder.shard_path(n))))
-        first = Shard.open(folder.shard_path(next(n for n, e in enumerate(folder.manifest.shards) if e.documents)))
+        self.tables = tables
+        self._index = index
+        files = tables.folder
+        self._shard = functools.lru_cache(_OPEN_SHARDS)(lambda n: ChoiceShard.open(Shard.open(files.shard_path(n))))
+        first = Shard.open(files.shard_path(next(n for n, e in enumerate(files.manifest.shards) if e.documents)))
         self.texts = stored.text_parts(first)
         self.numbers = {n: (i.dtype, i.shape[1:]) for n, i in first.info.arrays.items() if n.startswith("state_")}
         self._label_order = np.argsort(tables.labels)
@@ -44,26 +48,36 @@ class ChoiceReader:
         return [(at, self._read(self._shard(shard), rows[at])) for shard, at in groups(shards)]
 
     def _read(self, shard: ChoiceShard, at: Ints) -> ChoiceRows:
-        tables, arrays, rows = self.tables, shard.arrays, shard.arrays["rows"][at]
-        by_labels, target = rows[:, stored.CHOICES] == 0, rows[:, stored.ANSWER].copy()
-        width = max(int(rows[:, stored.CHOICES].max()), len(tables.labels) * by_labels.any())
-        found = {}
+        """Reads the rows `at` of one shard."""
+        tables = self.tables
+        arrays = shard.arrays
+        rows = shard.arrays["rows"][at]
+        by_labels = rows[:, stored.CHOICES] == 0
+        target = rows[:, stored.ANSWER].copy()
+        width = int(rows[:, stored.CHOICES].max())
+        if by_labels.any():
+            width = max(width, len(tables.labels))
+        # 1. Pad the ragged arrays, and turn the choices' keys into table entries.
+        values = {}
         for name, column in stored.RAGGED.items():
-            found[name], mask = padded(arrays[name], shard.starts[name][at], rows[:, column], width)
-            found[f"{name}_present"] = mask if name == "choices" else mask[:, 0]
-        entries = tables.choices.entries(found.pop("choices")) * found.pop("choices_present")
+            values[name], mask = padded(arrays[name], shard.starts[name][at], rows[:, column], width)
+            values[f"{name}_present"] = mask if name == "choices" else mask[:, 0]
+        keys = values.pop("choices")
+        entries = np.where(values.pop("choices_present"), tables.choices.entries(keys), 0)
+        # 2. A row without choices of its own gets the source's labels, and its label's place as the target.
         if by_labels.any():
             entries[by_labels, : len(tables.labels)] = tables.labels
             known = by_labels & (target == 0)
             own = tables.choices.entries(rows[known, stored.LABEL_KEY])
             target[known] = self._label_order[np.searchsorted(tables.labels, own, sorter=self._label_order)]
+        # 3. Add the score and the state, whose texts lie one after another in the document's tokens.
         score = arrays["score"][at]
-        found |= {"target": target, "score": np.nan_to_num(score), "score_present": ~np.isnan(score)}
+        values |= {"target": target, "score": np.nan_to_num(score), "score_present": ~np.isnan(score)}
         starts = arrays["offsets"][at]
         for name in self.texts:
             counts = arrays[f"length_{name}"][at]
             ids, lengths = tables.wrap.around(arrays["tokens"], starts, np.minimum(counts, tables.state_room))
-            found[f"{name}_ids"], found[f"{name}_mask"] = padded(ids, bounds(lengths)[:-1], lengths, lengths.max())
+            values[f"{name}_ids"], values[f"{name}_mask"] = padded(ids, bounds(lengths)[:-1], lengths, lengths.max())
             starts = starts + counts
-        found |= {name: arrays[name][at] for name in self.numbers}
-        return ChoiceRows(tables.questions.entries(rows[:, stored.QUESTION_KEY]), entries, found)
+        values |= {name: arrays[name][at] for name in self.numbers}
+        return ChoiceRows(tables.questions.entries(rows[:, stored.QUESTION_KEY]), entries, values)

@@ -1,4 +1,4 @@
-"""Batches of kind: choices."""
+"""The batch shape of `kind: choices`: a state, a question and padded choices in each row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,8 @@ from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.vocabulary import Vocabulary
 
-_KNOWN = ("soft", "teacher_logits", "score")
+# What a row may have besides its answer. Each has a `_present` mask in the batch.
+_SUPERVISION = ("soft", "teacher_logits", "score")
 MASKED = -1e4
 """The logit of an absent choice: no share of any softmax, and finite in fp16."""
 
@@ -37,14 +38,14 @@ class _Part:
 
 
 class ChoiceShape(BatchShape, Formatter):
-    """A batch is as wide as the step's rows on all ranks need before dropout, so ranks agree on its shapes."""
+    """Builds batches of choices. Widths fit the step's rows on all ranks before dropout, so ranks agree on them."""
 
-    answers = frozenset({"target", "row_present", *_KNOWN, *(f"{name}_present" for name in _KNOWN)})
+    answers = frozenset({"target", "row_present", *_SUPERVISION, *(f"{name}_present" for name in _SUPERVISION)})
     rows_key = "row_present"
 
     def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
         super().__init__(run, sources, vocabulary)
-        self._fixed = ChoiceRunKeys.read(run.recipe).fixed_width
+        self._fixed_width = ChoiceRunKeys.read(run.recipe).fixed_width
         self._dropout = [cast(ChoiceOptions, source.options).dropout for source in sources]
         self.readers = [
             ChoiceReader(cast(ChoiceTables, source.tables), cast(DocumentIndex, source.index)) for source in sources
@@ -58,7 +59,7 @@ class ChoiceShape(BatchShape, Formatter):
                     f"{states[1]}), and cannot share a batch. Give them the same parts, types and shapes."
                 )
         counts = [reader.tables.folder.manifest.counts for reader in self.readers]
-        self._known = [key for key in _KNOWN if any(f"with_{key}" in c for c in counts)]
+        self._supervision = [key for key in _SUPERVISION if any(f"with_{key}" in c for c in counts)]
 
     def formatter(self, presentation: Presentation) -> Formatter:
         if presentation.format != "shifted":
@@ -72,44 +73,54 @@ class ChoiceShape(BatchShape, Formatter):
         return self._arrays(plan.own[start:stop], None if is_whole else plan.rows_of(step)), None
 
     def parts(self, rows: Rows) -> Iterator[_Part]:
-        for source, at in groups(rows.source):
-            if source != EMPTY:
+        """Reads rows, grouped by source and shard."""
+        for source_id, at in groups(rows.source):
+            if source_id != EMPTY:
                 places = np.arange(len(rows))[at]
-                for inside, found in self.readers[source].read(rows.row[at]):
-                    yield _Part(source, places[inside], found)
+                for inside, found in self.readers[source_id].read(rows.row[at]):
+                    yield _Part(source_id, places[inside], found)
 
     def _widths(self, parts: list[_Part]) -> dict[str, int]:
+        """The padded sizes: the number of choices, and the tokens of a question, a choice and each state text."""
         widths = dict.fromkeys(("choices", "question", "choice", *self.readers[0].texts), 1)
-        found: list[tuple[str, int]] = []
-        for reader in self.readers if self._fixed else ():
-            tables, limits = reader.tables, reader.tables.given_limits
-            found += [("choices", tables.most_choices), ("question", limits.question or tables.questions.longest)]
-            found += [("choice", limits.choice or tables.choices.longest)]
-            found += [(name, limits.state or tables.longest_state) for name in reader.texts]
+        needed: list[tuple[str, int]] = []
+        for reader in self.readers if self._fixed_width else ():
+            tables = reader.tables
+            limits = reader.tables.given_limits
+            needed += [("choices", tables.most_choices), ("question", limits.question or tables.questions.longest)]
+            needed += [("choice", limits.choice or tables.choices.longest)]
+            needed += [(name, limits.state or tables.longest_state) for name in reader.texts]
         for part in parts:
-            reader, rows = self.readers[part.source], part.rows
-            found += [("choices", rows.choices.shape[1])]
-            found += [("question", _lengths(reader.tables.questions, rows.question).max())]
-            found += [("choice", _lengths(reader.tables.choices, rows.choices).max())]
-            found += [(name, rows.arrays[f"{name}_ids"].shape[1]) for name in reader.texts]
-        for name, width in found:
+            reader = self.readers[part.source]
+            rows = part.rows
+            needed += [("choices", rows.choices.shape[1])]
+            needed += [("question", _lengths(reader.tables.questions, rows.question).max())]
+            needed += [("choice", _lengths(reader.tables.choices, rows.choices).max())]
+            needed += [(name, rows.arrays[f"{name}_ids"].shape[1]) for name in reader.texts]
+        for name, width in needed:
             widths[name] = max(widths[name], int(width))
         return widths
 
     def _arrays(self, rows: Rows, whole: Rows | None) -> dict[str, Any]:
-        """`whole` are the step's rows on all ranks, where these are only some of them."""
+        """Builds a batch's arrays. `whole` is the step's rows on all ranks, if `rows` are only some of them."""
+        # 1. Read the rows, and allocate padded arrays.
         parts = list(self.parts(rows))
-        widths = self._widths(parts if whole is None or self._fixed else list(self.parts(whole)))
-        size, count, first = len(rows), widths["choices"], self.readers[0]
+        widths = self._widths(parts if whole is None or self._fixed_width else list(self.parts(whole)))
+        size = len(rows)
+        count = widths["choices"]
+        first = self.readers[0]
         batch: dict[str, Array] = {}
         for name in first.texts:
-            batch[f"{name}_ids"], batch[f"{name}_mask"] = (np.zeros((size, widths[name]), t) for t in (np.int64, bool))
+            batch[f"{name}_ids"] = np.zeros((size, widths[name]), np.int64)
+            batch[f"{name}_mask"] = np.zeros((size, widths[name]), bool)
         batch |= {name: np.zeros((size, *shape), dtype) for name, (dtype, shape) in first.numbers.items()}
         batch["target"] = np.full(size, IGNORE)
-        for name in _KNOWN:
+        for name in _SUPERVISION:
             batch[name] = np.zeros(size if name == "score" else (size, count), np.float32)
             batch[f"{name}_present"] = np.zeros(size, bool)
-        questions, choices = np.zeros(size, np.int64), np.zeros((size, count), np.int64)
+        questions = np.zeros(size, np.int64)
+        choices = np.zeros((size, count), np.int64)
+        # 2. Copy each shard's rows to their places.
         for part in parts:
             questions[part.places] = part.rows.question
             choices[part.places, : part.rows.choices.shape[1]] = part.rows.choices
@@ -117,37 +128,41 @@ class ChoiceShape(BatchShape, Formatter):
                 place: tuple[Any, ...] = (part.places, *map(slice, values.shape[1:]))
                 batch[name][place] = values
 
-        present = self._kept(rows, choices > 0, batch)
+        # 3. Drop choices, renormalise the soft labels and mask the teacher's logits.
+        present = self._apply_dropout(rows, choices > 0, batch)
         choices = np.where(present, choices, 0)
-        if "soft" in self._known:
+        if "soft" in self._supervision:
             soft = batch["soft"] * present
             batch["soft"] = soft / np.maximum(soft.sum(axis=1, keepdims=True), np.float32(1e-30))
         batch["teacher_logits"] = np.where(present, np.maximum(batch["teacher_logits"], MASKED), np.float32(MASKED))
-        for name in set(_KNOWN).difference(self._known):
+        for name in set(_SUPERVISION).difference(self._supervision):
             del batch[name], batch[f"{name}_present"]
-        texts = self._table_rows("question", questions, rows, widths) | self._table_rows(
-            "choice", choices, rows, widths
-        )
+        # 4. Look the questions and choices up in their tables.
+        texts = self._table_rows("question", questions, rows, widths)
+        texts |= self._table_rows("choice", choices, rows, widths)
         return texts | {"choice_present": present} | batch | {"row_present": rows.source != EMPTY}
 
-    def _kept(self, rows: Rows, present: Array, batch: dict[str, Array]) -> Array:
-        for source, at in groups(rows.source):
-            if source != EMPTY and (probability := self._dropout[source]):
-                # What is known best is never dropped: the answer, the likeliest soft label, or else the teacher's.
-                target, soft = batch["target"][at], batch["soft"][at]
+    def _apply_dropout(self, rows: Rows, present: Array, batch: dict[str, Array]) -> Array:
+        """Clears the dropped choices in the mask `present`, and returns it."""
+        for source_id, at in groups(rows.source):
+            if source_id != EMPTY and (probability := self._dropout[source_id]):
+                # Never dropped: the answer and the top soft label, or without either the teacher's top choice.
+                target = batch["target"][at]
+                soft = batch["soft"][at]
                 protected = (np.arange(present.shape[1]) == target[:, None]) | (soft > 0) & _is_top(soft)
                 alone = ~protected.any(axis=1) & batch["teacher_logits_present"][at]
                 protected |= alone[:, None] & _is_top(np.where(present[at], batch["teacher_logits"][at], -np.inf))
-                key = self.sources[source].layout.setting.key("choice dropout")
+                key = self.sources[source_id].layout.setting.key("choice dropout")
                 present[at] = kept_choices(present[at], protected, probability, key, rows.passes[at], rows.row[at])
         return present
 
     def _table_rows(self, name: str, entries: Ints, rows: Rows, widths: dict[str, int]) -> dict[str, Array]:
-        """Ids, or what the encoder made of them. Empty rows take entry 0 of the first source."""
+        """Gathers table entries as padded ids or encoder outputs. Empty rows take the first source's entry 0."""
         result: dict[str, Array] = {}
-        for source, at in groups(np.maximum(rows.source, 0)):
-            tables = self.readers[source].tables
-            table, own = tables.questions if name == "question" else tables.choices, entries[at]
+        for source_id, at in groups(np.maximum(rows.source, 0)):
+            tables = self.readers[source_id].tables
+            table = tables.questions if name == "question" else tables.choices
+            own = entries[at]
             found = {} if table.pooled is None else {"pooled": table.pooled.take(own, axis=0)}
             if table.pooled is None or table.states is not None:
                 values = table.ids if table.states is None else table.states

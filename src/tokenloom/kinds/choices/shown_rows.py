@@ -1,4 +1,4 @@
-"""What was in a batch of kind: choices. Texts are the user's own, as the model gets them, and are not escaped."""
+"""Decodes a batch of `kind: choices` for display. Texts are as the model gets them, and are not escaped."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _MOST_NUMBERS = 8
 
 @dataclass(frozen=True)
 class ShownChoice:
-    """One choice of a row, and what is known of it."""
+    """One choice of a row, with its answer flag, soft label and teacher logit."""
 
     text: str
     answer: bool
@@ -85,16 +85,16 @@ def shown_rows(batch: Batch, tokenizer: Tokenizer) -> Iterator[tuple[int, ShownC
     def unwrapped(tables: ChoiceTables, ids: list[int]) -> str:
         return tokenizer.decode(ids[len(tables.wrap.before) : len(ids) - len(tables.wrap.after)])
 
-    def text(source: int, name: str, entry: int) -> str:
-        """As it was written, unless a limit may have cut it."""
-        tables = shape.readers[source].tables
+    def text(source_id: int, name: str, entry: int) -> str:
+        """A question or a choice as it was written, or decoded from its ids if a limit may have cut it."""
+        tables = shape.readers[source_id].tables
         table = tables.questions if name == "question" else tables.choices
         ids = table.ids[table.edges[entry] : table.edges[entry + 1]].tolist()
         if len(ids) == tables.limits[name] and table.cut[0]:
             return unwrapped(tables, ids)
-        if (source, name) not in texts:
-            texts[source, name] = tables.texts(name)
-        return texts[source, name][entry - 1]
+        if (source_id, name) not in texts:
+            texts[source_id, name] = tables.texts(name)
+        return texts[source_id, name][entry - 1]
 
     def known(name: str, row: int) -> Any:
         return batch[name][row].tolist() if name in batch and batch[f"{name}_present"][row] else None
@@ -105,13 +105,15 @@ def shown_rows(batch: Batch, tokenizer: Tokenizer) -> Iterator[tuple[int, ShownC
             state = {name: batch[name][row].tolist() for name in reader.numbers}
             for name in reader.texts:
                 state[name] = unwrapped(reader.tables, batch[f"{name}_ids"][row][batch[f"{name}_mask"][row]].tolist())
-            soft, logits, choices = known("soft", row), known("teacher_logits", row), []
+            soft = known("soft", row)
+            logits = known("teacher_logits", row)
+            choices = []
             for number, entry in enumerate(filter(None, part.rows.choices[at].tolist())):
-                answer, kept = int(batch["target"][row]) == number, bool(batch["choice_present"][row, number])
+                answer = int(batch["target"][row]) == number
+                kept = bool(batch["choice_present"][row, number])
                 numbers = (values[number] if values and kept else None for values in (soft, logits))
                 choices.append(ShownChoice(text(part.source, "choice", entry), answer, not kept, *numbers))
-            question, where = text(part.source, "question", int(part.rows.question[at])), segments[row]
-            yield (
-                row,
-                ShownChoices(where.file, where.line, where.document, state, question, choices, known("score", row)),
-            )
+            question = text(part.source, "question", int(part.rows.question[at]))
+            segment = segments[row]
+            score = known("score", row)
+            yield row, ShownChoices(segment.file, segment.line, segment.document, state, question, choices, score)

@@ -16,18 +16,28 @@ class PairLayout(Layout):
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._overflow = overflow
-        table = setting.cached(["pairs", setting.seq_len, overflow], self._list)
-        self._starts, self._counts = table["start"], table["count"]
-        self.rows, self.losses = len(self._starts) // 2, named_losses(table["losses"])
+        table = setting.cached(["pairs", setting.seq_len, overflow], self._build_table)
+        self._starts = table["start"]
+        self._counts = table["count"]
+        self.rows = len(self._starts) // 2
+        self.losses = named_losses(table["losses"])
 
-    def _list(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        documents, seq_len = self.documents, self.setting.seq_len
-        kept_starts, kept_counts, size = allocate(2 * documents.count), allocate(2 * documents.count), 0
+    def _build_table(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
+        """Lists the start and the input count of both sides of every pair that is kept, and counts the losses."""
+        documents = self.documents
+        seq_len = self.setting.seq_len
+        kept_starts = allocate(2 * documents.count)
+        kept_counts = allocate(2 * documents.count)
+        size = 0
         losses = dict.fromkeys(LOSSES, 0)
         for first in range(0, documents.count, 1 << 16):
+            # 1. Cut each document into its two sides.
             numbers = np.arange(first, min(first + (1 << 16), documents.count))
-            (start, length), divide = documents.spans(numbers), documents.column("divide", numbers)
-            starts, counts = np.column_stack([start, start + divide]), np.column_stack([divide, length - divide]) - 1
+            start, length = documents.spans(numbers)
+            chosen_length = documents.column("divide", numbers)
+            starts = np.column_stack([start, start + chosen_length])
+            counts = np.column_stack([chosen_length, length - chosen_length]) - 1
+            # 2. Apply `overflow` to pairs with a side that is too long.
             long = (counts > seq_len).any(axis=1)
             if long.any() and self._overflow == "error":
                 raise TooLong(int(numbers[long][0]), int(counts[long][0].max()) + 1)
@@ -38,11 +48,15 @@ class PairLayout(Layout):
             else:
                 losses["documents_dropped"] += int(long.sum())
                 losses["tokens_lost"] += int(length[long].sum())
-                starts, counts = starts[~long], counts[~long]
-            useful = count_targets(documents, starts.reshape(-1), counts.reshape(-1)).reshape(-1, 2).all(axis=1)
-            losses["pieces_without_targets"] += int((~useful).sum())
-            here = slice(size, size := size + 2 * int(useful.sum()))
-            kept_starts[here], kept_counts[here] = starts[useful].reshape(-1), counts[useful].reshape(-1)
+                starts = starts[~long]
+                counts = counts[~long]
+            # 3. Keep the pairs that have a target on both sides.
+            has_targets = count_targets(documents, starts.reshape(-1), counts.reshape(-1)).reshape(-1, 2).all(axis=1)
+            losses["pieces_without_targets"] += int((~has_targets).sum())
+            here = slice(size, size + 2 * int(has_targets.sum()))
+            size = here.stop
+            kept_starts[here] = starts[has_targets].reshape(-1)
+            kept_counts[here] = counts[has_targets].reshape(-1)
         return {"start": kept_starts[:size], "count": kept_counts[:size], "losses": np.array(list(losses.values()))}
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
@@ -58,7 +72,7 @@ class PairLayout(Layout):
 
 
 class PairOptions(LayoutOptions):
-    """Only `overflow` is the user's to choose."""
+    """The layout options of pairs, of which the user chooses only `overflow`."""
 
     def make_layout(self, setting: LayoutContext, bos_id: int | None) -> Layout:
         return PairLayout(setting, self.overflow)

@@ -1,4 +1,4 @@
-"""Texts as token ids, wrapped as the tokenizer wraps one text, and cut to a length."""
+"""Tokenizes texts with the tokenizer's special tokens around them, truncated to a limit."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Wrap:
     after: Ints
 
     def room(self, limit: int, name: str) -> int:
-        """For the text's own tokens."""
+        """How many of a text's own tokens fit in `limit`. Raises if none does."""
         size = len(self.before) + len(self.after)
         if limit <= size:
             raise TokenloomError(f"max_length: {name} is {limit}, and the tokenizer adds {size} tokens. Raise it.")
@@ -39,8 +39,13 @@ class Wrap:
 
 
 def tokenize(texts: list[str], tokenizer: Tokenizer, wrap: Wrap, room: int, parse: bool) -> dict[str, Array]:
-    """Entry k + 1 has texts[k]. `cut` is how many texts were too long, and the tokens that they lost."""
-    pieces, lengths, cut = [np.zeros(0, np.int64)], [np.zeros(1, np.int64)], np.zeros(2, np.int64)
+    """Builds a table's `ids`, `edges` and `cut`. Entry 0 is empty, and entry k + 1 has texts[k].
+
+    `cut` is the number of texts that were too long, and of the tokens that they lost.
+    """
+    pieces = [np.zeros(0, np.int64)]
+    lengths = [np.zeros(1, np.int64)]
+    cut = np.zeros(2, np.int64)
     for start in range(0, len(texts), _AT_ONCE):
         tokens, offsets = tokenizer.encode_batch(texts[start : start + _AT_ONCE], parse)
         over = np.maximum(np.diff(offsets) - room, 0)

@@ -25,7 +25,7 @@ from tokenloom.kinds.token_checks import count_unknown
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.vocabulary import stored_tokenizer
 
-_USUAL_LIMIT = 512
+_DEFAULT_MAX_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ class Table:
 
     @property
     def digest(self) -> str:
-        """Stands for the ids of all entries."""
+        """A checksum of the ids of all entries."""
         return self.checksum[:].tobytes().hex()
 
     def entries(self, keys: Ints) -> Ints:
+        """The entry for each string key."""
         return self.keys.searchsorted(keys) + 1
 
     @functools.cached_property
@@ -60,25 +61,28 @@ class ChoiceTables(Tables):
     def __init__(self, request: TableRequest, encoder: FrozenEncoder | None) -> None:
         recipe = request.recipe
         self.name = name = request.name
-        self.folder = folder = request.files
-        self._source = ChoiceRowKeys.read(recipe.sources[name])
-        self._cache = TableCache(request.cache, folder.manifest)
-        self._tokenizer = functools.partial(stored_tokenizer, folder)
+        self.folder = files = request.files
+        self._keys = ChoiceRowKeys.read(recipe.sources[name])
+        self._cache = TableCache(request.cache, files.manifest)
+        self._tokenizer = functools.partial(stored_tokenizer, files)
         self._encoder = encoder
         self._build = request.build
         self._recipe_file = recipe.file
-        self.given_limits = given = self._source.max_length or MaxLength()
-        self.limits = {part: getattr(given, part) or recipe.seq_len or _USUAL_LIMIT for part in MaxLength.model_fields}
-        self._strings = self._cache.own("texts", lambda _: strings.collect(name, folder))
+        self.given_limits = given = self._keys.max_length or MaxLength()
+        self.limits = {
+            part: getattr(given, part) or recipe.seq_len or _DEFAULT_MAX_LENGTH for part in MaxLength.model_fields
+        }
+        self._strings = self._cache.own("texts", lambda _: strings.collect(name, files))
         self.most_choices = int(self._strings["most"][0])
         wrap = self._cache.own("wrap", self._find_wrap)
         self.wrap = Wrap(wrap["before"][:], wrap["after"][:])
         self._worded = self._reword()
-        self.questions, self.choices = self._table("question"), self._table("choice")
+        self.questions = self._table("question")
+        self.choices = self._table("choice")
         self.labels = self.choices.entries(self._strings["labels"][:])
         """The entries of the distinct labels, in their order."""
         self.state_room = self.wrap.room(self.limits["state"], "state")
-        self._state = self._cache.own(["state", self.state_room], self._measure_state)["lengths"]
+        self._state_lengths = self._cache.own(["state", self.state_room], self._measure_state)["lengths"]
         if encoder is not None:
             encoder.release()
 
@@ -87,54 +91,62 @@ class ChoiceTables(Tables):
         return {"before": np.array(before, np.int64), "after": np.array(after, np.int64)}
 
     def _reword(self) -> list[str] | None:
-        """The function is called at each start, on each distinct choice, so it needs no fingerprint."""
-        wording: Any = self._source.labels
+        """Applies the `labels` key to every distinct choice, or returns None if it is unset.
+
+        A function there is called at each start, so it needs no fingerprint.
+        """
+        wording: Any = self._keys.labels
         if wording is None:
             return None
-        spelled = strings.texts(self._strings, "choice")
+        originals = strings.texts(self._strings, "choice")
         if not callable(wording):
             if isinstance(wording, list | tuple):  # names for the labels 0, 1, 2 and so on
-                wording = {number: text for number, text in enumerate(wording) if str(number) in spelled} or None
+                wording = {number: text for number, text in enumerate(wording) if str(number) in originals} or None
             if not isinstance(wording, Mapping):
                 raise TokenloomError(
                     f'Source "{self.name}": labels is a map of label to wording, a function, or a list of names for '
                     "the labels 0, 1, 2 and so on. To fix the choices of every row, set choices."
                 )
             wording = {str(key).lower() if isinstance(key, bool) else str(key): text for key, text in wording.items()}
-            for label in sorted(wording.keys() - set(spelled)):
+            if unknown := wording.keys() - set(originals):
+                label = min(unknown)
                 raise TokenloomError(
-                    f'Source "{self.name}": labels: no choice is "{label}". {nearest(label, spelled[:999]):.300}'
+                    f'Source "{self.name}": labels: no choice is "{label}". {nearest(label, originals[:999]):.300}'
                 )
-        worded = [wording(text) if callable(wording) else wording.get(text, text) for text in spelled]
-        for text, new in zip(spelled, worded, strict=True):
+        worded = [wording(text) if callable(wording) else wording.get(text, text) for text in originals]
+        for text, new in zip(originals, worded, strict=True):
             if not isinstance(new, str):
                 raise TokenloomError(f'Source "{self.name}": labels turns "{text}" into {new!r:.60}. Make it text.')
         return worded
 
     def texts(self, name: str) -> list[str]:
-        """Of the questions or choices as the model gets them, in the order of their keys."""
+        """The questions or the choices as the model gets them, in the order of their keys."""
         return self._worded if name == "choice" and self._worded is not None else strings.texts(self._strings, name)
 
     def label_names(self) -> list[str]:
         """The distinct labels as the data spells them, in their order."""
-        spelled = strings.texts(self._strings, "choice")
-        return [spelled[entry - 1] for entry in self.labels.tolist()]
+        originals = strings.texts(self._strings, "choice")
+        return [originals[entry - 1] for entry in self.labels.tolist()]
 
     def _table(self, name: str) -> Table:
+        """Loads or builds the table for `name`, "question" or "choice"."""
         room = self.wrap.room(self.limits[name], name)
-        what = [name, room, digest(self._worded) if name == "choice" else None]
+        cache_key = [name, room, digest(self._worded) if name == "choice" else None]
 
         def make_ids(allocate: object) -> dict[str, Array]:
             made = tokenize(self.texts(name), self._tokenizer(), self.wrap, room, bool(self._strings["parse"][0]))
             checksum = xxhash.xxh3_64_digest(made["ids"].tobytes() + made["edges"].tobytes())
             return made | {"checksum": np.frombuffer(checksum, np.uint8)}
 
-        found, encoder = self._cache.own(what, make_ids), self._encoder
+        found = self._cache.own(cache_key, make_ids)
+        encoder = self._encoder
         if encoder is not None and f"{name}s" in encoder.keys.of:
             found = {**found, **self._encoded(name, found, encoder)}
         return Table(self._strings[f"{name}_keys"], **found)
 
     def _encoded(self, name: str, table: Mapping[str, IndexArray], encoder: FrozenEncoder) -> Mapping[str, IndexArray]:
+        """Loads the frozen encoder's outputs for a table, or computes them if this process may build."""
+
         def encode(allocate: Allocate) -> dict[str, Array]:
             if not self._build:
                 file = self._recipe_file
@@ -151,7 +163,7 @@ class ChoiceTables(Tables):
         return self._cache.shared([table["checksum"][:].tobytes().hex(), texts, encoder.key, *own], encode)
 
     def _measure_state(self, allocate: object) -> dict[str, Array]:
-        """Over the state's texts: the longest, how many are too long, and the tokens that those lose."""
+        """Measures the state's texts: the longest after truncation, how many are cut, and the tokens that they lose."""
         longest = cut = lost = 0
         for number in range(len(self.folder.manifest.shards)):
             shard = self.folder.shard(number)
@@ -159,21 +171,22 @@ class ChoiceTables(Tables):
                 lengths = shard.checked(f"length_{part}")
                 over = np.maximum(lengths - self.state_room, 0)
                 longest = max(longest, int((lengths - over).max(initial=0)))
-                cut, lost = cut + int(np.count_nonzero(over)), lost + int(over.sum())
+                cut = cut + int(np.count_nonzero(over))
+                lost = lost + int(over.sum())
         return {"lengths": np.array([longest + len(self.wrap.before) + len(self.wrap.after), cut, lost])}
 
     @property
     def longest_state(self) -> int:
-        return int(self._state[0])
+        return int(self._state_lengths[0])
 
     def truncated(self) -> dict[str, tuple[int, int]]:
         """For states, distinct questions and distinct choices: how many are cut, and the tokens that they lose."""
-        cuts = {"state": self._state[1:], "question": self.questions.cut, "choice": self.choices.cut}
+        cuts = {"state": self._state_lengths[1:], "question": self.questions.cut, "choice": self.choices.cut}
         return {name: (int(cut[0]), int(cut[1])) for name, cut in cuts.items()}
 
     @property
     def counts(self) -> dict[str, int]:
-        """What the store's counts cannot know. A count of zero is absent."""
+        """The nonzero counts of truncated texts and tokens, which depend on the recipe and so are not stored."""
         cut = self.truncated()
         found = {f"{name}s_truncated": texts for name, (texts, _) in cut.items()}
         found["tokens_truncated"] = sum(tokens for _, tokens in cut.values())
@@ -192,14 +205,15 @@ class ChoiceTables(Tables):
 
     @property
     def cut_per_pass(self) -> dict[str, int]:
-        """Tables belong to all splits of a source, and hold each distinct question and choice once."""
+        """Counts of truncated texts, over all splits. Each distinct question and choice counts once."""
         names = {"state": "states", "question": "distinct_questions", "choice": "distinct_choices"}
         return {f"{names[name]}_truncated": texts for name, (texts, _) in self.truncated().items()}
 
     def warnings(self) -> Iterator[str]:
         if count := self.folder.manifest.counts.get(stored.MINUS_ONE):
             yield f"{count:,} records have the label -1, which is read as none. If it is a class, set answer_as: text."
-        manifest, unused = self.folder.manifest, self._strings["unused"][:].tobytes().decode()
+        manifest = self.folder.manifest
+        unused = self._strings["unused"][:].tobytes().decode()
         rows = sum(shard.documents for shard in manifest.shards)
         if unused and manifest.counts.get("unlabelled") == rows:
             yield f"no record has an answer, and these fields are not used: {unused}. Set fields: {{answer: NAME}}."
@@ -213,7 +227,7 @@ class ChoiceTables(Tables):
 
     @property
     def facts(self) -> dict[str, Any]:
-        """All that decides its batches besides its rows. Saved states hold these, so they may never change."""
+        """The values besides the rows that decide batches. Saved states hold these, so their form may never change."""
         texts = [table.digest for table in (self.questions, self.choices)]
         encoder = self._encoder and self._encoder.state_fact
         found: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Where the tables of one store lie in the cache: among its indexes, which are verified, leased and pruned with it."""
+"""Caches a store's choice tables among its indexes, which are verified, leased and pruned with it."""
 
 import contextlib
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ from tokenloom.store.paged import IndexArray
 
 @dataclass(frozen=True)
 class TableCache:
+    """Loads a store's tables from the cache, and builds those that are missing."""
+
     cache: Cache
     manifest: Manifest
 
