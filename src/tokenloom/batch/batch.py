@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
 from tokenloom.batch.segments import Segment, list_segments
-from tokenloom.batch.sequences import Sequences
 from tokenloom.batch.shape import BatchShape, Formatter, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import moved
@@ -65,9 +64,11 @@ class Batch(dict[str, Any]):
 
     @property
     def _answers(self) -> frozenset[str]:
-        if not hasattr(self, "place"):  # rebuilt by a trainer, which only handles sequences
-            return Sequences.answers
-        return self._kept["answers"] if self.place is None else self.place.builder.shape.answers
+        if hasattr(self, "_kept"):
+            return self._kept["answers"]
+        if not hasattr(self, "place"):  # rebuilt as type(batch)(items), as frameworks do to move it to a device
+            return frozenset(BatchShape.answers_of_all_shapes)
+        return self._require_place("inputs").builder.shape.answers
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -180,6 +181,6 @@ class Batch(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not hasattr(self, "place"):  # trainers make these, as type(batch)(items)
-            return Batch, (dict(self),)
+            return Batch, (dict(self),), {"_kept": {"answers": self._answers}}
         kept = {name: getattr(self, name) for name in _KEPT} | {"answers": self._answers}
         return Batch, (dict(self),), ({"_kept": kept}, {"step": self.step, "place": None})

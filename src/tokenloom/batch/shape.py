@@ -54,6 +54,12 @@ class BatchShape(ABC):
     """The keys with which a model's output is compared."""
     rows_key: ClassVar[str]
     """A key with one entry for each row."""
+    answers_of_all_shapes: ClassVar[set[str]] = set()
+    """The `answers` of every shape that has been imported, for a batch that no longer knows its shape."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        BatchShape.answers_of_all_shapes.update(cls.answers)
 
     def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
         self.run = run

@@ -11,6 +11,7 @@ from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.shape import BatchShape, Formatter, Presentation
 from tokenloom.batch.step_plan import StepPlan
+from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.choices.dropout import ChoiceOptions, kept_choices
 from tokenloom.kinds.choices.keys import ChoiceRunKeys
@@ -71,6 +72,9 @@ class ChoiceShape(BatchShape, Formatter):
     def write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], None]:
         is_whole = stop - start == plan.steps.batch_size and plan.own is plan.steps.rows
         return self._arrays(plan.own[start:stop], None if is_whole else plan.rows_of(step)), None
+
+    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
+        raise TokenloomError("num_bytes and row_bytes count the text under targets, and choices have none.")
 
     def parts(self, rows: Rows) -> Iterator[_Part]:
         """Reads rows, grouped by source and shard."""
