@@ -44,3 +44,10 @@ def groups(labels: Array) -> Iterator[tuple[int, Ints | slice]]:
 def slices(count: int, size: int = 1 << 16) -> Iterator[Ints]:
     """The numbers below `count`, at most `size` at a time."""
     return (np.arange(first, min(first + size, count)) for first in range(0, count, size))
+
+
+def scramble(values: Array) -> Array:
+    """Mixes the bits of each uint64, one to one. It is SplitMix64's finalizer."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)

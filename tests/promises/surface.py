@@ -16,7 +16,7 @@ from tokenloom.cli import COMMANDS
 from tokenloom.kinds.choices.keys import Frozen, MaxLength
 from tokenloom.kinds.table import KINDS
 from tokenloom.recipe import Crop, Phase, Source
-from tokenloom.recipe.source import Tokens
+from tokenloom.recipe.input_keys import Tokens
 from tokenloom.tokenizer import Tokenizer
 
 _SPECIAL = {"__init__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}

@@ -22,7 +22,7 @@ from tokenloom.preparing.pipeline import BuildContext, Pipeline
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.token_pipeline import IDS, TokenPipeline
 from tokenloom.recipe import Recipe
-from tokenloom.recipe.source import Tokens
+from tokenloom.recipe.input_keys import Tokens
 from tokenloom.select.stored import selection_settings
 from tokenloom.storage.input_file import InputFile
 from tokenloom.storage.local import LocalPath

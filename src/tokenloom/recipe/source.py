@@ -1,115 +1,16 @@
-"""The keys of a source, in groups. docs/recipe.md says what each one means."""
+"""A checked source: its groups of keys, and how they fit together. docs/recipe.md says what each one means."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import ConfigDict, model_validator
 
-from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, key_names, kind_names, registered_groups
+from tokenloom.recipe.input_keys import InputKeys, Tokens
+from tokenloom.recipe.key_groups import KeyGroup, Stage, key_names, registered_groups
 from tokenloom.recipe.other_tools import our_name
+from tokenloom.recipe.record_keys import FileKeys, RecordKeys
+from tokenloom.recipe.row_keys import RowKeys
 from tokenloom.recipe.run_keys import RunKeys
-from tokenloom.recipe.values import Count, Share, Text, no_flag, with_commas
-
-
-def _known_kind(name: str) -> str:
-    if name not in kind_names():
-        raise ValueError(f"should be one of {', '.join(kind_names())} (got {name!r:.80})")
-    return name
-
-
-class Crop(Keys):
-    """Drops the start of some rows at random."""
-
-    probability: Share
-    min_remaining: Count = 8
-
-
-class Tokens(Keys):
-    """Token files that another tool wrote."""
-
-    files: Text | list[Text] | dict[str, Text | list[Text]]
-    format: Literal["megatron", "llmc", "datatrove", "npy", "bin", "nanogpt", "olmo"] | None = None
-    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
-    separator: Annotated[int | str, BeforeValidator(no_flag)] | None = None
-    separator_at: Literal["start", "end"] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _short_forms(cls, given: Any) -> Any:
-        if isinstance(given, Tokens) or (isinstance(given, dict) and given.keys() & cls.model_fields.keys()):
-            return given
-        return {"files": given}
-
-    @model_validator(mode="after")
-    def _fits_together(self) -> Self:
-        if self.separator_at is not None and self.separator is None:
-            raise ValueError("separator_at needs a separator. Set one, or remove it")
-        return self
-
-
-class InputKeys(KeyGroup):
-    """Where the data is. A source has exactly one of these."""
-
-    stage: ClassVar[Stage] = "input"
-
-    files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
-    records: Any = None
-    tokens: Tokens | None = None
-    store: Text | None = None
-    synthetic: Count | None = None
-
-
-class FileKeys(KeyGroup):
-    """How files become records."""
-
-    stage: ClassVar[Stage] = "encode"
-
-    format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"] | None = None
-    document: Literal["file", "paragraph", "line"] = "file"
-    encoding: str | None = None
-    delimiter: str | None = None
-    columns: tuple[str, ...] | None = None
-    records_key: str | None = None
-
-
-class RecordKeys(KeyGroup):
-    """How records become documents, whatever their kind."""
-
-    stage: ClassVar[Stage] = "encode"
-
-    kind: Annotated[str, AfterValidator(_known_kind)] | None = None
-    fields: dict[str, Annotated[str | None, BeforeValidator(with_commas)]] | None = None
-    bos: bool | int | str | None = None
-    eos: bool | int | str | None = None
-    special_tokens: Literal["text", "parse"] = "text"
-    unknown_tokens: Literal["keep"] | None = None
-    where: dict[str, Any] | None = None
-    on_error: Literal["stop", "skip"] = "stop"
-
-
-class SelectionKeys(KeyGroup):
-    """Which documents a store lists, and in which split."""
-
-    stage: ClassVar[Stage] = "select"
-
-    limit: Count | None = None
-    dedupe: bool = False
-    holdout: Annotated[float, BeforeValidator(no_flag), Field(ge=0, lt=1)] = 0
-    sample: Count | None = None
-    max_validation: Count | None = None
-
-
-class RowKeys(KeyGroup):
-    """What a source gives to batches. None of these changes its store."""
-
-    stage: ClassVar[Stage] = "rows"
-
-    held_out_copies: Literal["remove", "keep"] = "remove"
-    layout: Literal["concat", "pack", "windows", "random"] | None = None
-    isolate: bool | None = None
-    crop: Crop | None = None
-    overflow: Literal["split", "truncate", "drop", "error"] | None = None
-    share: Share | None = None
-
+from tokenloom.recipe.selection_keys import SelectionKeys
 
 _GROUPS = (InputKeys, FileKeys, RecordKeys, SelectionKeys, RowKeys)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.arrays import Array, Ints, bounds, scramble
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
 from tokenloom.select.fates import Candidates
@@ -87,10 +87,3 @@ def keep_smallest(candidates: Candidates, most: int, salt: int) -> None:
         candidates.take_out(ids[rank > threshold])
         candidates.take_out(equal[ties:])
         ties = max(0, ties - len(equal))
-
-
-def scramble(values: Array) -> Array:
-    """SplitMix64's finalizer."""
-    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> 31)

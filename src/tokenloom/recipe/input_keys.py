@@ -1,0 +1,43 @@
+"""The keys of a source that say where its data is."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
+from tokenloom.recipe.values import Count, Text, no_flag
+
+
+class Tokens(Keys):
+    """Token files that another tool wrote."""
+
+    files: Text | list[Text] | dict[str, Text | list[Text]]
+    format: Literal["megatron", "llmc", "datatrove", "npy", "bin", "nanogpt", "olmo"] | None = None
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"] | None = None
+    separator: Annotated[int | str, BeforeValidator(no_flag)] | None = None
+    separator_at: Literal["start", "end"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, Tokens) or (isinstance(given, dict) and given.keys() & cls.model_fields.keys()):
+            return given
+        return {"files": given}
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.separator_at is not None and self.separator is None:
+            raise ValueError("separator_at needs a separator. Set one, or remove it")
+        return self
+
+
+class InputKeys(KeyGroup):
+    """Where the data is. A source has exactly one of these."""
+
+    stage: ClassVar[Stage] = "input"
+
+    files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
+    records: Any = None
+    tokens: Tokens | None = None
+    store: Text | None = None
+    synthetic: Count | None = None

@@ -1,0 +1,42 @@
+"""The keys of a source that decide what its shards hold: how files become records, and records documents."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from tokenloom.recipe.key_groups import KeyGroup, Stage, kind_names
+from tokenloom.recipe.values import with_commas
+
+
+def _known_kind(name: str) -> str:
+    if name not in kind_names():
+        raise ValueError(f"should be one of {', '.join(kind_names())} (got {name!r:.80})")
+    return name
+
+
+class FileKeys(KeyGroup):
+    """How files become records."""
+
+    stage: ClassVar[Stage] = "encode"
+
+    format: Literal["jsonl", "json", "parquet", "csv", "tsv", "text"] | None = None
+    document: Literal["file", "paragraph", "line"] = "file"
+    encoding: str | None = None
+    delimiter: str | None = None
+    columns: tuple[str, ...] | None = None
+    records_key: str | None = None
+
+
+class RecordKeys(KeyGroup):
+    """How records become documents, whatever their kind."""
+
+    stage: ClassVar[Stage] = "encode"
+
+    kind: Annotated[str, AfterValidator(_known_kind)] | None = None
+    fields: dict[str, Annotated[str | None, BeforeValidator(with_commas)]] | None = None
+    bos: bool | int | str | None = None
+    eos: bool | int | str | None = None
+    special_tokens: Literal["text", "parse"] = "text"
+    unknown_tokens: Literal["keep"] | None = None
+    where: dict[str, Any] | None = None
+    on_error: Literal["stop", "skip"] = "stop"
