@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from tokenloom.read import ReadOptions, blocks, find_files, lines_before, portions
+from tokenloom.read import ReadOptions, chunks, find_files, lines_before, portions
 
 
 @dataclass
@@ -11,7 +11,7 @@ class Result:
     values: list = field(default_factory=list)
     lines: list = field(default_factory=list)
     problems: list = field(default_factory=list)
-    blocks: list = field(default_factory=list)
+    chunks: list = field(default_factory=list)
     portions: int = 0
 
     @property
@@ -20,14 +20,14 @@ class Result:
 
     @property
     def digests(self):
-        return [block.digest() for block in self.blocks]
+        return [chunk.digest() for chunk in self.chunks]
 
 
 @pytest.fixture
 def read(tmp_path):
     """Saves a file and reads it back, with lines counted from its start. Checks what holds for every format."""
 
-    def run(name, content=None, *, portion=1 << 30, block=2 << 20, wanted=None, **options):
+    def run(name, content=None, *, portion=1 << 30, chunk=2 << 20, wanted=None, **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         (file,) = find_files(name, tmp_path)["train"]
@@ -36,14 +36,14 @@ def read(tmp_path):
             assert part.start == position
             position, before, line, progress = part.stop, lines_before(file, options, part), 1, 0
             result.portions += 1
-            for each in blocks(file, options, part, block, wanted):
+            for each in chunks(file, options, part, chunk, wanted):
                 copy = pickle.loads(pickle.dumps(each))
                 assert copy.digest() == each.digest()
                 assert each.first_line == line
                 assert each.progress >= 0
                 line, progress = line + each.lines, progress + each.progress
                 records = copy.parse()
-                result.blocks.append(each)
+                result.chunks.append(each)
                 result.values += records.values
                 result.lines += [before + number for number in records.lines]
                 result.problems += [(before + number, cause) for number, cause in records.problems]

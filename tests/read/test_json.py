@@ -20,25 +20,25 @@ def as_lines(records):
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
-@pytest.mark.parametrize(("portion", "block"), [(1, 1), (100, 7), (1000, 300), (1 << 30, 1 << 20)])
-def test_records_and_lines_do_not_depend_on_where_jsonl_is_cut(read, portion, block):
+@pytest.mark.parametrize(("portion", "chunk"), [(1, 1), (100, 7), (1000, 300), (1 << 30, 1 << 20)])
+def test_records_and_lines_do_not_depend_on_where_jsonl_is_cut(read, portion, chunk):
     records = awkward_records(100)
-    result = read("a.jsonl", as_lines(records).replace("\n", "\r\n\n").rstrip(), portion=portion, block=block)
+    result = read("a.jsonl", as_lines(records).replace("\n", "\r\n\n").rstrip(), portion=portion, chunk=chunk)
     assert (result.values, result.lines, result.problems) == (records, list(range(1, 200, 2)), [])
     assert (result.portions > 1) == (portion < 1 << 30)
 
 
 @pytest.mark.parametrize("indent", [None, 2])
-@pytest.mark.parametrize(("block", "window"), [(1, 1), (3, 64), (500, 7), (1 << 20, 1 << 20)])
-def test_an_array_is_cut_only_between_records(read, monkeypatch, indent, block, window):
+@pytest.mark.parametrize(("chunk", "window"), [(1, 1), (3, 64), (500, 7), (1 << 20, 1 << 20)])
+def test_an_array_is_cut_only_between_records(read, monkeypatch, indent, chunk, window):
     monkeypatch.setattr(json_array, "_WINDOW", window)
-    records = awkward_records(25, seed=block)
+    records = awkward_records(25, seed=chunk)
     content = "\n" + json.dumps(records, indent=indent) + "\n\n"
-    result = read("a.json", content, portion=100, block=block)
+    result = read("a.json", content, portion=100, chunk=chunk)
     assert (result.values, result.problems, result.portions) == (records, [], 1)
     starts = [number for number, line in enumerate(content.split("\n"), 1) if line == "  {"]
     assert result.lines == (starts if indent else [2] * 25)
-    assert (len(result.blocks) > 1) == (block < 1 << 20)
+    assert (len(result.chunks) > 1) == (chunk < 1 << 20)
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.JSON"])
@@ -49,7 +49,7 @@ def test_an_array_is_cut_only_between_records(read, monkeypatch, indent, block, 
 )
 def test_the_content_decides_between_jsonl_and_json(read, name, write):
     records = awkward_records(20)
-    assert read(name, write(records), portion=200, block=90).values == records
+    assert read(name, write(records), portion=200, chunk=90).values == records
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -94,7 +94,7 @@ def test_joined_files_may_each_bring_a_byte_order_mark(read):
     assert read("a.jsonl", '\ufeff{"text": "a"}\n' * 3, portion=5).texts == ["a"] * 3
 
 
-@pytest.mark.parametrize("block", [4, 1000])
+@pytest.mark.parametrize("chunk", [4, 1000])
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -104,9 +104,9 @@ def test_joined_files_may_each_bring_a_byte_order_mark(read):
         ('{\n "text": "a"\n}\n}', "a.json:4: .* never opened"),
     ],
 )
-def test_broken_structure_is_refused_with_its_line(read, content, message, block):
+def test_broken_structure_is_refused_with_its_line(read, content, message, chunk):
     with pytest.raises(TokenloomError, match=message):
-        read("a.json", content, block=block)
+        read("a.json", content, chunk=chunk)
 
 
 @pytest.mark.parametrize("content", ["", "\n \n", "[]", "[\n]\n"])
@@ -126,14 +126,14 @@ def test_a_record_over_the_limit_is_refused_with_its_line(read, monkeypatch, sta
     monkeypatch.setattr(cutting, "MAX_RECORD_BYTES", 1000)
     content = start + "".join(json.dumps({"text": "x" * size}) + end for size in (900, 900, 900, 5000, 1))
     with pytest.raises(TokenloomError, match=r"a\.json:4: this record is over the limit"):
-        read("a.json", content, portion=100, block=64)
+        read("a.json", content, portion=100, chunk=64)
 
 
 def test_digests_follow_the_content_and_not_the_name(read):
     content = as_lines(awkward_records(50))
-    digests = read("a.jsonl", content, block=500).digests
-    assert read("b.jsonl", content, block=500).digests == digests
-    edited = read("a.jsonl", content.replace('"n": 25', '"n": 52'), block=500).digests
+    digests = read("a.jsonl", content, chunk=500).digests
+    assert read("b.jsonl", content, chunk=500).digests == digests
+    edited = read("a.jsonl", content.replace('"n": 25', '"n": 52'), chunk=500).digests
     assert sum(a != b for a, b in zip(digests, edited, strict=True)) == 1
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read import memory_blocks, memory_digest
+from tokenloom.read import memory_chunks, memory_digest
 
 
 def parsed(records, **options):
-    parts = [pickle.loads(pickle.dumps(block)).parse() for block in memory_blocks(records, **options)]
+    parts = [pickle.loads(pickle.dumps(chunk)).parse() for chunk in memory_chunks(records, **options)]
     return [(line, value) for part in parts for line, value in zip(part.lines, part.values, strict=True)]
 
 
@@ -24,8 +24,8 @@ def test_every_shape_gives_numbered_records(size, shape):
 
 
 def test_a_record_of_another_type_is_a_problem():
-    (block,) = memory_blocks(["a", None, "b\ud800"])
-    records = block.parse()
+    (chunk,) = memory_chunks(["a", None, "b\ud800"])
+    records = chunk.parse()
     assert (records.values, records.lines) == ([{"text": "a"}, {"text": "b\ufffd"}], [1, 3])
     assert [line for line, _ in records.problems] == [2]
 

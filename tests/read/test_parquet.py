@@ -7,7 +7,7 @@ import pytest
 from corpora import jsonl, train
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read import InputFile, Portion, ReadOptions, blocks, parquet
+from tokenloom.read import InputFile, Portion, ReadOptions, chunks, parquet
 
 ROWS = [{"Text": f"document {n} " * 9, "n": n} for n in range(300)]
 
@@ -18,12 +18,12 @@ def written(rows, **options):
     return out.getvalue().to_pybytes()
 
 
-@pytest.mark.parametrize(("portion", "block"), [(1, 1), (6000, 2000), (1 << 30, 1 << 20)])
-def test_rows_and_their_numbers_do_not_depend_on_the_cuts(read, portion, block):
-    result = read("a.parquet", written(ROWS, row_group_size=40), portion=portion, block=block)
+@pytest.mark.parametrize(("portion", "chunk"), [(1, 1), (6000, 2000), (1 << 30, 1 << 20)])
+def test_rows_and_their_numbers_do_not_depend_on_the_cuts(read, portion, chunk):
+    result = read("a.parquet", written(ROWS, row_group_size=40), portion=portion, chunk=chunk)
     assert (result.values, result.lines) == (ROWS, list(range(1, 301)))
     assert (result.portions > 1) == (portion < 1 << 30)
-    assert len(set(result.digests)) == len(result.blocks)
+    assert len(set(result.digests)) == len(result.chunks)
 
 
 def test_only_wanted_columns_are_read_unless_none_is_there(read):
@@ -87,10 +87,10 @@ LONG = "a long text " * 1000
 )
 def test_a_value_that_is_stored_once_counts_in_each_row(read, column, options):
     table = pa.table({"value": column})
-    result = read("a.parquet", written(table, **options), block=100_000)
+    result = read("a.parquet", written(table, **options), chunk=100_000)
     assert result.values == table.to_pylist()
-    assert max(len(repr(block.parse().values)) for block in result.blocks) < 130_000
-    assert max(len(pickle.dumps(block)) for block in result.blocks) < 130_000
+    assert max(len(repr(chunk.parse().values)) for chunk in result.chunks) < 130_000
+    assert max(len(pickle.dumps(chunk)) for chunk in result.chunks) < 130_000
 
 
 def test_blocks_do_not_depend_on_how_many_rows_are_read_at_once(read, monkeypatch):
@@ -98,7 +98,7 @@ def test_blocks_do_not_depend_on_how_many_rows_are_read_at_once(read, monkeypatc
     monkeypatch.setattr(parquet, "_SAFE_BYTES", 0)
     for rows in (1, 7, 128):
         monkeypatch.setattr(parquet, "_FEW_ROWS", rows)
-        found.append(read("a.parquet", content, block=3000).digests)
+        found.append(read("a.parquet", content, chunk=3000).digests)
     assert found[0] == found[1] == found[2]
     assert len(found[0]) > 10
 
@@ -106,7 +106,7 @@ def test_blocks_do_not_depend_on_how_many_rows_are_read_at_once(read, monkeypatc
 def test_rows_are_not_all_read_before_they_are_measured(tmp_path):
     size = (tmp_path / "a.parquet").write_bytes(written(pa.table({"text": [LONG] * 8000})))
     before, file = pa.total_allocated_bytes(), InputFile(str(tmp_path / "a.parquet"), "a.parquet", size)
-    assert max(pa.total_allocated_bytes() - before for _ in blocks(file, ReadOptions(), Portion(0, size))) < 40e6
+    assert max(pa.total_allocated_bytes() - before for _ in chunks(file, ReadOptions(), Portion(0, size))) < 40e6
 
 
 def test_json_is_parsed_at_any_depth_and_keeps_its_nulls(read):
@@ -131,7 +131,7 @@ def test_bad_json_costs_only_its_row(read):
     assert (result.values, result.lines) == ([{"v": 1}, {"v": None}, {"v": "\ufffd"}], [1, 3, 5])
     assert [line for line, _ in result.problems] == [2, 4]
     assert '"v" column: not valid JSON' in result.problems[0][1]
-    assert result.blocks[0].parse().mended == [2]
+    assert result.chunks[0].parse().mended == [2]
 
 
 def test_chats_that_datasets_saved_give_the_documents_of_their_jsonl(tmp_path):

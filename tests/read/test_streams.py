@@ -11,7 +11,7 @@ import zstandard
 from corpora import train
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read import Field, InputFile, LongText, Portion, ReadOptions, blocks, format_of, portions
+from tokenloom.read import Field, InputFile, LongText, Portion, ReadOptions, chunks, format_of, portions
 
 TEXTS = [f"café {n} " * (n % 7 + 1) for n in range(300)]
 CONTENT = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
@@ -28,9 +28,9 @@ COMPRESSORS = {
 def test_every_member_of_an_archive_is_read_whatever_its_name(read, ending, named):
     data = CONTENT.encode()
     archive = b"".join(map(COMPRESSORS[ending], [data[:1001], b"", data[1001:]]))
-    result = read(f"a.jsonl.{ending}" if named else "a.jsonl", archive, portion=100, block=1000)
+    result = read(f"a.jsonl.{ending}" if named else "a.jsonl", archive, portion=100, chunk=1000)
     assert (result.texts, result.portions) == (TEXTS, 1)
-    assert result.digests == read("plain.jsonl", data, block=1000).digests
+    assert result.digests == read("plain.jsonl", data, chunk=1000).digests
 
 
 def test_zstd_may_have_long_windows_skippable_frames_and_runs(read):
@@ -116,7 +116,7 @@ def test_other_types_of_file_are_named(read, name, content, message):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_unicode_encodings_and_line_ends_need_no_option(read, encoding, newline):
-    result = read("a.jsonl", CONTENT.replace("\n", newline).encode(encoding), portion=3000, block=999)
+    result = read("a.jsonl", CONTENT.replace("\n", newline).encode(encoding), portion=3000, chunk=999)
     assert (result.texts, result.lines) == (TEXTS, list(range(1, 301)))
 
 
@@ -141,7 +141,7 @@ def test_the_format_and_the_portion_of_a_small_file_need_no_read(tmp_path):
     assert format_of(file, ReadOptions(format="text")) == "text+gzip"
     assert portions(file, ReadOptions(format="parquet"), 100) == [Portion(0, 10)]
     with pytest.raises(TokenloomError, match=r"A\.CSV\.GZ: cannot be read"):
-        next(blocks(file, ReadOptions(), Portion(0, 10)))
+        next(chunks(file, ReadOptions(), Portion(0, 10)))
 
 
 @pytest.mark.parametrize(("name", "start", "end"), [("a.json", b"[", b'"x"]'), ("a.txt", b"", b"")])
@@ -151,9 +151,9 @@ def test_memory_stays_below_the_size_of_the_file(tmp_path, name, start, end):
     total, field = 0, Field("text", "text")
     tracemalloc.start()
     try:
-        for block in blocks(InputFile(str(tmp_path / name), name, size), ReadOptions(), Portion(0, size)):
-            for text in map(field.text, block.parse().values):
-                total += sum(map(len, text.chunks())) if isinstance(text, LongText) else len(text)
+        for chunk in chunks(InputFile(str(tmp_path / name), name, size), ReadOptions(), Portion(0, size)):
+            for text in map(field.text, chunk.parse().values):
+                total += sum(map(len, text.pieces())) if isinstance(text, LongText) else len(text)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

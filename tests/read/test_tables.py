@@ -25,19 +25,19 @@ def test_the_delimiter_is_found_and_text_is_never_retyped(read, name, delimiter,
     assert (result.values, result.lines, result.problems) == (ROWS, [2, 3, 5], [])
 
 
-@pytest.mark.parametrize("block", [1, 30, 400])
-def test_blocks_never_end_inside_quotes(read, block):
-    rng = random.Random(block)
+@pytest.mark.parametrize("chunk", [1, 30, 400])
+def test_blocks_never_end_inside_quotes(read, chunk):
+    rng = random.Random(chunk)
     rows = [{"n": str(n), "text": "".join(rng.choices('",\n\n é;', k=rng.randrange(15)))} for n in range(200)]
-    result = read("a.csv", written(rows), block=block)
+    result = read("a.csv", written(rows), chunk=chunk)
     assert (result.values, result.lines) == (rows, read("a.csv").lines)
-    assert len(result.blocks) > 3
+    assert len(result.chunks) > 3
 
 
 @pytest.mark.parametrize("title", ["Export\n", "Export,\n,\n", "Export\nMade today\n\n", '"Export, 2024"\n'])
 def test_a_title_above_the_header_is_left_out_with_a_warning(read, title):
     with pytest.warns(TokenloomWarning, match="title"):
-        result = read("a.csv", title + written(ROWS), block=3)
+        result = read("a.csv", title + written(ROWS), chunk=3)
     assert (result.values, result.lines[0]) == (ROWS, title.count("\n") + 2)
 
 
@@ -84,10 +84,10 @@ def test_a_table_without_a_header_takes_its_names_from_columns(read):
 
 def test_tsv_that_does_not_quote_keeps_its_quotes(read):
     texts = ['"Hello"', '"open', 'a 5" disk', '"Yes," he said']
-    assert read("a.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts), block=9).texts == texts
+    assert read("a.tsv", "text\tn\n" + "".join(f"{text}\t1\n" for text in texts), chunk=9).texts == texts
 
 
-@pytest.mark.parametrize("block", [1, 1000])
+@pytest.mark.parametrize("chunk", [1, 1000])
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -99,15 +99,15 @@ def test_tsv_that_does_not_quote_keeps_its_quotes(read):
         (b"text,n", "repeats the header"),
     ],
 )
-def test_a_bad_row_does_not_lose_its_neighbours(read, block, line, cause):
-    result = read("a.csv", b'text,n\n5" disk,1\n' + line + b'\nb,2\n"c\nd",3\n', block=block)
+def test_a_bad_row_does_not_lose_its_neighbours(read, chunk, line, cause):
+    result = read("a.csv", b'text,n\n5" disk,1\n' + line + b'\nb,2\n"c\nd",3\n', chunk=chunk)
     assert (result.texts, result.lines) == (['5" disk', "b", "c\nd"], [2, 4, 5])
     assert [(number, cause in message) for number, message in result.problems] == [(3, True)]
 
 
 def test_a_value_may_be_longer_than_what_is_sniffed(read):
     rows = [{"n": "1", "text": "a;b,c\n" * 50_000}, {"n": "2", "text": "x"}]
-    assert read("a.csv", written(rows, delimiter=";"), block=1000).values == rows
+    assert read("a.csv", written(rows, delimiter=";"), chunk=1000).values == rows
 
 
 def test_two_columns_of_one_name_are_refused_where_they_are_used(read):
@@ -117,5 +117,5 @@ def test_two_columns_of_one_name_are_refused_where_they_are_used(read):
 
 
 def test_the_header_is_part_of_every_digest(read):
-    first, second = (read("a.csv", header + "1,2\n" * 9, block=8).digests for header in ("a,b\n", "b,a\n"))
+    first, second = (read("a.csv", header + "1,2\n" * 9, chunk=8).digests for header in ("a,b\n", "b,a\n"))
     assert not set(first) & set(second)

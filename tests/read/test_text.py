@@ -16,7 +16,7 @@ CONTENT = "\n one\ntwo\u2028\x0c2 \n \t\n\nthree\n\nfour"
     ],
 )
 def test_a_document_is_a_file_a_paragraph_or_a_line(read, newline, size, document, texts, lines):
-    result = read("a.txt", "\ufeff" + CONTENT.replace("\n", newline), document=document, portion=size, block=size)
+    result = read("a.txt", "\ufeff" + CONTENT.replace("\n", newline), document=document, portion=size, chunk=size)
     assert (result.texts, result.lines, result.problems) == (texts, lines, [])
 
 
@@ -30,7 +30,7 @@ def test_invalid_utf8_costs_only_its_document(read, document, texts):
 @pytest.fixture
 def short_limits(monkeypatch):
     monkeypatch.setattr(text, "LONG_TEXT_BYTES", 20)
-    monkeypatch.setattr(stream, "CHUNK_BYTES", 7)
+    monkeypatch.setattr(stream, "PIECE_BYTES", 7)
 
 
 @pytest.mark.usefixtures("short_limits")
@@ -40,9 +40,9 @@ def test_a_long_file_is_streamed_as_often_as_asked(read, encoding):
     result = read("a.txt", content.replace("\n", "\r\n").encode(encoding))
     (long,) = result.texts
     assert isinstance(long, LongText)
-    assert "".join(long.chunks()) == "".join(long.chunks()) == content
-    assert result.blocks[0].lines == 30
-    assert "".join(Field("<{text}>", "text").text(result.values[0]).chunks()) == f"<{content}>"
+    assert "".join(long.pieces()) == "".join(long.chunks()) == content
+    assert result.chunks[0].lines == 30
+    assert "".join(Field("<{text}>", "text").text(result.values[0]).pieces()) == f"<{content}>"
 
 
 @pytest.mark.usefixtures("short_limits")

@@ -100,7 +100,7 @@ def read_record(job: Job, file: int, line: int) -> tuple[int, LeftOut | None] | 
     None if the line lies outside all records.
     """
     # 1. Read up to the line, keeping the last two chunks, since the record may start in the earlier one.
-    before: list[read.Block] = []
+    before: list[read.Chunk] = []
     with contextlib.closing(block for block in job.reader.chunks(job.all_inputs[file])) as blocks:
         for block in blocks:
             if block.first_line > line:

@@ -16,7 +16,7 @@ from tokenloom.hashing import digest
 from tokenloom.kinds.encoder import VERSION
 from tokenloom.kinds.field_names import CONTENT
 from tokenloom.kinds.table import KINDS
-from tokenloom.read.block import BLOCK_BYTES
+from tokenloom.read.chunk import CHUNK_BYTES
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.splits import SPLIT_NAMES, train_first
@@ -63,17 +63,17 @@ class Reader:
             usual=CONTENT,
             quiz=source.kind is not None and KINDS[source.kind].headerless_tables,
         )
-        return cls(options, min(BLOCK_BYTES, shard_bytes // 4))
+        return cls(options, min(CHUNK_BYTES, shard_bytes // 4))
 
     def chunks(
         self, item: Input, portion: read.Portion | None = None, wanted: frozenset[str] | None = None
-    ) -> Iterator[read.Block]:
+    ) -> Iterator[read.Chunk]:
         # The columns that are read decide where chunks end, and a cut counts chunks of all columns.
         wanted = None if item.cut else wanted
         if item.file is None:
-            return read.memory_blocks(item.records, self.chunk_bytes, wanted)
+            return read.memory_chunks(item.records, self.chunk_bytes, wanted)
         portion = portion or read.portions(item.file, self.options, 1 << 62)[0]
-        return read.blocks(item.file, self.options, portion, self.chunk_bytes, wanted)
+        return read.chunks(item.file, self.options, portion, self.chunk_bytes, wanted)
 
 
 def list_inputs(source: Source, base: Path, reader: Reader, notes: list[str]) -> dict[str, list[Input]]:

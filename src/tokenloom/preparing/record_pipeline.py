@@ -21,7 +21,7 @@ from tokenloom.preparing.keep_tokenizer import keep_tokenizer
 from tokenloom.preparing.pipeline import BuildContext, Piece, Pipeline
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.workers import Workers
-from tokenloom.read.block import BLOCK_BYTES
+from tokenloom.read.chunk import CHUNK_BYTES
 from tokenloom.store.shard import Encoded, Shard, ShardWriter
 from tokenloom.tokenizer import load
 
@@ -81,7 +81,7 @@ class RecordPipeline(Pipeline[_Submitted]):
                 if self._workers.waiting_for_engine and _parsed_bytes(pending) < _EARLY_BYTES // self.threads:
                     continue
                 # A few more keep the workers busy while this thread writes. Not so for huge records.
-                spare = _SPARE_CHUNKS if chunk.size <= 2 * BLOCK_BYTES else 0
+                spare = _SPARE_CHUNKS if chunk.size <= 2 * CHUNK_BYTES else 0
                 while len(pending) >= self._chunks_ahead + spare:
                     yield _piece(pending.popleft())
             while pending:
@@ -90,7 +90,7 @@ class RecordPipeline(Pipeline[_Submitted]):
             for submitted in pending:
                 submitted.future.cancel()
 
-    def _chunks(self, task: Task) -> Iterator[tuple[int, bool, read.Block, int | None]]:
+    def _chunks(self, task: Task) -> Iterator[tuple[int, bool, read.Chunk, int | None]]:
         """For each chunk: its input, whether it starts its file, itself, and after how many records `limit` ends it."""
         wanted = self._encoder.wanted
         for place, item in enumerate(task.inputs):

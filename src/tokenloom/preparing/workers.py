@@ -9,7 +9,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from tokenloom.errors import TokenloomError
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.heap import HeapTrimmer
-from tokenloom.read import Block
+from tokenloom.read import Chunk
 from tokenloom.tokenizer import load
 
 # Starting processes takes about a second, which only this much input repays.
@@ -72,7 +72,7 @@ class Workers:
         """Whether the tokenizer's engine is still being built."""
         return self._engine is not None and not self._engine.done()
 
-    def submit(self, chunk: Block, take: int | None, opening: bool) -> Future[EncodedChunk]:
+    def submit(self, chunk: Chunk, take: int | None, opening: bool) -> Future[EncodedChunk]:
         self._heap.passed(chunk.size)
         if self.waiting_for_engine:  # parsing need not wait for the engine
             return self._pool.submit(self._encoder, chunk.parse(), take, opening)
@@ -110,6 +110,6 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
-def _run(chunk: Block, take: int | None, opening: bool) -> EncodedChunk:
+def _run(chunk: Chunk, take: int | None, opening: bool) -> EncodedChunk:
     assert _encoder is not None
     return _encoder(chunk.parse(), take, opening)

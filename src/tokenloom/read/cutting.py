@@ -1,4 +1,4 @@
-"""Cutting text at the ends of records: a file into portions, and a portion into blocks."""
+"""Cutting text at the ends of records: a file into portions, and a portion into chunks."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -8,21 +8,21 @@ from typing import Protocol
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read.block import MAX_RECORD_BYTES, Block, Portion, Records
-from tokenloom.read.inputs import InputFile
+from tokenloom.read.chunk import MAX_RECORD_BYTES, Chunk, Portion, Records
 from tokenloom.read.newlines import count_newlines
-from tokenloom.read.stream import CHUNK_BYTES, HEAD_BYTES, TextStream, open_bytes
+from tokenloom.read.stream import HEAD_BYTES, PIECE_BYTES, TextStream, open_bytes
+from tokenloom.storage.input_file import InputFile
 
 
 class Parser(Protocol):
-    """Turns the bytes of one block into records. Its repr is part of the block's digest, so its name is fixed."""
+    """Turns the bytes of one chunk into records. Its repr is part of the chunk's digest, so its name is fixed."""
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records: ...
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextBlock(Block):
-    """A block of UTF-8 text, with the parser of its format."""
+class TextChunk(Chunk):
+    """A chunk of UTF-8 text, with the parser of its format."""
 
     data: bytes | bytearray
     parser: Parser
@@ -40,7 +40,7 @@ def newlines_before(file: InputFile, offset: int) -> int:
     if not offset:
         return 0
     with open_bytes(file, offset) as raw:
-        return sum(count_newlines(raw.read(min(CHUNK_BYTES, offset - at))) for at in range(0, offset, CHUNK_BYTES))
+        return sum(count_newlines(raw.read(min(PIECE_BYTES, offset - at))) for at in range(0, offset, PIECE_BYTES))
 
 
 def line_portions(file: InputFile, size: int) -> list[Portion]:
@@ -58,17 +58,17 @@ def line_portions(file: InputFile, size: int) -> list[Portion]:
     return [Portion(start, stop) for start, stop in itertools.pairwise([*cuts, file.size])]
 
 
-def cut_blocks(
+def cut_chunks(
     stream: TextStream, size: int, boundary: Callable[[bytearray, bool], tuple[int, Parser]], advice: str
-) -> Iterator[Block]:
-    """Blocks of about `size` bytes that together hold the whole stream.
+) -> Iterator[Chunk]:
+    """Chunks of about `size` bytes that together hold the whole stream.
 
     `boundary(buffer, last)` gets bytes that start with a record. It says where the last whole record in them ends, or
-    0, and how to parse up to there. With `last` nothing follows, and the block takes the whole buffer.
+    0, and how to parse up to there. With `last` nothing follows, and the chunk takes the whole buffer.
     """
     # 1. Add about `size` bytes to the buffer.
     # 2. Ask `boundary` where its last whole record ends. If none does, read more.
-    # 3. Yield the bytes up to there, and keep the rest for the next block.
+    # 3. Yield the bytes up to there, and keep the rest for the next chunk.
     buffer = bytearray()
     line = 1
     last = False
@@ -97,9 +97,9 @@ def cut_blocks(
         progress = stream.advance(last)
         lines = newlines + (last and bool(data) and not data.endswith(b"\n"))
         if data or progress:
-            yield TextBlock(size=end, progress=progress, first_line=line, lines=lines, data=data, parser=parser)
+            yield TextChunk(size=end, progress=progress, first_line=line, lines=lines, data=data, parser=parser)
         line += newlines
 
 
-def line_blocks(stream: TextStream, size: int, parser: Parser, advice: str) -> Iterator[Block]:
-    return cut_blocks(stream, size, lambda buffer, _: (buffer.rfind(b"\n") + 1, parser), advice)
+def line_chunks(stream: TextStream, size: int, parser: Parser, advice: str) -> Iterator[Chunk]:
+    return cut_chunks(stream, size, lambda buffer, _: (buffer.rfind(b"\n") + 1, parser), advice)

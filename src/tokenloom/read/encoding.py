@@ -20,12 +20,12 @@ def detect_encoding(head: bytes, given: str | None) -> str:
     return "utf-8" if found == "utf-8-sig" else found
 
 
-def to_utf8(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
-    """Recodes the chunks of the file `name`."""
+def to_utf8(pieces: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes]:
+    """Recodes the pieces of the file `name`."""
     decoder = codecs.getincrementaldecoder(encoding)()
     try:
-        for chunk, final in itertools.chain(((chunk, False) for chunk in chunks), [(b"", True)]):
-            yield decoder.decode(chunk, final).encode()
+        for piece, final in itertools.chain(((piece, False) for piece in pieces), [(b"", True)]):
+            yield decoder.decode(piece, final).encode()
     except UnicodeError as error:
         raise TokenloomError(
             f"{name}: is not valid {encoding} ({getattr(error, 'reason', error)}). "
@@ -33,16 +33,16 @@ def to_utf8(chunks: Iterator[bytes], encoding: str, name: str) -> Iterator[bytes
         ) from None
 
 
-def unix_newlines(chunks: Iterator[bytes], lone_returns: bool = False) -> Iterator[bytes]:
-    """CRLF as LF, also where a chunk ends between the two; with `lone_returns`, any other CR too."""
+def unix_newlines(pieces: Iterator[bytes], lone_returns: bool = False) -> Iterator[bytes]:
+    """CRLF as LF, also where a piece ends between the two; with `lone_returns`, any other CR too."""
     held = b""
-    for chunk in chunks:
-        chunk = held + chunk
-        held = b"\r" if chunk.endswith(b"\r") else b""
-        chunk = chunk.removesuffix(held)
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n")
-        yield chunk.replace(b"\r", b"\n") if lone_returns else chunk
+    for piece in pieces:
+        piece = held + piece
+        held = b"\r" if piece.endswith(b"\r") else b""
+        piece = piece.removesuffix(held)
+        if b"\r" in piece:
+            piece = piece.replace(b"\r\n", b"\n")
+        yield piece.replace(b"\r", b"\n") if lone_returns else piece
     yield b"\n" if held and lone_returns else held
 
 

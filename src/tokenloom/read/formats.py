@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenloom.read import json_array, jsonl, table, text, wrapped
-from tokenloom.read.block import BLOCK_BYTES, Block, Portion
+from tokenloom.read.chunk import CHUNK_BYTES, Chunk, Portion
 from tokenloom.read.cutting import line_portions, newlines_before
 from tokenloom.read.inputs import ReadOptions, format_of, named_type
 from tokenloom.read.stream import open_stream
@@ -29,14 +29,14 @@ def portions(file: InputFile, options: ReadOptions, size: int) -> list[Portion]:
     return line_portions(file, size) if divisible else whole
 
 
-def blocks(
+def chunks(
     file: InputFile,
     options: ReadOptions,
     portion: Portion,
-    size: int = BLOCK_BYTES,
+    size: int = CHUNK_BYTES,
     wanted: frozenset[str] | None = None,
-) -> Iterator[Block]:
-    """The portion in blocks of about `size` bytes. Fields that are not `wanted` may be missing from their records."""
+) -> Iterator[Chunk]:
+    """The portion in chunks of about `size` bytes. Fields that are not `wanted` may be missing from their records."""
     name = _format(file, options)
     # A long document is read twice, so it too is worth a copy. Compressed, it may be long at any size.
     twice = name == "text" and options.document == "file" and file.size > text.LONG_TEXT_BYTES // 16
@@ -46,18 +46,18 @@ def blocks(
     if name == "parquet":
         from tokenloom.read import parquet
 
-        yield from parquet.blocks(file, portion, size, wanted)
+        yield from parquet.chunks(file, portion, size, wanted)
         return
     with open_stream(file, options, portion) as stream:
         if name == "text":
-            yield from text.blocks(stream, options, size)
+            yield from text.chunks(stream, options, size)
         elif name in ("csv", "tsv"):
-            yield from table.blocks(stream, options, "," if name == "csv" else "\t", size, wanted)
+            yield from table.chunks(stream, options, "," if name == "csv" else "\t", size, wanted)
         elif not stream.whole:
-            yield from jsonl.blocks(stream, size)
+            yield from jsonl.chunks(stream, size)
         else:
             by_lines = jsonl.holds_lines(stream.head, name == "jsonl")
-            found = jsonl.blocks(stream, size) if by_lines else json_array.blocks(stream, options, size)
+            found = jsonl.chunks(stream, size) if by_lines else json_array.chunks(stream, options, size)
             yield from wrapped.unwrapped(found, file, options, size)
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.read.names import squashed
-from tokenloom.storage.input_file import InputFile as InputFile
+from tokenloom.storage.input_file import InputFile
 
 _ENDINGS = {
     "jsonl": (".jsonl", ".ndjson", ".jsonlines", ".jl"),

@@ -9,8 +9,8 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints
 from tokenloom.errors import TokenloomError
-from tokenloom.read.block import Block, Records
-from tokenloom.read.cutting import Parser, cut_blocks
+from tokenloom.read.chunk import Chunk, Records
+from tokenloom.read.cutting import Parser, cut_chunks
 from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.json_values import parse_each
 from tokenloom.read.messages import CONTENT_KEYS, role_of
@@ -30,7 +30,7 @@ _NOT_SPACE = re.compile(rb"\S")
 
 @dataclass(frozen=True)
 class JsonSpans:
-    """The parser of a block whose records have been located. A span includes the white space before its record."""
+    """The parser of a chunk whose records have been located. A span includes the white space before its record."""
 
     starts: Ints = field(repr=False)
     stops: Ints = field(repr=False)
@@ -169,9 +169,9 @@ def _opens_conversation(head: bytes, options: ReadOptions) -> bool:
     return "text" not in first and not first.keys().isdisjoint(CONTENT_KEYS)
 
 
-def blocks(stream: TextStream, options: ReadOptions, size: int) -> Iterator[Block]:
+def chunks(stream: TextStream, options: ReadOptions, size: int) -> Iterator[Chunk]:
     in_array = stream.head.lstrip().startswith(b"[") and not _opens_conversation(stream.head, options)
     scanner = _Scanner(stream.file.name, in_array)
-    return cut_blocks(
+    return cut_chunks(
         stream, size, scanner.boundary, "Save the records as JSONL, or as one array with nothing around it."
     )

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from tokenloom.errors import BadRecord
-from tokenloom.read.block import MAX_DEPTH, Records
+from tokenloom.read.chunk import MAX_DEPTH, Records
 from tokenloom.read.encoding import not_utf8, without_surrogates
 from tokenloom.read.messages import is_conversation
 from tokenloom.read.newlines import find_newlines

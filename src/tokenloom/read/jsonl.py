@@ -6,15 +6,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenloom.read.block import Block, Records
-from tokenloom.read.cutting import line_blocks
+from tokenloom.read.chunk import Chunk, Records
+from tokenloom.read.cutting import line_chunks
 from tokenloom.read.json_values import is_json, parse_each, parse_lines
 from tokenloom.read.stream import TextStream
 
 
 @dataclass(frozen=True)
 class JsonLines:
-    """The parser of JSONL. It takes a block in one call, and goes line by line only if that fails."""
+    """The parser of JSONL. It takes a chunk in one call, and goes line by line only if that fails."""
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
         return parse_lines(data, first_line) or parse_each(io.BytesIO(data), itertools.count(first_line))
@@ -34,5 +34,5 @@ def holds_lines(head: bytes, named_jsonl: bool) -> bool:
     return (second.startswith(b"{") and is_json(second)) or (named_jsonl and not re.match(rb'\s|"', second))
 
 
-def blocks(stream: TextStream, size: int) -> Iterator[Block]:
-    return line_blocks(stream, size, JsonLines(), "Split it, and check that each record has a line of its own.")
+def chunks(stream: TextStream, size: int) -> Iterator[Chunk]:
+    return line_chunks(stream, size, JsonLines(), "Split it, and check that each record has a line of its own.")

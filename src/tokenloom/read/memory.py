@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read.block import BLOCK_BYTES, Block, Records
+from tokenloom.read.chunk import CHUNK_BYTES, Chunk, Records
 from tokenloom.read.encoding import without_surrogates
 from tokenloom.read.messages import is_conversation
 from tokenloom.read.names import wanted_columns
@@ -20,8 +20,8 @@ _MENDED = b"\xc1"  # starts no MessagePack value
 
 
 @dataclass(frozen=True, kw_only=True)
-class MemoryBlock(Block):
-    """A block of records that are Python objects already. Its `progress` counts records, since there is no file."""
+class MemoryChunk(Chunk):
+    """A chunk of records that are Python objects already. Its `progress` counts records, since there is no file."""
 
     records: list[Any]
     content: bytes
@@ -51,17 +51,17 @@ class MemoryBlock(Block):
         return Records(values, lines, problems, mended)
 
 
-def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Block]:
-    """Blocks of about `size` bytes, whose lines are record numbers."""
+def memory_chunks(records: Any, size: int = CHUNK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Chunk]:
+    """Chunks of about `size` bytes, whose lines are record numbers."""
     held = list[Any]()
     hasher = xxhash.xxh3_128()
     length = 0
     line = 1
     mended: list[int] = []
 
-    def block() -> Block:
+    def chunk() -> Chunk:
         count = len(held)
-        return MemoryBlock(
+        return MemoryChunk(
             size=length,
             progress=count,
             first_line=line,
@@ -78,14 +78,14 @@ def memory_blocks(records: Any, size: int = BLOCK_BYTES, wanted: frozenset[str] 
         hasher.update(data)
         length += len(data)
         if length >= size:
-            yield block()
+            yield chunk()
             line += len(held)
             held = []
             hasher = xxhash.xxh3_128()
             length = 0
             mended.clear()
     if held:
-        yield block()
+        yield chunk()
 
 
 def memory_digest(records: Any, wanted: frozenset[str] | None = None) -> str:

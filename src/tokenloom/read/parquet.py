@@ -19,9 +19,9 @@ import xxhash
 from tokenloom.arrays import bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.read.arrow import column_values, value_bytes, without_views
-from tokenloom.read.block import Block, Portion, Records
+from tokenloom.read.chunk import Chunk, Portion, Records
 from tokenloom.read.names import wanted_columns
-from tokenloom.read.stream import CHUNK_BYTES, open_bytes
+from tokenloom.read.stream import PIECE_BYTES, open_bytes
 from tokenloom.storage.input_file import InputFile
 
 # A value that is stored once may stand in every row, so a row group does not say how large its rows are once read.
@@ -33,7 +33,7 @@ _ROW_BYTES = 64  # what a row counts for beside its values
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParquetBlock(Block):
+class ParquetChunk(Chunk):
     """Some rows of one row group, as an Arrow record batch."""
 
     batch: Any
@@ -79,7 +79,7 @@ def rows_before(file: InputFile, portion: Portion) -> int:
         return sum(reader.metadata.row_group(index).num_rows for index in earlier)
 
 
-def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] | None) -> Iterator[Block]:
+def chunks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] | None) -> Iterator[Chunk]:
     with _open(file) as (raw, reader):
         columns = wanted_columns(reader.schema_arrow.names, wanted)
         if len(set(columns)) < len(columns):
@@ -92,10 +92,10 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
             if not (portion.start <= start < portion.stop and group.num_rows):
                 continue
             # 1. Identify the row group by the columns that are read.
-            chunks = [chunk for chunk in _column_chunks(group) if _belongs(chunk.path_in_schema, columns)]
-            content = file.identify_part(b"%d %b" % (index, schema), functools.partial(_digest, raw, chunks, schema))
+            pieces = [piece for piece in _column_chunks(group) if _belongs(piece.path_in_schema, columns)]
+            content = file.identify_part(b"%d %b" % (index, schema), functools.partial(_digest, raw, pieces, schema))
             # 2. Choose a number of rows that is safe to decode at once.
-            stored = max(1, sum(chunk.total_uncompressed_size for chunk in chunks))
+            stored = max(1, sum(piece.total_uncompressed_size for piece in pieces))
             rows = min(size * group.num_rows // stored, max(_FEW_ROWS, _SAFE_BYTES // stored), _MOST_ROWS)
             # 3. Decode, and regroup the rows by their real size.
             done = 0
@@ -103,7 +103,7 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
             for batch in _regrouped(map(_without_view_types, batches), size):
                 done += batch.num_rows
                 position = start + (stop - start) * done // group.num_rows
-                yield ParquetBlock(
+                yield ParquetChunk(
                     size=batch.get_total_buffer_size(),
                     progress=position - reported,
                     first_line=line,
@@ -114,7 +114,7 @@ def blocks(file: InputFile, portion: Portion, size: int, wanted: frozenset[str] 
                 line += batch.num_rows
                 reported = position
         if reported < portion.stop:  # row groups without rows
-            yield ParquetBlock(
+            yield ParquetChunk(
                 size=0,
                 progress=portion.stop - reported,
                 first_line=line,
@@ -132,7 +132,7 @@ def _without_view_types(batch: Any) -> Any:
 def _regrouped(batches: Iterator[Any], size: int) -> Iterator[Any]:
     """The same rows in batches that each end with the row that takes it to `size` bytes.
 
-    Where they end follows from the values alone, since a task that was interrupted goes on after a number of blocks.
+    Where they end follows from the values alone, since a task that was interrupted goes on after a number of chunks.
     """
     held = []
     held_bytes = 0
@@ -167,7 +167,7 @@ def _open(file: InputFile) -> Iterator[tuple[BinaryIO, Any]]:
             )
         try:
             # Without these two, pyarrow reads a whole row group at once.
-            yield raw, pq.ParquetFile(raw, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True)
+            yield raw, pq.ParquetFile(raw, buffer_size=PIECE_BYTES, pre_buffer=False, page_checksum_verification=True)
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = " ".join(str(error).split())
             raise TokenloomError(
@@ -186,18 +186,18 @@ def _belongs(path: str, columns: list[str]) -> bool:
 def _positions(reader: Any, file: InputFile) -> list[int]:
     """The position of each row group, and then the file's size."""
     groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
-    sizes = [sum(max(0, chunk.total_compressed_size) for chunk in _column_chunks(group)) for group in groups]
+    sizes = [sum(max(0, piece.total_compressed_size) for piece in _column_chunks(group)) for group in groups]
     starts = list(itertools.accumulate(sizes, initial=0))[:-1]
     return [*(min(start, file.size - 1) for start in starts), file.size]
 
 
-def _digest(raw: BinaryIO, chunks: list[Any], schema: bytes) -> bytes:
+def _digest(raw: BinaryIO, pieces: list[Any], schema: bytes) -> bytes:
     """Hashes these column chunks as stored. Arrow's buffers will not do, since they hold arbitrary padding."""
     hasher = xxhash.xxh3_128(schema)
-    for chunk in chunks:
-        raw.seek(min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset))
-        left = chunk.total_compressed_size
-        while left > 0 and (data := raw.read(min(left, CHUNK_BYTES))):
+    for piece in pieces:
+        raw.seek(min(piece.dictionary_page_offset or piece.data_page_offset, piece.data_page_offset))
+        left = piece.total_compressed_size
+        while left > 0 and (data := raw.read(min(left, PIECE_BYTES))):
             hasher.update(data)
             left -= len(data)
     return hasher.digest()

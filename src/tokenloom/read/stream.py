@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from typing import BinaryIO
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read.block import Portion
+from tokenloom.read.chunk import Portion
 from tokenloom.read.compression import CorruptArchive, decompressor
 from tokenloom.read.encoding import detect_encoding, to_utf8, unix_newlines
 from tokenloom.read.inputs import ReadOptions, named_type
 from tokenloom.storage.input_file import InputFile
 
 HEAD_BYTES = 64 << 10
-CHUNK_BYTES = 2 << 20
+PIECE_BYTES = 2 << 20
 
 _LFS_POINTER = rb"version https://git-lfs\.github\.com/spec/"
 _OTHER_CONTENT = (
@@ -64,7 +64,7 @@ class TextStream:
         self._raw = raw
         self._reported = portion.start
         self._held = memoryview(b"")
-        self._chunks = self._stored()
+        self._pieces = self._stored()
         if portion.start == 0:
             self._convert(options)
         self.head = self._peek()
@@ -78,16 +78,16 @@ class TextStream:
         while count > len(self._held):
             count -= len(self._held)
             yield self._held
-            chunk = next(self._chunks, None)
-            self._held = memoryview(chunk or b"")
-            if chunk is None:
+            piece = next(self._pieces, None)
+            self._held = memoryview(piece or b"")
+            if piece is None:
                 return
         part = self._held[:count]
         self._held = self._held[count:]
         yield part
 
-    def chunks(self) -> Iterator[bytes]:
-        return iter(lambda: self.read(CHUNK_BYTES), b"")
+    def pieces(self) -> Iterator[bytes]:
+        return iter(lambda: self.read(PIECE_BYTES), b"")
 
     def advance(self, last: bool) -> int:
         """The bytes on disk that were read since the last call. With `last`, all that is left of the portion."""
@@ -100,10 +100,10 @@ class TextStream:
         """The portion's bytes as they are on disk. The first read is small, in case only the head is wanted."""
         position = self._raw.seek(self.portion.start)
         count = HEAD_BYTES
-        while chunk := self._raw.read(min(count, self.portion.stop - position)):
-            position += len(chunk)
-            count = CHUNK_BYTES
-            yield chunk
+        while piece := self._raw.read(min(count, self.portion.stop - position)):
+            position += len(piece)
+            count = PIECE_BYTES
+            yield piece
 
     def _convert(self, options: ReadOptions) -> None:
         """Puts in front of the stored bytes each conversion that the head calls for."""
@@ -132,11 +132,11 @@ class TextStream:
         return head
 
     def _rest(self) -> Iterator[bytes]:
-        return itertools.chain([bytes(self._held)], self._chunks)
+        return itertools.chain([bytes(self._held)], self._pieces)
 
-    def _switch(self, chunks: Iterator[bytes]) -> bytes:
+    def _switch(self, pieces: Iterator[bytes]) -> bytes:
         """Reads from this converted stream from now on, and returns its head."""
-        self._chunks = chunks
+        self._pieces = pieces
         self._held = memoryview(b"")
         self.verbatim = False
         return self._peek()

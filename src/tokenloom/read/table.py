@@ -1,4 +1,4 @@
-"""Reads CSV and TSV: finds the delimiter and the header from the first rows, and cuts the file into blocks."""
+"""Reads CSV and TSV: finds the delimiter and the header from the first rows, and cuts the file into chunks."""
 
 import dataclasses
 import itertools
@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
-from tokenloom.read.block import Block
-from tokenloom.read.cutting import cut_blocks
+from tokenloom.read.chunk import Chunk
+from tokenloom.read.cutting import cut_chunks
 from tokenloom.read.encoding import escaped_byte, not_utf8
 from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.names import loose
@@ -26,16 +26,16 @@ _SENTENCE_END = re.compile(r"""\w[.!?。！？]+["')]?\Z""")
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
 
-def blocks(
+def chunks(
     stream: TextStream, options: ReadOptions, usual: str, size: int, wanted: frozenset[str] | None
-) -> Iterator[Block]:
+) -> Iterator[Chunk]:
     keys = {loose(name) for name in wanted or ()}
     table = _sniff(stream, options, usual, keys or {loose(name) for name in options.named | options.usual})
     names = [name for name in table.names if wanted is None or loose(name) in keys]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise TokenloomError(f'{stream.file.name}: two columns are named "{twice}". Rename one of them.')
-    return cut_blocks(stream, size, table.boundary, "Look for a quote that is never closed.")
+    return cut_chunks(stream, size, table.boundary, "Look for a quote that is never closed.")
 
 
 def _sniff(stream: TextStream, options: ReadOptions, usual: str, wanted: set[str]) -> Dialect:

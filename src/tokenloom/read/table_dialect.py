@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenloom.read.block import MAX_RECORD_BYTES, Records
+from tokenloom.read.chunk import MAX_RECORD_BYTES, Records
 from tokenloom.read.cutting import Parser
 from tokenloom.read.encoding import escaped_byte, not_utf8
 

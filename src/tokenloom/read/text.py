@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read.block import Block, Records
-from tokenloom.read.cutting import Parser, TextBlock, cut_blocks, line_blocks
+from tokenloom.read.chunk import Chunk, Records
+from tokenloom.read.cutting import Parser, TextChunk, cut_chunks, line_chunks
 from tokenloom.read.encoding import escaped_byte, not_utf8, unix_newlines
-from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.newlines import count_newlines
 from tokenloom.read.stream import TextStream, open_stream
+from tokenloom.storage.input_file import InputFile
 
 LONG_TEXT_BYTES = 8 << 20
 
@@ -31,14 +32,14 @@ class LongText:
     before: str = ""
     after: str = ""
 
-    def chunks(self) -> Iterator[str]:
+    def pieces(self) -> Iterator[str]:
         """The text in pieces of about 2 MB, cut between any two characters. Each call reads the file again."""
         decoder = codecs.getincrementaldecoder("utf-8")()
         if self.before:
             yield self.before
         with open_stream(self.file, self.options) as stream:
             try:
-                yield from filter(None, map(decoder.decode, unix_newlines(stream.chunks())))
+                yield from filter(None, map(decoder.decode, unix_newlines(stream.pieces())))
                 decoder.decode(b"", True)
             except UnicodeDecodeError as error:
                 raise TokenloomError(f"{self.file.name}: {not_utf8(error.object[error.start])}") from None
@@ -47,8 +48,8 @@ class LongText:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LongTextBlock(Block):
-    """A block whose one record is a `LongText`. It holds the text's hash, and not the text."""
+class LongTextChunk(Chunk):
+    """A chunk whose one record is a `LongText`. It holds the text's hash, and not the text."""
 
     text: LongText
     content: bytes
@@ -98,20 +99,20 @@ class TextPieces:
         return Records(values, lines, problems)
 
 
-def blocks(stream: TextStream, options: ReadOptions, size: int) -> Iterable[Block]:
+def chunks(stream: TextStream, options: ReadOptions, size: int) -> Iterable[Chunk]:
     if options.document == "line":
-        return line_blocks(stream, size, TextPieces(paragraphs=False), _ADVICE)
+        return line_chunks(stream, size, TextPieces(paragraphs=False), _ADVICE)
     if options.document == "paragraph":
-        return cut_blocks(stream, size, _after_last_paragraph, _ADVICE)
+        return cut_chunks(stream, size, _after_last_paragraph, _ADVICE)
     return [_whole_file(stream, options)]
 
 
-def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
+def _whole_file(stream: TextStream, options: ReadOptions) -> Chunk:
     data = stream.read(LONG_TEXT_BYTES + 1)
     if len(data) <= LONG_TEXT_BYTES:
         lines = count_newlines(data) + (not data.endswith(b"\n"))
         progress = stream.advance(last=True)
-        return TextBlock(size=len(data), progress=progress, first_line=1, lines=lines, data=data, parser=WholeText())
+        return TextChunk(size=len(data), progress=progress, first_line=1, lines=lines, data=data, parser=WholeText())
     # One pass measures, hashes and checks it, so that a fault is known before any of it is tokenized.
     hasher = xxhash.xxh3_128()
     decoder = codecs.getincrementaldecoder("utf-8")()
@@ -119,7 +120,7 @@ def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
     newlines = 0
     problem = None
     open_line = False
-    later = stream.chunks()
+    later = stream.pieces()
     while True:
         try:
             if problem is None:
@@ -133,7 +134,7 @@ def _whole_file(stream: TextStream, options: ReadOptions) -> Block:
         newlines += count_newlines(data)
         open_line = not data.endswith(b"\n")
         data = next(later, b"")
-    return LongTextBlock(
+    return LongTextChunk(
         size=size,
         progress=stream.advance(last=True),
         first_line=1,

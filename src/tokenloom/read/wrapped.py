@@ -10,13 +10,14 @@ import msgspec
 import numpy as np
 
 from tokenloom.errors import TokenloomError, nearest, printable
-from tokenloom.read.block import Block
-from tokenloom.read.cutting import TextBlock
-from tokenloom.read.inputs import InputFile, ReadOptions
+from tokenloom.read.chunk import Chunk
+from tokenloom.read.cutting import TextChunk
+from tokenloom.read.inputs import ReadOptions
 from tokenloom.read.json_array import JsonSpans
 from tokenloom.read.messages import is_conversation
 from tokenloom.read.newlines import count_newlines
 from tokenloom.splits import SPLIT_WORDS, words_of
+from tokenloom.storage.input_file import InputFile
 
 _USUAL_NAMES = ("data", "records", "rows", "items", "examples", "instances", "results", "documents", "texts", "train")
 _METADATA_NAME = re.compile(
@@ -30,22 +31,22 @@ _members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
-def unwrapped(blocks: Iterator[Block], file: InputFile, options: ReadOptions, size: int) -> Iterator[Block]:
-    """The blocks of a JSON file as they are, or else those of the records inside its one object."""
-    if (first := next(blocks, None)) is None:
+def unwrapped(chunks: Iterator[Chunk], file: InputFile, options: ReadOptions, size: int) -> Iterator[Chunk]:
+    """The chunks of a JSON file as they are, or else those of the records inside its one object."""
+    if (first := next(chunks, None)) is None:
         return
-    assert isinstance(first, TextBlock)
+    assert isinstance(first, TextChunk)
     lists = _lists_of_records(first, options)
-    held: list[Block] = [first]
-    while lists and (block := next(blocks, None)) is not None:
-        held.append(block)
-        if isinstance(block, TextBlock) and block.data.strip():  # one record of several
+    held: list[Chunk] = [first]
+    while lists and (chunk := next(chunks, None)) is not None:
+        held.append(chunk)
+        if isinstance(chunk, TextChunk) and chunk.data.strip():  # one record of several
             lists = {}
     if not lists:
         del first  # it may be huge
         while held:
             yield held.pop(0)
-        yield from blocks
+        yield from chunks
         return
     key = options.records_key or next(iter(lists))
     if key not in lists:
@@ -55,13 +56,13 @@ def unwrapped(blocks: Iterator[Block], file: InputFile, options: ReadOptions, si
     if options.records_key is None and len(lists) > 1:
         choices = " or ".join(f"records_key: {json.dumps(name)}" for name in list(lists)[:8])
         raise TokenloomError(f"{file.name}: is one object with several lists of records. Set {printable(choices)}.")
-    yield from _cut(first, lists[key], sum(block.progress for block in held), size)
+    yield from _cut(first, lists[key], sum(chunk.progress for chunk in held), size)
 
 
-def _lists_of_records(block: TextBlock, options: ReadOptions) -> dict[str, msgspec.Raw]:
-    """The members that hold records, by name. Empty unless the block is one object that is no record itself."""
+def _lists_of_records(chunk: TextChunk, options: ReadOptions) -> dict[str, msgspec.Raw]:
+    """The members that hold records, by name. Empty unless the chunk is one object that is no record itself."""
     try:
-        members = _members(block.data)
+        members = _members(chunk.data)
     except (ValueError, RecursionError):
         return {}
     if options.records_key is None and any(map(options.knows, members)):
@@ -91,9 +92,9 @@ def _may_matter(name: str, raw: msgspec.Raw) -> bool:
     return not _METADATA_NAME.search(name) and any(len(text.split()) > 2 for text in texts)
 
 
-def _cut(whole: TextBlock, records: msgspec.Raw, progress: int, size: int) -> Iterator[Block]:
-    """Blocks of about `size` bytes. The last one stands for all of the file's bytes on disk."""
-    # Each Raw is a view into the block, so its address says where it lies.
+def _cut(whole: TextChunk, records: msgspec.Raw, progress: int, size: int) -> Iterator[Chunk]:
+    """Chunks of about `size` bytes. The last one stands for all of the file's bytes on disk."""
+    # Each Raw is a view into the chunk, so its address says where it lies.
     base = np.frombuffer(whole.data, np.uint8).ctypes.data
     views = (np.frombuffer(memoryview(item), np.uint8) for item in _items(records))
     starts, lengths = np.array([(view.ctypes.data - base, len(view)) for view in views], np.int64).T

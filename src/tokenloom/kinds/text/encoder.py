@@ -243,7 +243,7 @@ class TextEncoder:
         def chunks() -> Iterator[str]:
             nonlocal size
             step = _LONG // 4
-            parts = (text[i : i + step] for i in range(0, len(text), step)) if isinstance(text, str) else text.chunks()
+            parts = (text[i : i + step] for i in range(0, len(text), step)) if isinstance(text, str) else text.pieces()
             tail = ""
             for part in parts:
                 content.update(data := part.encode())

@@ -1,4 +1,4 @@
-"""A block of JSONL is decoded in one call only where that equals decoding each line alone."""
+"""A chunk of JSONL is decoded in one call only where that equals decoding each line alone."""
 
 import io
 import itertools

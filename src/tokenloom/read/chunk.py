@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenloom.arrays import Array
 
-BLOCK_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 512 << 20
 MAX_DEPTH = 128
 
@@ -21,7 +21,7 @@ class Portion:
 
 @dataclass(frozen=True)
 class Records:
-    """The result of parsing a block: its records, and the line on which each starts.
+    """The result of parsing a chunk: its records, and the line on which each starts.
 
     `problems` has (line, message) for each record that could not be parsed. Lines count from 1 at the start of the
     portion.
@@ -46,7 +46,7 @@ class Records:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Block(ABC):
+class Chunk(ABC):
     """A run of whole records that has been read but not yet parsed. It can be pickled."""
 
     size: int  # uncompressed bytes
@@ -60,4 +60,4 @@ class Block(ABC):
 
     @abstractmethod
     def parse(self) -> Records:
-        """The block's records. A bad one is listed as a problem and does not affect the others."""
+        """The chunk's records. A bad one is listed as a problem and does not affect the others."""
