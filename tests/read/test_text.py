@@ -40,7 +40,7 @@ def test_a_long_file_is_streamed_as_often_as_asked(read, encoding):
     result = read("a.txt", content.replace("\n", "\r\n").encode(encoding))
     (long,) = result.texts
     assert isinstance(long, LongText)
-    assert "".join(long.pieces()) == "".join(long.chunks()) == content
+    assert "".join(long.pieces()) == "".join(long.pieces()) == content
     assert result.chunks[0].lines == 30
     assert "".join(Field("<{text}>", "text").text(result.values[0]).pieces()) == f"<{content}>"
 

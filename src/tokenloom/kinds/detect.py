@@ -68,9 +68,9 @@ def _detect(source: Source, first: list[Any]) -> Kind:
         with contextlib.suppress(BadRecord):
             matching = {name for name, matches in matchers.items() if matches(record)}
             seen |= matching.difference(*(KINDS[name].wins_over for name in matching))
-    if len(seen) > 1:
+    if len(seen) > 1 and possible:
         raise TokenloomError(f"its records can be read as {' or as '.join(sorted(seen))}. Set kind to one of these.")
     if seen:
-        return KINDS[seen.pop()]
+        return KINDS[min(seen)]
     with_roles = (kind for kind in KINDS.values() if set(kind.roles) & set(source.fields or ()))
     return possible[0] if possible else next(with_roles, PLAIN)

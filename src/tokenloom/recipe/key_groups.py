@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -55,6 +55,17 @@ class Keys(BaseModel):
                 values = group.model_validate(own)
                 checked |= {name: getattr(values, name) for name in own}
         return checked
+
+    if not TYPE_CHECKING:  # so that a misspelt attribute is still a type error
+
+        def __getattr__(self, name: str) -> Any:
+            """A key of an added group has its default until it is given."""
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                if name.startswith("_") or name not in (fields := self.all_fields()):
+                    raise
+                return fields[name].default
 
     def wrote(self, key: str) -> bool:
         """Whether the user gave this key. For some, writing even the default answers a question."""

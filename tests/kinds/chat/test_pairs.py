@@ -51,6 +51,11 @@ def test_a_batch_counts_the_targets_of_both_sides(recipe):
     assert batch.num_targets == sum((batch[f"{side}_targets"] != -100).sum() for side in ("chosen", "rejected"))
 
 
+def test_a_batch_that_a_framework_has_rebuilt_keeps_its_answers_from_the_model(recipe):
+    batch = tl.Loader(recipe(PAIRS), tensors="numpy")[0]
+    assert "chosen_targets" in batch.keys() - type(batch)(batch).inputs.keys()
+
+
 def test_overflow_treats_a_pair_as_one(recipe, tokenizer):
     records = [{"prompt": "Z", "chosen": "Q", "rejected": "X" * size} for size in (2, 20)]
     records.append({"prompt": "Z" * 20, "chosen": "Q", "rejected": "X"})
