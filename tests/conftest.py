@@ -1,5 +1,7 @@
 import json
+import random
 import uuid
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,67 @@ from benchmarks import s3_server
 from tokenloom.cli import main
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"
+TESTS = Path(__file__).resolve().parent
+
+# A test is slow if it needs a server, a browser, the Hub, real data, another process or a transformers model.
+SLOW_FIXTURES = {"s3", "s3_port", "cluster", "browse", "hub", "samples", "job", "launch", "bert"}
+# So is every test in these files. The inner loop does not even import them, since some load whole frameworks.
+SLOW_FILES = [
+    "adapters/test_accelerate.py",
+    "adapters/test_architectures.py",
+    "adapters/test_devices.py",
+    "adapters/test_isolation.py",
+    "adapters/test_lightning.py",
+    "adapters/test_trainer.py",
+    "adapters/test_two_ranks.py",
+    "cli/test_cache.py",
+    "cli/test_verify.py",
+    "faults/test_damaged_indexes.py",
+    "faults/test_fuzzed_files.py",
+    "faults/test_interrupted_*.py",
+    "faults/test_shared_file_systems.py",
+    "models/test_transformers_models.py",
+    "preparing/ray/test_ray.py",
+    "preparing/test_processes.py",
+    "storage/test_inputs_*.py",
+    "storage/test_stores.py",
+    "store/foreign/test_real_tools.py",
+    "store/test_reading_stores.py",
+]
+SLOW_PATHS = {path for pattern in SLOW_FILES for path in TESTS.glob(pattern)}
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "slow_except(n): of a test's cases, n stay in the inner loop and the rest are slow"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("markexpr") == "not slow" and collection_path in SLOW_PATHS:
+        return True
+    return None
+
+
+def fixtures_of(item):
+    """Includes a fixture that a parameter names, for `request.getfixturevalue`."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m deselects
+def pytest_collection_modifyitems(items):
+    sampled = defaultdict(list)
+    for item in items:
+        if item.path in SLOW_PATHS or SLOW_FIXTURES & fixtures_of(item):
+            item.add_marker("slow")
+        elif marker := item.get_closest_marker("slow_except"):
+            sampled[item.path, item.originalname, marker.args[0]].append(item)
+    for (_, _, kept), cases in sampled.items():
+        # A fixed draw, since every nth case of a grid could share one parameter.
+        random.Random(0).shuffle(cases)
+        for item in cases[kept:]:
+            item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

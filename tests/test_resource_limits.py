@@ -13,7 +13,10 @@ import zstandard
 
 from tokenloom.kinds.chat import sandbox
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory"),
+]
 
 PLAIN = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 BIG = "{% set big = 'x' * 1000000 %}"

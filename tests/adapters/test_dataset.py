@@ -26,6 +26,7 @@ def contents(batches):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
+@pytest.mark.slow
 def test_workers_serve_what_the_loader_would_from_where_it_stands(data, start):
     loader = tl.Loader(data)
     running = iter(loader)
@@ -86,10 +87,12 @@ def test_what_would_lose_rows_or_fail_in_a_worker_is_refused(data):
         BatchDataset(tl.Loader(data, device="meta"))
 
 
+@pytest.mark.slow
 def test_the_example_keeps_the_loaders_place(tmp_path):
     assert own_dataloader.serve(tmp_path, 3, workers=0)["step"] == 3
 
 
+@pytest.mark.slow
 def test_no_framework_is_imported_until_it_is_needed_and_a_missing_one_is_named():
     code = """if True:
         import sys, tokenloom as tl

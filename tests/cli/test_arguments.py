@@ -74,6 +74,7 @@ def test_ctrl_c_is_one_message(run, web, monkeypatch):
     assert (found.status, found.err.count("\n")) == (130, 1)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_one_message():
     reader, writer = os.pipe()
     os.close(reader)

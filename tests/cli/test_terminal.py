@@ -36,6 +36,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("kind", RECORDS)
+@pytest.mark.slow_except(1)
 def test_no_command_prints_a_control_character(kind, run, make_recipe, tmp_path):
     (tmp_path / FILE).parent.mkdir()
     (tmp_path / FILE).write_text(f"{json.dumps(RECORDS[kind])}\n{json.dumps({CODES: 1})}\n")

@@ -114,6 +114,7 @@ def as_it_is(batch):
 
 
 @examples("python")
+@pytest.mark.slow
 def test_python_runs(block, folder):
     enter(block)
     names = stand_ins(block)
@@ -123,6 +124,7 @@ def test_python_runs(block, folder):
 
 
 @examples("yaml")
+@pytest.mark.slow
 def test_yaml_is_a_recipe_that_serves_a_batch(block, folder):
     keys = yaml.safe_load(block.text)
     web = {"files": "web/b.jsonl.zst"}
@@ -139,6 +141,7 @@ def test_yaml_is_a_recipe_that_serves_a_batch(block, folder):
 
 
 @examples("sh", "bash", "shell", "console")
+@pytest.mark.slow
 def test_commands_succeed(block, folder, capsys):
     enter(block)
     text = block.text.replace("\\\n", " ")

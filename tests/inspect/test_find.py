@@ -48,6 +48,7 @@ def only(found):
 
 
 @pytest.mark.parametrize("seed", range(70))
+@pytest.mark.slow_except(6)
 def test_rows_equal_those_of_a_replay(corpora, seed, monkeypatch):
     monkeypatch.setattr(pack, "BLOCK", 16)
     monkeypatch.setattr(shuffles, "GROUP_TOKENS", 24)
@@ -103,6 +104,7 @@ def test_a_word_is_trained_exactly_where_it_is_said_to_be(corpora, layout):
 
 @pytest.mark.parametrize("kind", ["chat", "pairs", "choices"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow_except(3)
 def test_every_kind_is_traced(kind, seed, recipe_of_kind):
     recipe = recipe_of_kind(kind, seed)
     expected, finder = replay(tl.Loader(recipe, tensors="numpy")), Finder(recipe, max_rows=1000)
@@ -194,6 +196,7 @@ def test_records_are_found_among_many_small_files(tmp_path):
 
 @pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2"])
+@pytest.mark.slow_except(1)
 def test_text_is_found_whatever_the_boundaries_of_tokens_and_windows(name, table, hub, monkeypatch):
     monkeypatch.setattr(find_text, "WINDOW", 50)
     monkeypatch.setattr(find_text, "TOKENS_PER_ID", 0 if table else 10**9)
@@ -238,6 +241,7 @@ def small_tokenizer(family, path):
 
 @pytest.mark.parametrize("window", [3, 7, 1000])
 @pytest.mark.parametrize("family", ["wordpiece", "byte fallback"])
+@pytest.mark.slow_except(2)
 def test_text_is_found_where_the_tokenizer_rewrites_it(family, window, tmp_path, monkeypatch):
     monkeypatch.setattr(find_text, "WINDOW", window)
     monkeypatch.setattr(find_text, "TOKENS_PER_ID", 0)

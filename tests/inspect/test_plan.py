@@ -88,6 +88,7 @@ def as_counter(counts):
 
 
 @pytest.mark.parametrize("seed", range(80))
+@pytest.mark.slow_except(8)
 def test_figures_equal_those_counted_from_the_batches(seed, shared_cache, monkeypatch):
     monkeypatch.setattr(plan_tally, "CHUNK", 23)
     recipe = random_recipe(random.Random(seed)) | {"cache_dir": shared_cache}
@@ -211,6 +212,7 @@ def test_a_run_too_long_to_count_asks_for_steps(steps):
 
 @pytest.mark.parametrize("kind", ["chat", "pairs", "choices"])
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow_except(6)
 def test_figures_of_every_kind_equal_those_counted_from_the_batches(kind, seed, recipe_of_kind):
     recipe = recipe_of_kind(kind, seed)
     plan, batches = make_plan(recipe, periods=3), list(tl.Loader(recipe, tensors="numpy"))

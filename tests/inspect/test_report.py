@@ -136,6 +136,7 @@ def test_answers_are_marked_in_every_kind(kind, recipe_of_kind):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow_except(4)
 def test_any_recipe_gives_a_page_with_finite_coordinates(corpora, seed):
     try:
         report = make_report(corpora.random_recipe(seed) | {"skip_steps": [0]})

@@ -11,7 +11,7 @@ from training import advice, recipe, trained, write
 
 import tokenloom as tl
 
-pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+pytestmark = [pytest.mark.slow_except(2), pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")]
 
 PAGE = "The mill stands by the weir, and grinds on Mondays."
 HI = "U:Hi<e>A:⟦Yo<e>⟧"

@@ -81,6 +81,7 @@ def test_with_parse_one_eos_ends_each_text(hub, monkeypatch, long):
     "record",
     [{"text": "{} 你好"}, {"prompt": "Hi", "completion": "{} 你好"}, {"question": "{} 你好", "choices": ["a", "b"]}],
 )
+@pytest.mark.slow_except(1)
 def test_unknown_tokens_are_counted_and_many_are_asked_about(hub, record):
     keys = {"tokenizer": hub(T5)}
     template = {"template": "none"} if "prompt" in record else {}

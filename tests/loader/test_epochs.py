@@ -15,6 +15,7 @@ LAYOUTS = [{}, {"isolate": True}, {"layout": "pack"}, {"layout": "windows"}]
 @pytest.mark.parametrize("world_size", [1, 2, 3, 7])
 @pytest.mark.parametrize("keys", [{}, {"shuffle": "blocks", "bucket": 2}, {"shuffle": False, "shard_bytes": 64}])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow_except(10)
 def test_an_epoch_trains_each_target_once_on_any_number_of_ranks(corpora, layout, keys, world_size):
     sources = {"a": corpora.source(LENGTHS, **layout)}
     expected = [token for token in range(10, 10 + sum(LENGTHS)) if not (layout and token in STARTS)]

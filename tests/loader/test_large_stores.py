@@ -28,6 +28,7 @@ def test_offsets_may_be_wider_than_32_bits(corpora, layout, edge):
     assert (segment.start, segment.count) == (edge // 1000 * 1000 + 1000, 1000)
 
 
+@pytest.mark.slow
 def test_more_shards_than_descriptors_can_be_read(corpora):
     resource = pytest.importorskip("resource")
     recipe = corpora.recipe({"a": corpora.source([15] * 300, first=1000)}, shard_bytes=64, batch_size=600)

@@ -13,6 +13,8 @@ from training import write
 import tokenloom as tl
 from tokenloom.adapters import BatchDataset
 
+pytestmark = pytest.mark.slow
+
 LAUNCHES = [
     {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"},
     {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"},

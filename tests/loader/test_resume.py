@@ -26,6 +26,7 @@ def sources(corpora):
 
 
 @pytest.mark.parametrize("seed", range(2000, 2030))
+@pytest.mark.slow_except(6)
 def test_a_resume_on_other_ranks_equals_the_uninterrupted_run(corpora, seed):
     recipe, rng = corpora.random_recipe(seed) | {"seq_len": 64, "drop_last": False}, random.Random(seed)
     loader = tl.Loader(recipe, tensors="numpy", rank=1, world_size=2)

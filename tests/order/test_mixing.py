@@ -83,6 +83,7 @@ def test_a_phase_goes_on_from_where_each_source_stands(corpora):
     assert len(set(targets_of(batches))) == len(targets_of(batches))
 
 
+@pytest.mark.slow
 def test_a_run_may_have_a_thousand_phases(corpora):
     phases = [{"from_step": step, "shares": {"b": step / 2000}} for step in range(1, 1001)]
     sources = {"a": {"synthetic": 800}, "b": {"synthetic": 800, "share": 0}}
@@ -90,6 +91,7 @@ def test_a_run_may_have_a_thousand_phases(corpora):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_except(3)
 def test_the_step_of_any_row_of_any_stream_can_be_found(corpora, monkeypatch, seed):
     monkeypatch.setattr(totals, "_LAP", 512)
     rng = random.Random(seed)
@@ -124,6 +126,7 @@ def test_a_seek_over_laps_equals_going_there_step_by_step(corpora):
 
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"seq_len": 9}, {"shuffle": False}, {"augment": False}])
+@pytest.mark.slow_except(1)
 def test_cached_indexes_serve_only_the_recipe_that_made_them(corpora, monkeypatch, tmp_path, change):
     sources = {
         "a": cropped(corpora, 30),
@@ -220,6 +223,7 @@ def test_a_small_share_is_not_lost_in_short_phases(share_of):
 
 
 @pytest.mark.parametrize("seq_len", [32_768, 131_072])
+@pytest.mark.slow
 def test_a_seek_among_long_rows_of_short_chats_takes_little_memory(seq_len):
     chats = [{"prompt": f"Say {n}", "completion": "so " * (n % 5 + 1)} for n in range(3000)]
     sources = {"web": {"synthetic": 10**6}, "chat": {"records": chats, "share": 0.1}}

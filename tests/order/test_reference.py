@@ -9,7 +9,7 @@ from counting import BOS, plain
 import tokenloom as tl
 from tokenloom.order import mix, pack, shuffles, totals
 
-pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
+pytestmark = [pytest.mark.slow_except(20), pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")]
 
 
 @pytest.fixture

@@ -121,6 +121,7 @@ def expected():
     ("kind", "form", "variation"),
     [(kind, form, name) for kind, form in CELLS for name, (forms, *_) in VARIATIONS.items() if form in forms],
 )
+@pytest.mark.slow_except(20)
 def test_a_saved_file_gives_the_batches_of_its_records(saved, expected, kind, form, variation):
     _, name, write = VARIATIONS[variation]
     assert saved(kind, name.format(form, upper=form.upper()), write(SAMPLES[kind], form)) == expected(kind)
@@ -147,6 +148,7 @@ def test_a_glob_that_matches_nothing_is_named(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", SAMPLES)
 @pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.slow_except(2)
 def test_records_wrapped_in_one_object_are_read_and_columns_are_named(saved, expected, kind, indent):
     records = SAMPLES[kind]
     for whole in ({"data": records}, {"version": "1.1", "tags": ["a"], "examples": records}):

@@ -187,6 +187,7 @@ def test_a_document_is_evaluated_once(overlapping):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow_except(3)
 def test_random_sources_equal_a_slow_removal(monkeypatch, seed):
     monkeypatch.setattr(held_out_copies, "AT_ONCE", 7)
     rng = random.Random(seed)

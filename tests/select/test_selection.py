@@ -46,6 +46,7 @@ def slowly(dedupe=False, holdout=0, sample=None, max_validation=None, seed=0):
     ],
     ids=str,
 )
+@pytest.mark.slow_except(6)
 def test_selection_equals_the_obvious_one_wherever_shards_are_cut(tmp_path, monkeypatch, keys, shard_bytes):
     monkeypatch.setattr(dedupe, "PARTITION", 50)
     stores = splits(files=jsonl(tmp_path / "a.jsonl", TEXTS), shard_bytes=shard_bytes, **keys)

@@ -27,6 +27,7 @@ def loader(tokenizer, records=TEXTS, arguments=None, **keys):
 @pytest.mark.parametrize("long", [False, True])
 @pytest.mark.parametrize("keys", [{}, {"layout": "pack"}, {"isolate": True}])
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google-bert/bert-base-uncased", "openai-community/gpt2"])
+@pytest.mark.slow_except(5)
 def test_the_bytes_of_a_split_are_those_of_its_text(hub, monkeypatch, name, keys, long):
     for constant, value in (("_LONG", 20), ("_STRIDE", 8), ("_AT_ONCE", 64)) if long else ():
         monkeypatch.setattr(text_bytes, constant, value)

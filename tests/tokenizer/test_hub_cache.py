@@ -17,6 +17,8 @@ import tokenloom as tl
 from tokenloom.kinds.chat.template_source import builtin, find_template
 from tokenloom.tokenizer import define, load
 
+pytestmark = pytest.mark.slow
+
 CONTROLS = [{"content": "<s>", "special": True}, {"content": "</s>", "special": True}]
 SETTINGS = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 

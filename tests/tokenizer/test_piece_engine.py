@@ -63,6 +63,7 @@ def trained(prose):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.slow_except(2)
 def test_every_spelling_gives_the_reference_ids(trained, from_json, rows, texts, spelling):
     rng = random.Random(1)
     jumbles = ["".join(rng.choices(PARTS, k=rng.randrange(9))) for _ in range(2000)]

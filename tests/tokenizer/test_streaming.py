@@ -11,6 +11,8 @@ from tokenloom.kinds.text import encoder as text_kind
 from tokenloom.read import text as text_files
 from tokenloom.tokenizer import base, cuts, patterns, reference_engine
 
+pytestmark = pytest.mark.slow_except(1)
+
 ADDED = [
     {"content": "<m>", "special": True, "lstrip": True},
     {"content": "<r>", "rstrip": True},

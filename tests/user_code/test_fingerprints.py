@@ -62,6 +62,7 @@ def stores(cache):
 
 
 @pytest.mark.parametrize("script", CHANGES.values(), ids=CHANGES)
+@pytest.mark.slow_except(6)
 def test_a_change_is_a_miss_and_the_same_code_a_hit(script, cache):
     assert [state(define(script, number)) for number in (1, 2, 1)] == [1, 2, 1]
     assert stores(cache) == 2
@@ -82,6 +83,7 @@ def test_what_a_function_does_to_itself_while_it_runs_changes_nothing(cache):
     assert stores(cache) == 1
 
 
+@pytest.mark.slow
 def test_the_same_code_is_a_hit_in_a_new_process(cache):
     scripts = [START + re.sub(r"\bN\b", "1", script) for script in (*CHANGES.values(), *COUNTERS.values())]
     program = (

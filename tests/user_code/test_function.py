@@ -90,6 +90,7 @@ def test_a_mistake_is_named(make, spec, message):
         make(spec)
 
 
+@pytest.mark.slow
 def test_a_worker_process_gets_the_same_function_and_key(make):
     end = "."
     functions = [make("clean.py:fix"), make(lambda text: text + end)]
@@ -98,6 +99,7 @@ def test_a_worker_process_gets_the_same_function_and_key(make):
     assert worker.stdout.decode().splitlines() == [f"a. {function.key}" for function in functions]
 
 
+@pytest.mark.slow
 def test_results_from_a_file_that_was_kept_in_memory_are_not_served_to_a_fresh_process(tmp_path):
     (tmp_path / "train.py").write_text(
         "import functools, pathlib, sys, tokenloom as tl\n"

@@ -43,6 +43,7 @@ def trained(tokenizer, records):
     ],
     ids=str,
 )
+@pytest.mark.slow_except(2)
 def test_an_epoch_trains_each_masked_token_once(recipe, tokenizer, keys, seq_len):
     records = conversations(40)
     loader = tl.Loader(recipe({"records": records, **keys}, seq_len=seq_len), tensors="numpy")
@@ -92,6 +93,7 @@ def test_validation_is_framed_as_training_and_a_conversation_stays_in_one_split(
 
 
 @pytest.mark.parametrize("name", ["hf", "flat"])
+@pytest.mark.slow
 def test_a_packed_batch_has_the_loss_of_its_conversations_alone(recipe, tokenizer, name):
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM

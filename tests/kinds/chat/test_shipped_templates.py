@@ -11,7 +11,7 @@ from kinds.chat.cases import CASES
 
 from tokenloom import TokenloomError
 
-pytestmark = pytest.mark.skipif(not shipped(), reason="trl is not installed")
+pytestmark = [pytest.mark.slow_except(4), pytest.mark.skipif(not shipped(), reason="trl is not installed")]
 
 # The differences from generation tags that docs/chat.md lists: who alone trains the text, and what it is.
 DIFFERENCES = {
@@ -115,6 +115,7 @@ def test_by_default_all_reasoning_is_trained_and_the_last_answer_ends_in_a_contr
         assert " ".join(re.findall("⟦(.*?)⟧", text, re.S)).count("Qearly") == 1
 
 
+@pytest.mark.slow
 def test_masks_differ_from_generation_tags_only_in_the_listed_ways():
     unlisted = {
         (name, case, who, text)

@@ -7,6 +7,8 @@ from corpora import jsonl
 
 import tokenloom as tl
 
+pytestmark = pytest.mark.slow_except(5)
+
 COLOURS = ["red", "green", "blue"]
 GREEN = [("Which?", COLOURS, 1)]
 

@@ -9,6 +9,8 @@ from corpora import jsonl
 
 import tokenloom as tl
 
+pytestmark = pytest.mark.slow_except(3)
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
