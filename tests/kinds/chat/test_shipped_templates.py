@@ -140,6 +140,7 @@ def test_masks_differ_from_generation_tags_only_in_the_listed_ways():
         ("reasoning", 0.4),
     ],
 )
+@pytest.mark.slow
 def test_most_templates_take(case, least):
     assert sum(isinstance(outcomes(name)[case], Outcome) for name in shipped()) >= least * len(shipped())
 
