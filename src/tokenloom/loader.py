@@ -238,7 +238,7 @@ class Loader:
         run = cursor.run
         recipe = self._recipe.model_copy(update={"cache_dir": run.cache.shared.text})
         return _Pickled(
-            recipe=pinned(recipe, run.files),
+            recipe=pinned(recipe, {name: one.folder for name, one in run.ungrouped.items()}),
             split=run.split,
             prepare=self._prepare,
             augment=run.augment,

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import zstandard
 from corpora import jsonl, sentences
+from scored_pages import write_pages
 
 from tokenloom.cli import main
 
@@ -78,6 +79,7 @@ def originals(tmp_path_factory):
     save_tokenizer(root / "HuggingFaceTB/SmolLM2-135M-Instruct")
     save_tokenizer(root / "sentence-transformers/all-MiniLM-L6-v2")
     save_texts(root)
+    write_pages(root)
     save_questions(root)
     save_token_files(root)
     (root / "recipe.yaml").write_text(RECIPE)

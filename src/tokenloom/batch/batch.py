@@ -1,49 +1,22 @@
 """A batch: a dict of what the model takes. All else about it is an attribute, computed when asked for."""
 
 import itertools
-from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
 
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
+from tokenloom.batch.columns import Columns
+from tokenloom.batch.place import BatchPlace
 from tokenloom.batch.segments import Segment, list_segments
-from tokenloom.batch.shape import BatchShape, Formatter, Presentation
-from tokenloom.batch.step_plan import StepPlan
+from tokenloom.batch.shape import BatchShape
 from tokenloom.batch.tensors import moved
-from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
-from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.order.stream import EMPTY
 
 # The attributes that a pickled batch keeps.
 _KEPT = ("epoch", "num_targets", "lengths", "sources")
-
-
-class Builder(Protocol):
-    """What a batch asks of the BatchBuilder that made it."""
-
-    shape: BatchShape
-    presentation: Presentation
-    formatter: Formatter
-
-    def part(self, plan: StepPlan, step: int, start: int, stop: int) -> "Batch": ...
-    def epoch_in(self, plan: StepPlan, step: int) -> int: ...
-    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints: ...
-
-
-@dataclass(slots=True)
-class BatchPlace:
-    """A batch's position in its run: it holds the rows `plan.own[start:stop]`."""
-
-    builder: Builder
-    plan: StepPlan
-    start: int
-    stop: int
-    unpacked: Unpacked | None
-    """In the format `padded`, maps the batch's rows to those packed rows."""
-
-    @property
-    def rows(self) -> Rows:
-        return self.plan.own[self.start : self.stop]
 
 
 class Batch(dict[str, Any]):
@@ -120,7 +93,18 @@ class Batch(dict[str, Any]):
     @property
     def segments(self) -> list[Segment]:
         place = self._require_place("segments")
-        return list_segments(place.builder.shape.sources, place.rows, place.unpacked)
+        return list_segments(place.builder.shape.sources, place.segments())
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The columns of `keep`, with an entry for each of `segments`. One for each token lines up with the targets."""
+        if (place := self.place) is None:
+            return self._kept["columns"]
+        return Columns(place.builder.shape.columns.types, lambda name: place.column(name, self))
+
+    def spread(self, values: Any) -> Any:
+        """Turns one value for each of `segments` into one for each position, with 0 in the padding."""
+        return self._require_place("spread").spread(values, self)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Moves the arrays to a torch device, in place."""
@@ -182,5 +166,5 @@ class Batch(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         if not hasattr(self, "place"):  # trainers make these, as type(batch)(items)
             return Batch, (dict(self),), {"_kept": {"answers": self._answers}}
-        kept = {name: getattr(self, name) for name in _KEPT} | {"answers": self._answers}
+        kept = {name: getattr(self, name) for name in _KEPT} | {"answers": self._answers, "columns": dict(self.columns)}
         return Batch, (dict(self),), ({"_kept": kept}, {"step": self.step, "place": None})

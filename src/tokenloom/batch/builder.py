@@ -6,8 +6,9 @@ import weakref
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.batch import Batch, BatchPlace
+from tokenloom.batch.batch import Batch
 from tokenloom.batch.forks import fork_safe_lock
+from tokenloom.batch.place import BatchPlace
 from tokenloom.batch.shape import BatchShape, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import Tensors

@@ -1,10 +1,10 @@
 """Traces a batch's rows back to documents, and those to their files and lines."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from tokenloom.arrays import expand, groups
+from tokenloom.arrays import Array, Ints, expand, groups
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.stream import EMPTY, Rows
@@ -23,31 +23,70 @@ class Segment:
     line: int | None
 
 
-def list_segments(sources: list[RunSource], rows: Rows, unpacked: Unpacked | None = None) -> list[Segment]:
-    """The segments of these rows, in the order in which they lie there."""
-    segments = []
-    for source_id, at in groups(rows.source):
-        if source_id == EMPTY:
-            continue
+@dataclass(frozen=True)
+class SegmentTable:
+    """Segments as parallel arrays, in the order in which they lie in their rows."""
+
+    row: Ints
+    source: Ints
+    document: Ints
+    """As its source's index numbers it."""
+    start: Ints
+    """In its document."""
+    position: Ints
+    """Of its first input, in its source."""
+    count: Ints
+
+    @classmethod
+    def of_rows(cls, sources: list[RunSource], rows: Rows) -> "SegmentTable":
+        parts = []
+        for source_id, at in groups(rows.source):
+            if source_id == EMPTY:
+                continue
+            index = sources[source_id].index
+            layout = sources[source_id].layout
+            # 1. Find the documents that each span of tokens overlaps. An isolated span lies in one.
+            spans = layout.spans(rows.passes[at], rows.row[at])
+            row = np.arange(len(rows))[at][spans.row]
+            documents = index.locate(spans.start)
+            begin = spans.start
+            end = spans.start + spans.count
+            if not layout.isolated:
+                span, nth = expand(index.locate(end - 1) - documents + 1)
+                row, documents, begin, end = row[span], documents[span] + nth, begin[span], end[span]
+            # 2. Clip each document to its span.
+            starts, lengths = index.spans(documents)
+            begin = np.maximum(starts, begin)
+            counts = np.minimum(starts + lengths, end) - begin
+            parts.append(cls(row, np.full(len(row), source_id), documents, begin - starts, begin, counts))
+        if len(parts) == 1:
+            return parts[0]
+        joined = cls(*(np.concatenate([np.zeros(0, np.int64), *(vars(p)[f.name] for p in parts)]) for f in fields(cls)))
+        return joined[np.argsort(joined.row, kind="stable")]
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def __getitem__(self, at: Array | slice) -> "SegmentTable":
+        return SegmentTable(*(values[at] for values in vars(self).values()))
+
+    def in_unpacked(self, unpacked: Unpacked | None) -> "SegmentTable":
+        """In the format `padded`: with the batch's own row numbers, and without those of other micro-batches."""
+        if unpacked is None:
+            return self
+        rows = unpacked.find(self.row, self.count)
+        return replace(self, row=rows)[rows >= 0]
+
+
+def list_segments(sources: list[RunSource], table: SegmentTable) -> list[Segment]:
+    found: dict[int, Segment] = {}
+    for source_id, at in groups(table.source):
         source = sources[source_id]
-        # 1. Find the documents that each span of tokens overlaps.
-        spans = source.layout.spans(rows.passes[at], rows.row[at])
-        first = source.index.locate(spans.start)
-        span, nth = expand(source.index.locate(spans.start + spans.count - 1) - first + 1)
-        documents = first[span] + nth
-        # 2. Clip each document to its span.
-        starts, lengths = source.index.spans(documents)
-        begin = np.maximum(starts, spans.start[span])
-        counts = np.minimum(starts + lengths, (spans.start + spans.count)[span]) - begin
-        numbers = np.column_stack([np.arange(len(rows))[at][spans.row[span]], documents, begin - starts, counts])
-        origins = source.index.origins(documents)
-        for (row, document, start, count), origin in zip(numbers.tolist(), origins, strict=True):
-            segments.append(Segment(row, source.name, document, start, count, *origin))
-    segments.sort(key=lambda segment: segment.row)
-    if unpacked is None:
-        return segments
-    # 3. In the format `padded`, renumber the rows and drop segments of other micro-batches.
-    packed_rows = np.array([segment.row for segment in segments], np.int64)
-    counts = np.array([segment.count for segment in segments], np.int64)
-    new_rows = unpacked.find(packed_rows, counts).tolist()
-    return [replace(segment, row=row) for segment, row in zip(segments, new_rows, strict=True) if row >= 0]
+        own = table[at]
+        documents = source.index.numbers_in_store(own.document)
+        numbers = np.column_stack([np.arange(len(table))[at], own.row, documents, own.start, own.count]).tolist()
+        for (place, row, document, start, count), origin in zip(
+            numbers, source.index.origins(own.document), strict=True
+        ):
+            found[place] = Segment(row, source.name, document, start, count, *origin)
+    return [found[place] for place in range(len(table))]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.block_prefetch import BlockPrefetcher
+from tokenloom.batch.columns import RunColumns
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.unpacked import Unpacked
@@ -65,6 +66,7 @@ class BatchShape(ABC):
         self.run = run
         self.sources = sources
         self.vocabulary = vocabulary
+        self.columns = RunColumns(sources)
 
     @abstractmethod
     def formatter(self, presentation: Presentation) -> Formatter: ...

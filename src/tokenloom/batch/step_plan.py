@@ -22,6 +22,8 @@ class StepPlan:
     """Each step's number of targets, over all ranks."""
     items: list[float]
     """Each step's `num_items_in_batch`."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What batches have worked out for all its steps, when the first of them was asked."""
     epochs: dict[int, int] = field(default_factory=dict)
     """A cache of epochs, by step."""
 

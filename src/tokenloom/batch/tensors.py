@@ -53,6 +53,16 @@ class Tensors:
                     with torch.cuda.device(self.device):
                         values[name] = values[name].pin_memory()
 
+    def hand_over(self, values: Any) -> Any:
+        """An array that is made after its batch, in the batch's form and on its device. Anything else as it is."""
+        if self._torch is None or not isinstance(values, np.ndarray):
+            return values
+        tensor = self._torch.from_numpy(values)
+        if self.device is None:
+            return tensor
+        lacks_doubles = self.device.type == "mps" and values.dtype == np.float64
+        return (tensor.float() if lacks_doubles else tensor).to(self.device)
+
     def send(self, values: dict[str, Any]) -> None:
         """Copies to the device on the caller's stream. Only CUDA, from pinned memory, is safe without blocking."""
         for name, value in values.items():

@@ -23,7 +23,7 @@ _KEYS: dict[str, tuple[type, str, str]] = {
     "steps": (str, "N", "The length of the run, in steps, or forever."),
     "kind": (str, "KIND", "What the records are. Default: detected."),
     "layout": (str, "LAYOUT", "concat, pack, windows or random."),
-    "holdout": (float, "FRACTION", "How much goes to validation."),
+    "holdout": (float, "FRACTION|N", "How much goes to validation."),
     "limit": (int, "N", "Read only this many records."),
     "on_error": (str, "stop|skip", "What to do with a bad record."),
     "cache_dir": (str, "DIR", "The cache. Default: TOKENLOOM_CACHE, else the user's."),

@@ -15,7 +15,8 @@ from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:
     from tokenloom.recipe import Recipe
-    from tokenloom.sources.stores import OpenSource, SourceStores
+    from tokenloom.sources.open_source import OpenSource
+    from tokenloom.sources.stores import SourceStores
     from tokenloom.storage.location import Location
     from tokenloom.store.files import StoreFiles
 

@@ -1,6 +1,7 @@
 """`tokenloom show`: the rows of one step as text, with where each part came from."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _DEFAULT_ROWS = 4
 _DEFAULT_SEQ_LEN = 512
 _LONGEST_LINE = 300
+_LONGEST_VALUE = 60
 
 
 @takes_recipe
@@ -94,12 +96,21 @@ def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str
         yield from style.heading(_title(row, shown.world_size), "")
         if row.detail:
             yield from _detail_lines(row.detail, style)
+            yield from _column_lines(row.columns, style)
         for segment in row.segments:
             side = f"{segment.side}: " if segment.side else ""
             place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
             numbers = f"document {segment.document}, start {segment.start}, count {segment.count}"
             yield from style.heading(f"{side}{place}  {numbers}", "  ")
+            yield from _column_lines(segment.columns, style)
             yield from style.passages(segment.passages, "  | ")
+
+
+def _column_lines(columns: dict[str, Any], style: Style) -> Iterator[str]:
+    if columns:
+        longest = None if style.full else _LONGEST_VALUE
+        values = (f"{name}: {json.dumps(value, ensure_ascii=False)[:longest]}" for name, value in columns.items())
+        yield from style.heading(", ".join(values), "  ")
 
 
 def _detail_lines(detail: "RowDetail", style: Style) -> Iterator[str]:

@@ -90,7 +90,7 @@ class Finder:
         self._max_matches = max_matches
         self._max_rows = max_rows
         self._tracer = Tracer(run, self._first, self._end, world_size)
-        self._records = {name: SourceRecords(open_run, name) for name in open_run.files}
+        self._records = {name: SourceRecords(open_run, name) for name in open_run.ungrouped}
 
     def record(self, file: str, line: int) -> Found:
         """Finds the record at a line of a file, which may be any of the record's lines.
@@ -190,21 +190,40 @@ class Finder:
         place = records.split_of(shard, row)
         if isinstance(place, LeftOut):
             return replace(match, left_out=place)
-        split, document = place
-        match = replace(match, split=split, document=document)
+        name, split, document = place
+        match = replace(match, source=name, split=split, document=document)
         if split != open_run.split:
             cause = "held_out" if open_run.training else "other_split"
             return replace(match, left_out=LeftOut(cause, f"It is in the {split} split. Look there with --split."))
-        # 2. Turn the tokens into positions of the source.
+        # 2. Trace each of its copies. Without `repeat` there is one.
         source_id = open_run.order.names.index(name)
+        copies = open_run.sources[source_id].index.copies_of(document)
+        if not copies:
+            return replace(match, left_out=LeftOut("not_repeated", "repeat serves it 0 times."))
+        traced = [self._trace_copy(match, source_id, copy) for copy in copies]
+        if len(traced) == 1:
+            return traced[0]
+        rows = sorted((row for one in traced for row in one.rows), key=_in_order_of_the_run)
+        return replace(
+            traced[0],
+            rows=rows[: self._max_rows],
+            more_rows=len(rows) > self._max_rows or any(one.more_rows for one in traced),
+            notes=[*traced[0].notes, f"repeat serves it {len(copies):,} times in each pass."],
+            left_out=None if rows else traced[0].left_out,
+        )
+
+    def _trace_copy(self, match: Match, source_id: int, document: int) -> Match:
+        """Adds the rows that have the match's tokens of a document, as the source's index numbers it."""
+        open_run = self._open_run
         source = open_run.sources[source_id]
+        # 1. Turn the tokens into positions of the source.
         begin, length = (int(column[0]) for column in source.index.spans(np.array([document])))
         has_tokens = bool(open_run.kind.shape().sides)
-        start, stop = tokens or (0, length)
+        start, stop = match.tokens or (0, length)
         is_target = start > 0 and np.diff(source.index.trained(begin + start + np.arange(2)))[0] > 0
         wanted = Wanted(source_id, begin + start, begin + stop, begin + start - int(is_target))
         match = replace(match, tokens=(start, stop) if has_tokens else None)
-        # 3. Check that the layout puts them in any row.
+        # 2. Check that the layout puts them in any row.
         held = source.layout.rows_holding(0, wanted.first_input, wanted.stop)
         if held is None:
             why = "layout: random draws its rows with replacement, so it has no inverse. Any step may have it."
@@ -212,7 +231,7 @@ class Finder:
         longest = int(open_run.kind.row_lengths(source.index, np.array([document]))[0])
         if not len(held):
             return replace(match, left_out=_why_in_no_row(source, begin, length, longest))
-        # 4. Trace those rows through the shuffle and the mix.
+        # 3. Trace those rows through the shuffle and the mix.
         rows, more = self._tracer.appearances(wanted, self._max_rows)
         notes = []
         if source.options.overflow == "truncate" and has_tokens and longest > open_run.order.seq_len + 1:
@@ -222,6 +241,10 @@ class Finder:
         steps = f"steps {self._first:,} to {self._end - 1:,}"
         left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
+
+
+def _in_order_of_the_run(row: Appearance) -> tuple[int, int]:
+    return (FOREVER, 0) if row.step is None else (row.step, row.global_row or 0)
 
 
 def _why_in_no_row(source: RunSource, begin: int, length: int, longest: int) -> LeftOut:

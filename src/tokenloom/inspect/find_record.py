@@ -32,11 +32,13 @@ class SourceRecords:
     """Looks up the records of one source in its store. A file is a number in the manifest's `files`."""
 
     def __init__(self, run: OpenRun, name: str) -> None:
-        self.source = run.recipe.sources[name]
-        self.files = run.files[name]
+        self.source = run.stores.recipe.sources[name]
+        self.files = run.ungrouped[name].folder
         self._manifest = self.files.manifest
-        self._scope = scope_of(name, run.recipe, run.files)
-        self._removals = run.opened[name].removals
+        self._scope = scope_of(name, run.stores.recipe, {own: one.folder for own, one in run.ungrouped.items()})
+        self._removals = run.ungrouped[name].removals
+        self._groups = {own: one.folder for own, one in run.opened.items() if (one.group_of or own) == name}
+        """The source itself, unless it has `group_by`."""
         self._index = functools.cache(DocumentIndex)
 
     def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
@@ -71,11 +73,12 @@ class SourceRecords:
             entry = self._manifest.shards[number]
             yield from (why for f, at, why in shard.left_out(name) if (entry.file + f, entry.line + at) == (file, line))
 
-    def split_of(self, shard: int, row: int) -> tuple[str, int] | LeftOut:
-        """The split that takes this document and its number there, or else the selection that took it out."""
-        for split in train_first(self._manifest.splits):
-            if (document := self._index(self.files, split).document_at(shard, row)) is not None:
-                return split, document
+    def split_of(self, shard: int, row: int) -> tuple[str, str, int] | LeftOut:
+        """The source or group and the split that take this document, and its number there; or why none does."""
+        for name, files in self._groups.items():
+            for split in train_first(files.manifest.splits):
+                if (document := self._index(files, split).document_at(shard, row)) is not None:
+                    return name, split, document
         # The last selection that found it in its split is the one that took it out.
         for removal in reversed(self._removals):
             if self._index(removal.before, removal.split).document_at(shard, row) is not None:

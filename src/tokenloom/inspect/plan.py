@@ -77,7 +77,7 @@ def make_plan(
         seq_len=run.seq_len,
         share_of=run.recipe.share_of,
         epoch_steps=[stretch.end - stretch.first for stretch in run.stretches] if run.by_epochs else [],
-        sources={name: _source(open_run, name, dropped, skipped) for name, _ in recipe.ordered()},
+        sources={name: _source(open_run, name, dropped, skipped) for name, _ in open_run.recipe.ordered()},
         run=total,
         phases=phases,
         timeline=timeline,
@@ -164,9 +164,11 @@ def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> Sourc
         }
     source_id = open_run.order.names.index(name) if "train" in splits else None
     run_source = None if source_id is None else open_run.sources[source_id]
-    preparing = {} if files is None else files.manifest.counts
-    if files is not None and run_source is not None:
-        preparing = preparing | run_source.tables.counts
+    preparing = {}
+    if files is not None and open_run.speaks_for_its_store(name):
+        preparing = files.manifest.counts | open_run.opened[name].tables.counts
+    if run_source is not None and isinstance(run_source.index, DocumentIndex):
+        preparing |= {what: count for what, count in run_source.index.counts.items() if count}
     return SourcePlan(
         layout=run_source.options.layout if run_source else None,
         pooled=run_source is not None and source.share is None,

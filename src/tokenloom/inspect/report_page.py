@@ -189,7 +189,8 @@ def _detail(detail: RowDetail) -> Markup:
 
 def _segment(segment: ShownSegment) -> Markup:
     place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
-    where = tag("p", "place", segment.side and f"{segment.side}: ", tag("bdi", "", place))
+    kept = [(" ", tag("bdi", "", f"{name}: {value!r:.60}")) for name, value in segment.columns.items()]
+    where = tag("p", "place", segment.side and f"{segment.side}: ", tag("bdi", "", place), kept)
     passages = (
         tag("mark" if passage.trained else "span", "", _shortened(passage.text)) for passage in segment.passages
     )

@@ -6,7 +6,8 @@ All text here is the user's own and is not escaped. Whoever prints it does that.
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from tokenloom.errors import TokenloomError
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
 from tokenloom.kinds.display import RowDetail
 from tokenloom.loader import Loader
+from tokenloom.store.document_index import DocumentIndex
+from tokenloom.store.kept_values import as_json
 
 Decode = Callable[[list[int]], str]
 # The tokens of a character that may lie beyond a cut.
@@ -50,6 +53,8 @@ class ShownSegment:
     side: str | None
     """Which of its row's sequences it is in, where there are several."""
     passages: list[Passage]
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Its document's kept values, but for those with one for each token."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ class ShownRow:
     segments: list[ShownSegment]
     detail: RowDetail | None = None
     """For a row that is no sequence of tokens, and so has no segments."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The kept values of a row that has a `detail`."""
 
 
 @dataclass(frozen=True)
@@ -120,9 +127,9 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
         global_row = None if places[row] < 0 else places[row]
-        shown.append(
-            ShownRow(row, global_row, source_name, length, trained, width - length, segments, details.get(row))
-        )
+        detail = details.get(row)
+        columns = _columns(by_name[source_name], detail.document) if detail and source_name else {}
+        shown.append(ShownRow(row, global_row, source_name, length, trained, width - length, segments, detail, columns))
     return ShownStep(
         step=batch.step,
         epoch=batch.epoch,
@@ -177,13 +184,25 @@ def _segments(
         else:
             texts = _texts(decode, ids, edges, *_neighbours(source, part, len(ids)))
         passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
-        yield ShownSegment(part.source, part.file, part.line, part.document, part.start, part.count, side, passages)
+        columns = _columns(source, part.document)
+        yield ShownSegment(
+            part.source, part.file, part.line, part.document, part.start, part.count, side, passages, columns
+        )
         at = end
+
+
+def _columns(source: RunSource, document: int) -> dict[str, Any]:
+    """A document's kept values as JSON, but for those with one for each token."""
+    if not isinstance(index := source.index, DocumentIndex):
+        return {}
+    home = index.home(np.array(index.copies_of(document)[:1]))
+    names = [name for name, kept in index.kept.types.items() if kept.per == "document"]
+    return {name: as_json(index.kept.of_documents(name, *home)[0]) for name in names}
 
 
 def _neighbours(source: RunSource, part: Segment, size: int) -> tuple[list[int], list[int]]:
     """Reads a few tokens of the document before and after a segment, to complete cut characters."""
-    starts, lengths = source.index.spans(np.array([part.document]))
+    starts, lengths = source.index.spans(np.array(source.index.copies_of(part.document)[:1]))
 
     def tokens(start: int, stop: int) -> list[int]:
         places: Ints = starts[0] + np.arange(max(0, start), min(stop, int(lengths[0])))

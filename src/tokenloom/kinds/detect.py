@@ -21,6 +21,7 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
     """JSON for all but the input that decides what a shard holds. Reads no record and loads no tokenizer."""
     found = source.given_at("encode")
     found.pop("unknown_tokens", None)  # it only answers a question
+    found.pop("keep", None)  # no encoder reads it
     for key, function in source.given_at("encode").items():
         if isinstance(function, UserFunction):
             del found[key]

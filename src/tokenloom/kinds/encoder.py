@@ -9,7 +9,7 @@ import xxhash
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import TokenloomError
-from tokenloom.read import Where
+from tokenloom.read import Field, Where
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
@@ -48,8 +48,10 @@ class Encoder(Protocol):
 
 
 def fields_in_use(source: Source) -> frozenset[str]:
-    """The squashed names of the fields that `where` tests."""
-    return frozenset(map(squashed, Where(source.where or {}).roots))
+    """The squashed names of the fields that `where` tests, and that `keep` and `holdout` read."""
+    specs = [*(kept.field for kept in (source.keep or {}).values()), *filter(None, [source.holdout_keys.by])]
+    roots = Where(source.where or {}).roots.union(*(Field(spec, "keep").roots for spec in specs))
+    return frozenset(map(squashed, roots))
 
 
 def id_type(vocab_size: int) -> np.dtype[Any]:

@@ -28,7 +28,7 @@ def stages(recipe: Recipe, batch_size: int, trained: Container[str]) -> list[Sta
 
     `trained` names the sources that have a train split. Only those can be in the pool.
     """
-    asked = {name: source.share for name, source in recipe.ordered() if source.share is not None}
+    asked = {name: source.share for name, source in recipe.ordered() if isinstance(source.share, int | float)}
     pool = [name for name, source in recipe.ordered() if source.share is None and name in trained]
     if not pool and recipe.steps is None:
         raise TokenloomError("Every source has a share, so there is no epoch. Set steps, or leave one share out.")

@@ -16,6 +16,7 @@ from tokenloom.select.stored import assign_splits
 from tokenloom.storage.disk import write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
+from tokenloom.store.kept_values import KeptType, common_type
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
 from tokenloom.store.shard import GROUP, Shard
 from tokenloom.store.split import describe
@@ -77,12 +78,18 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
             shards=entries,
             splits=splits,
             counts=dict(+counts),
+            kept=_kept_types(everything),
         )
         for name, info in splits.items():
             if info.extents is not None:
                 os.rename(tables[name], folder / extents_file(manifest, name))
         write_synced(folder / "manifest.json", seal(manifest)[0])
         job.path.publish(folder)
+
+
+def _kept_types(shards: list[Shard]) -> dict[str, KeptType]:
+    filled = [shard.info.kept for shard in shards if shard.info.kept]
+    return {name: common_type(name, (kept[name] for kept in filled)) for name in (filled[0] if filled else ())}
 
 
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
@@ -94,6 +101,8 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
             return f"{start}: each record's split field holds it out. To train on them, set fields: {{split: null}}."
         change = "Raise" if split == "validation" else "Lower"
         remedy = f"{change} it, or add data."
+        if by := job.source.holdout_keys.by:
+            remedy += f' Documents with the same "{by}" stay in one split, so it needs many values.'
         prompts = len(np.unique(np.concatenate([shard.array("hashes")[:10_000, GROUP] for shard in shards[:100]])))
         if (ungrouping := job.kind.ungrouping_key(job.source)) and 2 * prompts < min(documents, 10_000):
             remedy += f" Few prompts differ, and each stays in one split. To divide them, set {ungrouping}."

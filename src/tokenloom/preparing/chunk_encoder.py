@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from tokenloom import read
 from tokenloom.arrays import Ints
-from tokenloom.errors import BadFile, BadRecord
+from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.encoder import Encoder
+from tokenloom.preparing.kept_fields import KeptFields
 from tokenloom.read.split_field import SplitField
 from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded
@@ -47,13 +49,14 @@ class ChunkEncoder:
     definition: Definition
     where: dict[str, object] | None
     split_field: SplitField
+    kept: KeptFields
 
     @property
     def wanted(self) -> frozenset[str] | None:
         """The fields that have to be read, or None for all."""
         if self.encoder.wanted is None:
             return None
-        return self.encoder.wanted | read.Where(self.where or {}).roots | self.split_field.roots
+        return self.encoder.wanted | read.Where(self.where or {}).roots | self.split_field.roots | self.kept.roots
 
     def __call__(self, parsed: read.Records, take: int | None, opening: bool) -> EncodedChunk:
         """`take` ends the chunk after this many records. `opening` says that the chunk starts its file."""
@@ -83,7 +86,7 @@ class ChunkEncoder:
         # 3. Encode. A lone bad record may be a wrapper around the real ones, which makes a better message.
         try:
             unused = self.encoder.review(values, opening)
-            documents = list(self.encoder.encode(values))
+            documents = self._encode(values, parsed.untyped)
         except BadFile as error:
             return EncodedChunk(records, filtered, 0, lines, [], [], "", refusal=(int(lines[error.record]), str(error)))
         if records == len(values) == 1 and any(part.problems for part in documents) and (cause := wrapping(values[0])):
@@ -94,6 +97,24 @@ class ChunkEncoder:
             records, filtered, len(mended), lines, problems, documents, engine, marks=marks, unused=unused
         )
 
+    def _encode(self, records: list[Any], untyped: bool) -> list[Encoded]:
+        """Whether a kept value fits is known only from the tokens, so a chunk with a bad one is encoded again."""
+        attached = [self.kept.attach(part, records, untyped) for part in self.encoder.encode(records)]
+        problems = dict(problem for _, problems in attached for problem in problems)
+        if not problems:
+            return [part for part, _ in attached]
+        others = np.array([number for number in range(len(records)) if number not in problems], np.int64)
+        parts = [part.of_records(others) for part in self._encode([records[at] for at in others], untyped)]
+        empty = attached[0][0].without_documents()
+        return [*parts, replace(empty, problems=list(problems.items()))]
+
     def documents(self, result: EncodedChunk) -> Iterator[Encoded]:
         """The chunk's documents. Those of `streamed` records are encoded as they are asked for."""
-        return iter(result.documents) if result.streamed is None else self.encoder.encode(result.streamed)
+        if result.streamed is None:
+            yield from result.documents
+            return
+        for part in self.encoder.encode(result.streamed):
+            part, problems = self.kept.attach(part, result.streamed, untyped=False)
+            for _, why in problems:  # its first tokens are written already, so it cannot be skipped
+                raise TokenloomError(f"A text file has only the field text, and {why}")
+            yield part

@@ -13,7 +13,7 @@ from tokenloom import read
 from tokenloom.cache.file_hashes import FileMemo
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.kinds.encoder import VERSION
+from tokenloom.kinds.encoder import VERSION, fields_in_use
 from tokenloom.kinds.field_names import CONTENT
 from tokenloom.kinds.table import KINDS
 from tokenloom.read.chunk import CHUNK_BYTES
@@ -59,7 +59,7 @@ class Reader:
             delimiter=source.delimiter,
             columns=source.columns,
             records_key=source.records_key,
-            named=frozenset(map(squashed, [*roots, *read.Where(source.where or {}).roots])),
+            named=frozenset(map(squashed, roots)) | fields_in_use(source),
             usual=CONTENT,
             quiz=source.kind is not None and KINDS[source.kind].headerless_tables,
         )

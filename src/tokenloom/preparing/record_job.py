@@ -18,6 +18,7 @@ from tokenloom.kinds.table import KINDS
 from tokenloom.preparing.chunk_encoder import ChunkEncoder
 from tokenloom.preparing.inputs import Reader, identify, list_inputs
 from tokenloom.preparing.job import Job, TokenFacts, check_splits
+from tokenloom.preparing.kept_fields import KeptFields, keep_settings
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe
@@ -70,6 +71,7 @@ class RecordJob(Job):
         inputs = identify(found, source, reader, FileMemo(cache))
         check_splits(name, source, {split: items[0].name for split, items in inputs.items()})
         encoding = settings(source, definition, recipe.base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
+        encoding |= keep_settings(source)
         if source.where:
             encoding["where"] = _ordered_json(source.where)
         return cls(
@@ -140,7 +142,9 @@ class RecordJob(Job):
             encoder = make_encoder(source, self.definition, self.recipe.base, first)
             with contextlib.suppress(BadFile):  # reported with its line when the chunk is encoded
                 unused = encoder.review(first, opening=True)
-            return Detected(ChunkEncoder(encoder, self.definition, source.where, split_field), unused)
+            return Detected(
+                ChunkEncoder(encoder, self.definition, source.where, split_field, KeptFields(source)), unused
+            )
         except BadRecord as error:
             raise TokenloomError(f"{self.all_inputs[0].name}: {error}") from None
         except TokenloomError as error:

@@ -34,6 +34,8 @@ class Records:
     """Which of the values had half of a surrogate pair, and now have U+FFFD in its place."""
     ahead: list[int] | None = None
     """For each problem, how many values come before it. Given by the formats whose records may share a line."""
+    untyped: bool = False
+    """Whether every value is text, as in CSV, whatever it stands for."""
 
     def first(self, count: int) -> "Records":
         """The first `count` values, at least one, and the problems that come before the last of them."""
@@ -42,7 +44,7 @@ class Records:
         else:
             problems = [problem for problem, ahead in zip(self.problems, self.ahead, strict=True) if ahead < count]
         mended = [number for number in self.mended if number < count]
-        return Records(self.values[:count], self.lines[:count], problems, mended)
+        return Records(self.values[:count], self.lines[:count], problems, mended, untyped=self.untyped)
 
 
 @dataclass(frozen=True, kw_only=True)

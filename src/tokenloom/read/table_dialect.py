@@ -95,7 +95,7 @@ class Dialect:
             else:
                 values.append(dict(zip(names, cells, strict=False)))
                 lines.append(line)
-        return Records(values, lines, problems)
+        return Records(values, lines, problems, untyped=True)
 
     def boundary(self, buffer: bytearray, last: bool) -> tuple[int, Parser]:
         end = len(buffer) if last else self._end_of_rows(buffer)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError, nearest
 from tokenloom.read.fields import Field
 
@@ -32,23 +33,27 @@ class Where:
     Two strings compare as strings. Beside a number or a boolean, a string is read as one, since CSV has no others.
     """
 
-    def __init__(self, spec: Mapping[str, Any]) -> None:
+    def __init__(self, spec: Mapping[str, Any], key: str = "where") -> None:
+        """`key` is the recipe's, for messages."""
         if not isinstance(spec, Mapping):
-            raise TokenloomError(f"where: got {spec!r}. Give a map of field to value, such as {{language: en}}.")
-        self._tests: list[tuple[Field, _Membership | _Comparison]] = []
+            raise TokenloomError(f"{key}: got {spec!r}. Give a map of field to value, such as {{language: en}}.")
+        self.tests: list[tuple[Field, _Membership | _Comparison]] = []
+        """Each tests one value with `holds`, and an array of numbers with `holds_for`."""
         for name, condition in spec.items():
             if not isinstance(condition, Mapping):
                 condition = {"in" if isinstance(condition, list | tuple | set | frozenset) else "==": condition}
             if not condition:
-                raise TokenloomError(f'where: "{name}" has no condition. Give one, such as {{">=": 3}}.')
-            field = Field(str(name), "where")
-            self._tests += [(field, _make_test(field.spec, str(sign), operand)) for sign, operand in condition.items()]
-        self.specs = frozenset(field.spec for field, _ in self._tests)
-        self.roots: frozenset[str] = frozenset(root for field, _ in self._tests for root in field.roots)
+                raise TokenloomError(f'{key}: "{name}" has no condition. Give one, such as {{">=": 3}}.')
+            field = Field(str(name), key)
+            self.tests += [
+                (field, _make_test(key, field.spec, str(sign), operand)) for sign, operand in condition.items()
+            ]
+        self.specs = frozenset(field.spec for field, _ in self.tests)
+        self.roots: frozenset[str] = frozenset(root for field, _ in self.tests for root in field.roots)
 
     def keeps(self, record: Mapping[str, Any]) -> bool:
         """Conditions are tried in the order given, so an earlier one can leave out what a later one would refuse."""
-        for field, test in self._tests:
+        for field, test in self.tests:
             value = field.get(record)
             try:
                 if not test.holds(_scalar(value)):
@@ -81,6 +86,16 @@ class _Membership:
                 found = (number := _number(value)) in self.others and (number is not None or not value)
         return found == self.wanted
 
+    def holds_for(self, numbers: Array) -> Array:
+        """NaN stands for null."""
+        found = np.zeros(len(numbers), bool)
+        operands = [operand for operand in self.others | self.strings_as_numbers if operand is not None]
+        for kind in (int, float):  # apart, so that no large whole number is rounded
+            found |= np.isin(numbers, [operand for operand in operands if isinstance(operand, kind)])
+        if None in self.others:
+            found |= np.isnan(numbers)
+        return found == self.wanted
+
 
 class _Comparison:
     """The test of `<`, `<=`, `>` and `>=`. It raises TypeError for values that have no order."""
@@ -98,10 +113,16 @@ class _Comparison:
             raise TypeError("NaN has no order")
         return bool(_ORDERS[self.sign](value, operand))
 
+    def holds_for(self, numbers: Array) -> Array:
+        operand = _number(self.operand) if isinstance(self.operand, str) else self.operand
+        if operand is None or np.isnan(numbers).any():
+            raise TypeError("they have no order")
+        return _ORDERS[self.sign](numbers, operand)
 
-def _make_test(name: str, sign: str, operand: Any) -> _Membership | _Comparison:
+
+def _make_test(key: str, name: str, sign: str, operand: Any) -> _Membership | _Comparison:
     if sign not in _OPERATORS:
-        raise TokenloomError(f'where: "{name}" has the unknown comparison "{sign}". {nearest(sign, _OPERATORS)}')
+        raise TokenloomError(f'{key}: "{name}" has the unknown comparison "{sign}". {nearest(sign, _OPERATORS)}')
     many = sign.endswith("in")
     try:
         if many != isinstance(operand, list | tuple | set | frozenset):
@@ -114,7 +135,7 @@ def _make_test(name: str, sign: str, operand: Any) -> _Membership | _Comparison:
         return _Comparison(sign, operands[0])
     except TypeError:
         needs = "a list of strings or numbers" if many else "one string or number"
-        raise TokenloomError(f'where: "{name}" {sign} {operand!r} cannot be tested. Give {needs}.') from None
+        raise TokenloomError(f'{key}: "{name}" {sign} {operand!r} cannot be tested. Give {needs}.') from None
 
 
 def _scalar(value: Any) -> Scalar:

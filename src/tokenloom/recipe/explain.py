@@ -17,6 +17,8 @@ def explain(error: ValidationError, keys: dict[str, Any]) -> str:
         return prefix + text + ("" if text[-1] in ".?" else ".")
     if first["type"] == "missing":
         return f"{prefix}this key is required. Add it."
+    # A number that is out of range is not also told that it could be a map.
+    found = [(at, problem) for at, problem in found if problem["type"] != "model_type" or problem is first]
     wishes = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for at, problem in found if at == place)
     wish = ", or ".join(w.split(" or instance of")[0].split(", unable to")[0] for w in wishes)
     verb = "should be " if first["msg"].startswith("Input should be ") else ""

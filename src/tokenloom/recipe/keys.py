@@ -93,6 +93,8 @@ class Recipe(RunKeys):
             if phase.from_step <= before.from_step:
                 raise ValueError(f"phases: from_step must rise, but {phase.from_step} follows {before.from_step}")
         for name in itertools.chain.from_iterable(phase.shares for phase in self.phases):
+            if name not in self.sources and self._may_be_a_group(name):
+                continue
             if name not in self.sources:
                 raise ValueError(f'phases: no source is named "{name}". {nearest(name, self.sources)}')
             if self.sources[name].share is None:
@@ -117,6 +119,10 @@ class Recipe(RunKeys):
                 "with steps: forever, or with a number of steps"
             )
         return self
+
+    def _may_be_a_group(self, name: str) -> bool:
+        """Which groups there are is known only once the stores are open."""
+        return any(source.group_by and name.startswith(f"{own}/") for own, source in self.sources.items())
 
     def ordered(self) -> list[tuple[str, Source]]:
         """The sources in the byte order of their names."""

@@ -61,7 +61,7 @@ def read_keys(file: Path) -> dict[str, Any]:
             for name, value in node.value:
                 if isinstance(name, yaml.ScalarNode) and name.tag != _MERGE:
                     name.tag = _TEXT  # a source may be called 2024, and a field no
-                    if name.value == "where":
+                    if name.value in ("where", "select"):
                         keep_words(value)
             return super().construct_mapping(node, deep)
 

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from tokenloom.recipe.key_groups import KeyGroup, Stage, kind_names
+from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, kind_names
 from tokenloom.recipe.values import with_commas
 
 
@@ -27,6 +27,32 @@ class FileKeys(KeyGroup):
     records_key: str | None = None
 
 
+class Kept(Keys):
+    """One column of `keep`."""
+
+    field: str
+    per: Literal["document", "token", "target"] = "document"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, given: Any) -> Any:
+        return {"field": given} if isinstance(given, str) else given
+
+
+def _by_name(given: Any) -> Any:
+    """A field or a list of fields keeps each under its own name."""
+    names = [given] if isinstance(given, str) else given
+    return {name: name for name in names} if isinstance(names, list | tuple) else given
+
+
+def _column_names(columns: dict[str, Kept]) -> dict[str, Kept]:
+    if "length" in columns:
+        raise ValueError(
+            '"length" is a document\'s number of tokens. Keep the field under another name: {NAME: length}'
+        )
+    return columns
+
+
 class RecordKeys(KeyGroup):
     """How records become documents, whatever their kind."""
 
@@ -39,4 +65,5 @@ class RecordKeys(KeyGroup):
     special_tokens: Literal["text", "parse"] = "text"
     unknown_tokens: Literal["keep"] | None = None
     where: dict[str, Any] | None = None
+    keep: Annotated[dict[str, Kept], BeforeValidator(_by_name), AfterValidator(_column_names)] | None = None
     on_error: Literal["stop", "skip"] = "stop"

@@ -67,4 +67,11 @@ class Source(RowKeys, SelectionKeys, RecordKeys, FileKeys, InputKeys):
                 raise ValueError(f'"{name}" has no effect on token files, which are read as they are. Remove it')
             if self.synthetic is not None:
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
+        for name in ("select", "repeat", "group_by") if self.synthetic is not None else ():
+            if self.wrote(name):
+                raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
+        if self.tokens is not None and self.holdout_keys.by is not None:
+            raise ValueError("holdout: token files have no field to hold out by. Remove by")
+        if isinstance(self.share, dict) and self.group_by is None:
+            raise ValueError("share: a map gives shares to groups, and there are none. Set group_by, or one number")
         return self

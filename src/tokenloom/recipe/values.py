@@ -28,3 +28,12 @@ Text = Annotated[str, BeforeValidator(path_as_text)]
 Whole = Annotated[int, BeforeValidator(no_flag), Field(ge=0, lt=1 << 62)]
 Count = Annotated[int, BeforeValidator(no_flag), Field(ge=1, lt=1 << 62)]
 Share = Annotated[float, BeforeValidator(no_flag), Field(ge=0, le=1)]
+
+
+def name_of_value(value: object) -> str:
+    """How a recipe spells a value of a column, as a key of a map or in the name of a group."""
+    if value is None or value != value:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

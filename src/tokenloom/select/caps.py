@@ -33,9 +33,10 @@ class Sample(Selection):
             return None
         validation = files.manifest.splits.get("validation")
         if validation and shard in range(*validation.shards) and files.manifest.counts.get(MaxValidation.counts[0]):
-            if not scope.source.holdout:  # a store does not say at which hash its holdout ends
+            keys = scope.source.holdout_keys
+            if not keys.fraction or keys.by:  # a store does not say at which hash its holdout ends
                 return "sample or max_validation did not choose it."
-            if is_held_out(files.shard(shard).array("hashes")[row], scope.source.holdout):
+            if is_held_out(files.shard(shard).array("hashes")[row], keys.fraction):
                 return None
         return "sample did not choose it."
 

@@ -39,21 +39,22 @@ class ShardCandidates:
     ids: Ints
     """Their numbers over all shards, as `Candidates.take_out` takes them."""
 
-    def _own(self, array: Array) -> Array:
+    def own(self, array: Array) -> Array:
+        """Their rows of an array that has one for each document of the shard."""
         return array if len(array) == len(self.rows) else array[self.rows]
 
     @functools.cached_property
     def hashes(self) -> Array:
-        return self._own(self.shard.checked("hashes"))
+        return self.own(self.shard.checked("hashes"))
 
     @property
     def lengths(self) -> Ints:
         """In tokens."""
-        return self._own(np.diff(self.shard.checked("offsets")))
+        return self.own(np.diff(self.shard.checked("offsets")))
 
     def column(self, name: str) -> Array:
         """Their values in a column that has one for each document."""
-        return self._own(self.shard.checked(name))
+        return self.own(self.shard.checked(name))
 
 
 class Candidates:

@@ -1,13 +1,15 @@
-"""holdout: moves a fraction of the training documents to validation, by a hash of their text."""
+"""holdout: moves some training documents to validation, by a hash of their text or of a field."""
 
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
 
 from tokenloom.arrays import Array
-from tokenloom.select.fates import Candidates
+from tokenloom.errors import TokenloomError
+from tokenloom.select.fates import Candidates, ShardCandidates
 from tokenloom.select.selection import Scope, Selection
-from tokenloom.store.shard import GROUP, HELD_OUT
+from tokenloom.store.shard import GROUP, HELD_OUT, HOLDOUT_KEYS
 
 # A group counts as crowded in a shard if it has this part of the shard's held-out documents.
 _CROWDED = 1 / 32
@@ -15,7 +17,21 @@ _FEW = 20
 
 
 def is_held_out(hashes: Array, fraction: float) -> Array:
-    return hashes[..., GROUP] < np.uint64(int(Fraction(str(fraction)) * (1 << 64)))
+    return hashes[..., GROUP] < _limit(fraction)
+
+
+def _limit(fraction: float) -> np.uint64:
+    return np.uint64(int(Fraction(str(fraction)) * (1 << 64)))
+
+
+def _limit_for_count(candidates: Candidates, groups_of: Callable[[ShardCandidates], Array], count: int) -> np.uint64:
+    """Below it lie as many whole groups as fit into `count` documents, and at least one group."""
+    smallest = np.zeros(0, np.uint64)
+    for part in candidates:
+        smallest = np.concatenate([smallest, groups_of(part)])
+        if len(smallest) > count:
+            smallest = np.partition(smallest, count)[: count + 1]
+    return max(smallest.max(), smallest.min() + np.uint64(1))
 
 
 class Holdout(Selection):
@@ -30,16 +46,28 @@ class Holdout(Selection):
         return ["train"] if scope.source.holdout else []
 
     def choose(self, scope: Scope, candidates: Candidates) -> None:
-        fraction = scope.source.holdout
+        keys = scope.source.holdout_keys
+
+        def groups_of(part: ShardCandidates) -> Array:
+            return part.hashes[:, GROUP] if keys.by is None else part.column(HOLDOUT_KEYS)
+
+        documents = sum(len(part.ids) for part in candidates)
+        if keys.count and keys.count >= documents:
+            raise TokenloomError(
+                f'Source "{scope.name}": holdout: {keys.count:,} would leave none of its {documents:,} documents to '
+                "train on. Lower it, or add data."
+            )
+        # 1. Find the hash below which a group is held out.
+        limit = _limit_for_count(candidates, groups_of, keys.count) if keys.count else _limit(keys.fraction or 0)
+        # 2. One prompt may have more documents than the whole holdout is meant to. It then stays in train.
         crowds = np.zeros(0, np.uint64)
-        if scope.kind.ungrouping_key(scope.source) and not any(part.shard.rows(HELD_OUT) for part in candidates):
-            # One prompt may have more documents than the whole holdout is meant to. It then stays in train.
-            documents = sum(len(part.ids) for part in candidates)
-            crowds = _crowds(candidates, fraction, max(_FEW, fraction * documents))
+        by_prompt = keys.by is None and scope.kind.ungrouping_key(scope.source)
+        if by_prompt and keys.fraction and not any(part.shard.rows(HELD_OUT) for part in candidates):
+            crowds = _crowds(candidates, keys.fraction, max(_FEW, keys.fraction * documents))
         for part in candidates:
-            chosen = is_held_out(part.hashes, fraction)
+            chosen = groups_of(part) < limit
             if len(crowds):
-                chosen &= ~np.isin(part.hashes[:, GROUP], crowds)
+                chosen &= ~np.isin(groups_of(part), crowds)
             candidates.take_out(part.ids[chosen])
 
     def why(self, scope: Scope, split: str, shard: int, row: int) -> None:

@@ -1,7 +1,7 @@
 """Runs the selections that act when a recipe is opened. Each result is cached, so a warm start reads no document."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import msgspec
@@ -12,7 +12,7 @@ from tokenloom.cache.cache import Allocate, Cache
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.table import kind_named
 from tokenloom.recipe import Recipe
-from tokenloom.select.fates import REMOVED, Candidates, Fates
+from tokenloom.select.fates import REMOVED, Candidates, Fates, ShardCandidates
 from tokenloom.select.selection import Removal, Scope, Selection
 from tokenloom.select.table import SELECTIONS
 from tokenloom.store.files import StoreFiles
@@ -35,18 +35,41 @@ def narrow(
     for selection in SELECTIONS.values():
         if selection.stored:
             continue
-        narrowed = dict(stores)
-        for name, files in stores.items():
+        narrowed = {}
+        for name in stores:
             scope = scope_of(name, recipe, stores)
-            for split in selection.splits(scope, list(files.manifest.splits)):
-                what = [selection.key, split == "train", files.identity(split), selection.settings(scope, split)]
-                owner = files.whole.manifest.splits[split].fingerprint
-                found = cache.shared_index(owner, what, functools.partial(_choose, selection, scope, split))
-                if found["removed"][0]:
-                    removals[name].append(_removal(selection, scope, split, found))
-                    narrowed[name] = _apply(narrowed[name], removals[name][-1], found)
+            narrowed[name], lost = apply_selection(selection, scope, cache)
+            removals[name] += lost
+            for removal in lost:
+                if removal.split == "train" and removal.documents == removal.total:
+                    raise TokenloomError(
+                        f'Source "{name}" has nothing left to train on: {removal.documents:,} documents are left out, '
+                        f"starting with {removal.file}:{removal.line}. {selection.remedy(scope)}"
+                    )
         stores = selection.finish(recipe, narrowed)
     return stores, removals
+
+
+def apply_selection(selection: Selection, scope: Scope, cache: Cache) -> tuple[StoreFiles, list[Removal]]:
+    """One source's store as the selection leaves it, and what each split lost."""
+    files = narrowed = scope.stores[scope.name]
+    removals = []
+    for split in selection.splits(scope, list(files.manifest.splits)):
+        what = [selection.key, split == "train", files.identity(split), selection.settings(scope, split)]
+        owner = files.whole.manifest.splits[split].fingerprint
+        found = cache.shared_index(owner, what, functools.partial(_choose, selection, scope, split))
+        if found["removed"][0]:
+            removals.append(_removal(selection, scope, split, found))
+            narrowed = _apply(narrowed, removals[-1], found)
+    return narrowed, removals
+
+
+def parts_of(files: StoreFiles, split: str) -> Iterator[ShardCandidates]:
+    """The documents of a split, for a look at them that takes none out."""
+    taken = files.taken(split)
+    for number in range(*files.manifest.splits[split].shards):
+        if len(rows := np.flatnonzero(taken(number))):
+            yield ShardCandidates(number, files.whole_shard(number), rows, rows)
 
 
 def _choose(selection: Selection, scope: Scope, split: str, allocate: Allocate) -> dict[str, Array]:
@@ -93,7 +116,7 @@ def _removal(selection: Selection, scope: Scope, split: str, found: Mapping[str,
     before = scope.stores[scope.name]
     documents, shard, file, line = found["removed"][:].tolist()
     entry = before.manifest.shards[shard]
-    removal = Removal(
+    return Removal(
         selection=selection,
         split=split,
         before=before,
@@ -102,16 +125,10 @@ def _removal(selection: Selection, scope: Scope, split: str, found: Mapping[str,
         line=entry.line + line,
         figures={name.removeprefix(_FIGURE): int(found[name][0]) for name in found if name.startswith(_FIGURE)},
     )
-    if split == "train" and documents == removal.total:
-        raise TokenloomError(
-            f'Source "{scope.name}" has nothing left to train on: {documents:,} documents are left out, starting with '
-            f"{removal.file}:{removal.line}. {selection.remedy(scope)}"
-        )
-    return removal
 
 
 def _apply(files: StoreFiles, removal: Removal, found: Mapping[str, IndexArray]) -> StoreFiles:
-    """The store with what `_choose` found. A held-out split that has nothing left is gone."""
+    """The store with what `_choose` found. A split that has nothing left is gone."""
     manifest = files.manifest
     documents, tokens, size = found["sizes"][:].tolist()
     fingerprint = found["fingerprint"][:].tobytes().hex()

@@ -13,6 +13,7 @@ from tokenloom.arrays import Array, bounds
 from tokenloom.errors import TokenloomError
 from tokenloom.read.split_field import MARKED_SPLITS
 from tokenloom.recipe import Recipe, Source
+from tokenloom.recipe.key_groups import Keys
 from tokenloom.select.fates import REMOVED, Candidates, Fates
 from tokenloom.select.selection import Scope
 from tokenloom.select.table import SELECTIONS
@@ -33,7 +34,9 @@ class Chosen:
 
 def selection_settings(source: Source, recipe: Recipe) -> dict[str, Any]:
     """JSON for all that decides which of a source's documents its store lists."""
-    return source.given_at("select") | ({"seed": recipe.seed} if source.sample else {})
+    given = source.given_at("select")
+    found = {name: value.given() if isinstance(value, Keys) else value for name, value in given.items()}
+    return found | ({"seed": recipe.seed} if source.sample else {})
 
 
 def assign_splits(scope: Scope, shards: dict[str, list[Shard]], counts: Counter[str]) -> dict[str, Chosen]:

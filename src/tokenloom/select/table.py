@@ -1,6 +1,7 @@
 """The table of selections, in the order in which they run."""
 
 from tokenloom.select.caps import MaxValidation, Sample
+from tokenloom.select.conditions import Conditions
 from tokenloom.select.dedupe import Dedupe
 from tokenloom.select.held_out_copies import HeldOutCopies
 from tokenloom.select.holdout import Holdout
@@ -11,5 +12,6 @@ SELECTIONS: dict[str, Selection] = {
     "dedupe": Dedupe(),
     "sample": Sample(),
     "max_validation": MaxValidation(),
+    "select": Conditions(),
     "held_out_copies": HeldOutCopies(),
 }

@@ -19,11 +19,17 @@ from tokenloom.order.shuffles import SHUFFLES
 from tokenloom.order.stream import Stream
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.key_groups import key_names
+from tokenloom.recipe.row_keys import RepeatBy
+from tokenloom.select.opened import scope_of
+from tokenloom.select.repeat import repeated_layers
+from tokenloom.sources.groups import in_groups
+from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.overflow import ask_about_overflow
-from tokenloom.sources.stores import OpenSource, SourceStores
+from tokenloom.sources.stores import SourceStores
 from tokenloom.splits import train_first
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.manifest import BY_FIELD
+from tokenloom.store.repeated_index import RepeatedIndex
 from tokenloom.store.synthetic import TOKEN, Synthetic
 from tokenloom.store.vocabulary import shared_vocabulary
 
@@ -36,7 +42,8 @@ class OpenRun:
 
     recipe       as the order sees it
     stores       the cache, and the jobs that prepare each source
-    opened       each source that has a store, with all its splits
+    ungrouped    each source of the user's recipe that has a store, with all its splits
+    opened       the same, with groups in the place of sources that have `group_by`
     files        the files of each of those
     sources      the sources that have this split, in the order's numbering
     order        which rows make up each step
@@ -54,10 +61,11 @@ class OpenRun:
         self.stores = SourceStores(recipe)
         self.cache = self.stores.cache
         if like is None:
-            self.opened: dict[str, OpenSource] = self.stores.open_all(build)
+            self.ungrouped: dict[str, OpenSource] = self.stores.open_all(build)
         else:
             self.stores.definition = like.stores.definition
-            self.opened = self.stores.narrow(like.opened, quiet=True)
+            self.ungrouped = self.stores.narrow(like.ungrouped, quiet=True)
+        recipe, self.opened = in_groups(recipe, self.ungrouped, self.cache)
         self.files = {name: found.folder for name, found in self.opened.items()}
         self.vocabulary = shared_vocabulary(self.stores.definition, self.files)
         # 2. Check that they fit together.
@@ -84,6 +92,11 @@ class OpenRun:
         """The state of a loader that serves this step next."""
         return states.save(self.order, self.facts, self.split, step)
 
+    def speaks_for_its_store(self, name: str) -> bool:
+        """Groups share one store, whose counts are listed under the first of them alone."""
+        whole = self.opened[name].group_of
+        return whole is None or name == min(own for own, one in self.opened.items() if one.group_of == whole)
+
     def kind_of(self, name: str) -> Kind:
         return kind_named(self.files[name].manifest.kind) if name in self.files else PLAIN
 
@@ -103,8 +116,8 @@ class OpenRun:
         source = self.recipe.sources[name]
         kind = self.kind_of(name)
         files = self.files.get(name)
-        index = Synthetic(source.synthetic or 0) if files is None else DocumentIndex(files, self.split)
-        fingerprint = files.manifest.splits[self.split].fingerprint if files else digest("synthetic", source.synthetic)
+        index = Synthetic(source.synthetic or 0) if files is None else self._index(name)
+        fingerprint = digest("synthetic", source.synthetic) if isinstance(index, Synthetic) else index.info.fingerprint
         try:
             if problem := misfit(source, kind):
                 raise TokenloomError(problem)
@@ -149,6 +162,20 @@ class OpenRun:
             layout=layout,
             tables=self.opened[name].tables if files else Tables(),
         )
+
+    def _index(self, name: str) -> DocumentIndex:
+        """Of a source's documents, each as often as `repeat` says."""
+        repeat = self.recipe.sources[name].repeat
+        if not self.training or repeat in (None, 1):
+            return DocumentIndex(self.files[name], self.split)
+        layers = repeated_layers(scope_of(name, self.recipe, self.files), self.cache)
+        # One group need not have every value.
+        listed = repeat.times if isinstance(repeat, RepeatBy) and self.opened[name].group_of is None else None
+        for value, is_unused in zip(listed or (), layers["unused"][:], strict=False):
+            if is_unused:
+                message = f'Source "{name}": repeat lists "{value}", and no training document has that value.'
+                warnings.warn(printable(message), TokenloomWarning, stacklevel=6)
+        return RepeatedIndex(self.files[name], self.split, layers)
 
     def _owner(self, name: str, fingerprint: str) -> str:
         """The fingerprint by which the cache ties an index to its store, which is that of the split as it is stored."""

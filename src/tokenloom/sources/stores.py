@@ -4,10 +4,9 @@ import functools
 import shlex
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tokenloom.batch.run_source import Tables
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.lease import Lease
 from tokenloom.cache.stores import open_cached, reopen_cached
@@ -18,7 +17,8 @@ from tokenloom.preparing.job import Job
 from tokenloom.preparing.record_job import RecordJob
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.select.opened import narrow, scope_of
-from tokenloom.select.selection import Removal
+from tokenloom.sources.groups import in_groups
+from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.prepared_ref import PreparedRef
 from tokenloom.sources.user_functions import keeping_keys, with_user_functions
 from tokenloom.sources.warnings import (
@@ -42,20 +42,8 @@ if TYPE_CHECKING:
 def prepare(recipe: RecipeLike, **overrides: Any) -> dict[str, dict[str, Store]]:
     """Tokenizes what the cache lacks, and returns {source: {split: Store}}. Synthetic sources have no store."""
     sources = SourceStores(load_recipe(recipe, **overrides))
-    return {name: stores_of(opened.folder) for name, opened in sources.open_all().items()}
-
-
-@dataclass(frozen=True)
-class OpenSource:
-    """The store of one source, with all its splits."""
-
-    folder: StoreFiles
-    hit: bool
-    built: int = 0
-    """Shards that this process wrote for it."""
-    tables: Tables = field(default_factory=Tables)
-    removals: list[Removal] = field(default_factory=list)
-    """What selections took out when it was opened, in their order."""
+    _, opened = in_groups(sources.recipe, sources.open_all(), sources.cache)
+    return {name: stores_of(one.folder) for name, one in opened.items()}
 
 
 class SourceStores:

@@ -13,6 +13,7 @@ from tokenloom.arrays import Array, Ints, groups
 from tokenloom.compiled import int64s, kernel
 from tokenloom.store import npy
 from tokenloom.store.files import StoreFiles
+from tokenloom.store.kept_columns import KeptColumns
 from tokenloom.store.manifest import (
     DOCUMENTS,
     FIRST_DOCUMENT,
@@ -41,6 +42,9 @@ class DocumentIndex:
         self.tokens = info.tokens
         self.masked = files.manifest.masked
         self.outside = files.outside
+        self.kept = KeptColumns(files)
+        self.counts: dict[str, int] = {}
+        """How its documents differ from those of the split."""
         self.itemsize = np.dtype(files.manifest.dtype).itemsize
         # For each shard: documents, tokens and mask runs.
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
@@ -131,6 +135,14 @@ class DocumentIndex:
             return None
         document = int(table[at - 1, DOCUMENTS] + row - table[at - 1, FIRST_DOCUMENT])
         return document if document < table[at, DOCUMENTS] else None
+
+    def numbers_in_store(self, documents: Ints) -> Ints:
+        """The number that each document has in the split's `Store`."""
+        return documents
+
+    def copies_of(self, document: int) -> list[int]:
+        """The inverse of `numbers_in_store`."""
+        return [document]
 
     def origins(self, documents: Ints) -> list[tuple[str, int]]:
         """The file and the line that each document came from."""

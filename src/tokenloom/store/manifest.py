@@ -6,6 +6,7 @@ import msgspec
 
 from tokenloom.storage.location import Location
 from tokenloom.store.checksummed_json import unseal
+from tokenloom.store.kept_values import KeptType
 from tokenloom.store.npy import ArrayInfo, Damaged
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
@@ -64,7 +65,7 @@ class SplitInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """The fingerprints of held-out splits of which it is known to hold no copy."""
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The content of manifest.json: one source's shards, splits and tokenizer."""
 
     source: str
@@ -81,6 +82,8 @@ class Manifest(msgspec.Struct, frozen=True):
     shards: list[ShardEntry]
     splits: dict[str, SplitInfo]
     counts: dict[str, int]
+    kept: dict[str, KeptType] = {}
+    """The columns of `keep`, each with a type that holds the values of all shards."""
 
 
 def extents_file(manifest: Manifest, split: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -15,6 +15,7 @@ from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.columns import COLUMN_HASHES, ArrayName, Column, hash_documents
+from tokenloom.store.kept_values import KeptType, KeptValues, common_type, hash_kept, stored_columns
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
 GROUP, CONTENT, TOKENS = range(3)
@@ -22,6 +23,8 @@ TEXT_BYTES = "text_bytes"
 """An array with the bytes of the text that each document's targets stand for, where that is not all of its text."""
 HELD_OUT = "held_out"
 """An array of (document, place in MARKED_SPLITS), for the documents whose records say that they are held out."""
+HOLDOUT_KEYS = "holdout_keys"
+"""An array with a hash of each document's value in the field that `holdout` goes by."""
 MOST_UNUSED = 40
 
 
@@ -42,6 +45,8 @@ class Encoded:
     """Further arrays of a kind, each appended along its first axis."""
     columns: tuple[Column, ...] = ()
     """Those of the extras that the shard is to list. They are part of the fingerprint, and are fetched by block."""
+    kept: dict[str, KeptValues] = field(default_factory=dict)
+    """The values of the source's `keep`."""
     problems: list[tuple[int, str]] = field(default_factory=list)
     """(record, cause and remedy) of bad records."""
     dropped: list[tuple[int, str]] = field(default_factory=list)
@@ -49,6 +54,23 @@ class Encoded:
     changed: list[tuple[int, str]] = field(default_factory=list)
     """(record, what happened to it) of records that are kept, but not whole."""
     counts: dict[str, int] = field(default_factory=dict)
+
+    def of_records(self, numbers: Ints) -> "Encoded":
+        """The same, where the records that were given to the encoder have these numbers."""
+
+        def renumbered(notes: list[tuple[int, str]]) -> list[tuple[int, str]]:
+            return [(int(numbers[record]), why) for record, why in notes]
+
+        return replace(
+            self,
+            records=numbers[self.records],
+            problems=renumbered(self.problems),
+            dropped=renumbered(self.dropped),
+            changed=renumbered(self.changed),
+        )
+
+    def without_documents(self) -> "Encoded":
+        return Encoded(self.tokens[:0], self.lengths[:0], self.records[:0], self.hashes[:0], self.sizes[:0])
 
 
 class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,6 +88,8 @@ class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     unused: tuple[str, ...] = ()
     """The fields of its records that no document uses."""
     columns: tuple[Column, ...] = ()
+    kept: dict[str, KeptType] = {}
+    """The type of each of those columns that `keep` asked for, in this shard."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +142,8 @@ class ShardWriter:
         """The tokens of the documents that are complete."""
         self._trained = 0
         self._columns: tuple[Column, ...] = ()
+        self._kept: dict[str, list[KeptValues]] = {}
+        """Held until the shard ends, since any document may widen a column's type."""
         self.counts: Counter[str] = Counter()
         self.unused: dict[str, None] = {}
         self.append("offsets", np.zeros(1, np.int64))
@@ -143,8 +169,13 @@ class ShardWriter:
         self._tokens += len(encoded.tokens)
         self.add_documents(encoded.lengths, encoded.hashes, file, lines, encoded.sizes)
         self._columns = encoded.columns or self._columns
-        if encoded.columns and len(encoded.lengths):
-            self.append(COLUMN_HASHES, hash_documents(encoded.columns, encoded.extras, encoded.lengths))
+        if (encoded.columns or encoded.kept) and len(encoded.lengths):
+            hashes = np.zeros(len(encoded.lengths), np.uint64)
+            if encoded.columns:
+                hashes = hash_documents(encoded.columns, encoded.extras, encoded.lengths)
+            self.append(COLUMN_HASHES, hash_kept(encoded.kept, hashes))
+            for name, values in encoded.kept.items():
+                self._kept.setdefault(name, []).append(values)
         for name, piece in encoded.extras.items():
             self.append(name, piece)
         self.counts.update(encoded.counts)
@@ -163,11 +194,22 @@ class ShardWriter:
             notes = [(file, line, why.encode(errors="backslashreplace").decode()) for line, why in sorted(records)]
             self.append(name, np.frombuffer(msgspec.json.Encoder().encode_lines(notes), np.uint8))
 
+    def _write_kept(self) -> dict[str, KeptType]:
+        types = {name: common_type(name, (part.type for part in parts)) for name, parts in self._kept.items()}
+        for name, parts in self._kept.items():
+            columns = stored_columns(name, types[name])
+            self._columns += tuple(columns)
+            for part in parts:
+                for column, array in zip(columns, part.arrays(types[name]), strict=True):
+                    self.append(column.array, array)
+        return types
+
     def finish(self, chunks: int, lines: int, last: bool) -> None:
+        kept = self._write_kept()
         arrays = {name: writer.finish() for name, writer in self._writers.items()}
         trained = self._trained if "mask" in arrays else self._ended
         unused = tuple(self.unused)[:MOST_UNUSED]
-        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, unused, self._columns)
+        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, unused, self._columns, kept)
         write_synced(self._folder / "shard.json", seal(info)[0])
 
     def abandon(self) -> None:

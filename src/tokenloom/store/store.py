@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.splits import train_first
 from tokenloom.store.external_tokens import ExternalTokens
 from tokenloom.store.files import StoreFiles
@@ -61,7 +61,7 @@ class Store:
 
     @property
     def fingerprint(self) -> str:
-        """Stands for the tokens and masks of the documents in their order, however they were stored."""
+        """Stands for the tokens, masks and columns of the documents in their order, however they were stored."""
         return self._info.fingerprint
 
     @property
@@ -76,6 +76,11 @@ class Store:
     def origin(self, document: int) -> tuple[str, int]:
         """The file that a document came from, and the line on which its record starts."""
         return self._index.origins(self._one(document))[0]
+
+    def column(self, name: str) -> Array | list[Any]:
+        """A column of `keep`, with an entry for each document. An array of numbers of one shape, or else a list."""
+        self._index.kept.require(name)
+        return self._index.kept.of_documents(name, *self._index.home(np.arange(len(self))))
 
     def _one(self, document: int) -> Ints:
         """The document's number as an array of one, counted from the start."""

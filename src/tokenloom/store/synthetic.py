@@ -33,6 +33,12 @@ class Synthetic:
     def column(self, name: str, documents: Ints) -> Array:
         raise KeyError(name)
 
+    def numbers_in_store(self, documents: Ints) -> Ints:
+        return documents
+
+    def copies_of(self, document: int) -> list[int]:
+        return [document]
+
     def origins(self, documents: Ints) -> list[tuple[None, None]]:
         return [(None, None)] * len(documents)
 
