@@ -84,5 +84,5 @@ class Series(Kind):
     def for_order(self, recipe):
         return recipe.model_copy(update={"share_of": "rows", "seq_len": 1})
 
-    def layout_options(self, source, training, augment):
+    def layout_options(self, source, training, augment, vocabulary):
         return OneInEachRow("single", True, "drop")

@@ -104,10 +104,10 @@ def _prepare_all(sources: "SourceStores", out: str | None, left_out: bool, as_js
     opened = sources.narrow(opened)
     results: dict[str, dict[str, Any]] = {}
     for name, source in recipe.ordered():
-        if source.synthetic is not None:
-            results[name] = {"status": "synthetic", "tokens": source.synthetic}
+        if (synthetic := source.synthetic_keys) is not None:
+            results[name] = {"status": "synthetic", "tokens": synthetic.tokens}
             if not as_json:
-                say(f"{name}: synthetic, {count(source.synthetic, 'token')}")
+                say(f"{name}: synthetic, {count(synthetic.tokens, 'token')}")
             continue
         folder = opened[name].folder
         results[name] = _describe(opened[name], seconds[name])

@@ -156,7 +156,8 @@ def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> Phase
 def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
     source = open_run.recipe.sources[name]
     files = open_run.files.get(name)
-    splits = {"train": SplitSize(documents=1, tokens=source.synthetic or 0, bytes_per_token=None)}
+    synthetic = source.synthetic_keys.splits if source.synthetic_keys else {}
+    splits = {split: SplitSize(documents=1, tokens=tokens, bytes_per_token=None) for split, tokens in synthetic.items()}
     if files is not None:
         splits = {
             split: SplitSize(documents=len(store), tokens=store.num_tokens, bytes_per_token=store.bytes_per_token)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from tokenloom.order.layouts import LayoutOptions
     from tokenloom.store.files import StoreFiles
     from tokenloom.store.shard import Shard
+    from tokenloom.store.vocabulary import Vocabulary
     from tokenloom.tokenizer import Definition
 
 SEQUENCES = "tokens"
@@ -107,7 +108,9 @@ class Kind(ABC):
         """The recipe as the order is to see it."""
         return recipe
 
-    def layout_options(self, source: Source, training: bool, augment: bool) -> "LayoutOptions":
+    def layout_options(
+        self, source: Source, training: bool, augment: bool, vocabulary: "Vocabulary | None"
+    ) -> "LayoutOptions":
         from tokenloom.order.layouts import layout_options
 
         return layout_options(source, self.default_layout, self.default_overflow, training, augment)

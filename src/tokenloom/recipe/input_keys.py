@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, model_validator
 
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
+from tokenloom.recipe.synthetic_keys import SyntheticKeys
 from tokenloom.recipe.values import Count, Text, no_flag
 
 
@@ -40,4 +41,11 @@ class InputKeys(KeyGroup):
     records: Any = None
     tokens: Tokens | None = None
     store: Text | None = None
-    synthetic: Count | None = None
+    synthetic: Count | SyntheticKeys | None = None
+
+    @property
+    def synthetic_keys(self) -> SyntheticKeys | None:
+        """`synthetic` in its long form."""
+        if isinstance(self.synthetic, int):
+            return SyntheticKeys.model_construct(tokens=self.synthetic)
+        return self.synthetic

@@ -116,12 +116,13 @@ class OpenRun:
         source = self.recipe.sources[name]
         kind = self.kind_of(name)
         files = self.files.get(name)
-        index = Synthetic(source.synthetic or 0) if files is None else self._index(name)
-        fingerprint = digest("synthetic", source.synthetic) if isinstance(index, Synthetic) else index.info.fingerprint
+        synthetic = source.synthetic_keys
+        index = self._index(name) if synthetic is None else Synthetic(synthetic.tokens)
+        fingerprint = digest("synthetic", index.tokens) if isinstance(index, Synthetic) else index.info.fingerprint
         try:
             if problem := misfit(source, kind):
                 raise TokenloomError(problem)
-            options = kind.layout_options(source, self.training, self.augment)
+            options = kind.layout_options(source, self.training, self.augment, self.vocabulary)
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
 

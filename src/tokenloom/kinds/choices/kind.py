@@ -20,6 +20,7 @@ from tokenloom.tokenizer import Definition
 if TYPE_CHECKING:
     from tokenloom.batch.shape import BatchShape
     from tokenloom.order.layouts import LayoutOptions
+    from tokenloom.store.vocabulary import Vocabulary
 
 
 class Choices(Kind):
@@ -67,7 +68,9 @@ class Choices(Kind):
             raise TokenloomError('"bucket" means nothing to kind: choices. Remove it.')
         return recipe.model_copy(update={"share_of": "rows", "seq_len": 1})
 
-    def layout_options(self, source: Source, training: bool, augment: bool) -> "LayoutOptions":
+    def layout_options(
+        self, source: Source, training: bool, augment: bool, vocabulary: "Vocabulary | None"
+    ) -> "LayoutOptions":
         from tokenloom.kinds.choices.dropout import ChoiceOptions
 
         for key in sorted(source.given().keys() & {"layout", "isolate", "crop", "overflow"}):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from tokenloom.batch.shape import BatchShape
     from tokenloom.order.layout import Documents
     from tokenloom.order.layouts import LayoutOptions
+    from tokenloom.store.vocabulary import Vocabulary
 
 
 class PairDisplay(Display):
@@ -73,7 +74,9 @@ class Pairs(Kind):
     def for_order(self, recipe: Recipe) -> Recipe:
         return recipe.model_copy(update={"share_of": "rows"})
 
-    def layout_options(self, source: Source, training: bool, augment: bool) -> "LayoutOptions":
+    def layout_options(
+        self, source: Source, training: bool, augment: bool, vocabulary: "Vocabulary | None"
+    ) -> "LayoutOptions":
         from tokenloom.kinds.pairs.layout import PairOptions
 
         for key, value in source.given().items():
