@@ -38,7 +38,9 @@ class Cursor:
         self.close()
         shape = run.kind.shape()(run.order, run.sources, run.vocabulary)
         assignment = Assignment(self.ranks.world_size)
-        builder = BatchBuilder(shape, assignment, self.ranks.rank, presentation, tensors, run.cache.download_bytes)
+        builder = BatchBuilder(
+            shape, assignment, self.ranks.rank, presentation, tensors, run.cache.download_bytes, run.names
+        )
         self._open = run, builder
         # These outlast `close`.
         self.training = run.training
@@ -91,7 +93,7 @@ class Cursor:
         if order.by_epochs:
             if not 0 <= epoch < len(order.stretches):
                 raise TokenloomError(f"There is no epoch {epoch}: the run has {len(order.stretches)}. Raise epochs.")
-            return order.stretches[epoch].first, order.stretches[epoch].end
+            return order.stretches[epoch].first, min(order.stretches[epoch].end, self.steps)
         epoch_of = self.builder.epoch
         bound = 1
         while bound < self.end and epoch_of(bound) <= epoch:

@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -20,6 +20,7 @@ from tokenloom.models.structure import Model
 from tokenloom.order import state as states
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.sources.only import Only
 from tokenloom.sources.open_run import OpenRun
 from tokenloom.sources.prepared_ref import pinned
 from tokenloom.sources.repeats import about_repeats
@@ -41,6 +42,7 @@ class _Pickled:
 
     recipe: Recipe
     split: str
+    only: Only | None
     prepare: bool
     augment: bool
     ranks: Ranks
@@ -63,6 +65,8 @@ class Loader:
     `recipe` is a path, a dict or a Recipe, and `overrides` replace its keys. Rank r of W takes rows r, r + W, ... of
     each step. Given a torch `model`, it picks a format that keeps that model's documents apart, takes its device and
     checks its vocabulary. `prepare=False` makes a cache miss an error, and `augment=False` turns off crops and dropout.
+
+    `only` names the sources of a held-out split to serve, and with it the argument `steps` caps the loader.
     """
 
     def __init__(
@@ -70,6 +74,7 @@ class Loader:
         recipe: RecipeLike,
         *,
         split: str = "train",
+        only: str | Sequence[str] | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         model: Any = None,
@@ -89,10 +94,19 @@ class Loader:
         handover = Tensors(tensors, device)
         self._recipe = load_recipe(recipe, **overrides)
         self._prepare = prepare
-        run = OpenRun(self._recipe, split, prepare, augment)
+        steps = self._recipe.steps if "steps" in overrides else None
+        run = OpenRun(self._recipe, split, prepare, augment, only=None if only is None else Only.of(only, split, steps))
+        if known is not None:
+            run.check_synthetic_ids(known.vocab_size, known.name)
         self._start(Cursor(run, ranks, present(run, format, known, ranks.world_size == 1), handover))
         self.cursor.may_serve_in_workers = ranks.given and among_workers()
         for message in about_repeats(run):
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
+        if not run.training and isinstance(steps, int) and steps < run.order.steps:
+            message = (
+                f'steps={steps} is the length of training, so "{split}" serves all its {run.order.steps:,} steps. To '
+                "cap it, also pass only=, with the sources to serve."
+            )
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
         if uneven := sorted({stage.batch_size for stage in run.order.stages if stage.batch_size % self.world_size}):
             message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
@@ -168,7 +182,7 @@ class Loader:
         recipe = as_recorded(self._recipe, run, state)
         if recipe is not self._recipe:
             with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # they were given at the start
-                run = OpenRun(recipe, run.split, False, run.augment, like=run)
+                run = OpenRun(recipe, run.split, False, run.augment, like=run, only=run.only)
         try:
             step = states.restore(run.order, run.facts, run.split, run.kind.upgrade_state(state, run.facts))
         except states.PastChanged as error:
@@ -194,6 +208,11 @@ class Loader:
     @property
     def splits(self) -> list[str]:
         return list(self.cursor.run.splits)
+
+    @property
+    def source_names(self) -> list[str]:
+        """What `batch.source_ids` counts: all the recipe's sources, or their groups, whatever the split and `only`."""
+        return list(self.cursor.run.names)
 
     @property
     def labels(self) -> dict[str, list[str]]:
@@ -240,6 +259,7 @@ class Loader:
         return _Pickled(
             recipe=pinned(recipe, {name: one.folder for name, one in run.ungrouped.items()}),
             split=run.split,
+            only=run.only,
             prepare=self._prepare,
             augment=run.augment,
             ranks=cursor.ranks,
@@ -253,7 +273,7 @@ class Loader:
         self._recipe = saved.recipe
         self._prepare = saved.prepare
         with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # the original has given them
-            run = OpenRun(saved.recipe, saved.split, saved.prepare, saved.augment)
+            run = OpenRun(saved.recipe, saved.split, saved.prepare, saved.augment, only=saved.only)
         for name in saved.facts.keys() | run.facts.keys():
             if saved.facts.get(name) != run.facts.get(name):
                 raise TokenloomError(

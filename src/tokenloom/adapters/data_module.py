@@ -1,5 +1,6 @@
 """A recipe as a Lightning data module. Loaders are made once Lightning has started its ranks."""
 
+import inspect
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.loader import Loader
 from tokenloom.models.fit import OWN_LOSS, Fit, packs
 from tokenloom.models.structure import Model, transformers_models
-from tokenloom.recipe import RecipeLike
+from tokenloom.recipe import RecipeLike, load_recipe
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
@@ -31,6 +32,8 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         for name in ("split", "rank", "world_size", "device"):
             if name in arguments:
                 raise TokenloomError(f"A DataModule takes its {name} from Lightning. Remove the argument.")
+        if "only" in arguments:
+            raise TokenloomError("A DataModule serves training too, where only does not apply. Remove the argument.")
         self._recipe = recipe
         self._arguments = arguments
         self.saved: dict[str, Any] | None = None
@@ -39,9 +42,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     def _loader(self, split: str) -> Loader:
         # These are the data-parallel rank and size, under tensor parallelism too.
         place = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
-        return Loader(
-            self._recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **self._arguments
-        )
+        # The recipe takes its own keys first, so that `steps` is the length of training and no attempt at a cap.
+        own = inspect.signature(Loader).parameters
+        recipe = load_recipe(self._recipe, **{key: value for key, value in self._arguments.items() if key not in own})
+        arguments = {key: value for key, value in self._arguments.items() if key in own}
+        return Loader(recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **arguments)
 
     def _builder_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
@@ -118,6 +123,7 @@ def _presentation_for(loader: Loader, fit: Fit, wanted: Presentation) -> Present
     """Adjusts a presentation to one model, or raises if the format `shifted` would be misread by it."""
     model = fit.model
     if wanted.format == "shifted":
+        loader.cursor.run.check_synthetic_ids(model.vocab_size, model.name)
         # The training step is written for these keys, so no other format can take their place.
         if model.is_causal and packs(loader.cursor.run) and not fit.reads(replace(wanted, format="hf")):
             raise TokenloomError(f'{printable(model.name)} cannot keep packed documents apart. Pass format="padded".')

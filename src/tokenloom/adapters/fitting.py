@@ -15,6 +15,7 @@ def readable(loader: Loader, fit: Fit, wanted: Presentation) -> Presentation:
     open_run = loader.cursor.run
     check_size(fit.model, open_run.vocabulary)
     name = fit.model.name
+    open_run.check_synthetic_ids(fit.model.vocab_size, name)
     message = None
     wanted = replace(wanted, bounds=wanted.bounds and fit.model.takes("cu_seq_lens_q"))
     if (reads := fit.reads(wanted)) is False:

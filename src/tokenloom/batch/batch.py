@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+import numpy as np
+
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
 from tokenloom.batch.columns import Columns
@@ -13,10 +15,12 @@ from tokenloom.batch.segments import Segment, list_segments
 from tokenloom.batch.shape import BatchShape
 from tokenloom.batch.tensors import moved
 from tokenloom.errors import TokenloomError
+from tokenloom.order.permutations import draw
+from tokenloom.order.seeds import row_seeds
 from tokenloom.order.stream import EMPTY
 
 # The attributes that a pickled batch keeps.
-_KEPT = ("epoch", "num_targets", "lengths", "sources")
+_KEPT = ("epoch", "num_targets", "lengths", "sources", "source_ids", "seeds")
 
 
 class Batch(dict[str, Any]):
@@ -89,6 +93,27 @@ class Batch(dict[str, Any]):
         names = place.builder.shape.run.names
         numbers = place.rows.source if place.unpacked is None else place.rows.source[place.unpacked.rows]
         return [None if number == EMPTY else names[number] for number in numbers.tolist()]
+
+    @property
+    def source_ids(self) -> Ints:
+        """The place of each row's source in `loader.source_names`, or -1 for an empty row."""
+        if (place := self.place) is None:
+            return self._kept["source_ids"]
+        ids = place.plan.source_ids[place.plan.own.source[place.start : place.stop]]
+        return ids if place.unpacked is None else ids[place.unpacked.rows]
+
+    @property
+    def seeds(self) -> Ints:
+        """A random number below 2**63 for each row, the same on any rank and in any micro-batch. An empty row has 0."""
+        if (place := self.place) is None:
+            return self._kept["seeds"]
+        seeds = row_seeds(place.builder.shape.run.layouts, place.rows)
+        if place.unpacked is None:
+            return seeds
+        # The first document of a packed row has the row's seed. The others draw from it, by where they start.
+        seeds = seeds[place.unpacked.rows]
+        starts = place.unpacked.places
+        return np.where(starts == 0, seeds, draw(seeds, 0, starts))
 
     @property
     def segments(self) -> list[Segment]:

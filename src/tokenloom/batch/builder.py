@@ -14,7 +14,7 @@ from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.assignment import Assignment
-from tokenloom.order.stream import Rows
+from tokenloom.order.stream import EMPTY, Rows
 
 # A plan starts at one step and grows while steps follow each other, up to this many rows over all ranks and this
 # many tokens on this one.
@@ -35,7 +35,9 @@ class BatchBuilder:
         presentation: Presentation,
         tensors: Tensors,
         download_bytes: int,
+        source_names: list[str],
     ) -> None:
+        """`source_names` are those of the whole recipe, of which the shape's run may have only some."""
         self.shape = shape
         self.assignment = assignment
         self.presentation = presentation
@@ -43,6 +45,8 @@ class BatchBuilder:
         self.formatter = shape.formatter(presentation)
         self._run = shape.run
         self._rank = rank
+        numbers = {name: number for number, name in enumerate(source_names)}
+        self._source_ids = np.array([*(numbers[name] for name in self._run.names), EMPTY], np.int64)
         self._lock = fork_safe_lock()
         self._plans: list[StepPlan] = []
         plan = weakref.WeakMethod(self._plan)  # so that downloads end when a loader is let go
@@ -142,4 +146,5 @@ class BatchBuilder:
                 widths=steps.widths.tolist(),
                 targets=targets.tolist(),
                 items=(np.maximum(targets, 1) / ranks).tolist(),
+                source_ids=self._source_ids,
             )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenloom.arrays import Ints
 from tokenloom.order.run import Steps
 from tokenloom.order.stream import Rows
 
@@ -22,6 +23,8 @@ class StepPlan:
     """Each step's number of targets, over all ranks."""
     items: list[float]
     """Each step's `num_items_in_batch`."""
+    source_ids: Ints
+    """For each `Rows.source`, its place among all the recipe's sources. EMPTY indexes the last entry, which is -1."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What batches have worked out for all its steps, when the first of them was asked."""
     epochs: dict[int, int] = field(default_factory=dict)

@@ -8,7 +8,6 @@ import numpy as np
 
 from tokenloom.batch.run_source import RunSource, Tables
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
-from tokenloom.hashing import digest
 from tokenloom.kinds.detect import misfit
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import KINDS, PLAIN, kind_named
@@ -23,6 +22,7 @@ from tokenloom.recipe.row_keys import RepeatBy
 from tokenloom.select.opened import scope_of
 from tokenloom.select.repeat import repeated_layers
 from tokenloom.sources.groups import in_groups
+from tokenloom.sources.only import Only
 from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.overflow import ask_about_overflow
 from tokenloom.sources.stores import SourceStores
@@ -30,7 +30,7 @@ from tokenloom.splits import train_first
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.manifest import BY_FIELD
 from tokenloom.store.repeated_index import RepeatedIndex
-from tokenloom.store.synthetic import TOKEN, Synthetic
+from tokenloom.store.synthetic import Synthetic
 from tokenloom.store.vocabulary import shared_vocabulary
 
 # Below this many tokens an index is built faster than it is written.
@@ -45,18 +45,28 @@ class OpenRun:
     ungrouped    each source of the user's recipe that has a store, with all its splits
     opened       the same, with groups in the place of sources that have `group_by`
     files        the files of each of those
-    sources      the sources that have this split, in the order's numbering
+    names        all sources and groups, whatever the split and `only`
+    sources      those that have this split and that `only` allows, in the order's numbering
     order        which rows make up each step
     kind         a kind of its sources. All have the same batches
     vocabulary   the tokenizer that they share, if there is one
     """
 
-    def __init__(self, recipe: Recipe, split: str, build: bool, augment: bool, like: "OpenRun | None" = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        split: str,
+        build: bool,
+        augment: bool,
+        like: "OpenRun | None" = None,
+        only: Only | None = None,
+    ) -> None:
         """`like` lends its open stores to a recipe that differs from its own only in keys that act on rows."""
         _require_known_sizes(recipe)
         self.split = split
         self.training = split == "train"
         self.augment = augment
+        self.only = only
         # 1. Open the stores, and prepare those that are missing.
         self.stores = SourceStores(recipe)
         self.cache = self.stores.cache
@@ -69,17 +79,28 @@ class OpenRun:
         self.files = {name: found.folder for name, found in self.opened.items()}
         self.vocabulary = shared_vocabulary(self.stores.definition, self.files)
         # 2. Check that they fit together.
-        offered = {name: ["train"] for name, _ in recipe.ordered()}
+        offered = {
+            name: list(one.synthetic_keys.splits if one.synthetic_keys else ()) for name, one in recipe.ordered()
+        }
         offered |= {name: list(files.manifest.splits) for name, files in self.files.items()}
+        self.names = list(offered)
         self.splits = train_first(split for splits in offered.values() for split in splits)
         self._check_split(recipe, offered)
         self.kind = _common_kind({name: self.kind_of(name) for name in offered})
         self.recipe = _for_order(recipe, self.kind)
+        if self.vocabulary is not None and self.vocabulary.has_tokenizer:
+            self.check_synthetic_ids(self.vocabulary.size, f"the tokenizer ({self.vocabulary.name})")
         # 3. Lay each out, and join them.
-        self.sources = [self._lay_out(name) for name in offered if split in offered[name]]
+        served = [name for name in offered if split in offered[name]]
+        if only is not None:
+            served = only.choose(split, offered, self.opened)
+        self.sources = [self._lay_out(name) for name in served]
         self.facts = {source.name: source.facts for source in self.sources}
         layouts = {source.name: source.layout for source in self.sources}
         self.order = Run(self.recipe, layouts, self.training, self._cached_totals)
+        if only is not None and only.steps is not None:
+            self.order.steps = min(self.order.steps, only.steps)
+            self.order.end = min(self.order.end, only.steps)
         self._check_length()
         self._check_room()
 
@@ -100,11 +121,24 @@ class OpenRun:
     def kind_of(self, name: str) -> Kind:
         return kind_named(self.files[name].manifest.kind) if name in self.files else PLAIN
 
+    def check_synthetic_ids(self, vocab_size: int | None, owner: str) -> None:
+        """Raises if the id of a synthetic source lies outside the vocabulary of `owner`, a tokenizer or a model."""
+        for name, source in self.recipe.ordered():
+            if (keys := source.synthetic_keys) is not None and vocab_size is not None and keys.id >= vocab_size:
+                raise TokenloomError(
+                    printable(
+                        f'Source "{name}": synthetic has id {keys.id:,}, and the ids of {owner} end at '
+                        f"{vocab_size - 1:,}. Choose one from 0 to that."
+                    )
+                )
+
     def _check_split(self, recipe: Recipe, offered: dict[str, list[str]]) -> None:
         if self.split not in self.splits:
             hint = nearest(self.split, self.splits)
             if self.training and any(BY_FIELD in files.manifest.counts for files in self.files.values()):
                 hint = "The split field of each record holds it out. To ignore that, set fields: {split: null}."
+            elif self.split == "validation" and not self.files:
+                hint = "Write synthetic: {tokens: N, validation: M}."
             elif self.split == "validation":
                 hint = "Set holdout on a source, or give it validation files."
             raise TokenloomError(f'No source has a "{self.split}" split. {hint}')
@@ -116,9 +150,15 @@ class OpenRun:
         source = self.recipe.sources[name]
         kind = self.kind_of(name)
         files = self.files.get(name)
-        synthetic = source.synthetic_keys
-        index = self._index(name) if synthetic is None else Synthetic(synthetic.tokens)
-        fingerprint = digest("synthetic", index.tokens) if isinstance(index, Synthetic) else index.info.fingerprint
+        index: DocumentIndex | Synthetic
+        if (synthetic := source.synthetic_keys) is None:
+            index = self._index(name)
+            fingerprint = index.info.fingerprint
+            bos_id = self.files[name].manifest.bos_id
+        else:
+            index = Synthetic(synthetic.splits[self.split], synthetic.id)
+            fingerprint = index.fingerprint
+            bos_id = synthetic.id
         try:
             if problem := misfit(source, kind):
                 raise TokenloomError(problem)
@@ -141,7 +181,7 @@ class OpenRun:
             cached=cached,
         )
         try:
-            layout = options.make_layout(setting, files.manifest.bos_id if files else TOKEN)
+            layout = options.make_layout(setting, bos_id)
         except TooLong as error:
             document, tokens = error.args
             place = "{}:{}".format(*index.origins(np.array([document]))[0]) if files else f'Source "{name}"'
