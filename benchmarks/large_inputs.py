@@ -33,11 +33,14 @@ def write_arabic(workspace: Workspace) -> None:
     (workspace.shared / "arabic.jsonl").write_text(json.dumps({"text": text}, ensure_ascii=False) + "\n", "utf-8")
 
 
-def fetch_tokenizers(workspace: Workspace) -> None:
+def fetch_tokenizer(repository: str) -> Path | None:
+    """Called before the trials, which have no network. None if the Hub cannot be reached."""
     from huggingface_hub import hf_hub_download
 
-    for name, repository in TOKENIZERS.items():
-        hf_hub_download(repository, "tokenizer.json", local_dir=workspace.shared / name)
+    try:
+        return Path(hf_hub_download(repository, "tokenizer.json"))
+    except OSError:
+        return None
 
 
 def prepare_file(workspace: Workspace, file: str, tokenizer: Path) -> int:
@@ -54,9 +57,9 @@ def prepare_parquet(workspace: Workspace) -> Sample:
     return watch.sample(tokens)
 
 
-def prepare_arabic(workspace: Workspace, tokenizer: str) -> Sample:
+def prepare_arabic(workspace: Workspace, tokenizer: Path) -> Sample:
     with Stopwatch() as watch:
-        tokens = prepare_file(workspace, "arabic.jsonl", workspace.shared / tokenizer)
+        tokens = prepare_file(workspace, "arabic.jsonl", tokenizer)
     return watch.sample(tokens)
 
 
@@ -84,8 +87,9 @@ def seek(workspace: Workspace, seq_len: int) -> Sample:
 def jobs(workspace: Workspace) -> dict[str, tuple[Any, list[Any]]]:
     """For each job's name, its trial and its set-up."""
     found: dict[str, tuple[Any, list[Any]]] = {"equal texts in Parquet": (prepare_parquet, [write_parquet])}
-    for name in TOKENIZERS:
-        found[f"Arabic, {name}"] = (partial(prepare_arabic, tokenizer=name), [write_arabic, fetch_tokenizers])
+    for name, repository in TOKENIZERS.items():
+        if tokenizer := fetch_tokenizer(repository):
+            found[f"Arabic, {name}"] = (partial(prepare_arabic, tokenizer=tokenizer), [write_arabic])
     if has_samples(workspace):
         compile_kernels = partial(seek, seq_len=2048)  # which also prepares the files
         for seq_len in SEQ_LENS:
