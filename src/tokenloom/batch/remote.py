@@ -17,6 +17,7 @@ from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store import npy
 from tokenloom.store.blocks import GROUP, Blocks
+from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.mmap_pool import Maps
 
 # A unit is a block of a remote shard, or a whole local one: shard << _BITS | block.
@@ -44,20 +45,24 @@ class RemoteReader(TokenReader):
         super().__init__(sources)
         self._per_block = np.full(self._bases[-1], 1 << 62)
         for source, base, end in zip(sources, self._bases, self._bases[1:], strict=False):
-            if source.fetches_blocks:
-                self._per_block[base:end] = npy.BLOCK // source.index.itemsize
+            if isinstance(index := source.index, DocumentIndex):
+                # A source that joins stores may have local and remote shards, of several widths.
+                self._shards[base:end, fill.ITEMSIZE] = index.itemsizes
+                remote = np.flatnonzero(list(map(index.files.is_remote, range(end - base))))
+                self._per_block[base + remote] = npy.BLOCK // index.itemsizes[remote]
         self._mapped_blocks: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self._blocks = functools.lru_cache(4096)(functools.partial(_blocks_of, sources, self._bases))
         self._queue = Queue(_THREADS)
         weakref.finalize(self, self._queue.clear)
-        tokens = np.concatenate([source.index.sizes[:, 1] * source.fetches_blocks for source in sources])
+        tokens = np.concatenate([source.index.sizes[:, 1] for source in sources])
+        tokens[self._per_block > npy.BLOCK] = 0
         self._boundaries = BoundaryBlocks(-(-tokens // self._per_block), self._bases)
         self._new_blocks = 0
 
     def _place(self, source_id: int, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """As in the base class, but a piece also ends where its block does."""
         shard, offset, room = super()._place(source_id, positions)
-        size = self._per_block[self._bases[source_id]]
+        size = self._per_block[self._bases[source_id] + shard]
         return shard, offset, np.minimum(room, size - offset % size)
 
     def _located(self, pieces: Ints, edges: Ints) -> LocatedUnits:

@@ -164,7 +164,7 @@ def _describe(opened: "OpenSource", seconds: float) -> dict[str, Any]:
     whole = opened.built == len(manifest.shards) and seconds > 0
     return {
         "status": "hit" if opened.hit else "built",
-        "store": folder.path,
+        "store": folder.path if len(folder.places) == 1 else folder.places,
         "kind": manifest.kind,
         "tokenizer": manifest.tokenizer.name,
         "engine": manifest.engine,
@@ -214,7 +214,7 @@ def _check(sources: "SourceStores", as_json: bool) -> int:
         if job is not None and not job.path.is_published():
             results[name] = {"status": "miss", "changes": job.history.changes()}
         else:
-            kind = read_manifest(job.path if job else sources.store_path(name)).kind
+            kind = (read_manifest(job.path) if job else sources.open_stores(name).manifest).kind
             results[name] = {"status": "hit", "changes": []}
             try:
                 if kind_named(kind).has_costly_tables(sources.recipe):

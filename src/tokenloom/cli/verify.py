@@ -73,7 +73,7 @@ def _verify(sources: "SourceStores", name: str, mend: bool) -> dict[str, Any]:
         remedy = "Run `tokenloom prepare`. With --check it says what changed."
     return {
         "status": status,
-        "store": verdict.store,
+        "store": verdict.places[0] if len(verdict.places) == 1 else verdict.places,
         "files": verdict.files,
         "bytes": verdict.bytes,
         "faults": verdict.faults,

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
 from tokenloom.recipe.synthetic_keys import SyntheticKeys
@@ -32,6 +32,12 @@ class Tokens(Keys):
         return self
 
 
+def _not_empty(stores: str | list[str] | None) -> str | list[str] | None:
+    if stores == []:
+        raise ValueError("the list is empty. Name at least one store")
+    return stores
+
+
 class InputKeys(KeyGroup):
     """Where the data is. A source has exactly one of these."""
 
@@ -40,7 +46,7 @@ class InputKeys(KeyGroup):
     files: Text | list[Text] | dict[str, Text | list[Text]] | None = None
     records: Any = None
     tokens: Tokens | None = None
-    store: Text | None = None
+    store: Annotated[Text | list[Text] | None, AfterValidator(_not_empty)] = None
     synthetic: Count | SyntheticKeys | None = None
 
     @property

@@ -17,7 +17,8 @@ from tokenloom.store.verify import Fault, Verifier
 class Verdict:
     """The result of verifying one source."""
 
-    store: Location
+    places: list[Location]
+    """Of its store, or of each that it joins."""
     prepared: bool
     """Whether it has a store. If not, only what an unfinished run left was read."""
     files: int
@@ -28,36 +29,46 @@ class Verdict:
 def verify(sources: SourceStores, name: str) -> Verdict:
     """Reads every byte that the source has in a store or in the cache."""
     job = sources.job(name)
-    cache = sources.cache
+    paths = sources.store_places(name) if job is None else [job.path]
     if job is None:
-        path = sources.store_place(name)
-        if not (path / "shards").children():  # with shards, it is a store that has lost its manifest
-            path = sources.store_path(name)
+        for path in paths:
+            if not (path / "shards").children():  # with shards, it is a store that has lost its manifest
+                sources.require_store(name, path)
     else:
-        path = job.path
-        cache = job.cache
         sources.lease.add([job.key, job.definition.fingerprint])
-    prepared = job is None or path.is_published()
-    with contextlib.closing(Progress(name, _expected_bytes(path), in_bytes=True)) as progress:
+    prepared = job is None or job.path.is_published()
+    with contextlib.closing(Progress(name, sum(map(_expected_bytes, paths)), in_bytes=True)) as progress:
         verifier = Verifier(progress.advance)
-        manifest: Manifest | None = None
         if job is None:
-            manifest = verifier.standalone(path)
+            manifests = [verifier.standalone(path) for path in paths]
         else:
-            tokenizer = cache.tokenizer(job.definition.fingerprint)
-            tokenizers = [tokenizer] if tokenizer.is_published() else []
-            if prepared:
-                manifest = verifier.store(path, cache.shared, lambda: _shards(sources, job), tokenizers)
-            else:
-                verifier.parts(_shards(sources, job), tokenizers)
-            job.verify_external_tokens(verifier)
-        if manifest is not None:
-            fingerprints = sorted({split.fingerprint for split in manifest.splits.values()})
-            sources.lease.add(fingerprints)
-            for fingerprint in fingerprints:
-                for folder in sorted(cache.root.glob(f"indexes/{fingerprint}-*")):
-                    verifier.index(LocalPath(folder))
-    return Verdict(path, prepared, verifier.files, verifier.bytes, verifier.faults)
+            manifests = [_verify_cached(sources, job, prepared, verifier)]
+        fingerprints = {split.fingerprint for one in manifests if one for split in one.splits.values()}
+        _verify_indexes(sources, fingerprints, verifier)
+        if len(paths) > 1 and not verifier.faults:  # only sound stores can be joined
+            joined = {split.fingerprint for split in sources.open_stores(name).manifest.splits.values()}
+            _verify_indexes(sources, joined - fingerprints, verifier)
+    return Verdict(paths, prepared, verifier.files, verifier.bytes, verifier.faults)
+
+
+def _verify_cached(sources: SourceStores, job: Job, prepared: bool, verifier: Verifier) -> Manifest | None:
+    """Checks a job's store, or else what an unfinished run left of it."""
+    tokenizer = job.cache.tokenizer(job.definition.fingerprint)
+    tokenizers = [tokenizer] if tokenizer.is_published() else []
+    manifest = None
+    if prepared:
+        manifest = verifier.store(job.path, job.cache.shared, lambda: _shards(sources, job), tokenizers)
+    else:
+        verifier.parts(_shards(sources, job), tokenizers)
+    job.verify_external_tokens(verifier)
+    return manifest
+
+
+def _verify_indexes(sources: SourceStores, fingerprints: set[str], verifier: Verifier) -> None:
+    sources.lease.add(fingerprints)
+    for fingerprint in sorted(fingerprints):
+        for folder in sorted(sources.cache.root.glob(f"indexes/{fingerprint}-*")):
+            verifier.index(LocalPath(folder))
 
 
 def can_repair(sources: SourceStores, name: str, fault: Fault) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.lease import Lease
-from tokenloom.cache.stores import open_cached, reopen_cached
+from tokenloom.cache.stores import open_cached, open_standalone, reopen_cached
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.kinds.kind import TableRequest
 from tokenloom.kinds.table import kind_named
@@ -30,6 +30,7 @@ from tokenloom.sources.warnings import (
 from tokenloom.storage.disk import write_note
 from tokenloom.storage.location import Location
 from tokenloom.store.files import StoreFiles
+from tokenloom.store.npy import Unusable
 from tokenloom.store.store import Store, stores_of
 from tokenloom.tokenizer import Definition, define
 
@@ -79,20 +80,31 @@ class SourceStores:
         recipe = with_user_functions(self.recipe, name, self.cache)
         return RecordJob.of(name, recipe, self.definition, self.cache, will_build)
 
-    def store_place(self, name: str) -> Location:
+    def store_places(self, name: str) -> list[Location]:
+        """What the source's `store` names."""
         written = self.recipe.sources[name].store or ""
-        return self.cache.locate(written, self.recipe.base)
+        listed = [written] if isinstance(written, str) else written
+        return [self.cache.locate(one, self.recipe.base) for one in listed]
 
-    def store_path(self, name: str) -> Location:
-        """Raises unless there is a store."""
-        path = self.store_place(name)
+    def open_stores(self, name: str) -> StoreFiles:
+        """Those that the source's `store` names, as one."""
+        paths = self.store_places(name)
+        for path in paths:
+            self.require_store(name, path)
+        try:
+            return open_standalone(self.cache, paths, self.lease)
+        except Unusable:
+            raise
+        except TokenloomError as error:
+            raise TokenloomError(f'Source "{name}": {error}') from None
+
+    def require_store(self, name: str, path: Location) -> None:
         if not (path / "manifest.json").is_file():
             inner = [found.name for found in path.children()[:100] if (found / "manifest.json").is_file()]
             remedy = (
                 f"Name one of its stores: {', '.join(inner)}" if inner else "Make one with `tokenloom prepare --out`"
             )
             raise TokenloomError(f'Source "{name}": {path} is not a store (it has no manifest.json). {remedy}.')
-        return path
 
     def open_all(self, build: bool = True) -> dict[str, OpenSource]:
         return self.narrow({name: self.open(name, build) for name in self.stored()})
@@ -112,8 +124,7 @@ class SourceStores:
         if (folder := self._open_pinned(name)) is not None:
             opened = OpenSource(folder, hit=True)
         elif (job := self.job(name, build)) is None:
-            path = self.store_path(name)
-            opened = OpenSource(StoreFiles.open(path, path, lease=self.lease), hit=True)
+            opened = OpenSource(self.open_stores(name), hit=True)
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())

@@ -58,7 +58,7 @@ def _edges(files: StoreFiles, column: Column, number: int) -> Ints:
 def _open(files: StoreFiles, name: str, number: int) -> Take:
     shard = files.shard(number)
     info = shard.info.arrays.get(name)
-    if info is not None and info.blocks and files.fetches_blocks:
+    if info is not None and info.blocks and files.is_remote(number):
         return functools.partial(_from_blocks, Blocks(shard.folder / f"{name}.npy", info), info)
     return functools.partial(shard.array(name).take, axis=0)
 

@@ -88,13 +88,16 @@ class _Copy:
 
     def _name(self, number: int) -> str:
         """The shard's name in the copy. One that is rewritten has other files, and so gets another name."""
-        name = self._folder.manifest.shards[number].name
+        folder = self._folder
+        name = folder.manifest.shards[number].name
         kept = self._kept(number)
-        if kept.all() and self._folder.outside is None and not self._quotes_records(number):
+        derived = ["derived"] if folder.derives_arrays(number) else []
+        is_whole = folder.outside is None and not derived and folder.dtype_of(number) == narrowest(folder)
+        if kept.all() and is_whole and not self._quotes_records(number):
             return name
         task, _, place = name.partition("-")
         chosen = [] if kept.all() else [xxhash.xxh3_128_hexdigest(np.packbits(kept).data)]
-        return f"{digest(task, narrowest(self._folder), *chosen)}-{place}"
+        return f"{digest(task, narrowest(folder), *chosen, *derived)}-{place}"
 
     def _quotes_records(self, number: int) -> bool:
         """Whether the shard lists skipped records, whose messages may quote their text."""
@@ -158,13 +161,8 @@ class _Copy:
         """Writes the split's extents, each moved towards the start of its shard by what was removed before it."""
         folder = self._folder
         writer = npy.Writer(path)
-        extents = folder.extents(split)
-        info = folder.manifest.splits[split]
-        if split not in folder.narrowed and info.extents:
-            stored = folder.path / extents_file(folder.whole.manifest, split)
-            if problem := npy.fault(stored, info.extents):
-                raise Damaged(stored, problem)
-        for number in range(*info.shards):
+        extents = folder.checked_extents(split)
+        for number in range(*folder.manifest.splits[split].shards):
             first = bisect.bisect_left(extents[:-1, SHARD], number)
             stop = bisect.bisect_left(extents[:-1, SHARD], number + 1)
             rows = np.array(extents[first:stop])

@@ -5,6 +5,7 @@ split's documents that are consecutive in one shard.
 """
 
 import bisect
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,7 +35,7 @@ class DocumentIndex:
         files.check_sizes()
         self.files = files
         self.info = info = files.manifest.splits[split]
-        self._table = extents = files.narrowed[split] if split in files.narrowed else files.extents(split)
+        self._table = extents = files.table(split)
         entries = files.manifest.shards
         if extents[0][:SHARD].any() or extents[-1][:TRAINED].tolist() != [info.documents, info.tokens]:
             raise npy.Damaged(files.path, "its extents do not match its manifest")
@@ -45,7 +46,11 @@ class DocumentIndex:
         self.kept = KeptColumns(files)
         self.counts: dict[str, int] = {}
         """How its documents differ from those of the split."""
-        self.itemsize = np.dtype(files.manifest.dtype).itemsize
+        self.itemsizes = np.array([np.dtype(files.dtype_of(number)).itemsize for number in range(len(entries))])
+        """The bytes of a token in each shard. Those of joined stores may differ."""
+        is_mixed = np.ptp(self.itemsizes) and not files.fetches_blocks
+        self.itemsize: Any = self.itemsizes if is_mixed else int(self.itemsizes.max())
+        """The largest of them, or all of them where local shards differ."""
         # For each shard: documents, tokens and mask runs.
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
 

@@ -40,7 +40,7 @@ class StoreFiles:
     lease: object = None
     """Held only to keep the cache from removing these files."""
     reopen: Callable[[], "StoreFiles"] | None = None
-    """Opens it again after it was pickled, with a new lease. None for a store that no cache holds."""
+    """Opens it again after it was pickled, with a new lease. None for a store that needs no cache."""
     outside: list[ExternalTokens] | None = None
     """For each shard, where its tokens are, if they lie in another tool's files."""
     stored: Manifest | None = None
@@ -62,9 +62,26 @@ class StoreFiles:
         return cls(path, root, manifest if files is None else msgspec.structs.replace(manifest, files=files), lease)
 
     @property
+    def places(self) -> list[Location]:
+        """Where it is: several places if it is joined from several stores."""
+        return [self.path]
+
+    @property
     def fetches_blocks(self) -> bool:
-        """Whether its tokens are downloaded a block at a time, through `blocks`. If not, they are mapped in place."""
+        """Whether any of its tokens are downloaded a block at a time, through `blocks`."""
         return not self.root.mappable
+
+    def is_remote(self, number: int) -> bool:
+        """Whether a shard's tokens are downloaded. If not, they are mapped in place."""
+        return self.fetches_blocks
+
+    def dtype_of(self, number: int) -> str:
+        """The type of a shard's tokens."""
+        return self.manifest.dtype
+
+    def derives_arrays(self, number: int) -> bool:
+        """Whether `shard` gives it arrays that its folder lacks."""
+        return False
 
     def shard_path(self, number: int) -> Location:
         name = self.manifest.shards[number].name
@@ -122,7 +139,7 @@ class StoreFiles:
         self.array(number, "tokens", self.manifest.dtype, shards[number].tokens)
 
     def blocks(self, number: int) -> Blocks:
-        """The tokens of a shard of a store that `fetches_blocks`."""
+        """The tokens of a shard that `is_remote`."""
         path = self.shard_path(number) / "tokens.npy"
         return Blocks(path, self._listed(number, "tokens", self.manifest.dtype, (self.manifest.shards[number].tokens,)))
 
@@ -157,6 +174,19 @@ class StoreFiles:
     def whole(self) -> "StoreFiles":
         """The same store with its splits as they are on disk, copies of held-out documents included."""
         return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={})
+
+    def table(self, split: str) -> IndexArray:
+        """As `extents`, for a reader of some rows: a large table from the cache is checked as it is read."""
+        return self.narrowed[split] if split in self.narrowed else self.extents(split)
+
+    def checked_extents(self, split: str) -> Ints:
+        """As `extents`, after checking a stored table against its checksum."""
+        info = self.manifest.splits[split]
+        if split not in self.narrowed and info.extents:
+            stored = self.path / extents_file(self.whole.manifest, split)
+            if problem := npy.fault(stored, info.extents):
+                raise npy.Damaged(stored, problem)
+        return self.extents(split)
 
     def extents(self, split: str) -> Ints:
         """The split's table of extents. One that takes whole shards has no stored table, so it is computed."""

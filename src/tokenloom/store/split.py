@@ -25,10 +25,7 @@ def describe(
     for number, (shard, flag) in enumerate(zip(shards, flags, strict=True), first):
         if not flag.any():
             continue
-        hashes = shard.array("hashes")[:, TOKENS][flag]
-        if shard.info.columns:
-            hashes = np.column_stack([hashes, shard.array(COLUMN_HASHES)[flag]])
-        fingerprint.update(hashes.tobytes())
+        fingerprint.update(fingerprinted(shard, flag, shard.array))
         size += int(shard.array("origins")[:, 2][flag].sum())
         marks = before_documents(shard, edges_of(flag))
         starts, amounts = marks[::2], marks[1::2] - marks[::2]
@@ -39,6 +36,14 @@ def describe(
     if append:
         append(np.array([[*totals, 0, 0, 0, 0]], np.int64))
     return SplitInfo((first, first + len(shards)), None, int(totals[0]), int(totals[1]), size, fingerprint.hexdigest())
+
+
+def fingerprinted(shard: Shard, flags: Array, read: Callable[[str], Array]) -> bytes:
+    """What the flagged documents add to a split's fingerprint. `read` gives an array of the shard."""
+    hashes = read("hashes")[:, TOKENS][flags]
+    if shard.info.columns:
+        hashes = np.column_stack([hashes, read(COLUMN_HASHES)[flags]])
+    return hashes.tobytes()
 
 
 def edges_of(flags: Array) -> Ints:

@@ -27,10 +27,10 @@ class Vocabulary:
     eos_id: int | None
 
     @classmethod
-    def of_store(cls, source: str, files: StoreFiles) -> "Vocabulary":
+    def of_store(cls, owner: str, files: StoreFiles) -> "Vocabulary":
         info = files.manifest.tokenizer
         facts = info.name, info.fingerprint, info.vocab_size, info.bos_id, info.eos_id
-        return cls(f'source "{source}"', files, *facts)
+        return cls(owner, files, *facts)
 
     @classmethod
     def of_recipe(cls, definition: Definition) -> "Vocabulary":
@@ -64,14 +64,16 @@ def stored_tokenizer(files: StoreFiles) -> Tokenizer:
     return load(Definition(info.family, info.name, contents, info.fingerprint))
 
 
-def shared_vocabulary(definition: Definition | None, stores: dict[str, StoreFiles]) -> Vocabulary | None:
+def shared_vocabulary(
+    definition: Definition | None, stores: dict[str, StoreFiles], owner: str = 'source "{}"'
+) -> Vocabulary | None:
     """The vocabulary of a run: the largest among the recipe's and the stores', the recipe's in a tie.
 
-    Raises unless every other one is a subset of it.
+    Raises unless every other one is a subset of it. `owner` is the form in which messages name a store.
     """
     own = definition and definition.fingerprint
     ordered = sorted(stores.items(), key=lambda item: item[1].manifest.tokenizer.fingerprint != own)
-    found = [Vocabulary.of_store(name, files) for name, files in ordered]
+    found = [Vocabulary.of_store(owner.format(name), files) for name, files in ordered]
     if definition and not (ordered and ordered[0][1].manifest.tokenizer.fingerprint == own):
         found.insert(0, Vocabulary.of_recipe(definition))
     without_tokenizer = sorted(
