@@ -145,6 +145,27 @@ def test_one_share_is_divided_among_the_groups(web):
     assert reached == pytest.approx({"other": 0.6} | {f"web/{n}": 0.08 for n in range(1, 6)}, abs=0.005)
 
 
+def test_a_new_select_is_an_edited_past_that_is_not_blamed_on_held_out_copies(web):
+    first = loader(web())
+    first.seek(3)
+    with pytest.raises(tl.TokenloomError, match="data of") as caught:
+        loader(web(select={"quality": 5})).load_state_dict(first.state_dict())
+    assert "held-out" not in str(caught.value)
+
+
+def test_choices_are_selected_repeated_and_frozen_with_their_columns(run):
+    records = [{"question": f"{n}?", "choices": ["a", f"b{n}"], "answer": 1, "level": n % 3} for n in range(30)]
+    keys = recipe(records=records, keep="level", select={"level": {">": 0}})
+    assert run("prepare", keys, "--out", "frozen").status == 0
+    frozen = recipe(store="frozen", repeat={"by": "level"})
+    assert Counter(served(frozen, "level", world_size=2)) == {1: 10, 2: 20}
+    assert "level: " in run("show", frozen).out
+
+
+def test_an_export_says_that_it_loses_the_columns(web, run):
+    assert "cannot keep its columns" in run("export", web(), "--to", "megatron", "-o", "out").err
+
+
 def test_too_many_groups_are_refused():
     records = [{"text": f"t{n}", "v": n} for n in range(257)]
     with pytest.raises(tl.TokenloomError, match="over 256 values"):

@@ -28,12 +28,13 @@ def as_recorded(recipe: Recipe, open_run: OpenRun, state: object) -> Recipe:
 
 
 def _with_copies(open_run: OpenRun, state: object) -> list[str]:
-    """The sources whose state was saved on the whole stored split, from which this recipe removes documents."""
+    """The sources whose state was saved while they still had the copies of held-out documents that they now lose."""
     return [
         name
-        for name, files in open_run.files.items()
-        if open_run.split in files.narrowed
-        and states.data_of(state, name) == files.whole.manifest.splits[open_run.split].fingerprint[:16]
+        for name, opened in open_run.ungrouped.items()
+        for removal in opened.removals
+        if (removal.selection.key, removal.split) == ("held_out_copies", open_run.split)
+        and states.data_of(state, name) == removal.before.manifest.splits[removal.split].fingerprint[:16]
     ]
 
 
