@@ -77,12 +77,12 @@ def test_a_remote_column_is_fetched_by_block(series, run, s3, cache, monkeypatch
 
 
 def test_no_code_outside_kinds_names_one():
-    """`text` is left out of the words, since it is also a file format, a field and a value of other keys."""
+    """`text` and `ids` are left out of the words, since they also name a file format, fields and arrays."""
     root, names, found = Path(tl.__file__).parent, set(KINDS), []
     for file in set(root.rglob("*.py")) - set((root / "kinds").rglob("*.py")):
         for node in ast.walk(ast.parse(file.read_bytes())):
             imported = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
-            is_word = isinstance(node, ast.Constant) and node.value in names - {"text"}
+            is_word = isinstance(node, ast.Constant) and node.value in names - {"text", "ids"}
             if is_word or (imported[1:2] == ["kinds"] and names.intersection(imported)):
                 found.append(f"{file.name}:{node.lineno}")
     assert not found

@@ -7,7 +7,7 @@ from typing import Any
 from tokenloom.errors import BadRecord, TokenloomError, nearest
 from tokenloom.kinds.encoder import VERSION, Encoder
 from tokenloom.kinds.kind import Kind
-from tokenloom.kinds.table import KINDS, PLAIN
+from tokenloom.kinds.table import KINDS, PLAIN, TOKENIZED
 from tokenloom.recipe import Source
 from tokenloom.recipe.key_groups import key_names
 from tokenloom.tokenizer import Definition
@@ -33,13 +33,31 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
 
 def make_encoder(source: Source, definition: Definition, base: Path, first: list[Any]) -> Encoder:
     """`first` are some of the source's first records, from which the kind and the fields may be detected."""
-    if SPLIT in (source.fields or {}):
-        fields = {role: spec for role, spec in (source.fields or {}).items() if role != SPLIT}
-        source = source.model_copy(update={"fields": fields or None})
-    kind = KINDS[source.kind] if source.kind else _detect(source, first)
+    kind = kind_of(source, first)
     if problem := misfit(source, kind):
         raise TokenloomError(problem)
-    return kind.encoder(source, definition, base, first)
+    return kind.encoder(_without_split(source), definition, base, first)
+
+
+def kind_of(source: Source, first: list[Any]) -> Kind:
+    return KINDS[source.kind] if source.kind else _detect(_without_split(source), first)
+
+
+def lacks_tokenizer(source: Source, first: list[Any]) -> str | None:
+    """For a recipe without a tokenizer: the remedy, unless these records bring their own tokens."""
+    with contextlib.suppress(TokenloomError):
+        if kind_of(source, first) is TOKENIZED:
+            return None
+    remedy = "Set tokenizer to bytes, a Hugging Face name or a file."
+    has_ids = source.kind is None and any(map(TOKENIZED.matcher(source), first))
+    return f"{remedy} To train on its input_ids, set kind: {TOKENIZED.name}." if has_ids else remedy
+
+
+def _without_split(source: Source) -> Source:
+    if SPLIT not in (source.fields or {}):
+        return source
+    fields = {role: spec for role, spec in (source.fields or {}).items() if role != SPLIT}
+    return source.model_copy(update={"fields": fields or None})
 
 
 def _keys(kind: Kind) -> frozenset[str]:
@@ -69,6 +87,8 @@ def _detect(source: Source, first: list[Any]) -> Kind:
         with contextlib.suppress(BadRecord):
             matching = {name for name, matches in matchers.items() if matches(record)}
             seen |= matching.difference(*(KINDS[name].wins_over for name in matching))
+    if len(seen) > 1:
+        seen.discard(TOKENIZED.name)
     if len(seen) > 1 and possible:
         raise TokenloomError(f"its records can be read as {' or as '.join(sorted(seen))}. Set kind to one of these.")
     if seen:

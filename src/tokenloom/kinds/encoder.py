@@ -13,11 +13,16 @@ from tokenloom.read import Field, Where
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded
-from tokenloom.tokenizer import Tokenizer
+from tokenloom.store.vocabulary import NO_TOKENIZER
+from tokenloom.tokenizer import Definition, Tokenizer, load
 
 # Raise this when any encoder's output changes: every shard is then made anew.
 VERSION = 3
 SURROGATE = "the text has a lone surrogate, which is half of a character and cannot be tokenized. Mend or remove it."
+ID_LIMIT = 1 << 32
+"""Without a tokenizer, ids are below this."""
+LARGEST_IDS = "largest_ids"
+"""An array with each document's largest id, where no tokenizer gives the size of the vocabulary."""
 
 
 class Encoder(Protocol):
@@ -58,6 +63,17 @@ def id_type(vocab_size: int) -> np.dtype[Any]:
     return np.min_scalar_type(vocab_size - 1)
 
 
+def tokenizer_of(definition: Definition) -> Tokenizer | None:
+    """None where the recipe names no tokenizer."""
+    return None if definition == NO_TOKENIZER else load(definition)
+
+
+def stored_type(definition: Definition) -> np.dtype[Any]:
+    """The type in which shards hold this tokenizer's ids."""
+    tokenizer = tokenizer_of(definition)
+    return id_type(tokenizer.vocab_size if tokenizer else ID_LIMIT)
+
+
 def hash_pairs(digests: list[bytes]) -> Array:
     """128-bit digests as two columns."""
     return np.frombuffer(b"".join(digests), ">u8").reshape(-1, 2).astype(np.uint64)
@@ -68,6 +84,17 @@ def hash_tokens(tokens: Array, lengths: Ints) -> Array:
     data, edges = tokens.astype("<u4", copy=False).data, bounds(lengths).tolist()
     hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in itertools.pairwise(edges)]
     return np.array(hashes, np.uint64)
+
+
+def frame_id(key: str, choice: bool | int | str, definition: Definition) -> int | None:
+    """The id that the value of a key stands for. Without a tokenizer it has to be an id."""
+    if tokenizer := tokenizer_of(definition):
+        return frame_token(key, choice, tokenizer)
+    if choice is False:
+        return None
+    if choice is True or isinstance(choice, str) or not 0 <= choice < ID_LIMIT:
+        raise TokenloomError(f"{key}: without a tokenizer, give an id from 0 to 2^32 - 1 (got {choice}).")
+    return choice
 
 
 def frame_token(key: str, choice: bool | int | str | None, tokenizer: Tokenizer) -> int | None:

@@ -54,12 +54,23 @@ CHOICES = {
 }
 CLASSIFIED_TEXT = ("text", "sentence", "utterance")
 
+IDS = {
+    "input_ids": ("input_ids", "token_ids", "tokens", "ids"),
+    "labels": ("labels",),
+    "mask": (
+        *("loss_mask", "loss_masks", "completion_mask", "completion_masks", "assistant_masks", "assistant_mask"),
+        *("assistant_tokens_mask", "response_mask", "label_mask", "labels_mask", "target_mask", "train_mask"),
+    ),
+    "attention_mask": ("attention_mask",),
+}
+
 CONTENT = frozenset(
     map(
         squashed,
         itertools.chain(
             TEXT,
             CLASSIFIED_TEXT,
+            IDS["input_ids"][:1],
             *(CHAT[role] for role in ("messages", "prompt", "completion", "chosen")),
             *(CHOICES[role] for role in ("state", "choices")),
         ),

@@ -3,6 +3,7 @@
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.chat.kind import Chat
 from tokenloom.kinds.choices.kind import Choices
+from tokenloom.kinds.ids.kind import Ids
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.pairs.kind import Pairs
 from tokenloom.kinds.text.kind import Text
@@ -12,9 +13,12 @@ KINDS: dict[str, Kind] = {
     "chat": Chat(),
     "pairs": Pairs(),
     "choices": Choices(),
+    "ids": Ids(),
 }
 PLAIN = KINDS["text"]
 """The kind of tokens that came without records: synthetic ones, and other tools' files."""
+TOKENIZED = KINDS["ids"]
+"""The kind of records that bring their own tokens. It needs no tokenizer, and is detected only where no other fits."""
 
 
 def kind_named(name: str) -> Kind:

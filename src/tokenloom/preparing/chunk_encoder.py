@@ -9,12 +9,12 @@ import numpy as np
 from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
-from tokenloom.kinds.encoder import Encoder
+from tokenloom.kinds.encoder import Encoder, tokenizer_of
 from tokenloom.preparing.kept_fields import KeptFields
 from tokenloom.read.split_field import SplitField
 from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded
-from tokenloom.tokenizer import Definition, load
+from tokenloom.tokenizer import Definition
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class ChunkEncoder:
             return None
         return self.encoder.wanted | read.Where(self.where or {}).roots | self.split_field.roots | self.kept.roots
 
+    @property
+    def engine(self) -> str:
+        tokenizer = tokenizer_of(self.definition)
+        return tokenizer.engine if tokenizer else "none"
+
     def __call__(self, parsed: read.Records, take: int | None, opening: bool) -> EncodedChunk:
         """`take` ends the chunk after this many records. `opening` says that the chunk starts its file."""
         parsed = parsed if take is None else parsed.first(take)
@@ -91,10 +96,9 @@ class ChunkEncoder:
             return EncodedChunk(records, filtered, 0, lines, [], [], "", refusal=(int(lines[error.record]), str(error)))
         if records == len(values) == 1 and any(part.problems for part in documents) and (cause := wrapping(values[0])):
             documents = [replace(part, problems=[(0, cause)]) if part.problems else part for part in documents]
-        engine = load(self.definition).engine
         marks = self.split_field.marks(values)
         return EncodedChunk(
-            records, filtered, len(mended), lines, problems, documents, engine, marks=marks, unused=unused
+            records, filtered, len(mended), lines, problems, documents, self.engine, marks=marks, unused=unused
         )
 
     def _encode(self, records: list[Any], untyped: bool) -> list[Encoded]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tokenloom import read
 from tokenloom.errors import TokenloomError
-from tokenloom.kinds.encoder import id_type
+from tokenloom.kinds.encoder import stored_type
 from tokenloom.kinds.token_checks import missing_key_message
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.job import Job
@@ -23,7 +23,7 @@ from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.workers import Workers
 from tokenloom.read.chunk import CHUNK_BYTES
 from tokenloom.store.shard import Encoded, Shard, ShardWriter
-from tokenloom.tokenizer import load
+from tokenloom.store.vocabulary import NO_TOKENIZER
 
 # This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
 _EARLY_BYTES = 96 << 20
@@ -61,7 +61,8 @@ class RecordPipeline(Pipeline[_Submitted]):
         self._chunks_ahead = max(3, (self._workers.count + 2) // self.threads)
         # Building the engine leaves a core idle now. `assemble` meets any failure of this again.
         self._aside = ThreadPoolExecutor(1)
-        self._aside.submit(keep_tokenizer, job.definition, job.cache)
+        if job.definition != NO_TOKENIZER:
+            self._aside.submit(keep_tokenizer, job.definition, job.cache)
 
     def close(self) -> None:
         self._aside.shutdown()
@@ -104,7 +105,7 @@ class RecordPipeline(Pipeline[_Submitted]):
     def write(self, task: Task, contents: Iterator[_Submitted], writer: ShardWriter) -> None:
         # Even a shard without documents has all the arrays of its kind.
         none = np.zeros(0, np.int64)
-        tokens = np.zeros(0, id_type(load(self._job.definition).vocab_size))
+        tokens = np.zeros(0, stored_type(self._job.definition))
         runs = np.zeros((0, 2), np.int64) if self._encoder.encoder.masked else None
         writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
         for submitted in contents:
@@ -147,7 +148,7 @@ class RecordPipeline(Pipeline[_Submitted]):
         writer.leave_out(place, changed, "changed")
         writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
         writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
-        self.engines.add(result.engine or load(self._job.definition).engine)
+        self.engines.add(result.engine or self._encoder.engine)
 
     def _check_losses(self, task: Task, counts: Counter[str], tokens: int) -> None:
         """The whole source is checked when it is opened. A check of its first chunk spares the wait."""

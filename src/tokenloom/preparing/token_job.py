@@ -12,7 +12,7 @@ from tokenloom.cache.cache import Cache
 from tokenloom.cache.file_hashes import FileMemo
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
-from tokenloom.kinds.encoder import frame_token
+from tokenloom.kinds.encoder import frame_id
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import PLAIN
 from tokenloom.preparing.inputs import Input, Reader
@@ -233,12 +233,6 @@ def _separator(name: str, keys: Tokens, first: TokenFile, definition: Definition
 def _token_id(name: str, key: str, choice: bool | int | str, definition: Definition) -> int | None:
     """The id that the value of a recipe's key stands for."""
     try:
-        if definition is not NO_TOKENIZER:
-            return frame_token(key, choice, load(definition))
-        if choice is False:
-            return None
-        if choice is True or isinstance(choice, str) or not 0 <= choice < 1 << 32:
-            raise TokenloomError(f"{key}: without a tokenizer, give an id from 0 to 2^32 - 1 (got {choice}).")
-        return choice
+        return frame_id(key, choice, definition)
     except TokenloomError as error:
         raise TokenloomError(f'Source "{name}": {error}') from None

@@ -7,10 +7,10 @@ import time
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.encoder import tokenizer_of
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.heap import HeapTrimmer
 from tokenloom.read import Chunk
-from tokenloom.tokenizer import load
 
 # Starting processes takes about a second, which only this much input repays.
 _WORTH_PROCESSES = 24 << 20
@@ -43,9 +43,10 @@ class Workers:
     def __init__(self, chunk_encoder: ChunkEncoder, size: int, cores: int | None = None) -> None:
         self.count = cores or count_cores()
         self._encoder = chunk_encoder
+        tokenizer = tokenizer_of(chunk_encoder.definition)
         python_bound = (
             chunk_encoder.encoder.python_bound
-            or not load(chunk_encoder.definition).releases_gil
+            or not (tokenizer and tokenizer.releases_gil)
             or self.count > _MOST_THREADS
         )
         possible = chunk_encoder.encoder.portable and not multiprocessing.current_process().daemon
@@ -64,8 +65,8 @@ class Workers:
         else:
             self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
-            if size >= _WORTH_WARMING:
-                self._engine = load(chunk_encoder.definition).warm_up()
+            if size >= _WORTH_WARMING and tokenizer:
+                self._engine = tokenizer.warm_up()
 
     @property
     def waiting_for_engine(self) -> bool:

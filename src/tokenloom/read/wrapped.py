@@ -134,7 +134,8 @@ def wrapping(record: Any) -> str | None:
                 f"({others or 'nothing'}), set records_key: {name}."
             )
     columns = list(record.values())
-    if all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
+    are_numbers = all(isinstance(column, list) and column and isinstance(column[0], int | float) for column in columns)
+    if not are_numbers and all(map(_is_column, columns)) and len(set(map(len, columns))) == 1:
         return (
             "this is one object with a column in each field. Save the records as JSONL, or as one array: "
             'in pandas, to_json(orient="records").'

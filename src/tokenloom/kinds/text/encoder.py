@@ -64,6 +64,8 @@ class TextEncoder:
         spec = (_agreed_field(first) or "text") if given is None else given
         self.detected: object = spec
         self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
+        if self.notes and squashed(spec) == squashed("input_ids"):
+            self.notes.append("Its digits are trained as text. If they are token ids, set kind: ids.")
         self._field = Field(spec, "text")
         self.wanted: frozenset[str] | None = self._field.roots
         self._definition = definition

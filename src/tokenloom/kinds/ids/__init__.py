@@ -1,0 +1,1 @@
+"""kind: ids. Records that are already tokenized."""
