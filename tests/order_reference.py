@@ -371,3 +371,51 @@ def segments(rows):
                     found.append([number, row.source, cell.document, cell.offset, 0])
                 found[-1][-1] += 1
     return list(map(tuple, found))
+
+
+def below(seed, number, size):
+    return (mix(seed, number) >> 32) * size >> 32
+
+
+def happens(drawn, probability):
+    return drawn < math.floor(Fraction(str(probability)) * 2**63)
+
+
+def fill_in_the_middle(document, start, count, seed, rate, spm, sentinels, bos, eos):
+    """The tokens of a piece under `fim`: all but the last are inputs, and all but the first are targets."""
+    text = document[start : start + count + 1]
+    if not happens(seed, rate):
+        return text
+    head = []
+    if start > 0:
+        text = text[1:]
+    elif text[0] == bos:
+        head = [text.pop(0)]
+    if text[-1:] == [eos]:
+        text.pop()
+    low, high = sorted(below(seed, number, len(text) + 1) for number in (1, 2))
+    prefix, middle, suffix = text[:low], text[low:high], text[high:]
+    pre, suf, mid = sentinels
+    if happens(mix(seed, 0) >> 1, spm):
+        return [*head, pre, suf, *suffix, mid, *prefix, *middle, eos]
+    return [*head, pre, *prefix, suf, *suffix, mid, *middle, eos]
+
+
+def masked(text, seed, rate, mask, text_ids):
+    """The inputs and the targets of a piece's text under `mlm`, without CLS and SEP."""
+    wanted = max(1, math.floor(len(text) * Fraction(str(rate)) + Fraction(1, 2)))
+    inputs = list(text)
+    targets = [IGNORE] * len(text)
+    places = [place for place, token in enumerate(text) if token in text_ids]
+    controls = [place for place, token in enumerate(text) if token not in text_ids]
+    for turn in range(min(wanted, len(places))):
+        other = turn + below(seed, 3 * turn, len(places) - turn)
+        places[turn], places[other] = places[other], places[turn]
+        fate = below(seed, 3 * turn + 1, 10)
+        if fate < 8:
+            inputs[places[turn]] = mask
+        elif fate == 8:
+            inputs[places[turn]] = text_ids[below(seed, 3 * turn + 2, len(text_ids))]
+    for place in (places + controls)[:wanted]:
+        targets[place] = text[place]
+    return inputs, targets

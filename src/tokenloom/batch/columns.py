@@ -59,8 +59,8 @@ class RunColumns:
     def of_targets(self, name: str, table: SegmentTable) -> Array:
         """A value for each position of the segments, end to end: that of the token which is the position's target."""
         kept = self.types[name]
-        found = np.zeros((int(table.count.sum()), *kept.shape), kept.dtype)
-        starts = bounds(table.count)[:-1]
+        found = np.zeros((int(table.size.sum()), *kept.shape), kept.dtype)
+        starts = bounds(table.size)[:-1]
         for index, at in self._having(name, table):
             segment, nth = expand(table.count[at])
             shards, offsets, _ = index.place((table.position[at][segment] + nth + 1) % index.tokens)
@@ -113,11 +113,11 @@ class NoSuchColumn(TokenloomError, KeyError):
 
 def positions_of(table: SegmentTable, shape: tuple[int, int], is_flat: bool) -> Ints:
     """For each position of the segments, end to end, its place in a flattened array of this (rows, width)."""
-    ends = bounds(table.count)
+    ends = bounds(table.size)
     if is_flat:
         return np.arange(ends[-1])
     starts = table.row * shape[1] + ends[:-1] - ends[np.searchsorted(table.row, table.row)]
-    segment, nth = expand(table.count)
+    segment, nth = expand(table.size)
     return starts[segment] + nth
 
 

@@ -11,8 +11,10 @@ IGNORE = -100
 
 # The columns of a table of pieces. A piece is some tokens that lie together in one shard and go together in one row.
 # Its last target is the token at NEXT_OFFSET in NEXT_SHARD. POSITION is that of its first token, so 0 begins a
-# segment. Where FIRST is not negative, it takes the place of the first input.
+# segment. Where FIRST is not negative, it takes the place of the first input. Where it is BLANK, the piece reads no
+# token, and only continues its segment with positions for an objective to write.
 SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
+BLANK = -2
 # The columns of a table of shards. RUNS is negative where there is no mask.
 ITEMSIZE, RUNS = range(2)
 # The arrays of the result, and what the last one holds.
@@ -136,8 +138,14 @@ def fill(
                 return NOT_OPEN
             if not 0 < count <= width - done:
                 return OVERFLOW
+            if pieces[at, FIRST] == BLANK:
+                _blank(start + done * 8, stride, count, position, segment, extra)
+                done += count
+                continue
             # 2. Find the next piece's bytes, to prefetch them during the copy.
             next_piece = min(at + 1, len(pieces) - 1)
+            if pieces[next_piece, FIRST] == BLANK:
+                next_piece = min(at + 2, len(pieces) - 1)
             size = shards[pieces[next_piece, SHARD], ITEMSIZE]
             ahead = addresses[2 * pieces[next_piece, SHARD]] + pieces[next_piece, OFFSET] * size
             ahead_end = ahead + pieces[next_piece, COUNT] * size
@@ -173,6 +181,15 @@ def fill(
         # 5. Pad the rest of the row.
         _pad_row(start, stride, done, width, extra)
     return 0
+
+
+@inlined
+def _blank(out: int, stride: int, count: int, position: int, segment: int, extra: int) -> None:
+    """Writes the positions and segment ids of a blank piece."""
+    for i in range(count):
+        int64s(out + 2 * stride)[i] = position + i
+        if extra == SEGMENTS:
+            int64s(out + 3 * stride)[i] = segment
 
 
 @inlined

@@ -83,7 +83,7 @@ class BatchPlace:
             )
 
         def of_side(table: SegmentTable, numbers: Ints, positions: Ints, shape: tuple[int, int]) -> Any:
-            owners = numbers[expand(table.count)[0]]
+            owners = numbers[expand(table.size)[0]]
             if not is_tensor:
                 return self.builder.tensors.hand_over(laid_out(values[owners], positions, shape))
             found = values.new_zeros((shape[0] * shape[1], *values.shape[1:]))

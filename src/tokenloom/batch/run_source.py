@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tokenloom.errors import TokenloomError
 
 if TYPE_CHECKING:  # these bring numba, which preparing does not need
+    from tokenloom.batch.objective import Objective
     from tokenloom.order.layout import Layout
     from tokenloom.order.layouts import LayoutOptions
     from tokenloom.store.document_index import DocumentIndex
@@ -67,6 +68,17 @@ class RunSource:
         return self.files is not None and self.files.fetches_blocks
 
     @property
+    def objective(self) -> "Objective | None":
+        """None where it trains the next token of its documents as they are."""
+        return cast("Objective | None", self.layout.framing)
+
+    @property
+    def objective_facts(self) -> dict[str, Any] | None:
+        """The name and the settings of its objective."""
+        return None if self.objective is None else {"name": self.objective.name} | self.objective.settings
+
+    @property
     def facts(self) -> dict[str, Any]:
         """Every value that decides this source's rows. Saved states hold these, so their form may never change."""
-        return {"data": self.fingerprint[:16]} | self.options.facts | self.tables.facts
+        facts = {"data": self.fingerprint[:16]} | self.options.facts | self.tables.facts
+        return facts if self.objective is None else facts | {"objective": self.objective_facts}

@@ -12,7 +12,10 @@ from tokenloom.order.stream import EMPTY, Rows
 
 @dataclass(frozen=True)
 class Segment:
-    """Inputs `store[document][start:start + count]` of a row, with targets one further on."""
+    """Inputs `store[document][start:start + count]` of a row, with targets one further on.
+
+    An objective rewrites these tokens, and they then take `count + added` positions.
+    """
 
     row: int
     source: str
@@ -21,6 +24,7 @@ class Segment:
     count: int
     file: str | None
     line: int | None
+    added: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class SegmentTable:
     position: Ints
     """Of its first input, in its source."""
     count: Ints
+    size: Ints
+    """The positions that it takes: `count`, and those that an objective adds."""
 
     @classmethod
     def of_rows(cls, sources: list[RunSource], rows: Rows) -> "SegmentTable":
@@ -58,7 +64,8 @@ class SegmentTable:
             starts, lengths = index.spans(documents)
             begin = np.maximum(starts, begin)
             counts = np.minimum(starts + lengths, end) - begin
-            parts.append(cls(row, np.full(len(row), source_id), documents, begin - starts, begin, counts))
+            sizes = spans.size if layout.isolated else counts
+            parts.append(cls(row, np.full(len(row), source_id), documents, begin - starts, begin, counts, sizes))
         if len(parts) == 1:
             return parts[0]
         joined = cls(*(np.concatenate([np.zeros(0, np.int64), *(vars(p)[f.name] for p in parts)]) for f in fields(cls)))
@@ -74,7 +81,7 @@ class SegmentTable:
         """In the format `padded`: with the batch's own row numbers, and without those of other micro-batches."""
         if unpacked is None:
             return self
-        rows = unpacked.find(self.row, self.count)
+        rows = unpacked.find(self.row, self.size)
         return replace(self, row=rows)[rows >= 0]
 
 
@@ -84,9 +91,9 @@ def list_segments(sources: list[RunSource], table: SegmentTable) -> list[Segment
         source = sources[source_id]
         own = table[at]
         documents = source.index.numbers_in_store(own.document)
-        numbers = np.column_stack([np.arange(len(table))[at], own.row, documents, own.start, own.count]).tolist()
-        for (place, row, document, start, count), origin in zip(
-            numbers, source.index.origins(own.document), strict=True
+        columns = [np.arange(len(table))[at], own.row, documents, own.start, own.count, own.size - own.count]
+        for (place, row, document, start, count, added), origin in zip(
+            np.column_stack(columns).tolist(), source.index.origins(own.document), strict=True
         ):
-            found[place] = Segment(row, source.name, document, start, count, *origin)
+            found[place] = Segment(row, source.name, document, start, count, *origin, added)
     return [found[place] for place in range(len(table))]

@@ -30,6 +30,7 @@ class Sequences(BatchShape):
     def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
         super().__init__(run, sources, vocabulary)
         self.isolated = any(source.layout.isolated for source in sources)
+        self.objectives = [source.objective for source in sources if source.objective is not None]
         self.reader = (
             RemoteReader(sources) if any(source.fetches_blocks for source in sources) else TokenReader(sources)
         )
@@ -50,6 +51,12 @@ class Sequences(BatchShape):
 
     @functools.cached_property
     def _text_bytes(self) -> TextBytes:
+        for objective in self.objectives:
+            if not objective.keeps_targets:
+                raise TokenloomError(
+                    f"num_bytes and row_bytes count the text that is predicted in order, and objective: "
+                    f"{objective.name} predicts other targets. Divide the loss by num_targets."
+                )
         if self.vocabulary is None or not self.vocabulary.has_tokenizer:
             raise TokenloomError("num_bytes needs a tokenizer, and this recipe has none. Set tokenizer.")
         return TextBytes(self.sources, self.reader, self.vocabulary.token_bytes())
@@ -62,6 +69,9 @@ class SequenceFormatter(Formatter):
         self._reader = shape.reader
         self._format = presentation.format
         self._labels = presentation.labels
+        self._predicts_next = all(objective.predicts_next for objective in shape.objectives)
+        if self._labels == "shifted" and not self._predicts_next:
+            self._labels = "aligned"
         self._pad_id = presentation.pad_id
         self._masked = self._format == "padded"
         self._has_row_bounds = self._format == "hf" and shape.isolated and presentation.bounds
@@ -103,6 +113,8 @@ class SequenceFormatter(Formatter):
             "use_cache": False,
             "num_items_in_batch": items,
         }
+        if not self._predicts_next:  # an encoder has no cache
+            del values["use_cache"]
         if self._labels == "aligned":
             result[3] = result[1]
         elif self._labels == "none":

@@ -45,7 +45,7 @@ class TextBytes:
             stops = spans.start + spans.count + 1
             wraps = np.flatnonzero(stops > ring)
             owners = np.arange(len(rows))[at][spans.row]
-            owners = owners if unpacked is None else unpacked.find(owners, spans.count)
+            owners = owners if unpacked is None else unpacked.find(owners, spans.size)
             owners = np.append(owners, owners[wraps])
             starts = np.append(starts, np.zeros_like(wraps))
             stops = np.append(np.minimum(stops, ring), stops[wraps] - ring)

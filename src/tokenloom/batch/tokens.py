@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
-from tokenloom.batch import fill
+from tokenloom.batch import fill, objective
 from tokenloom.batch.buffers import Buffers
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError
+from tokenloom.order.framing import FramedSpans
 from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store.document_index import DocumentIndex
@@ -33,6 +34,8 @@ class Located:
     edges: Ints
     files: Ints | None = field(default=None, kw_only=True)
     """Where there are many token files: for each shard that the pieces name, the number of its file, or -1."""
+    frames: dict[int, Ints] = field(default_factory=dict, kw_only=True)
+    """A table of frames for each source that has an objective and some of the rows."""
 
 
 class TokenReader:
@@ -40,6 +43,7 @@ class TokenReader:
 
     def __init__(self, sources: list[RunSource]) -> None:
         self._sources = sources
+        self._objectives = [source.objective for source in sources]
         self._buffers = Buffers()
         self._bases = bases = bounds([len(source.index.sizes) for source in sources]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
@@ -69,20 +73,29 @@ class TokenReader:
         owners = [np.zeros(0, np.int64)]
         tables = [np.zeros((0, 7), np.int64)]
         numbers = np.arange(len(rows))
+        framed = {}
         for source_id, at in groups(rows.source):
             if source_id != EMPTY:
                 spans = self._sources[source_id].layout.spans(rows.passes[at], rows.row[at])
                 row, table = self._pieces(source_id, spans)
                 owners.append(numbers[at][row])
                 tables.append(table)
+                if isinstance(spans, FramedSpans):
+                    framed[source_id] = spans
         if len(tables) == 2:
             row = owners[1]
             table = tables[1]
         else:
             row = np.concatenate(owners)
             table = np.concatenate(tables)
-            table = table.take(np.argsort(row, kind="stable"), axis=0)
-        return self._with_files(table, bounds(np.bincount(row, minlength=len(rows))))
+            order = np.argsort(row, kind="stable")
+            table = table.take(order, axis=0)
+            row = row[order] if framed else row
+        frames: dict[int, Ints] = {}
+        if framed:
+            table, row, frames = objective.with_frames(table, row, framed, rows.source)
+        located = self._with_files(table, bounds(np.bincount(row, minlength=len(rows))))
+        return replace(located, frames=frames) if frames else located
 
     def _with_files(self, pieces: Ints, edges: Ints) -> Located:
         """Builds a Located that, where there are many external token files, records which each shard is in."""
@@ -175,7 +188,21 @@ class TokenReader:
             fault = self._write(result, located, start, stop, extra)
         if fault:
             raise Damaged("The cache", "an index gives a row more tokens than it holds")
+        if located.frames:
+            self._rewrite(result, located, start, stop, extra)
         return result
+
+    def _rewrite(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> None:
+        """Has each source's objective rewrite its frames of a filled buffer."""
+        _, rows, width = result.shape
+        flat = result.reshape(len(result), -1)
+        for source_id, planned in located.frames.items():
+            own = self._objectives[source_id]
+            assert own is not None
+            frames = objective.place_frames(planned, located.pieces, located.edges, start, stop, rows, width)
+            own.rewrite(flat[fill.INPUTS], flat[fill.TARGETS], frames)
+            if extra == fill.LABELS and own.predicts_next:
+                objective.shift_labels(flat[fill.EXTRA], flat[fill.TARGETS], frames, width)
 
     def _files_under(self, located: Located, start: int, stop: int) -> list[ExternalFile]:
         """The external token files that these rows read, or all of them if there are few."""

@@ -103,7 +103,7 @@ def _say_match(match: "Match", world_size: int, style: Style) -> None:
     for row in match.rows:
         numbers = (getattr(row, name) for name in columns)
         remark = _REMARKS[row.fate]
-        if not remark and not row.targets:
+        if not remark and row.targets == 0:
             remark = "no loss"
         rows.append([*("-" if number is None else str(number) for number in numbers), remark])
     say_table(rows, ">" * len(columns) + "<", "  ")

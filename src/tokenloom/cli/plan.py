@@ -103,6 +103,12 @@ def _say_data(plan: "Plan") -> None:
     say()
     say("Data")
     say_table(rows, "<<<>>>", "  ")
+    for name, source in plan.sources.items():
+        if source.objective:
+            settings = (
+                f"{key} {value}" for key, value in source.objective.items() if key != "name" and value is not None
+            )
+            _say_wrapped(f"{name} has objective {source.objective['name']}: {', '.join(settings)}", "  ")
 
 
 def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:

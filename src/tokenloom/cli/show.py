@@ -25,6 +25,7 @@ _DEFAULT_ROWS = 4
 _DEFAULT_SEQ_LEN = 512
 _LONGEST_LINE = 300
 _LONGEST_VALUE = 60
+_MOST_ANSWERS = 30
 
 
 @takes_recipe
@@ -54,7 +55,9 @@ def show(
     }
     while True:
         try:
-            loader = Loader(recipe, split=split, rank=rank, world_size=world_size, tensors="numpy", **sizes)
+            loader = Loader(
+                recipe, split=split, rank=rank, world_size=world_size, format="shifted", tensors="numpy", **sizes
+            )
             break
         except TooMuchOverflow as error:
             if recipe.seq_len:
@@ -101,9 +104,19 @@ def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str
             side = f"{segment.side}: " if segment.side else ""
             place = "synthetic ids" if segment.file is None else f"{segment.file}:{segment.line}"
             numbers = f"document {segment.document}, start {segment.start}, count {segment.count}"
+            if segment.added:
+                numbers += f", {segment.added} added"
             yield from style.heading(f"{side}{place}  {numbers}", "  ")
             yield from _column_lines(segment.columns, style)
             yield from style.passages(segment.passages, "  | ")
+            if segment.answers:
+                yield from style.heading(f"targets: {_answers(segment.answers, style.full)}", "  ")
+
+
+def _answers(answers: list[str], full: bool) -> str:
+    shown = answers if full else answers[:_MOST_ANSWERS]
+    more = f" and {len(answers) - len(shown):,} more" if len(shown) < len(answers) else ""
+    return " ".join(json.dumps(text, ensure_ascii=False) for text in shown) + more
 
 
 def _column_lines(columns: dict[str, Any], style: Style) -> Iterator[str]:

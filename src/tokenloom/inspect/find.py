@@ -221,7 +221,10 @@ class Finder:
         has_tokens = bool(open_run.kind.shape().sides)
         start, stop = match.tokens or (0, length)
         is_target = start > 0 and np.diff(source.index.trained(begin + start + np.arange(2)))[0] > 0
-        wanted = Wanted(source_id, begin + start, begin + stop, begin + start - int(is_target))
+        objective = source.objective
+        is_target = is_target and (objective is None or objective.predicts_next)
+        are_drawn = objective is not None and not objective.keeps_targets
+        wanted = Wanted(source_id, begin + start, begin + stop, begin + start - int(is_target), are_drawn)
         match = replace(match, tokens=(start, stop) if has_tokens else None)
         # 2. Check that the layout puts them in any row.
         held = source.layout.rows_holding(0, wanted.first_input, wanted.stop)
@@ -234,10 +237,12 @@ class Finder:
         # 3. Trace those rows through the shuffle and the mix.
         rows, more = self._tracer.appearances(wanted, self._max_rows)
         notes = []
-        if source.options.overflow == "truncate" and has_tokens and longest > open_run.order.seq_len + 1:
-            notes.append(
-                f"overflow: truncate keeps the first {open_run.order.seq_len + 1:,} of its {longest:,} tokens."
-            )
+        cut = source.layout.setting.cut
+        fits = cut.longest(open_run.order.seq_len)
+        if source.options.overflow == "truncate" and has_tokens and longest > fits:
+            notes.append(f"overflow: truncate keeps the first {fits - cut.room_if_cut:,} of its {longest:,} tokens.")
+        if objective is not None:
+            notes.append(f"objective: {objective.name} rewrites it anew in each pass. The counts are of stored tokens.")
         steps = f"steps {self._first:,} to {self._end - 1:,}"
         left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
@@ -251,7 +256,7 @@ def _why_in_no_row(source: RunSource, begin: int, length: int, longest: int) -> 
     """Explains why the layout puts some tokens of a document in no row."""
     seq_len = source.layout.setting.seq_len
     overflow = source.options.overflow
-    if longest > seq_len + 1:
+    if longest > source.layout.setting.cut.longest(seq_len):
         size = f"The document has {longest:,} tokens and seq_len is {seq_len:,}"
         if overflow == "drop":
             return LeftOut("too_long", f"{size}, so overflow: drop leaves it out.")

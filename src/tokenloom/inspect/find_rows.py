@@ -14,6 +14,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.order.assignment import Assignment
+from tokenloom.order.framing import FramedSpans
 from tokenloom.order.layout import count_targets
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.single import Single
@@ -33,8 +34,10 @@ class Appearance:
     source_pass: int
     inputs: int
     """How many of the tokens are inputs of this row."""
-    targets: int
-    """How many of them are its targets, and carry loss. A document's first token is not counted."""
+    targets: int | None
+    """How many of them are its targets, and carry loss. A document's first token is not counted.
+
+    None for part of a piece whose objective draws its targets."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class Wanted:
     stop: int
     first_input: int
     """One before `start` where that is a target, since the row with this input trains it."""
+    are_drawn: bool = False
+    """Whether an objective draws which of them are targets."""
 
 
 class Tracer:
@@ -162,7 +167,8 @@ class Tracer:
     def _describe(self, wanted: Wanted, pass_number: int, row: int, step: int | None, place: int) -> Appearance:
         """Builds a row's Appearance, counting the wanted tokens among its inputs and targets."""
         layout = self._run.layouts[wanted.source_id]
-        inputs = targets = 1
+        inputs = 1
+        targets: int | None = 1
         cropped = False
         if not isinstance(layout, Single):
             spans = layout.spans(np.array([pass_number]), np.array([row]))
@@ -172,6 +178,10 @@ class Tracer:
             counts = np.minimum(ends, wanted.stop - 1) - low
             targets = int(count_targets(layout.documents, low[counts > 0], counts[counts > 0]).sum())
             cropped = not (np.minimum(ends, wanted.stop) > low).any()
+            if wanted.are_drawn and isinstance(spans, FramedSpans):
+                touched = np.minimum(ends, wanted.stop) > low
+                is_whole = (wanted.start <= spans.start[touched]).all() and (ends[touched] <= wanted.stop).all()
+                targets = int(spans.targets[touched].sum()) if is_whole else None
         if step is None:
             unplaced: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
             return Appearance(fate="drop_last", **unplaced, source_pass=pass_number, inputs=inputs, targets=targets)

@@ -1,6 +1,7 @@
 """The result of `plan`, as plain data. `dataclasses.asdict` of a Plan is JSON. docs/plan.md explains each figure."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tokenloom.inspect.overlap import Overlap
 
@@ -69,6 +70,8 @@ class SourcePlan:
 
     layout: str | None
     """None for a source without a train split."""
+    objective: dict[str, Any] | None = None
+    """Its name, settings and token ids. None for the next token."""
     pooled: bool
     splits: dict[str, SplitSize]
     rows_per_pass: int

@@ -143,7 +143,7 @@ def mask(row: ShownRow) -> Markup:
     parts = [tag("rect", "track", width="100%", height="100%")]
     for segment in row.segments:
         start = at
-        end = at + segment.count
+        end = at + segment.count + segment.added
         for passage in segment.passages:
             size = min(len(passage.ids), end - at)
             classes = "trained" if passage.trained else "untrained"

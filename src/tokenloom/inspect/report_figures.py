@@ -89,7 +89,7 @@ def make_report(
     plan = make_plan(recipe, prepare=prepare, periods=PERIODS, progress=progress)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TokenloomWarning)  # the plan lists them
-        loader = Loader(recipe, rank=0, world_size=1, tensors="numpy", prepare=prepare)
+        loader = Loader(recipe, rank=0, world_size=1, format="shifted", tensors="numpy", prepare=prepare)
     with loader:
         open_run = loader.cursor.run
         if step is None:
@@ -139,7 +139,7 @@ def _lengths(kind: Kind, source: RunSource, seq_len: int) -> Lengths:
         return (kind.row_lengths(source.index, documents) for documents in slices(source.index.count, CHUNK))
 
     measure = kind.display.measure(source, seq_len, row_lengths)
-    fits = measure.fits
+    fits = measure.fits if source.objective is None else source.layout.setting.cut.longest(seq_len)
     steps = np.arange(-27 * _BINS_PER_DOUBLING, 62 * _BINS_PER_DOUBLING) / _BINS_PER_DOUBLING
     edges = np.unique(np.minimum(fits * 2.0**steps, 2.0**62).astype(np.int64))
     counts = np.zeros(len(edges) - 1, np.int64)

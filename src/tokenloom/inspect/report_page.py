@@ -119,7 +119,9 @@ def _lengths(report: Report, colours: dict[str, str]) -> Markup | None:
         count = sum(lengths.counts)
         facts = f"{count:,} {lengths.of}: mean {lengths.mean:,.0f}, longest {lengths.longest:,}"
         over = f"{lengths.too_long:,} ({percent(lengths.too_long / count)})" if lengths.too_long else "None"
-        title = tag("h3", "", _source(name, colours), tag("small", "", report.plan.sources[name].layout))
+        source = report.plan.sources[name]
+        objective = source.objective and f", objective {source.objective['name']}"
+        title = tag("h3", "", _source(name, colours), tag("small", "", source.layout, objective))
         chart = charts.histogram(lengths, colours[name], low, high)
         figures.append(
             tag(
@@ -194,7 +196,8 @@ def _segment(segment: ShownSegment) -> Markup:
     passages = (
         tag("mark" if passage.trained else "span", "", _shortened(passage.text)) for passage in segment.passages
     )
-    return tag("div", "segment", where, tag("div", "text", passages))
+    answers = tag("p", "place", "targets:", [(" ", tag("bdi", "", text)) for text in segment.answers])
+    return tag("div", "segment", where, tag("div", "text", passages), answers if segment.answers else None)
 
 
 def _shortened(text: str) -> Iterator[str]:

@@ -55,6 +55,10 @@ class ShownSegment:
     passages: list[Passage]
     columns: dict[str, Any] = field(default_factory=dict)
     """Its document's kept values, but for those with one for each token."""
+    added: int = 0
+    """The positions that an objective adds to `count`."""
+    answers: list[str] = field(default_factory=list)
+    """Where targets are about their own positions: the text of each. The passages then hold the inputs alone."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +127,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
                 source = by_name[source_name]
                 decode = tokenizer.decode if tokenizer is not None and source.files is not None else None
                 segments += _segments(source, decode, side, parts, inputs, targets, positions)
-            length += sum(part.count for part in parts)
+            length += sum(part.count + part.added for part in parts)
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
         global_row = None if places[row] < 0 else places[row]
@@ -167,27 +171,34 @@ def _segments(
     """Decodes the segments of one sequence into trained and untrained passages."""
     at = 0
     for number, part in enumerate(parts):
-        end = at + part.count
-        # 1. A token is trained if it is the target of the position before it.
+        end = at + part.count + part.added
+        # 1. A token is trained if it is the target of the position before it, or with some objectives of its own.
         ids = inputs[at:end].tolist()
-        trained = [bool(positions[at] and targets[at - 1] != IGNORE), *(targets[at : end - 1] != IGNORE).tolist()]
-        continues = number + 1 < len(parts) and positions[end] != 0
-        if not continues and targets[end - 1] != IGNORE:
-            ids.append(int(targets[end - 1]))
-            trained.append(True)
+        has_target = targets[at:end] != IGNORE
+        answers = []
+        if source.objective is None or source.objective.predicts_next:
+            trained = [bool(positions[at] and targets[at - 1] != IGNORE), *has_target[:-1].tolist()]
+            continues = number + 1 < len(parts) and positions[end] != 0
+            if not continues and has_target[-1]:
+                ids.append(int(targets[end - 1]))
+                trained.append(True)
+        else:
+            trained = has_target.tolist()
+            answers = [decode([token]) if decode else str(token) for token in targets[at:end][has_target].tolist()]
         # 2. Cut where that changes, and decode the passages.
         edges = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]
         spans = list(itertools.pairwise(edges))
         if decode is None:
             texts = ["".join(f" {token}" for token in ids[start:stop]) for start, stop in spans]
             texts[0] = texts[0].lstrip()
+        elif source.objective is not None:
+            texts = _texts(decode, ids, edges, [], [])
         else:
             texts = _texts(decode, ids, edges, *_neighbours(source, part, len(ids)))
         passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
         columns = _columns(source, part.document)
-        yield ShownSegment(
-            part.source, part.file, part.line, part.document, part.start, part.count, side, passages, columns
-        )
+        place = part.source, part.file, part.line, part.document, part.start, part.count
+        yield ShownSegment(*place, side, passages, columns, part.added, answers)
         at = end
 
 

@@ -106,6 +106,10 @@ class Kind(ABC):
 
     def for_order(self, recipe: Recipe) -> Recipe:
         """The recipe as the order is to see it."""
+        if any(source.objective for source in recipe.sources.values()):
+            from tokenloom.objectives.options import check_one_batch
+
+            check_one_batch(recipe)
         return recipe
 
     def layout_options(
@@ -113,6 +117,10 @@ class Kind(ABC):
     ) -> "LayoutOptions":
         from tokenloom.order.layouts import layout_options
 
+        if source.objective is not None:
+            from tokenloom.objectives.options import objective_options
+
+            return objective_options(source, vocabulary)
         return layout_options(source, self.default_layout, self.default_overflow, training, augment)
 
     def row_lengths(self, index: "Documents", documents: "Ints") -> "Ints":

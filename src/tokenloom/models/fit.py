@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from dataclasses import replace
 
+from tokenloom.batch.objective import Objective
 from tokenloom.batch.shape import Labels, Presentation
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.kinds.kind import SEQUENCES
@@ -24,6 +25,28 @@ def packs(open_run: OpenRun) -> bool:
     return open_run.kind.batches == SEQUENCES and any(several)
 
 
+def _objectives(open_run: OpenRun) -> list[Objective]:
+    return [source.objective for source in open_run.sources if source.objective is not None]
+
+
+def _check_objectives(model: Model, open_run: OpenRun) -> None:
+    """Raises if the model cannot learn a source's objective, or lacks a token that it adds."""
+    core = model.held or model
+    for objective in _objectives(open_run):
+        problem = None
+        if objective.predicts_next and core.is_masked:
+            problem = "trains the next token, which it sees. Use a causal model, or another objective"
+        elif not objective.predicts_next and model.is_causal and not model.is_masked:
+            problem = "needs a masked language model, which sees both sides. Use one, or remove objective"
+        elif core.vocab_size is not None and (largest := max(objective.added_ids, default=0)) >= core.vocab_size:
+            problem = (
+                f"adds id {largest:,}, and it embeds {core.vocab_size:,}. Give the model an embedding of "
+                f"{largest + 1:,}, as resize_token_embeddings does"
+            )
+        if problem:
+            raise TokenloomError(printable(f"{model.name} does not fit: objective: {objective.name} {problem}."))
+
+
 class Fit:
     """Decides which formats and labels a model handles correctly.
 
@@ -31,7 +54,9 @@ class Fit:
     """
 
     def __init__(self, model: Model, open_run: OpenRun, may_run: bool = True) -> None:
+        _check_objectives(model, open_run)
         self.model = model
+        self.predicts_next = all(objective.predicts_next for objective in _objectives(open_run))
         self._trial = None
         self.failure = "it is divided among processes"
         self._isolated = any(source.layout.isolated for source in open_run.sources)
@@ -52,7 +77,9 @@ class Fit:
         model = self.model
         name = presentation.format
         # 1. Cases that need no run.
-        if name == "padded" or (model.inner is None and not self._packs and name != "flat"):
+        # What follows a document in its row cannot reach a model that predicts the next token.
+        is_alone = self.predicts_next and not self._packs and name != "flat"
+        if name == "padded" or (model.inner is None and is_alone):
             return True
         core = model if model.inner is not None else model.held
         # A young model's recurrent layers may leak too little to be seen. Some follow the bounds of a single row.
@@ -61,7 +88,7 @@ class Fit:
         # 2. Run the model.
         if self._trial is not None:
             try:
-                return self._trial.reads(presentation)
+                return self._trial.reads(presentation, both_sides=not self.predicts_next)
             except TrialFailed as error:
                 self.failure = str(error)
                 if model.inner is not None:
@@ -98,20 +125,24 @@ class Fit:
     def labels(self) -> Labels | None:
         """The form of labels with which the model's own loss is right. None for a custom model that shows no loss."""
         model = self.model
-        if model.inner is not None and not model.is_causal:
+        if model.inner is not None and not (model.is_causal if self.predicts_next else model.is_masked):
             return "none"
         if self._trial is not None:
             with contextlib.suppress(TrialFailed):
-                return self._trial.labels()
+                return self._trial.labels() if self.predicts_next else self._trial.unshifted_labels()
         if model.inner is None:
             return None
-        return "shifted" if model.looks_to_share_the_loss else "none"
+        if model.looks_to_share_the_loss:
+            return "shifted"
+        return "none" if self.predicts_next else "aligned"
 
 
 def present(open_run: OpenRun, format: str | None, model: Model | None, whole_steps: bool) -> Presentation:
     """Chooses a loader's presentation from its `format` and `model`. `whole_steps` says that there is one rank."""
     if model is not None:
         check_size(model, open_run.vocabulary)
+    for objective in _objectives(open_run):
+        format = format or objective.default_format
     if model is None or not open_run.kind.shape().sides:
         return padded_for(Presentation(format or "shifted"), open_run, None)
     fit = Fit(model, open_run)
@@ -129,9 +160,11 @@ def present(open_run: OpenRun, format: str | None, model: Model | None, whole_st
     if not is_custom and wanted.format != "shifted":
         labels = fit.labels() or "shifted"
         if open_run.kind.batches == SEQUENCES:  # other batches have no count, so a mean is right
-            if labels != "shifted" and (model.held or model).is_causal:
+            is_withheld = labels == "aligned" and not whole_steps
+            is_unusual = labels != "shifted" and (model.held or model).is_causal
+            if is_unusual or (is_withheld and not fit.predicts_next):  # a mean is what masked models usually take
                 warnings.warn(printable(OWN_LOSS.format(model.name)), TokenloomWarning, stacklevel=3)
-            labels = "none" if labels == "aligned" and not whole_steps else labels
+            labels = "none" if is_withheld else labels
         wanted = replace(wanted, labels=labels)
     return padded_for(wanted, open_run, model)
 

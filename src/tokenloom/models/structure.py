@@ -100,10 +100,15 @@ class Model:
         return self.inner is not None and self.inner.can_generate() and not self.inner.config.is_encoder_decoder
 
     @property
+    def is_masked(self) -> bool:
+        """Whether it is a transformers model that predicts the token at each position from both sides."""
+        return self.inner is not None and any(one.__name__.endswith("ForMaskedLM") for one in type(self.inner).__mro__)
+
+    @property
     def has_stock_loss(self) -> bool:
-        """Whether it is a next-token model as transformers ships it, whose loss is meant as plain cross-entropy."""
+        """Whether it is a language model as transformers ships it, whose loss is meant as plain cross-entropy."""
         shipped = type(self.inner).__module__.startswith("transformers.")
-        return self.is_causal and shipped and "_loss_function" not in vars(self.inner)
+        return (self.is_causal or self.is_masked) and shipped and "_loss_function" not in vars(self.inner)
 
     @property
     def router_weight(self) -> float | None:

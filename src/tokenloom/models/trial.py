@@ -43,16 +43,19 @@ class Trial:
         """`count` made-up documents of equal length, the same on every call."""
         return np.resize(np.random.default_rng(0).permutation(self._ids), (count, self._document_length))
 
-    def reads(self, presentation: Presentation) -> bool:
+    def reads(self, presentation: Presentation, both_sides: bool = False) -> bool:
         """Whether the model's outputs for a document in this format are those that it gives for it alone.
 
         Two rows trade all but one document each. So the model sees the same tokens in both calls, and even a mixture of
-        experts rounds alike.
+        experts rounds alike. A model that looks to `both_sides` would not notice a trade within the one row of `flat`,
+        so it gets other neighbours.
         """
         # The outputs for x and y are compared. a and b lie before them, and p and q after.
         a, b, x, y, p, q = self._documents(6)
         rows = [[a, x, p], [b, y, q]]
         traded = [[b, x, q], [a, y, p]]
+        if both_sides:
+            traded = [[b, x, b], [b, y, b]]
         start = self._document_length
         if not (self._packs or presentation.format == "flat"):
             rows = [row[1:] for row in rows]
@@ -115,6 +118,14 @@ class Trial:
         # Any other loss that follows the count is taken as meant: it may be the user's own, and no cross-entropy.
         of_labels = self._document_length > 1 and np.isclose(summed, of_label, rtol=0.01)
         return "shifted" if np.isfinite(summed) and not of_labels else "none"
+
+    def unshifted_labels(self) -> Labels:
+        """The same for targets that are about their own positions: "aligned" if the loss ignores the count."""
+        ids, targets = self._documents(2)[:, None]
+        given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "labels": targets, "shift_labels": targets}
+        with self._running():
+            first, second = (float(_loss(self._call(given | {"num_items_in_batch": np.array(n)}))) for n in (1.0, 2.0))
+        return "aligned" if first == second else "shifted"
 
     def _inputs(self, texts: Ints, presentation: Presentation) -> dict[str, Any]:
         """A batch in this format. `texts` is (rows, texts, tokens), and a row's last text stands for its padding."""

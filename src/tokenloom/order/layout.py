@@ -51,6 +51,31 @@ class Documents(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cut:
+    """How `pack` and `windows` cut documents into pieces. The defaults are those of predicting the next token."""
+
+    skip_first: int = 0
+    skip_last: int = 1
+    """So many tokens at each end of a document are in no piece. A last token is a target, and no input."""
+    room: int = 0
+    """The positions that are kept free beside each piece."""
+    room_if_cut: int = 0
+    """And beside each full piece of a document too long for one row. At most `room`, so no other piece fits there."""
+
+    def inputs(self, lengths: Any) -> Any:
+        """How many tokens of documents of these lengths are in pieces."""
+        return lengths - (self.skip_first + self.skip_last)
+
+    def longest(self, seq_len: int) -> int:
+        """The length of the longest document that is one piece."""
+        return seq_len - self.room + self.skip_first + self.skip_last
+
+    def stride(self, seq_len: int) -> int:
+        """The tokens in each full piece of a longer one."""
+        return seq_len - self.room - self.room_if_cut
+
+
+@dataclass(frozen=True, kw_only=True)
 class LayoutContext:
     """What every layout is given: the source's documents, the recipe's keys that bear on rows, and the cache."""
 
@@ -62,6 +87,7 @@ class LayoutContext:
     varies: bool
     """Whether rows may differ from pass to pass. False outside training, and with `shuffle: false`."""
     cached: Cached
+    cut: Cut = Cut()
 
     def key(self, purpose: str) -> int:
         """The random key of this source for one purpose: K(purpose) in docs/order.md."""
@@ -79,6 +105,11 @@ class Spans:
     """The place of the row among those asked for."""
     start: Ints
     count: Ints
+
+    @property
+    def size(self) -> Ints:
+        """The positions that each takes in its row. An objective may add to its tokens."""
+        return self.count
 
 
 class TooLong(Exception):
@@ -102,6 +133,8 @@ class Layout(ABC):
     """Whether every pass has the same number of targets."""
     even: tuple[int, int] | None = None
     """Where all rows but the last have the same number of targets: that number, and the last row's."""
+    framing: object = None
+    """The objective by which its pieces are cut and measured, if there is one."""
 
     def __init__(self, setting: LayoutContext) -> None:
         self.setting = setting

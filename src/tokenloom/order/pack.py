@@ -28,6 +28,7 @@ class Pack(Layout):
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
+        self._room = setting.cut.room
         self._key = setting.key("pack")
         plan = setting.cached(["pack", setting.seq_len, overflow], self._plan)
         self._patterns = Patterns(*(plan[field.name][:] for field in dataclasses.fields(Patterns)))
@@ -39,27 +40,27 @@ class Pack(Layout):
         self.losses = named_losses(plan["losses"])
 
     def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        """Builds the cached plan: the patterns, and the pieces' starts sorted by length."""
+        """Builds the cached plan: the patterns, and the pieces' starts sorted by length, which includes their room."""
         # A counting sort in two passes over the documents, so that only the result grows with their number.
         histogram = np.zeros(self.setting.seq_len + 1, np.int64)
         for pieces in self._cutter.chunks():
-            histogram += np.bincount(pieces.count, minlength=len(histogram))
+            histogram += np.bincount(pieces.count + self._room, minlength=len(histogram))
         places = bounds(histogram)
         starts = allocate(int(places[-1]))
         for pieces in self._cutter.chunks():
-            _sort_by_length(pieces.start, pieces.count, places, starts)
+            _sort_by_length(pieces.start, pieces.count + self._room, places, starts)
         return vars(best_fit(histogram)) | {"start": starts, "histogram": histogram, "losses": self._cutter.losses}
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         row, lengths, numbers = self._patterns.pieces(rows)
         # A length is at most 2**26, so this gives each length of each pass a permutation of its own.
         numbers = permute(numbers, self._histogram[lengths], self._key, (passes[row] << 27) + lengths)
-        return Spans(row, self._starts[self._length_edges[lengths] + numbers], lengths)
+        return Spans(row, self._starts[self._length_edges[lengths] + numbers], lengths - self._room)
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
         pieces = self._cutter.pieces_holding(start, stop)
         rows = [np.zeros(0, np.int64)]
-        for length, at in groups(pieces.count):
+        for length, at in groups(pieces.count + self._room):
             alike = self._starts[self._length_edges[length] : self._length_edges[length + 1]]
             numbers = np.searchsorted(alike, pieces.start[at])
             slots = permute(numbers, len(alike), self._key, np.full(len(numbers), (number << 27) + length), True)
@@ -98,7 +99,7 @@ class PackInBlocks(Layout):
             if not len(pieces.count):
                 continue
             # 1. Pack the block's lengths, and give the slots of each length its pieces in stored order.
-            histogram = np.bincount(pieces.count, minlength=self.setting.seq_len + 1)
+            histogram = np.bincount(pieces.count + self.setting.cut.room, minlength=self.setting.seq_len + 1)
             patterns = best_fit(histogram)
             row, lengths, numbers = patterns.pieces(np.arange(patterns.rows[-1]))
             piece = np.argsort(pieces.count, kind="stable")[bounds(histogram)[lengths] + numbers]

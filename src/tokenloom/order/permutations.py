@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.compiled import kernel
+from tokenloom.compiled import inlined, kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
@@ -21,6 +21,18 @@ def _mix(state: np.uint64, value: int) -> np.uint64:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
+
+
+@inlined
+def draw_one(seed: int, number: int) -> int:
+    """For kernels: draw `number` of a seed, below 2**63."""
+    return np.int64(_mix(np.uint64(seed), number) >> np.uint64(1))  # type: ignore[return-value]
+
+
+@inlined
+def draw_below(seed: int, number: int, size: int) -> int:
+    """For kernels: draw `number` of a seed, below a size of at most 2**31."""
+    return (draw_one(seed, number) >> 31) * size >> 32
 
 
 @kernel

@@ -28,14 +28,16 @@ class Cutter:
 
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         self._documents = setting.documents
-        self._seq_len = setting.seq_len
+        self._skips = setting.cut
+        self._longest = setting.cut.longest(setting.seq_len)
+        self._stride = setting.cut.stride(setting.seq_len)
         self._overflow = overflow
         self.losses = np.zeros(len(LOSSES), np.int64)
         """The counters of LOSSES, as of the last complete run of `chunks`."""
         self.most_pieces = self._documents.count
         """An upper bound on the number of pieces."""
         if overflow == "split":
-            self.most_pieces += self._documents.tokens // self._seq_len
+            self.most_pieces += self._documents.tokens // self._stride
 
     def chunks(self, size: int = 1 << 16) -> Iterator[Pieces]:
         """The pieces of `size` documents at a time, in stored order."""
@@ -52,23 +54,24 @@ class Cutter:
     def _cut(self, numbers: Ints, losses: Ints) -> Pieces:
         """The pieces of these documents. Adds what is lost to `losses`."""
         starts, lengths = self._documents.spans(numbers)
-        counts = lengths - 1
+        starts = starts + self._skips.skip_first
+        counts = self._skips.inputs(lengths)
         first = np.ones(len(numbers), bool)
-        seq_len = self._seq_len
-        long = counts > seq_len
+        stride = self._stride
+        long = lengths > self._longest
         if over := int(long.sum()):
             if self._overflow == "error":
                 raise TooLong(int(numbers[long][0]), int(lengths[long][0]))
             if self._overflow == "split":
                 losses[_SPLIT] += over
-                owner, nth = expand(np.maximum(1, -(-counts // seq_len)))
-                starts = starts[owner] + nth * seq_len
+                owner, nth = expand(np.where(long, -(-counts // stride), 1))
+                starts = starts[owner] + nth * stride
                 first = nth == 0
-                counts = np.minimum(counts[owner] - nth * seq_len, seq_len)
+                counts = np.where(long[owner], np.minimum(counts[owner] - nth * stride, stride), counts[owner])
             elif self._overflow == "truncate":
                 losses[_TRUNCATED] += over
-                losses[_TOKENS_LOST] += int((counts[long] - seq_len).sum())
-                counts = np.minimum(counts, seq_len)
+                losses[_TOKENS_LOST] += int((counts[long] - stride).sum())
+                counts = np.where(long, stride, counts)
             else:
                 losses[_DROPPED] += over
                 losses[_TOKENS_LOST] += int(lengths[long].sum())

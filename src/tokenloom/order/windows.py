@@ -22,13 +22,15 @@ class Windows(Layout):
         self._length_key = setting.key("crop length")
         self.steady = self._crop is None
         self._table: Mapping[str, CachedArray] | None = None
-        inputs = self.documents.tokens - 1
+        self._inputs = inputs = max(0, setting.cut.inputs(self.documents.tokens))
+        is_long = self.documents.tokens > setting.cut.longest(setting.seq_len)
+        self._stride = setting.cut.stride(setting.seq_len) if is_long else setting.seq_len
         if self.documents.count == 1 and overflow == "split" and not self.documents.masked:
             # One document needs no table, however long it is.
-            self.rows = -(-inputs // setting.seq_len)
+            self.rows = -(-inputs // self._stride)
             self.losses["documents_split"] = int(self.rows > 1)
             if self.steady:
-                self.even = setting.seq_len, inputs - (self.rows - 1) * setting.seq_len
+                self.even = self._stride, inputs - (self.rows - 1) * self._stride
         else:
             self._table = setting.cached(["windows", setting.seq_len, overflow], self._build_table)
             self.rows = len(self._table["start"])
@@ -47,13 +49,14 @@ class Windows(Layout):
         return {"start": start[:size], "count": count[:size], "losses": self._cutter.losses}
 
     def _starts(self, rows: Ints) -> Ints:
-        return rows * self.setting.seq_len if self._table is None else self._table["start"][rows]
+        if self._table is None:
+            return self.setting.cut.skip_first + rows * self._stride
+        return self._table["start"][rows]
 
     def cuts(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         """The inputs of each window before cropping, and how many are cropped off."""
         if self._table is None:
-            seq_len = self.setting.seq_len
-            counts = np.minimum(seq_len, self.documents.tokens - 1 - rows * seq_len)
+            counts = np.minimum(self._stride, self._inputs - rows * self._stride)
             first = rows == 0
         else:
             signed = self._table["count"][rows]
@@ -77,11 +80,11 @@ class Windows(Layout):
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
         if self._table is not None:
             return overlapping(self._table["start"], self._table["count"], start, stop)
-        stop = min(stop, self.documents.tokens - 1)
-        seq_len = self.setting.seq_len
+        start = max(0, start - self.setting.cut.skip_first)
+        stop = min(stop - self.setting.cut.skip_first, self._inputs)
         if start >= stop:
             return np.zeros(0, np.int64)
-        return np.arange(start // seq_len, -(-stop // seq_len))
+        return np.arange(start // self._stride, -(-stop // self._stride))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.documents.masked:

@@ -1,9 +1,11 @@
 """The keys of a source that act on a finished store, when batches are made."""
 
+import importlib
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from tokenloom.errors import nearest
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
 from tokenloom.recipe.values import Count, Share, name_of_value, no_flag
 
@@ -31,6 +33,19 @@ class RepeatBy(Keys):
     times: Annotated[dict[str, Times], BeforeValidator(_named_by_text)] | None = None
 
 
+def _checked_objective(given: Any) -> Any:
+    """An objective as a map with its `name`. Objectives are built on recipes, so their table is looked up by name."""
+    if given is None:
+        return None
+    table = importlib.import_module("tokenloom.objectives.table").OBJECTIVES
+    settings = dict(given) if isinstance(given, dict) else {"name": given}
+    if not isinstance(name := settings.pop("name", None), str):
+        raise ValueError(f"needs a name, or a map with name and settings. The names are: {', '.join(table)}")
+    if name not in table:
+        raise ValueError(f'there is no objective "{name}". {nearest(name, table)}')
+    return {"name": name} | table[name].keys.model_validate(settings).model_dump(exclude_unset=True)
+
+
 class RowKeys(KeyGroup):
     """What a source gives to batches. None of these changes its store."""
 
@@ -41,6 +56,7 @@ class RowKeys(KeyGroup):
     repeat: Times | RepeatBy | None = None
     group_by: str | None = None
     layout: Literal["concat", "pack", "windows", "random"] | None = None
+    objective: Annotated[dict[str, Any] | None, BeforeValidator(_checked_objective)] = None
     isolate: bool | None = None
     crop: Crop | None = None
     overflow: Literal["split", "truncate", "drop", "error"] | None = None

@@ -73,7 +73,7 @@ class Choices(Kind):
     ) -> "LayoutOptions":
         from tokenloom.kinds.choices.dropout import ChoiceOptions
 
-        for key in sorted(source.given().keys() & {"layout", "isolate", "crop", "overflow"}):
+        for key in sorted(source.given().keys() & {"layout", "isolate", "crop", "overflow", "objective"}):
             raise TokenloomError(f'"{key}" means nothing to kind: choices. Remove it.')
         dropout = ChoiceRowKeys.read(source).choice_dropout if training and augment else 0
         return ChoiceOptions("single", True, "truncate", dropout=dropout)

@@ -79,6 +79,8 @@ class Pairs(Kind):
     ) -> "LayoutOptions":
         from tokenloom.kinds.pairs.layout import PairOptions
 
+        if source.objective is not None:
+            raise TokenloomError('"objective" means nothing to kind: pairs. Remove it.')
         for key, value in source.given().items():
             if key in ("layout", "isolate", "crop") or (key == "overflow" and value == "split"):
                 raise TokenloomError(f"a pair is one row, so {key}: {value} cannot be. Remove it.")

@@ -1,0 +1,1 @@
+"""Objectives other than the next token. Each is one module, and one line in table.py."""
