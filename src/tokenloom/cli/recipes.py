@@ -34,6 +34,8 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
     for path, value in edits:
         if path == ["tokenizer"] and recipes and isinstance(value, str) and value != "bytes" and os.path.exists(value):
             value = os.path.abspath(value)
+        if path == ["tokenizer"] and recipes and isinstance(value, str) and ".py:" in value:
+            value = os.path.abspath(os.path.expanduser(value))
         for place in _places(keys, path):
             keys = _with_value(keys, place, value)
     # Only what was edited is an override, so that --steps clears the recipe's epochs.

@@ -23,4 +23,6 @@ def pinned(recipe: Recipe, folders: dict[str, StoreFiles]) -> Recipe:
         if sources[name].store is None:
             reference = PreparedRef(folder.path.name, folder.manifest.files, folder.outside)
             sources[name] = sources[name].model_copy(update={"records": reference})
-    return recipe.model_copy(update={"sources": sources})
+    # A user's tokenizer goes with its key, and without the object if that cannot be pickled.
+    own = next((folder.definition for folder in folders.values() if folder.definition), None)
+    return recipe.model_copy(update={"sources": sources, "tokenizer": own or recipe.tokenizer})

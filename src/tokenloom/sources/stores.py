@@ -15,6 +15,7 @@ from tokenloom.kinds.kind import TableRequest
 from tokenloom.kinds.table import kind_named
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.record_job import RecordJob
+from tokenloom.preparing.user_tokenizer_job import UserTokenizerJob
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.select.opened import narrow, scope_of
 from tokenloom.sources.groups import in_groups
@@ -32,7 +33,9 @@ from tokenloom.storage.location import Location
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.npy import Unusable
 from tokenloom.store.store import Store, stores_of
+from tokenloom.store.vocabulary import with_own_tokenizer
 from tokenloom.tokenizer import Definition, define
+from tokenloom.tokenizer.user.definition import UserDefinition
 
 if TYPE_CHECKING:
     from tokenloom.preparing.build import Built
@@ -59,7 +62,8 @@ class SourceStores:
 
     @functools.cached_property
     def definition(self) -> Definition | None:
-        return None if self.recipe.tokenizer is None else define(self.recipe.tokenizer, self.recipe.base)
+        given = self.recipe.tokenizer
+        return None if given is None else define(given, self.recipe.base, self.cache.root / "reads")
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""
@@ -72,13 +76,19 @@ class SourceStores:
         if self.recipe.sources[name].tokens is not None:
             from tokenloom.preparing.token_job import TokenJob
 
+            if isinstance(self.definition, UserDefinition) and not self.definition.tokenizer.decodes:
+                raise TokenloomError(
+                    f'Source "{name}": the size of the text in token files comes from decoding them, and '
+                    f"{self.definition.name} has no decode. Give it one, or remove tokenizer."
+                )
             return TokenJob.of(name, self.recipe, self.definition, self.cache)
         if self.definition is None:
             raise TokenloomError(
                 f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
             )
         recipe = with_user_functions(self.recipe, name, self.cache)
-        return RecordJob.of(name, recipe, self.definition, self.cache, will_build)
+        job_type = UserTokenizerJob if isinstance(self.definition, UserDefinition) else RecordJob
+        return job_type.of(name, recipe, self.definition, self.cache, will_build)
 
     def store_places(self, name: str) -> list[Location]:
         """What the source's `store` names."""
@@ -128,6 +138,7 @@ class SourceStores:
         else:
             opened = self.open_job(job, build)
         self.lease.add(split.fingerprint for split in opened.folder.manifest.splits.values())
+        opened = replace(opened, folder=with_own_tokenizer(opened.folder, self.definition))
         request = TableRequest(
             name=name,
             recipe=self.recipe,
@@ -138,6 +149,8 @@ class SourceStores:
             shared=self._shared_by_tables,
         )
         opened = replace(opened, tables=kind_named(opened.folder.manifest.kind).tables(request))
+        if isinstance(self.definition, UserDefinition):
+            self.definition.keep_key()
         ask_about_losses(name, source, opened.folder, opened.tables)
         for message in () if quiet else list_warnings(source, opened.folder, opened.tables):
             _warn(name, message)

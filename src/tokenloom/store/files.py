@@ -28,6 +28,7 @@ from tokenloom.store.manifest import (
 )
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.shard import Shard, ShardInfo
+from tokenloom.tokenizer import Definition
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,8 @@ class StoreFiles:
     """The manifest on disk, where `manifest` leaves out copies of held-out documents."""
     narrowed: dict[str, IndexArray] = field(default_factory=dict)
     """The extents of the splits that lost such copies."""
+    definition: Definition | None = None
+    """Its tokenizer with the object, where that is a user's own and the recipe gives it."""
     _contained: set[int] = field(default_factory=set)
     """The shards whose links have been looked at."""
 

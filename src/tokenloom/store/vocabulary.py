@@ -9,6 +9,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.npy import Damaged
 from tokenloom.tokenizer import Definition, Tokenizer, load
+from tokenloom.tokenizer.user.definition import UserDefinition
 
 # Stands in where a store was made of token files by a recipe that names no tokenizer. It cannot be loaded.
 NO_TOKENIZER = Definition.of("none", "none", {})
@@ -51,6 +52,8 @@ class Vocabulary:
 
 def stored_tokenizer(files: StoreFiles) -> Tokenizer:
     """Loads the tokenizer saved in a store, after verifying its files' checksums."""
+    if files.definition is not None:
+        return load(files.definition)
     info = files.manifest.tokenizer
     contents = {}
     for name, checksum in info.files.items():
@@ -62,6 +65,16 @@ def stored_tokenizer(files: StoreFiles) -> Tokenizer:
         if xxhash.xxh3_128_hexdigest(contents[name]) != checksum:
             raise Damaged(path, "its content does not match its checksum")
     return load(Definition(info.family, info.name, contents, info.fingerprint))
+
+
+def with_own_tokenizer(files: StoreFiles, definition: Definition | None) -> StoreFiles:
+    """Lends a user's tokenizer object to a store that it made, which has only a description of it."""
+    info = files.manifest.tokenizer
+    if not isinstance(definition, UserDefinition) or info.family != definition.family:
+        return files
+    if info.fingerprint != definition.fingerprint and stored_tokenizer(files).lineage() != load(definition).lineage():
+        return files
+    return replace(files, definition=definition)
 
 
 def shared_vocabulary(

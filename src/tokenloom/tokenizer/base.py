@@ -42,6 +42,8 @@ class Tokenizer(ABC):
     wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     """The ids that the tokenizer, used on its own, puts before and after one text."""
     releases_gil: bool = True
+    decodes: bool = True
+    """False for a user's object that has no `decode`, or is not at hand. `decode` then spells out the ids."""
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
