@@ -57,15 +57,33 @@ class SourceHistory:
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    changed = [key for key in sorted(old.keys() | new.keys()) if old.get(key) != new.get(key)]
     found = []
-    for key in sorted(old.keys() | new.keys()):
-        if old.get(key) == new.get(key):
-            continue
-        if key in ("tokenizer", "template"):  # their values are hashes
+    for owner in sorted({key.partition("'s ")[0] for key in changed if _is_hashed_part(key)}):
+        parts = [key for key in changed if key.startswith(f"{owner}'s ")]
+        before, now = (any(key.startswith(f"{owner}'s ") for key in keys) for keys in (old, new))
+        if before != now:
+            found.append(f"{owner} was {'added' if now else 'removed'}")
+            changed = [key for key in changed if key not in parts]
+        elif any(key.startswith(f"{owner}'s file ") for key in parts):  # which says why its code changed
+            changed = [key for key in changed if not key.startswith(f"{owner}'s code")]
+    for key in changed:
+        if _is_hashed_part(key):
+            is_file = "'s file " in key
+            verb = (
+                "changed" if not is_file else "is new" if key not in old else "was edited" if key in new else "is gone"
+            )
+            found.append(f"{key} {verb}")
+        elif key in ("tokenizer", "template"):  # their values are hashes
             found.append(f"the {key} changed")
         else:
             found.append(f"{key} changed from {_shown(old.get(key))} to {_shown(new.get(key))}")
     return found
+
+
+def _is_hashed_part(key: str) -> bool:
+    """Whether a setting is a part of a user's function whose value is a hash, such as "map's file clean.py"."""
+    return key.partition("'s ")[2].startswith(("code ", "file ", "data ", "argument "))
 
 
 def _changed_files(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

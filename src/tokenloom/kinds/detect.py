@@ -11,6 +11,7 @@ from tokenloom.kinds.table import KINDS, PLAIN, TOKENIZED
 from tokenloom.recipe import Source
 from tokenloom.recipe.key_groups import key_names
 from tokenloom.tokenizer import Definition
+from tokenloom.user_code.chain import Chain
 from tokenloom.user_code.function import UserFunction
 
 SPLIT = "split"
@@ -23,7 +24,7 @@ def settings(source: Source, definition: Definition, base: Path) -> dict[str, An
     found.pop("unknown_tokens", None)  # it only answers a question
     found.pop("keep", None)  # no encoder reads it
     for key, function in source.given_at("encode").items():
-        if isinstance(function, UserFunction):
+        if isinstance(function, UserFunction | Chain):
             del found[key]
             found |= {f"{key}'s {name}": part for name, part in function.parts.items()}
     for kind in KINDS.values():
@@ -36,6 +37,8 @@ def make_encoder(source: Source, definition: Definition, base: Path, first: list
     kind = kind_of(source, first)
     if problem := misfit(source, kind):
         raise TokenloomError(problem)
+    # The encoder is pickled for workers, and needs neither of these.
+    source = source.model_copy(update={"map": None, "records": None})
     return kind.encoder(_without_split(source), definition, base, first)
 
 

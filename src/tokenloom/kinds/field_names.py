@@ -39,6 +39,11 @@ TURN_WEIGHT = ("weight", "train", "loss", "loss_weight", "trainable", "training"
 TURN_MASKED = ("masked",)
 """Keys of a message or a block for which true makes it context only."""
 CHAT_EXTRAS = ("history", "chat_template_kwargs", *MEDIA)
+PROMPT_WORDS = frozenset({*CHAT["prompt"], *CONTEXT, "q", "src", "inputs", "questions"})
+ANSWER_WORDS = frozenset(
+    {*CHAT["completion"], "a", "tgt", "reply", "answers", "outputs", "responses", "summary", "targets"}
+)
+"""Words in the names of fields from which advice guesses what asks and what answers."""
 
 CHOICES = {
     "state": ("state", "context", "passage", "features", *CONTEXT[2:6]),

@@ -10,7 +10,10 @@ from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.encoder import Encoder, tokenizer_of
+from tokenloom.kinds.map_advice import Advises, Misshapen, Reshape
 from tokenloom.preparing.kept_fields import KeptFields
+from tokenloom.preparing.record_map import RecordMap, Sample
+from tokenloom.read.names import squashed
 from tokenloom.read.split_field import SplitField
 from tokenloom.read.wrapped import wrapping
 from tokenloom.store.shard import Encoded
@@ -39,22 +42,31 @@ class EncodedChunk:
     unused: list[str] = field(default_factory=list)
     refusal: tuple[int, str] | None = None
     """(line, cause and remedy) where the file would be misread."""
+    dropped: list[tuple[int, str]] = field(default_factory=list)
+    """(line, reason) of the records that `map` dropped."""
+    added: int = 0
+    """How many more records `map` made of the others."""
+    samples: list[Sample] = field(default_factory=list)
+    """Some records with what `map` made of them, to be checked in another process."""
+    advice: dict[tuple[int, str], str] = field(default_factory=dict)
+    """For the first bad record's (line, cause and remedy), a map that would read it."""
 
 
 @dataclass(frozen=True)
 class ChunkEncoder:
-    """A source's `where`, its encoder and its split field. It is pickled for worker processes."""
+    """A source's `where`, its `map`, its encoder and its split field. It is pickled for worker processes."""
 
     encoder: Encoder
     definition: Definition
     where: dict[str, object] | None
     split_field: SplitField
     kept: KeptFields
+    map: RecordMap | None = None
 
     @property
     def wanted(self) -> frozenset[str] | None:
         """The fields that have to be read, or None for all."""
-        if self.encoder.wanted is None:
+        if self.encoder.wanted is None or self.map:
             return None
         return self.encoder.wanted | read.Where(self.where or {}).roots | self.split_field.roots | self.kept.roots
 
@@ -65,13 +77,17 @@ class ChunkEncoder:
 
     def __call__(self, parsed: read.Records, take: int | None, opening: bool) -> EncodedChunk:
         """`take` ends the chunk after this many records. `opening` says that the chunk starts its file."""
+        values, result = self.select(parsed, take)
+        return result if result.refusal else self.encode(values, result, parsed.untyped, opening)
+
+    def select(self, parsed: read.Records, take: int | None) -> tuple[list[Any], EncodedChunk]:
+        """The records that `where` and `map` leave, and the chunk's result as yet without documents."""
         parsed = parsed if take is None else parsed.first(take)
         values = parsed.values
         lines = np.asarray(parsed.lines, np.int64)
         problems = list(parsed.problems)
         records = len(values) + len(problems)
         mended = set(parsed.mended)
-        # 1. Filter.
         if self.where:
             where = read.Where(self.where)
             kept = []
@@ -84,22 +100,51 @@ class ChunkEncoder:
             values = [values[number] for number in kept]
             lines = lines[kept]
             mended.intersection_update(kept)
-        filtered = records - len(values) - len(problems)
-        # 2. Leave a very long text to the writer, which encodes it as it reads it.
+        result = EncodedChunk(records, records - len(values) - len(problems), len(mended), lines, problems, [], "")
+        if self.map is None:
+            return values, result
+        try:
+            mapped = self.map(values, lines.tolist(), parsed.borrowed)
+        except BadFile as error:
+            return [], replace(result, refusal=(int(lines[error.record]), str(error)))
+        return mapped.values, replace(
+            result,
+            lines=np.array(mapped.lines, np.int64),
+            problems=problems + mapped.problems,
+            dropped=mapped.dropped,
+            added=mapped.added,
+            samples=mapped.samples,
+        )
+
+    def encode(self, values: list[Any], result: EncodedChunk, untyped: bool, opening: bool) -> EncodedChunk:
+        """Adds the documents of the records that `select` gave."""
+        # 1. Leave a very long text to the writer, which encodes it as it reads it.
         if len(values) == 1 and isinstance(values[0], dict) and isinstance(values[0].get("text"), read.LongText):
-            return EncodedChunk(records, filtered, len(mended), lines, problems, [], "", values)
-        # 3. Encode. A lone bad record may be a wrapper around the real ones, which makes a better message.
+            return replace(result, streamed=values)
+        # 2. Encode.
         try:
             unused = self.encoder.review(values, opening)
-            documents = self._encode(values, parsed.untyped)
+            documents = self._encode(values, untyped)
         except BadFile as error:
-            return EncodedChunk(records, filtered, 0, lines, [], [], "", refusal=(int(lines[error.record]), str(error)))
-        if records == len(values) == 1 and any(part.problems for part in documents) and (cause := wrapping(values[0])):
-            documents = [replace(part, problems=[(0, cause)]) if part.problems else part for part in documents]
-        marks = self.split_field.marks(values)
-        return EncodedChunk(
-            records, filtered, len(mended), lines, problems, documents, self.engine, marks=marks, unused=unused
-        )
+            advice = self._advice(error.reshape, values[error.record]) if isinstance(error, Misshapen) else ""
+            return replace(result, refusal=(int(result.lines[error.record]), f"{error}{advice}"))
+        result = replace(result, engine=self.engine, marks=self.split_field.marks(values), unused=unused)
+        # 3. Improve the message about the first bad record. A lone one may be a wrapper around the real ones.
+        for number, why in sorted(problem for part in documents for problem in part.problems)[:1]:
+            if result.records == len(values) == 1 and (cause := wrapping(values[0])):
+                documents = [replace(part, problems=[(0, cause)]) if part.problems else part for part in documents]
+            elif isinstance(self.encoder, Advises):
+                advice = self._advice(self.encoder.reshape(values[number]), values[number])
+                result = replace(result, advice={(int(result.lines[number]), why): advice})
+        return replace(result, documents=documents)
+
+    def _advice(self, reshape: Reshape | None, record: dict[str, Any]) -> str:
+        """The map keeps the fields that say which split a record is in, and those that other keys read."""
+        if reshape is None:
+            return ""
+        splits = (root for field in self.split_field.fields_of([record]) for root in field.roots)
+        needed = set(map(squashed, self.kept.roots.union(splits)))
+        return reshape.advice([str(name) for name in record if squashed(name) in needed], self.map is not None)
 
     def _encode(self, records: list[Any], untyped: bool) -> list[Encoded]:
         """Whether a kept value fits is known only from the tokens, so a chunk with a bad one is encoded again."""

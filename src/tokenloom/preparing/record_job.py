@@ -14,13 +14,15 @@ from tokenloom.cache.file_hashes import FileMemo, hub_memory
 from tokenloom.errors import BadFile, BadRecord, TokenloomError, TokenloomWarning, printable
 from tokenloom.hashing import digest
 from tokenloom.kinds.detect import lacks_tokenizer, make_encoder, settings
-from tokenloom.kinds.encoder import LARGEST_IDS, frame_id, stored_type, tokenizer_of
+from tokenloom.kinds.encoder import LARGEST_IDS, Encoder, frame_id, stored_type, tokenizer_of
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import KINDS
 from tokenloom.preparing.chunk_encoder import ChunkEncoder
-from tokenloom.preparing.inputs import Input, Reader, identify, list_inputs
+from tokenloom.preparing.first_records import first_records, first_results
+from tokenloom.preparing.inputs import Reader, identify, list_inputs
 from tokenloom.preparing.job import Job, TokenFacts, check_splits
 from tokenloom.preparing.kept_fields import KeptFields, keep_settings
+from tokenloom.preparing.record_map import RecordMap
 from tokenloom.read import Where
 from tokenloom.read.split_field import SplitField
 from tokenloom.recipe import Recipe, Source
@@ -37,8 +39,6 @@ if TYPE_CHECKING:  # what only a miss needs is imported where it is used
 
 # Hashing this many bytes takes long enough to build the tokenizer's engine meanwhile.
 _WORTH_WARMING_EARLY = 16 << 20
-_SAMPLE_BYTES = 1 << 16
-_SAMPLE_RECORDS = 100
 
 
 @dataclass(frozen=True)
@@ -72,8 +72,8 @@ class RecordJob(Job):
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if definition is None:
             definition = NO_TOKENIZER
-            everything = [item for items in found.values() for item in items]
-            _require_tokens(name, source, _first_records(source, reader, everything))
+            if source.map is None:  # which runs only on a miss
+                _require_tokens(name, source, first_records(source, reader, found))
         elif building and size >= _WORTH_WARMING_EARLY and not cache.tokenizer(definition.fingerprint).is_published():
             load(definition).warm_up()
         inputs = identify(found, source, reader, FileMemo(cache))
@@ -109,7 +109,7 @@ class RecordJob(Job):
     def pipeline(self, tasks: list["Task"], context: "BuildContext") -> "Pipeline[Any]":
         from tokenloom.preparing.record_pipeline import RecordPipeline
 
-        return RecordPipeline(self, self._detected.chunk_encoder, len(tasks), context)
+        return RecordPipeline(self, self._detected.chunk_encoder, len(tasks), context, checks_map=self.sent is None)
 
     def token_facts(self, shards: list[tuple["Task", Shard]], engines: set[str]) -> TokenFacts:
         from tokenloom.preparing.keep_tokenizer import keep_tokenizer
@@ -146,46 +146,54 @@ class RecordJob(Job):
         )
 
     def for_cluster(self) -> "RecordJob | None":
-        if not self._detected.chunk_encoder.encoder.portable:
-            why = f'Source "{self.name}" is prepared on this machine: its state_encoder cannot be sent to Ray.'
+        is_portable = self._detected.chunk_encoder.encoder.portable
+        if not (is_portable and self._map_can_be_sent()):
+            key = "map" if is_portable else "state_encoder"
+            why = f'Source "{self.name}" is prepared on this machine: its {key} cannot be sent to Ray.'
             warnings.warn(why, TokenloomWarning, stacklevel=3)
             return None
-        return replace(self, inputs={}, sent=self._detected)  # there may be millions of inputs
+        # There may be millions of inputs, and other sources may have functions that no node can load.
+        recipe = self.recipe.model_copy(update={"sources": {self.name: self.source.model_copy(update={"map": None})}})
+        return replace(self, recipe=recipe, inputs={}, sent=self._detected)
+
+    def _map_can_be_sent(self) -> bool:
+        """Also checks the first records in a fresh process, since all of Ray's workers may share one hash seed."""
+        from tokenloom.preparing.map_check import MapCheck
+
+        if (record_map := self._detected.chunk_encoder.map) is None:
+            return True
+        with contextlib.closing(MapCheck(record_map)) as check:
+            check.finish_opening()
+            return check.can_be_sent
+
+    def _encoder(self, first: list[Any]) -> Encoder:
+        return make_encoder(self.source, self.definition, self.recipe.base, first)
 
     @functools.cached_property
     def _detected(self) -> Detected:
         if self.sent:
             return self.sent
         source = self.source
-        first = _first_records(source, self.reader, self.all_inputs)
+        if record_map := source.map and RecordMap(source.map):
+            first = first_results(source, self.reader, self.inputs, record_map)
+        else:
+            first = first_records(source, self.reader, self.inputs)
+        if self.definition == NO_TOKENIZER:
+            _require_tokens(self.name, source, first)
         unused = []
         try:
             split_field = SplitField(source.fields or {}, Where(source.where or {}).specs, first)
-            encoder = make_encoder(source, self.definition, self.recipe.base, first)
+            encoder = self._encoder(first)
             with contextlib.suppress(BadFile):  # reported with its line when the chunk is encoded
                 unused = encoder.review(first, opening=True)
             return Detected(
-                ChunkEncoder(encoder, self.definition, source.where, split_field, KeptFields(source)), unused
+                ChunkEncoder(encoder, self.definition, source.where, split_field, KeptFields(source), record_map),
+                unused,
             )
         except BadRecord as error:
             raise TokenloomError(f"{self.all_inputs[0].name}: {error}") from None
         except TokenloomError as error:
             raise TokenloomError(f'Source "{self.name}": {error}') from None
-
-
-def _first_records(source: Source, reader: Reader, inputs: list[Input]) -> list[Any]:
-    """A few records from the start of the source: those that pass `where`, if any do."""
-    where = Where(source.where) if source.where else None
-    reader = Reader(reader.options, _SAMPLE_BYTES)
-    for item in inputs:
-        for chunk in reader.chunks(item):
-            if records := chunk.parse().values[:_SAMPLE_RECORDS]:
-                try:
-                    kept = [record for record in records if where is None or where.keeps(record)]
-                except BadRecord:
-                    kept = []
-                return (kept or records)[: source.limit]
-    return []
 
 
 def _require_tokens(name: str, source: Source, first: list[Any]) -> None:

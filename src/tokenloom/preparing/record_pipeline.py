@@ -18,6 +18,7 @@ from tokenloom.kinds.token_checks import missing_key_message
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.keep_tokenizer import keep_tokenizer
+from tokenloom.preparing.map_check import MapCheck
 from tokenloom.preparing.pipeline import BuildContext, Piece, Pipeline
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.workers import Workers
@@ -25,6 +26,8 @@ from tokenloom.read.chunk import CHUNK_BYTES
 from tokenloom.store.shard import Encoded, Shard, ShardWriter
 from tokenloom.store.vocabulary import NO_TOKENIZER
 
+ADDED_BY_MAP = "records_added_by_map"
+"""Counts the results beyond the first that a map gives for a record."""
 # This much may be read and parsed while the tokenizer's engine is built. A record's objects add to its bytes.
 _EARLY_BYTES = 96 << 20
 _RECORD_BYTES = 256
@@ -52,11 +55,13 @@ class _Submitted:
 class RecordPipeline(Pipeline[_Submitted]):
     """Reads, filters and encodes records. Each piece is one chunk of input."""
 
-    def __init__(self, job: Job, encoder: ChunkEncoder, tasks: int, context: BuildContext) -> None:
+    def __init__(self, job: Job, encoder: ChunkEncoder, tasks: int, context: BuildContext, checks_map: bool) -> None:
+        """With `checks_map`, another process maps a sample of the records again."""
         self._job = job
         self._encoder = encoder
         self._context = context
-        self._workers = Workers(encoder, context.size, context.cores)
+        self._check = MapCheck(encoder.map) if encoder.map and checks_map else None
+        self._workers = Workers(encoder, context.size, context.cores, self._check)
         super().__init__(job.recipe.shard_bytes, threads=min(tasks, max(2, self._workers.count // 2)))
         self._chunks_ahead = max(3, (self._workers.count + 2) // self.threads)
         # Building the engine leaves a core idle now. `assemble` meets any failure of this again.
@@ -65,6 +70,8 @@ class RecordPipeline(Pipeline[_Submitted]):
             self._aside.submit(keep_tokenizer, job.definition, job.cache)
 
     def close(self) -> None:
+        if self._check:
+            self._check.close()
         self._aside.shutdown()
         self._workers.close()
 
@@ -72,7 +79,7 @@ class RecordPipeline(Pipeline[_Submitted]):
         skipped = finished[-1].info.blocks if finished else 0
         pending: deque[_Submitted] = deque()
         try:
-            for number, (place, opening, chunk, take) in enumerate(self._chunks(task)):
+            for number, (place, opening, chunk, take) in enumerate(chunks_of(self._job, task, self._encoder.wanted)):
                 self._context.check_stop()
                 if number < skipped:
                     self._context.meter.advance(chunk.progress)
@@ -91,29 +98,27 @@ class RecordPipeline(Pipeline[_Submitted]):
             for submitted in pending:
                 submitted.future.cancel()
 
-    def _chunks(self, task: Task) -> Iterator[tuple[int, bool, read.Chunk, int | None]]:
-        """For each chunk: its input, whether it starts its file, itself, and after how many records `limit` ends it."""
-        wanted = self._encoder.wanted
-        for place, item in enumerate(task.inputs):
-            for number, chunk in enumerate(self._job.reader.chunks(item, task.portion, wanted), 1):
-                opening = number == 1 and not task.continues
-                if item.cut and number == item.cut.chunks:
-                    yield place, opening, chunk, item.cut.records
-                    break
-                yield place, opening, chunk, None
-
     def write(self, task: Task, contents: Iterator[_Submitted], writer: ShardWriter) -> None:
         # Even a shard without documents has all the arrays of its kind.
         none = np.zeros(0, np.int64)
         tokens = np.zeros(0, stored_type(self._job.definition))
         runs = np.zeros((0, 2), np.int64) if self._encoder.encoder.masked else None
         writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
+        checks = []
         for submitted in contents:
-            self._write_chunk(task, submitted, writer)
+            result = self._workers.result(submitted.future)
+            if self._check and result.samples:
+                checks.append((submitted.input, self._check.submit(result.samples)))
+            self._write_chunk(task, submitted, result, writer)
+        # No shard is published before its sample has passed.
+        if self._check:
+            self._check.finish_opening()
+        for place, check in checks:
+            if fault := check.result():
+                raise TokenloomError(f"{self._where(task, place, fault[0].line)}: {fault[1]}")
         writer.counts = +writer.counts  # leaves out those that are 0
 
-    def _write_chunk(self, task: Task, submitted: _Submitted, writer: ShardWriter) -> None:
-        result = self._workers.result(submitted.future)
+    def _write_chunk(self, task: Task, submitted: _Submitted, result: EncodedChunk, writer: ShardWriter) -> None:
         place = submitted.input
         if result.refusal:
             line, why = result.refusal
@@ -121,9 +126,9 @@ class RecordPipeline(Pipeline[_Submitted]):
 
         # 1. Write the documents, and collect (line, why) of the records that are left out or changed.
         bad = list(result.problems)
-        dropped: list[tuple[int, str]] = []
+        dropped = list(result.dropped)
         changed: list[tuple[int, str]] = []
-        counts = Counter(records=result.records, filtered=result.filtered)
+        counts = Counter(records=result.records + result.added - len(dropped), filtered=result.filtered)
         tokens = 0
         for encoded in self._encoder.documents(result):
             self._context.check_stop()
@@ -138,7 +143,7 @@ class RecordPipeline(Pipeline[_Submitted]):
         # 2. Stop at a bad record, and at a source whose start shows that it would lose most of its tokens.
         if bad and self._job.source.on_error == "stop":
             seen = result.records - result.filtered + writer.counts["records"]
-            raise self._bad_record(task, place, bad, seen)
+            raise self._bad_record(task, place, bad, seen, result.advice.get(min(bad), ""))
         if submitted.opening and task.first_input == place == 0 and result.records >= _TELLING_RECORDS:
             self._check_losses(task, counts, tokens)
 
@@ -148,6 +153,7 @@ class RecordPipeline(Pipeline[_Submitted]):
         writer.leave_out(place, changed, "changed")
         writer.counts.update(records=result.records, filtered=result.filtered, mended=result.mended)
         writer.counts.update(skipped=len(bad), dropped=len(dropped), changed=len(changed))
+        writer.counts[ADDED_BY_MAP] += result.added
         self.engines.add(result.engine or self._encoder.engine)
 
     def _check_losses(self, task: Task, counts: Counter[str], tokens: int) -> None:
@@ -155,13 +161,13 @@ class RecordPipeline(Pipeline[_Submitted]):
         if self._job.kind.all_tokens_in_shards and (asked := missing_key_message(self._job.source, counts, tokens)):
             raise TokenloomError(f'Source "{self._job.name}", at the start of {task.inputs[0].name}: {asked}')
 
-    def _bad_record(self, task: Task, place: int, bad: list[tuple[int, str]], seen: int) -> TokenloomError:
+    def _bad_record(self, task: Task, place: int, bad: list[tuple[int, str]], seen: int, advice: str) -> TokenloomError:
         """The error for the first bad record. It suggests skipping only where they are few among those `seen`."""
         line, why = min(bad)
         is_lone = len(bad) == 1 and (seen > 1 or self._is_one_of_several_documents(task))
         are_few = is_lone or len(bad) * _FEW_IN <= seen
         remedy = " To leave such records out, set on_error: skip." if are_few else ""
-        return TokenloomError(f"{self._where(task, place, line)}: {why}{remedy}")
+        return TokenloomError(f"{self._where(task, place, line)}: {why}{remedy}{advice}")
 
     def _is_one_of_several_documents(self, task: Task) -> bool:
         """Whether each file is one record, and the source has others."""
@@ -176,6 +182,19 @@ class RecordPipeline(Pipeline[_Submitted]):
         if item.file and task.portion:
             line += read.lines_before(item.file, self._job.reader.options, task.portion)
         return f"{item.name}:{line}" if item.file else f'Source "{self._job.name}": {item.name}:{line}'
+
+
+def chunks_of(
+    job: Job, task: Task, wanted: frozenset[str] | None
+) -> Iterator[tuple[int, bool, read.Chunk, int | None]]:
+    """For each chunk: its input, whether it starts its file, itself, and after how many records `limit` ends it."""
+    for place, item in enumerate(task.inputs):
+        for number, chunk in enumerate(job.reader.chunks(item, task.portion, wanted), 1):
+            opening = number == 1 and not task.continues
+            if item.cut and number == item.cut.chunks:
+                yield place, opening, chunk, item.cut.records
+                break
+            yield place, opening, chunk, None
 
 
 def _piece(submitted: _Submitted) -> Piece[_Submitted]:

@@ -10,16 +10,24 @@ from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import tokenizer_of
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.heap import HeapTrimmer
-from tokenloom.read import Chunk
+from tokenloom.preparing.map_check import MapCheck
+from tokenloom.read.chunk import CHUNK_BYTES, Chunk
 
 # Starting processes takes about a second, which only this much input repays.
 _WORTH_PROCESSES = 24 << 20
 # Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
 _MOST_THREADS = 4
 _WORTH_WARMING = 1 << 20
+# Only one thread at a time runs a map, so one that would take this long gets processes.
+_SLOW_MAP_SECONDS = 2
 
 _KILLED = (
     "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS if it recurs. "
+    "Finished shards are kept."
+)
+_KILLED_WITH_MAP = (
+    "A worker process ended while it ran this source's map: the function crashed or exited, or memory ran out. Mend "
+    "the function, or lower TOKENLOOM_WORKERS. With TOKENLOOM_WORKERS=1 it runs in this process. "
     "Finished shards are kept."
 )
 
@@ -40,7 +48,8 @@ def count_cores() -> int:
 class Workers:
     """A pool of threads where the tokenizer works outside the GIL, and of processes where Python is the limit."""
 
-    def __init__(self, chunk_encoder: ChunkEncoder, size: int, cores: int | None = None) -> None:
+    def __init__(self, chunk_encoder: ChunkEncoder, size: int, cores: int | None, check: MapCheck | None) -> None:
+        """`check` tells whether the source's map can run in other processes."""
         self.count = cores or count_cores()
         self._encoder = chunk_encoder
         tokenizer = tokenizer_of(chunk_encoder.definition)
@@ -50,14 +59,19 @@ class Workers:
             or self.count > _MOST_THREADS
         )
         possible = chunk_encoder.encoder.portable and not multiprocessing.current_process().daemon
-        self._processes = python_bound and possible and self.count > 1 and size >= _WORTH_PROCESSES
+        map_seconds = size * chunk_encoder.map.seconds_per_byte if chunk_encoder.map else 0
+        is_slow = map_seconds >= _SLOW_MAP_SECONDS
+        pays = self.count > 1 and (is_slow or (python_bound and size >= _WORTH_PROCESSES))
+        self._processes = pays and possible and (check is None or check.can_be_sent)
+        self._killed = _KILLED_WITH_MAP if chunk_encoder.map else _KILLED
         self._pool: Executor
         self._heap = HeapTrimmer(size)
         self._engine: Future[object] | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
 
-            self.count = min(self.count, size * 4 // _WORTH_PROCESSES)
+            busy = min(int(map_seconds), size // CHUNK_BYTES + 2)
+            self.count = min(self.count, max(busy, size * 4 // _WORTH_PROCESSES))
             one_thread = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             self._pool = loky.ProcessPoolExecutor(
                 self.count, initializer=_start_process, initargs=(chunk_encoder,), env=one_thread
@@ -82,14 +96,13 @@ class Workers:
         try:
             return self._pool.submit(_run, chunk, take, opening)
         except BrokenExecutor:
-            raise TokenloomError(_KILLED) from None
+            raise TokenloomError(self._killed) from None
 
-    @staticmethod
-    def result(future: Future[EncodedChunk]) -> EncodedChunk:
+    def result(self, future: Future[EncodedChunk]) -> EncodedChunk:
         try:
             return future.result()
         except BrokenExecutor:
-            raise TokenloomError(_KILLED) from None
+            raise TokenloomError(self._killed) from None
 
     def close(self) -> None:
         self._pool.shutdown()

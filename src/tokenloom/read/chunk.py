@@ -36,6 +36,8 @@ class Records:
     """For each problem, how many values come before it. Given by the formats whose records may share a line."""
     untyped: bool = False
     """Whether every value is text, as in CSV, whatever it stands for."""
+    borrowed: bool = False
+    """Whether the values are the user's own objects, which must not be changed."""
 
     def first(self, count: int) -> "Records":
         """The first `count` values, at least one, and the problems that come before the last of them."""
@@ -44,7 +46,9 @@ class Records:
         else:
             problems = [problem for problem, ahead in zip(self.problems, self.ahead, strict=True) if ahead < count]
         mended = [number for number in self.mended if number < count]
-        return Records(self.values[:count], self.lines[:count], problems, mended, untyped=self.untyped)
+        return Records(
+            self.values[:count], self.lines[:count], problems, mended, untyped=self.untyped, borrowed=self.borrowed
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

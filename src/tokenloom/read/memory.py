@@ -48,7 +48,7 @@ class MemoryChunk(Chunk):
                 continue
             lines.append(line)
         mended = [place for place, line in enumerate(lines) if line in self.mended_lines]
-        return Records(values, lines, problems, mended)
+        return Records(values, lines, problems, mended, borrowed=True)
 
 
 def memory_chunks(records: Any, size: int = CHUNK_BYTES, wanted: frozenset[str] | None = None) -> Iterator[Chunk]:

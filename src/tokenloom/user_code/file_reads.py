@@ -33,8 +33,10 @@ class ReadLog:
     once it differs from its first entry here. Equal keys then mean that every file that was read is the same.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, may_create: bool = True) -> None:
+        """Without `may_create`, nothing is logged where the cache is missing, as it is on another machine."""
         self.path = path
+        self.may_create = may_create
         self._written: set[str] = set()
         self._first_reads: dict[str, _FirstRead] = {}
         with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
@@ -73,9 +75,10 @@ class ReadLog:
         if is_code or absolute.startswith(_SYSTEM_FOLDERS):
             return
         first = _FirstRead(_size_and_mtime(file), _content_hash(file))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a") as log:
-            log.write("\n" + json.dumps([file, *first]))
+        if self.path.parent.parent.is_dir() or self.may_create:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as log:
+                log.write("\n" + json.dumps([file, *first]))
         self._first_reads[file] = first
 
 

@@ -12,10 +12,13 @@ import xxhash
 
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.hashing import digest
+from tokenloom.user_code import FORMS
 from tokenloom.user_code.eval_mode import evaluating
 from tokenloom.user_code.file_reads import ReadLog
+from tokenloom.user_code.imported import import_from, note_sources
 from tokenloom.user_code.object_hash import ObjectHasher, find_torch_modules, own_fingerprint
-from tokenloom.user_code.references import FORMS, import_reference
+from tokenloom.user_code.parcel import Parcel
+from tokenloom.user_code.references import import_reference, own_files
 from tokenloom.user_code.source_files import read_with_imports
 
 _SPEC_KEYS = ("function", "args", "version")
@@ -48,6 +51,8 @@ class UserFunction:
         if not isinstance(args, Mapping) or not all(isinstance(key, str) for key in args):
             raise TokenloomError(f"{name}: args is {args!r:.80}. Give a map of keyword arguments.")
         self._args = dict(sorted(args.items()))
+        self._sources: dict[Path, bytes] | None = None
+        """Its source files, as they were when they were first hashed."""
         self._callable = self._resolve(self._spec.get("function"))
         self.function: Callable[..., Any] = functools.partial(self._callable, **self._args)
         """With its `args` bound. Call it inside `running`, where one block serves many calls."""
@@ -58,9 +63,19 @@ class UserFunction:
                 function = import_reference(function, self._base)
             except TokenloomError as error:
                 raise TokenloomError(f"{self._name}: {error}") from error.__cause__
+        else:
+            import_from([])  # it may import a module when it is called
         if not callable(function):
             raise TokenloomError(f"{self._name}: {function!r:.80} is not a function. {FORMS}")
         return function
+
+    @property
+    def label(self) -> str:
+        """The function's own name, for messages."""
+        if isinstance(reference := self._spec["function"], str):
+            return reference.rpartition(":")[2]
+        function = getattr(self._callable, "func", self._callable)
+        return str(getattr(function, "__name__", type(function).__name__))
 
     def __call__(self, *arguments: Any) -> Any:
         with self.running():
@@ -134,8 +149,15 @@ class UserFunction:
                 "change."
             )
         files = hasher.user_files | {code.co_filename for code in hasher.user_code}
+        if isinstance(reference := self._spec["function"], str) and own_fingerprint(self._callable) is None:
+            files |= own_files(reference, self._base)
         fileless_code = [code for code in hasher.user_code if not os.path.isfile(code.co_filename)]
         sources = read_with_imports(files, fileless_code)
+        if self._sources is None:
+            self._sources = sources
+        # Results of the older code that this process holds may not be served to a fresh one.
+        for path in note_sources(sources):
+            parts[f"file {path.name}, which was edited after this process imported it,"] = digest(os.getpid())
         parts |= _by_name("file", [(path.name, xxhash.xxh3_128_hexdigest(text)) for path, text in sources.items()])
         return parts | {f"library {name}": version for name, version in hasher.library_versions.items()}
 
@@ -146,20 +168,24 @@ class UserFunction:
             return None
         return ReadLog(self._read_logs / f"{digest(self._code_parts)}.jsonl")
 
-    def __getstate__(self) -> bytes:
-        # Unlike pickle, it takes lambdas, closures and a notebook's functions.
-        import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+    def parcel(self) -> Parcel:
+        """The function with the source files that its key stands for."""
+        _ = self._code_parts
+        sources = self._sources or {}
+        if isinstance(reference := self._spec["function"], str) and not sources:  # a fingerprint stands for them
+            sources = read_with_imports(own_files(reference, self._base), [])
+        return Parcel.pack(self._spec, self._base, sources)
 
-        arguments = (self._spec, self._name, self._base, self._read_logs)
-        return cloudpickle.dumps((arguments, self._code_parts, self.parts))
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.parcel(), (self._name, self._base, self._read_logs), self._code_parts, self.parts
 
-    def __setstate__(self, state: bytes) -> None:
-        import pickle
-
-        arguments, code_parts, parts = pickle.loads(state)
-        UserFunction.__init__(self, *arguments)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        parcel, arguments, code_parts, parts = state
+        UserFunction.__init__(self, parcel.open(), *arguments)
         self._code_parts = code_parts
         self.parts = parts
+        if self._read_log:
+            self._read_log.may_create = False
 
 
 def _by_name(label: str, hashes: list[tuple[str, str]]) -> dict[str, str]:

@@ -14,10 +14,6 @@ from tokenloom.kinds.unused_fields import fields_line, is_metadata_name, is_pros
 from tokenloom.read.messages import CONTENT_KEYS, is_conversation, role_of
 from tokenloom.read.names import squashed
 
-_PROMPT_WORDS = frozenset({*field_names.CHAT["prompt"], *field_names.CONTEXT, "q", "src", "inputs", "questions"})
-_ANSWER_WORDS = frozenset(
-    {*field_names.CHAT["completion"], "a", "tgt", "reply", "answers", "outputs", "responses", "summary", "targets"}
-)
 _CHOICE_FIELDS = frozenset({*field_names.CHOICES["choices"], "label", "labels", "gold", "answerkey"})
 _GENERAL_ADVICE = "Name its content under fields: as text, as messages, or as prompt and completion."
 
@@ -43,8 +39,10 @@ def advise(record: Any, as_text: bool, as_chat: bool) -> str:
     if as_chat and (system := [path for path in leaves if squashed(path) in map(squashed, field_names.CHAT["system"])]):
         del leaves[system[0]]  # a conversation takes it by its name, and a text would not
         as_text = False
-    asking = [path for path in leaves if not _PROMPT_WORDS.isdisjoint(words_of(path))]
-    answering = [path for path in leaves if not _ANSWER_WORDS.isdisjoint(words_of(path)) and path not in asking]
+    asking = [path for path in leaves if not field_names.PROMPT_WORDS.isdisjoint(words_of(path))]
+    answering = [
+        path for path in leaves if not field_names.ANSWER_WORDS.isdisjoint(words_of(path)) and path not in asking
+    ]
     prose = [path for path, text in leaves.items() if is_prose(text)]
     usual = [path for path in leaves if squashed(path) in map(squashed, field_names.TEXT)]
     content = [path for path in leaves if path in (*prose, *usual, *asking, *answering)]

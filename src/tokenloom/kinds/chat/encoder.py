@@ -1,6 +1,9 @@
 """kind: chat. A record gives one document, or one for each assistant's turn, with a mask of what is trained."""
 
+import contextlib
+import itertools
 import json
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -23,6 +26,7 @@ from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
+from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import TEXT_BYTES, Encoded
@@ -143,6 +147,24 @@ class ChatEncoder:
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
         return self._reviewer(records, opening)
+
+    def reshape(self, record: dict[str, Any]) -> Reshape | None:
+        with contextlib.suppress(BadRecord):
+            if "completion" in self.answers and not self._source.fields and not self._builder.find(record).is_chat:
+                return all_content(record, as_text=False, as_chat=True)
+        return None
+
+    def texts(self, record: dict[str, Any]) -> Iterator[str]:
+        """The reasoning and the content of each message. What both sides of a pair share comes once."""
+        found = self._builder.find(record)
+        sides = self.answers if "rejected" in self.answers else ["chosen" if "chosen" in found.values else "completion"]
+        earlier: list[Message] = []
+        for side in sides:
+            messages = self._builder.conversation(found, side, Counter()).messages
+            shared = len(list(itertools.takewhile(bool, map(operator.eq, messages, earlier))))
+            for message in messages[shared:]:
+                yield from filter(None, (message.get("reasoning_content"), message["content"]))
+            earlier = messages
 
     def _count_controls(self, samples: list[Sample], conversation: Conversation) -> list[str]:
         """The counters that the record adds to, if it has control strings that stay text."""

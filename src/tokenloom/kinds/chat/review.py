@@ -3,9 +3,10 @@
 import contextlib
 from typing import Any
 
-from tokenloom.errors import BadFile, BadRecord, printable
+from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat.roles import RoleFinder, RoleValues
+from tokenloom.kinds.map_advice import Misshapen, Reshape, joined_fields
 from tokenloom.kinds.unused_fields import (
     FIRST_VALUES,
     UnusedField,
@@ -78,9 +79,10 @@ class ChatReviewer:
             if prose or masks:
                 at = min((prose | masks).values())
                 found = self._finder.find(records[at])
-                raise BadFile(
-                    _question(self._finder, found, self._prompt_fields(records), list(prose), list(masks)), at
+                question, reshape = _question(
+                    self._finder, found, self._prompt_fields(records), list(prose), list(masks)
                 )
+                raise Misshapen(question, at, reshape)
         return [left.name for left in leftovers]
 
     def _prompt_fields(self, records: list[Any]) -> list[str]:
@@ -122,8 +124,10 @@ def _first_masked_record(records: list[Any], name: str) -> int | None:
     return next((number for number, value in enumerate(values) if looks_like_mask(name, value)), None)
 
 
-def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: list[str], masks: list[str]) -> str:
-    """The message about unused fields of `prose` and possible `masks`.
+def _question(
+    finder: RoleFinder, found: RoleValues, parts: list[str], prose: list[str], masks: list[str]
+) -> tuple[str, Reshape | None]:
+    """The message about unused fields of `prose` and possible `masks`, and a map that takes the prose.
 
     It suggests one `fields` line for all of them, so that following it does not lead to a second question.
     """
@@ -149,6 +153,7 @@ def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: li
     elif answers:
         changes["completion"] = [found.specs["completion"], *answers]
         places.append("after the answer")
+    reshape = None if masks else _reshape(found, changes)
     # 2. Say what is wrong.
     if prose:
         causes.append(f"{quoted(prose)} would be left out of the sample, and is not metadata")
@@ -169,4 +174,16 @@ def _question(finder: RoleFinder, found: RoleValues, parts: list[str], prose: li
     remedy = f"To use it {' and '.join(places)}, set {finder.suggest_fields(found, **changes)}{where}."
     if not usable:
         remedy = 'To use it, give each record or message one "weight" of 0 or 1.'
-    return f"{', and '.join(causes)}. {remedy} To ignore it, set {finder.suggest_fields(found)}."
+    return f"{', and '.join(causes)}. {remedy} To ignore it, set {finder.suggest_fields(found)}.", reshape
+
+
+def _reshape(found: RoleValues, changes: dict[str, str | list[str] | None]) -> Reshape | None:
+    """The map that does what these changes to `fields` would. Each role goes under the name that wins for it."""
+    entries = {}
+    for role, names in changes.items():
+        if (text := joined_fields(found.record, [names] if isinstance(names, str) else names or [])) is None:
+            return None
+        entries[found.specs.get(role, field_names.CHAT[role][0])] = text
+    if "prompt" in changes:  # its parts are in one field now
+        entries |= {name: "None" for name in found.parts if name not in entries}
+    return Reshape(entries, keeps_others=True)

@@ -29,6 +29,7 @@ from tokenloom.kinds.choices.stored import (
     UNUSED,
 )
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
+from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.token_checks import UNKNOWN, count_unknown
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
@@ -94,6 +95,22 @@ class ChoicesEncoder:
                     beyond,
                 )
         return [] if self._source.state_encoder else self._reviewer(records, opening)
+
+    def reshape(self, record: dict[str, Any]) -> Reshape | None:
+        """For a record without a question and a state: its unused texts become the question."""
+        roles = self._roles_of(record)
+        if self._source.fields or self._source.question is not None or self._schema or "question" in roles.fields:
+            return None
+        unused = {name: record[name] for name in roles.unused if name in record}
+        found = all_content(unused, as_text=True, as_chat=False, field="question")
+        return found and Reshape(found.entries, keeps_others=True)
+
+    def texts(self, record: dict[str, Any]) -> Iterator[str]:
+        """The texts of the state, the question, and the choices or else the label."""
+        (record,) = self._flattened([record])
+        row = self._parse_row(record, next(self._states([record])))
+        found = [*row.state.values(), row.question, *row.choices, row.label]
+        return (text for text in found if isinstance(text, str) and text)
 
     def _roles_of(self, record: dict[str, Any]) -> Roles:
         names = tuple(record)

@@ -1,12 +1,12 @@
 """The recipe keys of kind: choices. docs/choices.md says what each one means."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from tokenloom.recipe import Source
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
+from tokenloom.recipe.record_keys import one_function
 from tokenloom.recipe.values import Count, Share, path_as_text
 
 
@@ -47,7 +47,7 @@ class ChoiceKeys(KeyGroup):
     choices: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     answer_as: Literal["index", "number", "letter", "text"] | None = None
     state_dtype: Literal["float16", "float32", "float64", "int32", "int64"] | None = None
-    state_encoder: Callable[..., Any] | None = None
+    state_encoder: Annotated[Any, BeforeValidator(one_function)] = None
 
 
 class ChoiceRowKeys(KeyGroup):

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from tokenloom.errors import BadFile, BadRecord
+from tokenloom.errors import BadRecord
 from tokenloom.kinds import field_names
 from tokenloom.kinds.choices import values
 from tokenloom.kinds.choices.roles import Roles
+from tokenloom.kinds.map_advice import Misshapen, Reshape, joined_fields
 from tokenloom.kinds.unused_fields import (
     Usage,
     fields_line,
@@ -55,11 +56,14 @@ class ChoicesReviewer:
             specs = self._roles_of(records[at]).specs
             state = [*filter(None, [specs.get("state")]), *prose]
             take = fields_line({**specs, "state": state})
+            text = joined_fields(records[at], state)
+            is_text = "state" not in specs or isinstance(records[at].get(specs["state"]), str)
             leave = fields_line(specs or {"state": None})
-            raise BadFile(
+            raise Misshapen(
                 f"{quoted(prose)} would be left out of the sample, and is not metadata. To give it to the model as "
                 f"the state, set {take}. To leave it out, set {leave}.",
                 at,
+                Reshape({"state": text}, keeps_others=True) if text and is_text else None,
             )
         return [left.name for left in leftovers]
 

@@ -13,6 +13,7 @@ from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, hash_pairs, hash_tokens, id_type
 from tokenloom.kinds.field_names import TEXT
+from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.kinds.unused_fields import FIRST_VALUES
 from tokenloom.read import Field, LongText
@@ -159,6 +160,29 @@ class TextEncoder:
         if self._field_in_first_records:
             return f"{start}, unlike the first records. Mend it, or give such records a source of their own."
         return f"{start}. {advice.advise(record, as_text=True, as_chat=not self._as_text)}"
+
+    def reshape(self, record: dict[str, Any]) -> Reshape | None:
+        spec = self._field.spec
+        if isinstance(record.get(spec), dict | list) and not self._field_given:
+            return all_content({spec: record[spec]}, as_text=True, as_chat=not self._as_text)
+        if self._field_given or self._field_in_first_records or squashed(spec) in map(squashed, record):
+            return None
+        return all_content(record, as_text=True, as_chat=not self._as_text)
+
+    def texts(self, record: dict[str, Any]) -> Iterator[str]:
+        """A text file too long to hold in memory comes in parts, which end with a line where it has any."""
+        text = self._field.text(record)
+        if isinstance(text, str):
+            yield text
+            return
+        rest = ""
+        for piece in text.pieces():
+            piece = rest + piece
+            end = piece.rfind("\n") + 1 or len(piece)
+            rest = piece[end:]
+            yield piece[:end]
+        if rest:
+            yield rest
 
     def _without_own_eos(self, text: str) -> str:
         """Strips an EOS that ends the text, so that with `special_tokens: parse` it does not get two."""
