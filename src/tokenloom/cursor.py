@@ -11,6 +11,7 @@ from tokenloom.batch.prefetch import Prefetcher
 from tokenloom.batch.ranks import Ranks, among_workers
 from tokenloom.batch.shape import Presentation
 from tokenloom.batch.tensors import Tensors
+from tokenloom.batch.transform import Transform
 from tokenloom.errors import TokenloomError
 from tokenloom.order.assignment import Assignment
 from tokenloom.sources.open_run import OpenRun
@@ -19,8 +20,11 @@ from tokenloom.sources.open_run import OpenRun
 class Cursor:
     """The loops over a training run share its place. Each loop over another split has its own, until a seek."""
 
-    def __init__(self, run: OpenRun, ranks: Ranks, presentation: Presentation, tensors: Tensors) -> None:
+    def __init__(
+        self, run: OpenRun, ranks: Ranks, presentation: Presentation, tensors: Tensors, transform: Transform | None
+    ) -> None:
         self.ranks = ranks
+        self.transform = transform
         self.step = 0
         """The step that a loop serves next."""
         self.sought = False
@@ -39,7 +43,14 @@ class Cursor:
         shape = run.kind.shape()(run.order, run.sources, run.vocabulary)
         assignment = Assignment(self.ranks.world_size)
         builder = BatchBuilder(
-            shape, assignment, self.ranks.rank, presentation, tensors, run.cache.download_bytes, run.names
+            shape,
+            assignment,
+            self.ranks.rank,
+            presentation,
+            tensors,
+            run.cache.download_bytes,
+            run.names,
+            self.transform,
         )
         self._open = run, builder
         # These outlast `close`.
@@ -126,7 +137,9 @@ class Cursor:
         while last in skipped:
             last -= 1
         downloads = any(source.fetches_blocks for source in builder.shape.sources)
-        prefetcher = Prefetcher(builder.build, lambda step: served_from(step + 1), downloads)
+        prefetcher = Prefetcher(
+            builder.build, lambda step: served_from(step + 1), downloads, always=self.transform is not None
+        )
         with contextlib.closing(prefetcher):
             self._prefetchers.add(prefetcher)
             while (step := served_from(self.step if self.training or seeks != self._seeks else place)) is not None:

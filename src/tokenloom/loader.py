@@ -4,7 +4,7 @@ import functools
 import operator
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -12,6 +12,7 @@ from tokenloom.batch.batch import Batch
 from tokenloom.batch.ranks import Ranks, among_workers
 from tokenloom.batch.shape import FORMATS, Presentation
 from tokenloom.batch.tensors import Tensors
+from tokenloom.batch.transform import Transform
 from tokenloom.cursor import Cursor
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.hashing import digest
@@ -48,6 +49,7 @@ class _Pickled:
     ranks: Ranks
     presentation: Presentation
     tensors: Tensors
+    transform: Transform | None
     facts: dict[str, Any]
     step: int
 
@@ -67,6 +69,8 @@ class Loader:
     checks its vocabulary. `prepare=False` makes a cache miss an error, and `augment=False` turns off crops and dropout.
 
     `only` names the sources of a held-out split to serve, and with it the argument `steps` caps the loader.
+    `transform(batch)` returns the batch to serve. If it changes the number of targets on several ranks, `recount` says
+    whether each rank is to count those of all.
     """
 
     def __init__(
@@ -83,6 +87,8 @@ class Loader:
         device: Any = None,
         prepare: bool = True,
         augment: bool = True,
+        transform: Callable[[Batch], Mapping[str, Any]] | None = None,
+        recount: bool | None = None,
         **overrides: Any,
     ) -> None:
         if format is not None and format not in FORMATS:
@@ -92,13 +98,14 @@ class Loader:
         if device is None and tensors != "numpy" and known is not None:
             device = known.accelerator
         handover = Tensors(tensors, device)
+        transforming = Transform.of(transform, recount)
         self._recipe = load_recipe(recipe, **overrides)
         self._prepare = prepare
         steps = self._recipe.steps if "steps" in overrides else None
         run = OpenRun(self._recipe, split, prepare, augment, only=None if only is None else Only.of(only, split, steps))
         if known is not None:
             run.check_synthetic_ids(known.vocab_size, known.name)
-        self._start(Cursor(run, ranks, present(run, format, known, ranks.world_size == 1), handover))
+        self._start(Cursor(run, ranks, present(run, format, known, ranks.world_size == 1), handover, transforming))
         self.cursor.may_serve_in_workers = ranks.given and among_workers()
         for message in about_repeats(run):
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
@@ -265,6 +272,7 @@ class Loader:
             ranks=cursor.ranks,
             presentation=cursor.builder.presentation,
             tensors=cursor.builder.tensors,
+            transform=cursor.transform,
             facts=run.facts,
             step=cursor.step,
         )
@@ -280,6 +288,6 @@ class Loader:
                     f'Source "{name}" has changed since this loader was pickled, so it would serve other batches than '
                     "the original. Make the loader from its recipe, and pickle it again."
                 )
-        self._start(Cursor(run, saved.ranks, saved.presentation, saved.tensors))
+        self._start(Cursor(run, saved.ranks, saved.presentation, saved.tensors, saved.transform))
         self.cursor.step = saved.step
         self.cursor.sought = run.training

@@ -50,11 +50,11 @@ class SaveEachBatch(lightning.Callback):
         trainer.save_checkpoint(self.folder / "end.ckpt")
 
 
-def with_lightning(folder, data, resume=None, schedule=False, callbacks=(), **settings):
+def with_lightning(folder, data, resume=None, schedule=False, callbacks=(), arguments=None, **settings):
     callbacks = [SaveEachBatch(folder), *callbacks]
     trainer = lightning.Trainer(callbacks=callbacks, enable_checkpointing=False, **SETTINGS | settings)
     model = Model(schedule)
-    trainer.fit(model, datamodule=DataModule(data), ckpt_path=resume)
+    trainer.fit(model, datamodule=DataModule(data, **arguments or {}), ckpt_path=resume)
     loss = trainer.callback_metrics.get("val_loss")
     return model.run.end(model.gpt, None if loss is None else loss.item())
 

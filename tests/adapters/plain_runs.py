@@ -51,7 +51,7 @@ class Run:
         return self
 
 
-def plain(model, data):
+def plain(model, data, **arguments):
     """For a transformers model or the examples' TinyGPT."""
     format, targets = ("hf", "shift_labels") if hasattr(model, "config") else ("shifted", "targets")
 
@@ -62,12 +62,12 @@ def plain(model, data):
 
     run = Run()
     optimizer = run.watch(model)
-    for batch in tl.Loader(data, format=format, world_size=1):
+    for batch in tl.Loader(data, format=format, world_size=1, **arguments):
         loss(batch, "mean").backward()
         optimizer.step()
         optimizer.zero_grad()
     model.eval()
-    batches = list(tl.Loader(data, format=format, world_size=1, split="validation"))
+    batches = list(tl.Loader(data, format=format, world_size=1, split="validation", **arguments))
     total = sum(loss(batch, "sum").item() for batch in batches)
     return run.end(model, total / sum(batch.num_targets for batch in batches))
 

@@ -22,6 +22,16 @@ def expected(data):
     return plain(lightning_fit.Model().gpt, data)
 
 
+@pytest.mark.filterwarnings("error::tokenloom.TokenloomWarning")
+def test_a_transform_reaches_every_split_and_steps_only_training(tmp_path):
+    def drop_some(batch):
+        return batch | {"targets": batch["targets"].masked_fill(batch["targets"] % 3 == 0, -100)}
+
+    run = with_lightning(tmp_path, recipe(tmp_path, steps=9), arguments={"transform": drop_some, "steps": 1})
+    assert run.validation is not None
+    assert_like([run], plain(lightning_fit.Model().gpt, recipe(tmp_path, steps=1), transform=drop_some))
+
+
 def test_two_ranks_that_lightning_starts_train_and_resume_as_one_does(launch, tmp_path, data):
     result = launch(lightning_runs.__file__, tmp_path, torchrun=False)
     assert result.returncode == 0, result.stderr

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import accelerate_loop
 import pytest
+import source_runs
 import torch
 import torchrun_loop
 import two_ranks
@@ -99,6 +100,18 @@ def test_ranks_with_unequal_numbers_of_padded_rows_train_and_predict_as_one_does
         torch.testing.assert_close(run.weights, pair.plain.weights, rtol=1e-3, atol=2e-5)
         assert run.validation == pytest.approx(pair.plain.validation, abs=1e-4)
         assert sorted(first for first in predicted[:, 1].tolist() if first >= 0) == firsts
+
+
+@pytest.mark.parametrize(("kind", "format"), source_runs.ON_TWO_RANKS)
+def test_two_ranks_log_each_source_as_a_slow_loop_does(pair, kind, format):
+    expected = source_runs.slow_logs(pair.folder)
+    for rank in pair.ranks:
+        source_runs.assert_same_logs(rank["by source", kind, format], expected)
+
+
+def test_a_transform_that_drops_targets_trains_on_two_ranks_as_on_one(pair):
+    expected = plain(tiny_llama(256), pair.data, transform=source_runs.thin_out)
+    assert_like([rank["transform"] for rank in pair.ranks], expected)
 
 
 def test_the_accelerate_example_has_the_same_validation_loss_on_one_rank(pair, tmp_path):

@@ -28,7 +28,7 @@ SETTINGS = {
 }
 
 
-def make_trainer(kind, folder, data, loader=None, given=None, model=None, **settings):
+def make_trainer(kind, folder, data, loader=None, given=None, model=None, by_source=False, **settings):
     """`loader` has arguments of the loaders, and `given` of the trainer."""
     base, config = {
         "Trainer": (transformers.Trainer, transformers.TrainingArguments),
@@ -42,7 +42,7 @@ def make_trainer(kind, folder, data, loader=None, given=None, model=None, **sett
         "optimizers": (run.watch(model), None),
         "processing_class": stand_in_tokenizer() if kind == "SFTTrainer" else None,
     }
-    return with_loader(base)(model, args, **keys | (given or {})), run
+    return with_loader(base, by_source=by_source)(model, args, **keys | (given or {})), run
 
 
 def with_trainer(kind, folder, data, resume=None, **keys):

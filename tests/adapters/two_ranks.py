@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import accelerate_loop
+import source_runs
 import torch
 import torch.distributed as dist
 import torchrun_loop
@@ -56,6 +57,10 @@ def observe(folder):
     trainer.train()
     predicted = trainer.predict(trainer.eval_dataset)
     found["padded"] = run.end(trainer.model, predicted.metrics["test_loss"]), predicted.label_ids
+    for kind, format in source_runs.ON_TWO_RANKS:
+        found["by source", kind, format] = source_runs.logged(kind, folder / "again", format, ddp_backend="gloo")
+    thinning = {"transform": source_runs.thin_out, "recount": True, "format": "shifted"}
+    found["transform"] = runs["Trainer"](folder / "again", data, loader=thinning)
     found["accelerate example"] = accelerate_loop.train(folder / "accelerate example", 3)
 
     dataset = BatchDataset(tl.Loader(data))

@@ -74,7 +74,8 @@ class TrainingFeed:
         for batch in self.loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if self._averaged and holds_tokens(self.loader):
-                    micro["num_items_in_batch"] = max(1, batch.num_targets) / self.loader.world_size / self.parts
+                    items = batch.get("num_items_in_batch", max(1, batch.num_targets) / self.loader.world_size)
+                    micro["num_items_in_batch"] = items / self.parts
                 yield micro
 
     def state(self, steps: int) -> dict[str, Any]:
@@ -110,7 +111,7 @@ class EvaluationFeed:
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
         loader.cursor.sought = False  # the whole split, wherever the loader stands
-        items = sum(batch.num_targets for batch in loader) / len(self) / loader.world_size
+        items = max(1, sum(batch.num_targets for batch in loader)) / len(self) / loader.world_size
         for batch in loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if holds_tokens(loader):

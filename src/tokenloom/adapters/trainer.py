@@ -17,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from tokenloom.adapters import trainer_checks as checks
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
+from tokenloom.adapters.source_losses import SourceLosses
 from tokenloom.adapters.summed_loss import SummedLoss
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.builder import BatchBuilder
@@ -31,10 +32,11 @@ T = TypeVar("T", bound=type)
 _STATE_KEY = "tokenloom"
 
 
-def with_loader(trainer_class: T) -> T:
+def with_loader(trainer_class: T, *, by_source: bool = False) -> T:
     """A subclass whose `train_dataset` is a Loader, and whose `eval_dataset` may be one or a dict of them.
 
-    One step of the loader is one optimizer step, and its whole run is one epoch of the trainer.
+    One step of the loader is one optimizer step, and its whole run is one epoch of the trainer. With `by_source` it
+    also logs the loss and the bits per byte of each source, as `loss/web` and `eval_bits_per_byte/web`.
     """
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise TokenloomError(f"with_loader takes transformers.Trainer or a subclass of it (got {trainer_class!r:.80}).")
@@ -43,12 +45,16 @@ def with_loader(trainer_class: T) -> T:
             "This transformers is too old to resume without replaying batches. Upgrade it to 5.25 or later."
         )
     base: Any = trainer_class
-    return trainer_class if issubclass(base, _WithLoader) else cast(T, _subclass(base))
+    if issubclass(base, _WithLoader) and not by_source:
+        return trainer_class
+    return cast(T, _subclass(base, bool(by_source)))
 
 
 @functools.cache
-def _subclass(base: type) -> type:
-    return type(base.__name__, (_WithLoader, base), {"_base": base})
+def _subclass(base: type, by_source: bool) -> type:
+    if issubclass(base, _WithLoader):
+        return type(base.__name__, (base,), {"_by_source": by_source})
+    return type(base.__name__, (_WithLoader, base), {"_base": base, "_by_source": by_source})
 
 
 class _Progress(TrainerCallback):  # type: ignore[misc]
@@ -75,6 +81,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
     """The Trainer overrides for loaders. It precedes the user's class in the MRO, and leaves it other datasets."""
 
     _base: Any
+    _by_source: bool
 
     def __init__(self, *positional: Any, **named: Any) -> None:
         parameters = list(inspect.signature(self._base.__init__).parameters.values())[1:]
@@ -94,6 +101,10 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             self.train_dataset = loader
         self._builders: weakref.WeakKeyDictionary[BatchBuilder, BatchBuilder] = weakref.WeakKeyDictionary()
         self._summed_loss: SummedLoss | None = None
+        self._training_losses: SourceLosses | None = None
+        self._evaluation_losses: SourceLosses | None = None
+        self._source_logs: dict[str, float] = {}
+        """The sources' metrics, from when they are due until `log` takes them."""
         self._progress = _Progress()
         self.add_callback(self._progress)
 
@@ -123,9 +134,11 @@ class _WithLoader(Trainer):  # type: ignore[misc]
             if checkpoint:
                 done = _restore(loader, Path(checkpoint), self.args.ignore_data_skip)
             self._progress.feed = self._feed(loader, done)
+            self._training_losses = self._losses_of(loader)
             return super().train(resume_from_checkpoint, *positional, **named)
         finally:
             self._progress.feed = None
+            self._training_losses = None
             loader.seek(start)
             loader.cursor.sought = sought
 
@@ -214,7 +227,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if not isinstance(inputs, Batch):
             return super().training_step(model, inputs, num_items_in_batch)
-        with self._accepting_loss_kwargs():
+        with self._accepting_loss_kwargs(), _watching(self._training_losses, model, inputs):
             return super().training_step(model, inputs, self._num_items(inputs))
 
     def compute_loss(
@@ -235,12 +248,55 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         return (loss, result[1]) if return_outputs else loss
 
     def prediction_step(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
-        loss, *outputs = super().prediction_step(model, inputs, *positional, **named)
+        with _watching(self._evaluation_losses, model, inputs):
+            loss, *outputs = super().prediction_step(model, inputs, *positional, **named)
         if isinstance(inputs, Batch) and "attention_mask" in inputs:
             # In `padded`, ranks differ in their rows, and the trainer evens out only the width before it gathers.
             pad = functools.partial(self.accelerator.pad_across_processes, dim=0, pad_index=-100)
             outputs = [None if output is None else pad(output) for output in outputs]
         return (loss, *outputs)
+
+    def _losses_of(self, loader: Loader) -> SourceLosses | None:
+        if not self._by_source:
+            return None
+        checks.sees_whole_rows(self)
+        return SourceLosses(loader)
+
+    def _maybe_log_save_evaluate(self, *positional: Any, **named: Any) -> None:
+        # Every rank comes here, which is not so of each call of `log`.
+        is_due = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        if is_due and self._training_losses is not None:
+            self._source_logs = self._training_losses.take()
+        super()._maybe_log_save_evaluate(*positional, **named)
+
+    def log(self, logs: dict[str, float], *positional: Any, **named: Any) -> None:
+        logs.update(self._source_logs)
+        self._source_logs = {}
+        super().log(logs, *positional, **named)
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        losses = self._losses_of(dataloader.loader) if isinstance(dataloader, EvaluationFeed) else None
+        self._evaluation_losses = losses
+        try:
+            output = super().evaluation_loop(
+                dataloader,
+                description=description,
+                prediction_loss_only=prediction_loss_only,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=metric_key_prefix,
+            )
+        finally:
+            self._evaluation_losses = None
+        if losses is not None:
+            output.metrics.update(losses.take(f"{metric_key_prefix}_"))
+        return output
 
     def num_examples(self, dataloader: Any) -> int:
         if not isinstance(dataloader, TrainingFeed | EvaluationFeed):
@@ -253,6 +309,10 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         if not isinstance(loader := self.train_dataset, Loader):
             return super().get_total_train_batch_size(args)
         return rows_per_rank(loader)[0] * loader.world_size
+
+
+def _watching(losses: SourceLosses | None, model: Any, inputs: Any) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if losses is None else losses.watching(model, inputs)
 
 
 def _restore(loader: Loader, checkpoint: Path, ignore_data_skip: bool) -> int:

@@ -58,6 +58,12 @@ def fits_evaluation(trainer: Any, loader: Loader) -> None:
         raise TokenloomError("batch_eval_metrics finds the last batch only in a DataLoader. Turn it off.")
 
 
+def sees_whole_rows(trainer: Any) -> None:
+    """Raises if a process gets only a part of each row, whose loss `by_source` could not assign."""
+    if trainer.get_cp_size() > 1:
+        raise TokenloomError("by_source needs the logits of whole rows, which context parallelism divides. Remove it.")
+
+
 def gathers_padded_rows(trainer: Any) -> None:
     """Raises if the trainer would gather inputs from ranks that differ in their number of rows."""
     if "inputs" in trainer.args.include_for_metrics and trainer.args.world_size > 1:

@@ -10,6 +10,7 @@ import numpy as np
 from tokenloom.arrays import Ints
 from tokenloom.batch import slicing
 from tokenloom.batch.columns import Columns
+from tokenloom.batch.edits import Edits, divide_bounds
 from tokenloom.batch.place import BatchPlace
 from tokenloom.batch.segments import Segment, list_segments
 from tokenloom.batch.shape import BatchShape
@@ -32,12 +33,23 @@ class Batch(dict[str, Any]):
     step: int
     place: BatchPlace | None
     """None in a batch that has been unpickled."""
+    edits: Edits | None = None
+    """Set where the loader has a `transform`."""
     _kept: dict[str, Any]
 
     def _require_place(self, what: str) -> BatchPlace:
         if self.place is None:
             raise TokenloomError(f"A pickled batch has no {what}. Ask loader[{self.step}] for it.")
         return self.place
+
+    def _require_stored_targets(self, what: str) -> BatchPlace:
+        place = self._require_place(what)
+        if self.edits is not None and self.edits.has_other_targets:
+            raise TokenloomError(
+                f"Step {self.step:,}: {what} counts the text under the recipe's targets, and the transform has added "
+                "or removed some. Measure bits per byte with a loader without it."
+            )
+        return place
 
     @property
     def _answers(self) -> frozenset[str]:
@@ -64,18 +76,20 @@ class Batch(dict[str, Any]):
         """Positions that carry loss in this step, on all ranks."""
         if self.place is None:
             return int(self._kept["num_targets"])
+        if self.edits is not None:
+            return self.edits.num_targets
         return self.place.plan.targets[self.step - self.place.plan.steps.first]
 
     @property
     def num_bytes(self) -> int:
         """Bytes of text under those targets: of the whole step, also in a micro-batch. Reads the rows of all ranks."""
-        place = self._require_place("num_bytes")
+        place = self._require_stored_targets("num_bytes")
         return int(place.builder.text_bytes(place.plan.rows_of(self.step)).sum())
 
     @property
     def row_bytes(self) -> Ints:
         """Bytes of text under the targets of each of these rows."""
-        place = self._require_place("row_bytes")
+        place = self._require_stored_targets("row_bytes")
         return place.builder.text_bytes(place.rows, place.unpacked)
 
     @property
@@ -179,6 +193,10 @@ class Batch(dict[str, Any]):
         if is_flat:
             empty = [not micro.lengths.any() for micro in micros]
             slicing.flat_parts(self, builder.shape.sides, [*micros], cuts, empty)
+        if self.edits is not None and self.edits.has_other_bounds:
+            # In `flat`, a part of empty rows has a position that the batch lacks.
+            filled = [micro for micro in micros if not is_flat or micro.lengths.any()]
+            divide_bounds(self, builder.shape.sides, filled)
 
     def __copy__(self) -> "Batch":
         other = Batch(self)

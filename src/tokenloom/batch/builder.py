@@ -2,18 +2,22 @@
 
 import copy
 import weakref
+from dataclasses import replace
 
 import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.edits import Edits
 from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.place import BatchPlace
 from tokenloom.batch.shape import BatchShape, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import Tensors
+from tokenloom.batch.transform import Transform, Transformed
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.assignment import Assignment
+from tokenloom.order.run import Steps
 from tokenloom.order.stream import EMPTY, Rows
 
 # A plan starts at one step and grows while steps follow each other, up to this many rows over all ranks and this
@@ -36,6 +40,7 @@ class BatchBuilder:
         tensors: Tensors,
         download_bytes: int,
         source_names: list[str],
+        transform: Transform | None,
     ) -> None:
         """`source_names` are those of the whole recipe, of which the shape's run may have only some."""
         self.shape = shape
@@ -56,6 +61,11 @@ class BatchBuilder:
             return None if method is None else method(step, before)
 
         self._downloads = shape.block_prefetcher(plan_ahead, download_bytes)
+        self.transform = transform
+        self._host: BatchBuilder | None = None
+        """Writes the batches that the transform is given: in the loader's own format and arrays, and on no device."""
+        if transform is not None:
+            self._host = self.presenting(presentation, tensors.on_host())
 
     def presenting(self, presentation: Presentation, tensors: Tensors) -> "BatchBuilder":
         """A builder of the same steps in another format. It shares this one's open files and its lock."""
@@ -63,6 +73,8 @@ class BatchBuilder:
         other.presentation = presentation
         other.tensors = tensors
         other.formatter = self.shape.formatter(presentation)
+        if self._host is not None and presentation.format == self._host.presentation.format:
+            other._host = self._host.presenting(presentation, self._host.tensors)
         return other
 
     def build(self, step: int) -> Batch:
@@ -73,7 +85,60 @@ class BatchBuilder:
         else:
             plan = self._plan_containing(step)
         start = (step - plan.steps.first) * plan.per_step
+        if self.transform is not None:
+            return self._transformed(self.transform, plan, step, start)
         return self.part(plan, step, start, start + plan.per_step)
+
+    def _transformed(self, transform: Transform, plan: StepPlan, step: int, start: int) -> Batch:
+        """The batch as the transform leaves it, with the step's counts brought up to date."""
+        assert self._host is not None
+        # 1. Call the function, and bring its batch into this builder's format.
+        done = transform.apply(self._host.part(plan, step, start, start + plan.per_step))
+        batch = done.batch
+        if self.presentation.format != self._host.presentation.format:
+            arrays, unpacked = self.formatter.write(plan, step, start, start + plan.per_step)
+            batch = Batch(arrays)
+            batch.step = step
+            batch.place = BatchPlace(self, plan, start, start + plan.per_step, unpacked)
+            transform.carry_over(done, batch)
+        assert batch.place is not None
+        batch.place = replace(batch.place, builder=self)
+        # 2. Count the step's targets again. A `num_items_in_batch` that the function has changed is left to it.
+        at = step - plan.steps.first
+        gained = self._gained_on_all_ranks(transform, done, plan)
+        batch.edits = Edits(
+            num_targets=plan.targets[at] + gained,
+            has_other_targets=bool(gained or done.gained),
+            has_other_bounds=any("cu_seq_lens" in key for key in done.changed),
+        )
+        if gained and np.allclose(float(batch.get("num_items_in_batch", 0)), plan.items[at], rtol=1e-6):
+            batch["num_items_in_batch"] = max(1, batch.num_targets) / self.assignment.world_size
+        self.tensors.stage_any(batch)
+        return batch
+
+    def _gained_on_all_ranks(self, transform: Transform, done: Transformed, plan: StepPlan) -> int:
+        """How many targets the transform adds to a step. Ranks never communicate, so each calls it for all."""
+        assert self._host is not None
+        step = done.batch.step
+        ranks = self.assignment.world_size
+        if transform.recount is False:
+            return 0
+        if transform.recount is None:
+            if done.gained and ranks > 1:
+                raise transform.error(
+                    step,
+                    f"changed the number of targets, and each of {ranks} ranks needs the count of all to weigh its "
+                    "loss. Pass recount=True to have each rank call it on all ranks' rows, or recount=False to divide "
+                    "by the count from before it.",
+                )
+            return done.gained
+        gained = done.gained
+        for rank in range(ranks):
+            if rank != self._rank:
+                with self._lock:
+                    theirs = self._plan_of(plan.steps.part(step, 1), rank)
+                gained += transform.apply(self._host.part(theirs, step, 0, theirs.per_step)).gained
+        return gained
 
     def part(self, plan: StepPlan, step: int, start: int, stop: int) -> Batch:
         """A batch of `plan.own[start:stop]`, which lie in this step."""
@@ -135,16 +200,20 @@ class BatchBuilder:
             growth = 4 if self._downloads is None else self._downloads.growth(before)
             max_rows = min(growth * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // self._run.seq_len * ranks)
         with self._lock:
-            steps = self._run.plan(step, max_rows)
-            rows = self.assignment.rows_of(steps, self._rank)
-            targets = steps.rows.targets.reshape(-1, steps.batch_size).sum(axis=1)
-            return StepPlan(
-                steps=steps,
-                own=rows,
-                per_step=self.assignment.rows_per_rank(steps.batch_size),
-                located=self.shape.locate(rows),
-                widths=steps.widths.tolist(),
-                targets=targets.tolist(),
-                items=(np.maximum(targets, 1) / ranks).tolist(),
-                source_ids=self._source_ids,
-            )
+            return self._plan_of(self._run.plan(step, max_rows), self._rank)
+
+    def _plan_of(self, steps: Steps, rank: int) -> StepPlan:
+        """Finds one rank's rows of these steps. The caller holds the lock."""
+        ranks = self.assignment.world_size
+        rows = self.assignment.rows_of(steps, rank)
+        targets = steps.rows.targets.reshape(-1, steps.batch_size).sum(axis=1)
+        return StepPlan(
+            steps=steps,
+            own=rows,
+            per_step=self.assignment.rows_per_rank(steps.batch_size),
+            located=self.shape.locate(rows),
+            widths=steps.widths.tolist(),
+            targets=targets.tolist(),
+            items=(np.maximum(targets, 1) / ranks).tolist(),
+            source_ids=self._source_ids,
+        )

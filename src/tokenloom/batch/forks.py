@@ -6,14 +6,22 @@ import weakref
 
 from numba.core.compiler_lock import global_compiler_lock
 
-_locks: "weakref.WeakSet[threading.Lock]" = weakref.WeakSet()
+_locks: "weakref.WeakSet[threading.Lock | threading.RLock]" = weakref.WeakSet()
 _registry_lock = threading.Lock()
-_held: list[threading.Lock] = []
+_held: "list[threading.Lock | threading.RLock]" = []
 
 
 def fork_safe_lock() -> threading.Lock:
     """A lock that every fork acquires first. Its holder must not fork."""
     lock = threading.Lock()
+    with _registry_lock:
+        _locks.add(lock)
+    return lock
+
+
+def fork_safe_rlock() -> "threading.RLock":
+    """The same for a holder that runs a user's code, which may fork."""
+    lock = threading.RLock()
     with _registry_lock:
         _locks.add(lock)
     return lock

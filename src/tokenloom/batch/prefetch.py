@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from tokenloom.batch.background import Queue
 from tokenloom.batch.batch import Batch
-from tokenloom.batch.forks import fork_safe_lock
+from tokenloom.batch.forks import fork_safe_rlock
 
 AHEAD = 2
 # Handing a batch from one thread to another costs about as much as filling one, so a loop that comes straight back
@@ -19,9 +19,17 @@ class Prefetcher:
     """Calls `make` ahead for the steps that `following` predicts. It never changes which batch a step is."""
 
     def __init__(
-        self, make: Callable[[int], Batch], following: Callable[[int], int | None], remote: bool = False
+        self,
+        make: Callable[[int], Batch],
+        following: Callable[[int], int | None],
+        remote: bool = False,
+        always: bool = False,
     ) -> None:
-        """With `remote`, `make` may be waiting for a server when the process wants to exit."""
+        """With `remote`, `make` may be waiting for a server when the process wants to exit.
+
+        With `always`, only the thread calls it, so that a user's code in it never depends on the loop's timing.
+        """
+        self._always = always
         self._make = make
         self._following = following
         self._remote = remote
@@ -29,23 +37,29 @@ class Prefetcher:
         self._ready: dict[int, Future[Batch]] = {}
         self._returned_at = time.perf_counter()
         self._pid = os.getpid()
-        self._build_lock = fork_safe_lock()
+        self._build_lock = fork_safe_rlock()
 
     def get(self, step: int) -> Batch:
-        was_busy = time.perf_counter() - self._returned_at > AWAY_SECONDS
+        was_busy = self._always or time.perf_counter() - self._returned_at > AWAY_SECONDS
         if self._pool is not None:
             self._reset_if_forked()
+        if self._always and step not in self._ready:
+            self._ready[step] = self._submit(step)
         batch = self._ready.pop(step).result() if step in self._ready else self._make(step)
         if was_busy:
-            self._pool = self._pool or (Queue(1) if self._remote else ThreadPoolExecutor(1, "tokenloom-prefetch"))
-            self._pid = os.getpid()
             ready = self._ready
             self._ready = {}
             while len(self._ready) < AHEAD and (after := self._following(step)) is not None:
                 step = after
-                self._ready[step] = ready.get(step) or self._pool.submit(self._make_ahead, step)
+                self._ready[step] = ready.get(step) or self._submit(step)
         self._returned_at = time.perf_counter()
         return batch
+
+    def _submit(self, step: int) -> Future[Batch]:
+        if self._pool is None:
+            self._pool = Queue(1) if self._remote else ThreadPoolExecutor(1, "tokenloom-prefetch")
+            self._pid = os.getpid()
+        return self._pool.submit(self._make_ahead, step)
 
     def _make_ahead(self, step: int) -> Batch:
         """Builds a batch on the thread. A fork waits for it, unless that could mean waiting for a server."""

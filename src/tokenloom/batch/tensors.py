@@ -53,6 +53,23 @@ class Tensors:
                     with torch.cuda.device(self.device):
                         values[name] = values[name].pin_memory()
 
+    def on_host(self) -> "Tensors":
+        """The same type of arrays, without a device."""
+        return Tensors(self.kind, None)
+
+    def stage_any(self, values: dict[str, Any]) -> None:
+        """As `stage`, for a user's values: tensors too, and arrays of any strides. Arrays of text stay as they are."""
+        torch = self._torch
+        if torch is None:
+            return
+        pin = self.device is not None and self.device.type == "cuda"
+        for name, value in values.items():
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                values[name] = torch.from_numpy(np.require(value, requirements=["C", "W"]))
+            if pin and torch.is_tensor(values[name]) and values[name].is_cpu and not values[name].is_sparse:
+                with torch.cuda.device(self.device):
+                    values[name] = values[name].contiguous().pin_memory()
+
     def hand_over(self, values: Any) -> Any:
         """An array that is made after its batch, in the batch's form and on its device. Anything else as it is."""
         if self._torch is None or not isinstance(values, np.ndarray):
