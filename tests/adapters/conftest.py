@@ -39,7 +39,7 @@ def launch():
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join([str(HERE), str(EXAMPLES)]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), str(EXAMPLES), os.environ.get("PYTHONPATH")])),
         }
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
         launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
