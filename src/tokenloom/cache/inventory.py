@@ -87,6 +87,7 @@ def _store(cache: Cache, item: Item, named: dict[tuple[str, str], list[Item]]) -
     except TokenloomError:
         return CachedStore(item, None, frozenset(), last_used)
     names = [("shards", entry.name) for entry in manifest.shards] + [("tokenizers", manifest.tokenizer.fingerprint)]
+    names += [("shards", name) for name in manifest.made_from]
     names += [("indexes", split.fingerprint) for split in manifest.splits.values()]
     return CachedStore(item, manifest, frozenset(need for name in names for need in named.get(name, ())), last_used)
 

@@ -9,13 +9,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.preparing.job import Job
+from tokenloom.preparing.job import Job, TokenFacts
 from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.text_end import cut_in_two, is_one_text
 from tokenloom.select.selection import Scope
 from tokenloom.select.stored import assign_splits
 from tokenloom.storage.disk import write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.kept_values import KeptType, common_type
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
 from tokenloom.store.shard import GROUP, Shard
@@ -44,12 +46,23 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
         shards[task.split] += finished
         line += finished[-1].info.lines
 
+    # 2. One long text is cut in two, so that its end can be held out.
+    made_from = []
+    if is_one_text(job, training := shards.get("train", [])):
+        number = next(number for number, entry in enumerate(entries) if entry.documents)
+        draft = _manifest(job, job.token_facts(of_tasks, engines), entries)
+        files = StoreFiles(job.path, job.cache.shared, draft, outside=job.external_tokens(draft))
+        if (two := cut_in_two(job, files, number)) is not None:
+            made_from.append(entries[number].name)
+            training[number] = two
+            entries[number] = replace(entries[number], name=two.folder.name, checksum=two.checksum, documents=2)
+
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
-        # 2. Select each split's documents. One that takes only some gets a table of extents.
+        # 3. Select each split's documents. One that takes only some gets a table of extents.
         splits: dict[str, SplitInfo] = {}
         tables: dict[str, Path] = {}
         everything = list(itertools.chain(*shards.values()))
-        scope = Scope(name=job.name, recipe=job.recipe, kind=job.kind, scratch=spill)
+        scope = Scope(name=job.name, recipe=job.recipe, kind=job.kind, scratch=spill, is_one_text=bool(made_from))
         for name, chosen in assign_splits(scope, shards, counts).items():
             first = chosen.first
             taken = chosen.taken
@@ -63,28 +76,36 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
             if not splits[name].documents:
                 raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
 
-        # 3. Write the manifest, and publish it with the tables.
-        facts = job.token_facts(of_tasks, engines)
-        manifest = Manifest(
-            source=printable(job.name),
-            kind=job.kind.name,
-            dtype=facts.dtype,
-            masked=facts.masked,
-            bos_id=facts.bos_id,
-            tokenizer=facts.tokenizer,
-            engine=facts.engine,
-            notes=facts.notes,
-            files=[printable(item.name) for item in job.all_inputs],
-            shards=entries,
-            splits=splits,
-            counts=dict(+counts),
-            kept=_kept_types(everything),
+        # 4. Write the manifest, and publish it with the tables.
+        manifest = _manifest(job, job.token_facts(of_tasks, engines), entries)
+        manifest = replace(
+            manifest, splits=splits, counts=dict(+counts), kept=_kept_types(everything), made_from=made_from
         )
+        if made_from:
+            manifest.notes.append("The source is one document, so its end is held out.")
         for name, info in splits.items():
             if info.extents is not None:
                 os.rename(tables[name], folder / extents_file(manifest, name))
         write_synced(folder / "manifest.json", seal(manifest)[0])
         job.path.publish(folder)
+
+
+def _manifest(job: Job, facts: TokenFacts, entries: list[ShardEntry]) -> Manifest:
+    """As yet without splits."""
+    return Manifest(
+        source=printable(job.name),
+        kind=job.kind.name,
+        dtype=facts.dtype,
+        masked=facts.masked,
+        bos_id=facts.bos_id,
+        tokenizer=facts.tokenizer,
+        engine=facts.engine,
+        notes=list(facts.notes),
+        files=[printable(item.name) for item in job.all_inputs],
+        shards=entries,
+        splits={},
+        counts={},
+    )
 
 
 def _kept_types(shards: list[Shard]) -> dict[str, KeptType]:
@@ -95,6 +116,8 @@ def _kept_types(shards: list[Shard]) -> dict[str, KeptType]:
 def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], entries: list[ShardEntry]) -> str:
     start = f'Source "{job.name}" has no documents in its {split} split'
     if documents := sum(shard.rows("hashes") for shard in shards):
+        if is_one_text(job, shards):
+            return f"{start}: it is one document, too short to hold out {job.source.holdout} of it. Add data."
         if job.source.tokens is not None and documents <= len(job.inputs["train"]):
             return f"{start}: each file is one document. Set tokens: {{separator: ID}}, or give validation files."
         if counts[BY_FIELD] == documents:

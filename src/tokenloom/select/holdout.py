@@ -7,6 +7,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.table import PLAIN
 from tokenloom.select.fates import Candidates, ShardCandidates
 from tokenloom.select.selection import Scope, Selection
 from tokenloom.store.shard import GROUP, HELD_OUT, HOLDOUT_KEYS
@@ -46,6 +47,10 @@ class Holdout(Selection):
         return ["train"] if scope.source.holdout else []
 
     def choose(self, scope: Scope, candidates: Candidates) -> None:
+        if scope.is_one_text:
+            (part,) = candidates
+            candidates.take_out(part.ids[1:])
+            return
         keys = scope.source.holdout_keys
 
         def groups_of(part: ShardCandidates) -> Array:
@@ -53,9 +58,11 @@ class Holdout(Selection):
 
         documents = sum(len(part.ids) for part in candidates)
         if keys.count and keys.count >= documents:
+            is_text = documents == 1 and scope.kind is PLAIN
+            remedy = "To hold out the end of one text, give a fraction: 0.1." if is_text else "Lower it, or add data."
             raise TokenloomError(
                 f'Source "{scope.name}": holdout: {keys.count:,} would leave none of its {documents:,} documents to '
-                "train on. Lower it, or add data."
+                f"train on. {remedy}"
             )
         # 1. Find the hash below which a group is held out.
         limit = _limit_for_count(candidates, groups_of, keys.count) if keys.count else _limit(keys.fraction or 0)

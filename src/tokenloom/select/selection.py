@@ -24,6 +24,8 @@ class Scope:
     """Of all sources, with their hashes, columns and tokens. Empty while a store is made."""
     scratch: Path | None = None
     """A folder for temporary files, while a store is made."""
+    is_one_text: bool = False
+    """Whether its two training documents are the start and the end of one text."""
 
     @property
     def source(self) -> Source:

@@ -60,6 +60,8 @@ def _verify_cached(sources: SourceStores, job: Job, prepared: bool, verifier: Ve
         manifest = verifier.store(job.path, job.cache.shared, lambda: _shards(sources, job), tokenizers)
     else:
         verifier.parts(_shards(sources, job), tokenizers)
+    originals = map(job.cache.shard, manifest.made_from if manifest else ())
+    verifier.parts(shard for shard in originals if shard.is_published())
     job.verify_external_tokens(verifier)
     return manifest
 
@@ -94,7 +96,7 @@ def repair(sources: SourceStores, name: str, faults: list[Fault]) -> int:
 
 def _shards(sources: SourceStores, job: Job) -> list[Location]:
     """The job's shards that are in the cache, found without a manifest."""
-    keys = {task.key for task in job.plan_tasks()}
+    keys = {job.key, *(task.key for task in job.plan_tasks())}
     sources.lease.add(keys)
     return [
         path

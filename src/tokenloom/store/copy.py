@@ -147,7 +147,12 @@ class _Copy:
             entries.append(entry)
         files = public_names(folder.manifest.files)
         manifest = replace(
-            folder.manifest, shards=entries, files=files, tokenizer=self._tokenizer, dtype=narrowest(folder)
+            folder.manifest,
+            shards=entries,
+            files=files,
+            tokenizer=self._tokenizer,
+            dtype=narrowest(folder),
+            made_from=[],
         )
         splits = {}
         for name, info in manifest.splits.items():

@@ -73,7 +73,7 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     dtype: Literal["uint8", "uint16", "uint32", "uint64"]
     masked: bool
     bos_id: Size | None
-    """The token that starts every document, if there is one."""
+    """The token that starts every text, if there is one. The held-out end of one text has none."""
     tokenizer: TokenizerInfo
     engine: str
     notes: list[str]
@@ -84,6 +84,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     counts: dict[str, int]
     kept: dict[str, KeptType] = {}
     """The columns of `keep`, each with a type that holds the values of all shards."""
+    made_from: list[ShardName] = []
+    """Shards in the cache that one of its own was cut from. They spare another `holdout` the tokenizing."""
 
 
 def extents_file(manifest: Manifest, split: str) -> str:

@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 22
 # The message about a skipped record may quote it, and may cut the quotation short.
 _QUOTED = re.compile(r"""(?<!\w)["'].*["']|(?<!\w)["'].*""")
 # These say nothing of any one document.
-_OF_THE_SHARD = ("changed", "ids")
+OF_THE_SHARD = ("changed", "ids")
 
 
 Compact = Callable[[Shard, Array], dict[str, Array]]
@@ -60,7 +60,7 @@ def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path, compact:
         elif name == "left_out":
             lines = [(file, line, _QUOTED.sub("(...)", why)) for file, line, why in shard.left_out()]
             array = np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)
-        elif name not in _OF_THE_SHARD:
+        elif name not in OF_THE_SHARD:
             array = rows_kept(shard, columns.get(name, Column(name)), kept)
         arrays[name] = npy.write(target / f"{name}.npy", array, in_blocks=name in columns)
     if folder.outside is None:

@@ -56,9 +56,10 @@ def test_documents_are_deduplicated_held_out_and_sampled(tmp_path):
     assert all(document in found and document not in validation for document in train)
 
 
-def test_a_holdout_of_one_long_document_points_to_separator(tmp_path):
+def test_a_holdout_of_a_few_long_documents_points_to_separator(tmp_path):
+    files = [str(tf.llmc(tmp_path / name, documents()[first:])) for first, name in enumerate("ab")]
     with pytest.raises(tl.TokenloomError, match="separator"):
-        stores(tf.llmc(tmp_path / "a", documents()), holdout=0.1)
+        stores({"files": files}, holdout=1e-9)
 
 
 def test_a_separator_that_never_occurs_is_pointed_out(tmp_path):
