@@ -1,7 +1,7 @@
 """Loading with `fim` against plain `pack`, and with `mlm` against transformers' collator: one core.
 
 A rate counts the positions that are no padding. The collator gets rows that are tokenized, cut and wrapped beforehand,
-as one tensor in memory with their special-tokens mask, which is the fastest way to call it.
+as tensors in memory, which it takes faster than lists or dicts.
 """
 
 from collections.abc import Callable, Iterator
@@ -63,11 +63,10 @@ def from_collator(workspace: Workspace) -> Iterator[int]:
     )
     rows[:, 0] = MLM_TOKENS["cls"]
     rows[:, -1] = MLM_TOKENS["sep"]
-    special = rows >= min(MLM_TOKENS.values())
     random = np.random.default_rng(0)
     while True:
         chosen = random.integers(len(rows), size=BATCH_SIZE).tolist()
-        batch = collator([{"input_ids": rows[row], "special_tokens_mask": special[row]} for row in chosen])
+        batch = collator([rows[row] for row in chosen])
         yield batch["input_ids"].numel()
 
 

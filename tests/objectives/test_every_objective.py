@@ -212,6 +212,7 @@ def test_show_plan_and_report_speak_of_it(tmp_path, objective, run):
 
 
 TEMPLATE = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}{{ '<s>' if add_generation_prompt }}"
+PAIR = {"prompt": "11", "chosen": "12", "rejected": "13"}
 CHAT = {"messages": [{"role": "user", "content": "11"}, {"role": "assistant", "content": "12"}]}
 
 
@@ -226,6 +227,7 @@ CHAT = {"messages": [{"role": "user", "content": "11"}, {"role": "assistant", "c
         ({"overflow": "error"}, r"s.jsonl:1[45]: a document of"),
         ({"texts": [CHAT], "template": TEMPLATE}, "loss mask"),
         ({"texts": [{"text": "11 12", "t": [1, 2, 3]}], "keep": {"t": {"field": "t", "per": "token"}}}, 'column "t"'),
+        ({"texts": [PAIR], "template": TEMPLATE}, "means nothing to kind: pairs"),
         ({"texts": [{"question": "11", "choices": ["12", "13"], "answer": 0}]}, "means nothing to kind: choices"),
     ],
 )

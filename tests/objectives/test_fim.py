@@ -26,6 +26,7 @@ from objective_cases import (
 
 import tokenloom as tl
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(is repeated about|have no target)")
 CASES = [
     {"bos": True},
     {"bos": False, "shard_bytes": 200},

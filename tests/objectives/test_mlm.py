@@ -8,6 +8,7 @@ import pytest
 from objective_cases import (
     BOS,
     CLS,
+    CONTROLS,
     EOS,
     FIRST_WORD,
     LENGTHS,
@@ -21,6 +22,7 @@ from objective_cases import (
     open_loader,
     piece_seeds,
     pieces_of,
+    save_tokenizer,
 )
 
 import tokenloom as tl
@@ -104,6 +106,17 @@ def test_a_document_without_the_eos_of_the_others_keeps_its_last_token(tmp_path)
     recipe["sources"]["s"] = {"tokens": tokens, "objective": "mlm"}
     found = [restored(inputs, targets) for _, inputs, targets in pieces_of(open_loader(recipe)[0])]
     assert found == [[CLS, 11, 12, SEP], [CLS, 13, SEP], [CLS, 14, 15, SEP], [CLS, 16, 17]]
+
+
+def test_stored_ends_are_not_doubled_and_serve_where_the_tokenizer_has_no_cls_and_sep(tmp_path):
+    def pieces(recipe):
+        return sorted(restored(inputs, targets) for _, inputs, targets in pieces_of(open_loader(recipe)[0]))
+
+    wrapped = make_recipe(tmp_path, "mlm", [{"input_ids": [CLS, 11, 12, 13, SEP]}], seq_len=4)
+    assert pieces(wrapped) == [[CLS, 11, 12, SEP], [CLS, 13, SEP]]
+    tokenizer = save_tokenizer(tmp_path / "other.json", None, CONTROLS[:5])
+    causal = make_recipe(tmp_path, "mlm", ["11 12 13"], tokenizer=tokenizer, bos=True, seq_len=4)
+    assert pieces(causal) == [[BOS, 11, 12, EOS], [BOS, 13, EOS]]
 
 
 def test_truncation_counts_the_text_that_it_loses(tmp_path):

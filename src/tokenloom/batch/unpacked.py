@@ -7,8 +7,10 @@ import numpy as np
 
 from tokenloom.arrays import Ints, bounds
 from tokenloom.batch import fill
+from tokenloom.compiled import kernel
 
 _BITS = 32
+_ROWS, _PLACES, _LENGTHS, _CUTS = range(4)
 
 
 @dataclass(frozen=True)
@@ -29,15 +31,9 @@ class Unpacked:
 
         Packed row r has pieces edges[r]:edges[r + 1].
         """
-        firsts, rows, ends = _starts(pieces, edges)
-        empty = np.flatnonzero(np.diff(edges) == 0)
-        rows = np.append(rows, empty)
-        firsts = np.append(firsts, edges[empty] - edges[0])
-        order = np.argsort(rows, kind="stable")
-        rows = rows[order]
-        cuts = np.append(firsts[order], len(ends) - 1)
-        lengths = np.diff(ends[cuts])
-        return cls(rows, ends[cuts[:-1]] - ends[edges[rows] - edges[0]], lengths, lengths), cuts + edges[0]
+        table = _list_documents(pieces, edges)
+        rows, places, lengths = table[:_CUTS, :-1]
+        return cls(rows, places, lengths, lengths), table[_CUTS]
 
     @classmethod
     def of_whole_rows(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
@@ -82,6 +78,28 @@ class Unpacked:
         budgets = range(widths[0], widths[0] * len(widths) + 1)
         least = budgets[bisect.bisect_left(budgets, len(widths), key=lambda budget: cuts(budget)[-1])]
         return [np.sort(group) for group in np.split(order, cuts(least)[1:-1])]
+
+
+@kernel
+def _list_documents(pieces: Ints, edges: Ints) -> Ints:
+    """A column for each document and each empty row, with its first piece under _CUTS. A last column closes those."""
+    table = np.zeros((4, edges[-1] - edges[0] + len(edges)), np.int64)
+    count = 0
+    for row in range(len(edges) - 1):
+        table[_ROWS, count] = row
+        table[_CUTS, count] = edges[row]
+        place = 0
+        for at in range(edges[row], edges[row + 1]):
+            if place and pieces[at, fill.POSITION] == 0:
+                count += 1
+                table[_ROWS, count] = row
+                table[_PLACES, count] = place
+                table[_CUTS, count] = at
+            table[_LENGTHS, count] += pieces[at, fill.COUNT]
+            place += pieces[at, fill.COUNT]
+        count += 1
+    table[_CUTS, count] = edges[-1]
+    return table[:, : count + 1].copy()
 
 
 def _starts(pieces: Ints, edges: Ints) -> tuple[Ints, Ints, Ints]:

@@ -56,8 +56,8 @@ class MaskedTokens(SourceObjective):
                 "objective: {name: mlm, tokens: {mask: TOKEN}}."
             )
         wrap = ((), ()) if tokens.tokenizer is None else tokens.tokenizer.wrap
-        opening = _frame(named.cls, wrap[0], "cls", tokens)
-        closing = _frame(named.sep, wrap[1], "sep", tokens)
+        opening = _frame(named.cls, wrap[0], [tokens.named("cls"), tokens.stored_bos], tokens)
+        closing = _frame(named.sep, wrap[1], [tokens.named("sep"), tokens.stored_eos], tokens)
         self.added_ids = (mask, *opening, *closing)
         control = sorted(tokens.control_ids.union(self.added_ids))
         self._is_text = np.ones(tokens.size, np.uint8)
@@ -71,8 +71,8 @@ class MaskedTokens(SourceObjective):
         self._rate = round(keys.rate * _PARTS)
         self.cut = Cut(
             room=len(opening) + len(closing),
-            skip_first=int(bool(opening) and tokens.stored_bos is not None),
-            skip_last=int(bool(closing) and tokens.stored_eos is not None),
+            skip_first=int(tokens.stored_bos is not None),
+            skip_last=int(tokens.stored_eos is not None),
         )
         self.settings = {
             "rate": keys.rate,
@@ -97,12 +97,11 @@ class MaskedTokens(SourceObjective):
         )
 
 
-def _frame(named: int | str | None, wrap: tuple[int, ...], role: str, tokens: SourceTokens) -> list[int]:
-    """The ids on one side of each piece: as named, as the tokenizer wraps a text, or its token for the role."""
+def _frame(named: int | str | None, wrap: tuple[int, ...], others: list[int | None], tokens: SourceTokens) -> list[int]:
+    """The ids on one side of each piece: as named, as the tokenizer wraps a text, or the first of the others."""
     if named is not None:
         return [tokens.id_of(named)]
-    own = tokens.named(role)
-    return list(wrap) if wrap or own is None else [own]
+    return list(wrap) or [token for token in others if token is not None][:1]
 
 
 @kernel
