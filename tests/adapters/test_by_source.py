@@ -6,6 +6,7 @@ import torch
 import transformers
 import yaml
 from docs.pages import ROOT, blocks
+from objective_cases import SIZE, make_recipe
 from plain_runs import Run, assert_like, plain, recipe
 from source_runs import of_sources, thin_out
 from tiny_llama import tiny_llama
@@ -75,6 +76,30 @@ def test_bits_per_byte_are_left_out_where_the_bytes_are_not_known(tmp_path):
             {"loss/words": pytest.approx(trainer.state.log_history[0]["loss"], rel=1e-3)},
             {"eval_loss/words": pytest.approx(loss)},
         ]
+
+
+@pytest.mark.parametrize(("objective", "format"), [("fim", "flat"), ("mlm", "padded")])
+def test_sources_with_an_objective_are_logged(objective, format, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = tiny_llama(SIZE)
+    if objective == "mlm":
+        model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=SIZE, **sizes))
+    data = make_recipe(tmp_path, objective, holdout=0.3)
+    metrics = make_trainer("Trainer", tmp_path, data, {"format": format}, model=model, by_source=True)[0].evaluate()
+    assert metrics["eval_loss/s"] == pytest.approx(metrics["eval_loss"])
+    assert ("eval_bits_per_byte/s" in metrics) == (objective == "fim")
+
+
+def test_rows_that_a_transform_added_are_refused(tmp_path):
+    def twice(batch):
+        return {key: value.repeat(2, 1) if getattr(value, "ndim", 0) == 2 else value for key, value in batch.items()}
+
+    arguments = {"format": "padded", "transform": twice}
+    trainer, _ = make_trainer(
+        "Trainer", tmp_path, recipe(tmp_path), arguments, by_source=True, per_device_eval_batch_size=8
+    )
+    with pytest.raises(tl.TokenloomError, match="Step 0: by_source follows the batch's rows"):
+        trainer.evaluate()
 
 
 def test_a_model_without_logits_is_refused(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from counting import plain, served
+from objective_cases import make_recipe
 from torch.utils.data import DataLoader
 
 import tokenloom as tl
@@ -193,6 +194,21 @@ def test_bytes_are_refused_only_where_the_targets_are_others(load):
 def test_a_change_of_labels_alone_is_refused(load):
     with pytest.raises(tl.TokenloomError, match='changed "labels" but not "shift_labels"'):
         load(lambda batch: batch | {"labels": np.full_like(batch["labels"], -100)}, format="hf")[0]
+
+
+@pytest.mark.parametrize("key", ["labels", "shift_labels"])
+def test_labels_that_are_not_shifted_stay_equal_to_the_targets(tmp_path, key):
+    def drop_odd(batch):
+        key_here = "targets" if "targets" in batch else key
+        return batch | {key_here: np.where(batch[key_here] % 2, -100, batch[key_here])}
+
+    recipe = make_recipe(tmp_path, "mlm", layout="pack")
+    loader = tl.Loader(recipe, transform=drop_odd, tensors="numpy")
+    batch = loader[0]
+    assert batch["labels"].tolist() == batch["shift_labels"].tolist()
+    assert 0 < batch.num_targets == count(batch) < tl.Loader(recipe)[0].num_targets
+    shifted = tl.Loader(recipe, transform=drop_odd, tensors="numpy", format="shifted")
+    assert served(presented(shifted, "padded")) == served(loader)
 
 
 def presented(loader, format):

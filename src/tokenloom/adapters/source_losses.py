@@ -12,7 +12,6 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped, unuse
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
-from tokenloom.batch.transform import targets_key
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
 
@@ -27,13 +26,14 @@ class SourceLosses:
     def __init__(self, loader: Loader) -> None:
         self._names = loader.source_names
         self._sums = np.zeros((3, len(self._names)))
-        vocabulary = loader.cursor.run.vocabulary
-        self._has_bytes = vocabulary is not None and vocabulary.has_tokenizer
+        run = loader.cursor.run
+        in_order = all(source.objective is None or source.objective.keeps_targets for source in run.sources)
+        self._has_bytes = in_order and run.vocabulary is not None and run.vocabulary.has_tokenizer
 
     @contextlib.contextmanager
     def watching(self, model: torch.nn.Module, batch: Batch) -> Iterator[None]:
         """Adds the losses of the first call of the model inside the block, which is taken to be on this batch."""
-        targets = batch[targets_key(batch) or "shift_labels"]
+        targets = batch["shift_labels"]
         found: list[Array] = []
 
         def hook(module: Any, positional: Any, output: Any) -> None:
@@ -56,9 +56,13 @@ class SourceLosses:
         if batch.place.builder.presentation.format == "flat":
             owners = np.repeat(ids, batch.lengths) if batch.lengths.any() else ids[:1]
         else:
-            owners = np.repeat(ids, len(losses) // len(ids))
-        knows_bytes = self._has_bytes and "shift_labels" in batch
-        knows_bytes = knows_bytes and not (batch.edits and batch.edits.has_other_targets)
+            owners = np.repeat(ids, batch["shift_labels"].shape[1])
+        if len(owners) != len(losses):
+            raise TokenloomError(
+                f"Step {batch.step:,}: by_source follows the batch's rows, and the transform has changed them. Keep "
+                "their shape, or remove by_source."
+            )
+        knows_bytes = self._has_bytes and not (batch.edits and batch.edits.has_other_targets)
         sizes = batch.row_bytes if knows_bytes else np.full(len(ids), np.nan)
         for line, own, values in ((_LOSS, owners, losses), (_TARGETS, owners, is_target), (_BYTES, ids, sizes)):
             # The first bin takes the empty rows.

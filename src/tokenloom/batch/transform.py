@@ -10,22 +10,23 @@ import numpy as np
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
+from tokenloom.batch.place import Builder
 from tokenloom.errors import TokenloomError, printable
 
-# The keys that the loss is taken on. A batch's targets are under the first that it has.
 _TARGETS = ("targets", "shift_labels", "labels")
 # The keys that say how a row divides into documents, and that each format spells in its own way.
 _STRUCTURE = ("position_ids", "segment_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
-def targets_key(batch: Mapping[str, Any], side: str = "") -> str | None:
-    """The key of the targets of a batch of token sequences, or of one of its sides."""
-    return next((side + key for key in _TARGETS if side + key in batch), None)
-
-
 def _numbers(value: Any) -> Array:
     """An array or a tensor as an array, which shares its memory where it can."""
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def _has_aligned_labels(builder: Builder) -> bool:
+    """Whether its `labels` equal its `shift_labels`."""
+    objectives = (source.objective for source in builder.shape.sources if source.objective is not None)
+    return builder.presentation.labels == "aligned" or not all(one.predicts_next for one in objectives)
 
 
 def _moved_right(targets: Array) -> Array:
@@ -81,15 +82,19 @@ class Transform:
         batch = self._call(batch)
         after = {key: _numbers(batch[key]) for key in before if batch.get(key) is not None}
         changed = {key for key in after if not np.array_equal(before[key], after[key])}
-        # 2. Models take their loss on one of two keys, so make `labels` follow `shift_labels`.
+        # 2. Models take their loss on one of two keys, so make each follow the other. Shifted `labels` lack a target.
         for side in sides:
             shifted = f"{side}shift_labels"
             labels = f"{side}labels"
             if shifted not in after or labels not in after:
                 continue
-            is_aligned = builder.presentation.labels == "aligned"
+            is_aligned = _has_aligned_labels(builder)
             if shifted in changed and labels not in changed:
                 batch[labels] = after[shifted].copy() if is_aligned else _moved_right(after[shifted])
+            elif labels in changed and shifted not in changed and is_aligned:
+                after[shifted] = after[labels].copy()
+                batch[shifted] = after[shifted]
+                changed.add(shifted)
             elif labels in changed and shifted not in changed:
                 raise self.error(
                     batch.step,
@@ -98,7 +103,7 @@ class Transform:
                 )
         # 3. Count the targets, unless the function has put them under a key of its own, or made them other than ids.
         gained = 0
-        for key in changed & {targets_key(before, side) for side in sides}:
+        for key in changed & {side + name for side in sides for name in ("targets", "shift_labels")}:
             if after[key].dtype.kind == "i":
                 gained += int(np.count_nonzero(after[key] != IGNORE) - np.count_nonzero(before[key] != IGNORE))
         return Transformed(batch, frozenset(changed), gained)
@@ -136,9 +141,8 @@ class Transform:
             )
 
         # 1. Check that its rows and documents are still those of the step.
-        their_key = targets_key(other)
-        key = "targets" if formats[0] == "shifted" else their_key
-        if key is None or their_key is None:
+        key = "targets" if formats[0] == "shifted" else "shift_labels"
+        if "shift_labels" not in other:
             raise refuse("is given rows that are not plain sequences")
         if batch.place.stop - batch.place.start != other.place.stop - other.place.start:
             raise refuse("returned only some rows")
@@ -155,10 +159,10 @@ class Transform:
         # 2. Move its inputs and targets.
         theirs = _inputs_mask(other)
         _numbers(other["input_ids"])[theirs] = _numbers(batch["input_ids"])[own]
-        targets = _numbers(other[their_key])
+        targets = _numbers(other["shift_labels"])
         targets[theirs] = _numbers(batch[key])[own]
-        if their_key != "labels" and "labels" in other:
-            is_aligned = other.place.builder.presentation.labels == "aligned"
+        if "labels" in other:
+            is_aligned = _has_aligned_labels(other.place.builder)
             _numbers(other["labels"])[:] = targets if is_aligned else _moved_right(targets)
         # 3. Move the keys that it added, and the attributes.
         formats_own = {"input_ids", *_TARGETS, *_STRUCTURE, "max_length_q", "max_length_k"}
