@@ -259,3 +259,28 @@ def test_synthetic_tokens_are_refused():
 def test_wrong_settings_are_explained(tmp_path, given, message):
     with pytest.raises(tl.TokenloomError, match=message):
         open_loader(make_recipe(tmp_path, given))
+
+
+def test_a_list_of_stores_serves_the_text_of_all(tmp_path, objective, run):
+    texts = counting_texts([20, 3, 9, 31])
+    for name, own in (("a", texts[:2]), ("b", texts[2:])):
+        assert run("prepare", make_recipe(tmp_path, None, own, bos=True), "--out", name).status == 0
+    recipe = make_recipe(tmp_path, objective, texts, bos=True)
+    joined = recipe | {"sources": {"s": {"store": ["a", "b"], "objective": objective}}}
+    assert served(open_loader(joined)) == served(open_loader(recipe))
+
+
+class Numbers:
+    """A tokenizer of the user's own, which has nothing but what it must."""
+
+    vocab_size = 2000
+
+    def encode(self, text):
+        return list(map(int, text.split()))
+
+
+@pytest.mark.parametrize("given", [{"name": "fim", "tokens": [4, 5, 6]}, {"name": "mlm", "tokens": {"mask": 4}}])
+def test_a_tokenizer_of_the_users_own_needs_only_the_ids(tmp_path, given):
+    batches = list(open_loader(make_recipe(tmp_path, given, counting_texts([40] * 9), tokenizer=Numbers())))
+    assert all(batch.num_targets == count_targets(batch) for batch in batches)
+    assert any(MASK in batch["input_ids"] for batch in batches)

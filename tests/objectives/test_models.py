@@ -130,3 +130,14 @@ def test_a_trainer_with_micro_batches_takes_the_steps_of_a_plain_loop(tmp_path, 
     summed = sum(expected(**batch).loss.item() * batch.num_targets for batch in validation)
     mean = summed / sum(batch.num_targets for batch in validation)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(mean, rel=1e-4)
+
+
+def test_a_trainer_does_not_teach_a_masked_model_the_next_token(tmp_path):
+    import transformers
+
+    from tokenloom.adapters import with_loader
+
+    arguments = transformers.TrainingArguments(tmp_path / "out", num_train_epochs=1, use_cpu=True, report_to=[])
+    loader = tl.Loader(make_recipe(tmp_path, None))
+    with pytest.raises(tl.TokenloomError, match="BertForMaskedLM does not take"):
+        with_loader(transformers.Trainer)(make_model("BertForMaskedLM"), arguments, train_dataset=loader).train()

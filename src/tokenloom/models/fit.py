@@ -55,8 +55,8 @@ class Fit:
 
     def __init__(self, model: Model, open_run: OpenRun, may_run: bool = True) -> None:
         _check_objectives(model, open_run)
-        self.model = model
         self.predicts_next = all(objective.predicts_next for objective in _objectives(open_run))
+        self.model = replace(model, predicts_next=self.predicts_next)
         self._trial = None
         self.failure = "it is divided among processes"
         self._isolated = any(source.layout.isolated for source in open_run.sources)
@@ -125,7 +125,7 @@ class Fit:
     def labels(self) -> Labels | None:
         """The form of labels with which the model's own loss is right. None for a custom model that shows no loss."""
         model = self.model
-        if model.inner is not None and not (model.is_causal if self.predicts_next else model.is_masked):
+        if model.inner is not None and not model.predicts_its_targets:
             return "none"
         if self._trial is not None:
             with contextlib.suppress(TrialFailed):

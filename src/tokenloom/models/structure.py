@@ -20,6 +20,8 @@ class Model:
     """Without the wrappers of DDP and torch.compile."""
     inner: Any
     """The transformers model that it is, or that a library's wrapper passes its calls on to. None for a user's own."""
+    predicts_next: bool = True
+    """Whether the targets that it is given are next tokens, and not about their own positions."""
 
     @classmethod
     def of(cls, module: Any) -> "Model":
@@ -105,10 +107,15 @@ class Model:
         return self.inner is not None and any(one.__name__.endswith("ForMaskedLM") for one in type(self.inner).__mro__)
 
     @property
+    def predicts_its_targets(self) -> bool:
+        """Whether it is the sort of transformers language model that its targets call for."""
+        return self.is_causal if self.predicts_next else self.is_masked
+
+    @property
     def has_stock_loss(self) -> bool:
-        """Whether it is a language model as transformers ships it, whose loss is meant as plain cross-entropy."""
+        """Whether it is such a model as transformers ships it, whose loss is meant as plain cross-entropy."""
         shipped = type(self.inner).__module__.startswith("transformers.")
-        return (self.is_causal or self.is_masked) and shipped and "_loss_function" not in vars(self.inner)
+        return self.predicts_its_targets and shipped and "_loss_function" not in vars(self.inner)
 
     @property
     def router_weight(self) -> float | None:
