@@ -146,6 +146,13 @@ def test_stores_of_other_widths_are_joined_also_from_a_bucket(run, request, remo
         assert np.array_equal(targets, np.roll(np.concatenate(ids), -1))
 
 
+def test_one_token_is_read_from_any_store(run, s3):
+    stores = [of_ids(run, "narrow", np.arange(300_000) % 200), of_ids(run, "wide", range(70_000, 170_000))]
+    assert run("prepare", "narrow", "--out", s3).status == 0
+    index = loader(joined([s3, stores[1]])).cursor.run.sources[0].index
+    assert [index.token_at(0, 299_999), index.token_at(1, 99_999)] == [199, 169_999]
+
+
 def test_local_and_remote_stores_serve_their_columns_together(two, run, s3):
     assert run("prepare", "b", "--out", s3).status == 0
     keys = {"layout": "pack", "select": {"quality": {">": 1}}}

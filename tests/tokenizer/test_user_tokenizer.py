@@ -228,10 +228,29 @@ def test_chat_trains_exactly_the_answers(tokenizer):
 
 def test_chat_is_refused_where_tokens_do_not_show_their_characters():
     blind = SimpleNamespace(vocab_size=999, encode=lambda text: list(map(len, text.split())))
-    with pytest.raises(tl.TokenloomError, match=r"a.jsonl:1: a loss mask .* has no decode"):
+    with pytest.raises(tl.TokenloomError, match="has no decode, and a loss mask"):
         tl.prepare(keys(blind, CHATS))
-    with pytest.raises(tl.TokenloomError, match=r"a.jsonl:3: a loss mask .* do not spell it"):
+    with pytest.raises(tl.TokenloomError, match=r"a.jsonl:3: a loss mask .* do not spell it") as caught:
         tl.prepare(keys(Words("<|user|> <|assistant|> où est là bas 0 1"), CHATS))
+    assert "map:" not in str(caught.value)
+
+
+def test_ids_that_cannot_be_decoded_have_no_known_size():
+    np.arange(9, dtype="<u2").tofile("a.bin")
+    from_file = recipe({"tokenizer": Bytes()}, tokens={"files": "a.bin", "dtype": "uint16"})
+    for given in (from_file, keys(Bytes(), [{"input_ids": [5, 6]}], kind="ids")):
+        with pytest.raises(tl.TokenloomError, match="has no decode"):
+            tl.prepare(given)
+        assert tl.prepare(given | {"tokenizer": Framed()})["web"]["train"].bytes_per_token
+
+
+def test_a_refused_shape_still_gets_the_advice_of_other_tokenizers():
+    messages = []
+    for tokenizer in ("bytes", Framed()):
+        with pytest.raises(tl.TokenloomError) as caught:
+            tl.prepare(keys(tokenizer, [{"parts": ["a b", "c d"], "n": 1}]))
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
 
 
 def test_choices_equal_those_of_the_same_ids_and_need_the_object(run, monkeypatch, tmp_path):

@@ -27,7 +27,7 @@ def keep_tokenizer(definition: Definition, cache: Cache) -> TokenizerInfo:
                 family=definition.family,
                 fingerprint=definition.fingerprint,
                 files={name: xxhash.xxh3_128_hexdigest(data) for name, data in definition.files.items()},
-                token_bytes=npy.write(folder / "token_bytes.npy", tokenizer.token_bytes().astype(np.int32)),
+                token_bytes=npy.write(folder / "token_bytes.npy", tokenizer.token_weights().astype(np.int32)),
                 vocab_size=tokenizer.vocab_size,
                 bos_id=tokenizer.bos_id,
                 eos_id=tokenizer.eos_id,

@@ -85,7 +85,7 @@ class LongDocument:
         # 1. Look for a line break among the tokens, and add up the bytes that those before it spell.
         near = min(_NEAR, smaller // 10)
         position = self._boundary(tokenizer, target, near) if tokenizer.decodes else target
-        sizes = tokenizer.token_bytes()
+        sizes = tokenizer.token_weights()
         before = _sum_of(sizes, self.tokens[:position])
         spelled = before + _sum_of(sizes, self.tokens[position:])
         offset = self.size * before // max(1, spelled)

@@ -1,6 +1,5 @@
 """A source of records whose tokenizer is a user's object, which may fail on any of them."""
 
-import functools
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,7 +9,8 @@ import numpy as np
 
 from tokenloom.errors import BadFile, TokenloomError, TokenloomWarning
 from tokenloom.kinds.encoder import Encoder
-from tokenloom.preparing.record_job import Detected, RecordJob
+from tokenloom.kinds.map_advice import Advises, Reshape
+from tokenloom.preparing.record_job import RecordJob
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer.user.definition import UserDefinition
 from tokenloom.tokenizer.user.tokenizer import BadText, BadTokenizer
@@ -32,6 +32,13 @@ class _BlamingEncoder:
     def portable(self) -> bool:
         return self._inner.portable and self._definition.portable
 
+    def reshape(self, record: dict[str, Any]) -> Reshape | None:
+        try:
+            list(self._inner.encode([record]))
+        except BadText:  # no map would help
+            return None
+        return self._inner.reshape(record) if isinstance(self._inner, Advises) else None
+
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
         try:
             return iter(list(self._inner.encode(records)))
@@ -45,8 +52,11 @@ class _BlamingEncoder:
                 parts = list(self._inner.encode([record]))
             except BadText as error:
                 problems.append((number, str(error)))
-            except (BadTokenizer, BadFile) as error:
+            except BadTokenizer as error:
                 raise BadFile(str(error), number) from None
+            except BadFile as error:
+                error.record = number
+                raise
             else:
                 yield from (part.of_records(np.array([number])) for part in parts)
         if not problems:
@@ -62,13 +72,8 @@ class UserTokenizerJob(RecordJob):
     def _user_definition(self) -> UserDefinition:
         return cast(UserDefinition, self.definition)
 
-    @functools.cached_property
-    def _detected(self) -> Detected:
-        if self.sent:
-            return self.sent
-        found = super()._detected
-        encoder = cast(Encoder, _BlamingEncoder(found.chunk_encoder.encoder, self._user_definition))
-        return replace(found, chunk_encoder=replace(found.chunk_encoder, encoder=encoder))
+    def _encoder(self, first: list[Any]) -> Encoder:
+        return cast(Encoder, _BlamingEncoder(super()._encoder(first), self._user_definition))
 
     def for_cluster(self) -> RecordJob | None:
         if self._user_definition.portable:

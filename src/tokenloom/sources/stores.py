@@ -76,11 +76,6 @@ class SourceStores:
         if self.recipe.sources[name].tokens is not None:
             from tokenloom.preparing.token_job import TokenJob
 
-            if isinstance(self.definition, UserDefinition) and not self.definition.tokenizer.decodes:
-                raise TokenloomError(
-                    f'Source "{name}": the size of the text in token files comes from decoding them, and '
-                    f"{self.definition.name} has no decode. Give it one, or remove tokenizer."
-                )
             return TokenJob.of(name, self.recipe, self.definition, self.cache)
         if self.definition is None:
             raise TokenloomError(

@@ -73,6 +73,14 @@ class DocumentIndex:
         """A copy of these tokens of a shard."""
         return self.files.copy_tokens(shard, self.tokens_of(shard)[start:stop], dtype)
 
+    def token_at(self, shard: int, offset: int) -> int:
+        """One token. Of a remote shard, only its block is fetched."""
+        files = self.files
+        if not files.is_remote(shard):
+            return int(self.read(shard, offset, offset + 1, np.int64)[0])
+        block, inside = divmod(offset, npy.BLOCK // int(self.itemsizes[shard]))
+        return int(files.blocks(shard).open(block).view(files.dtype_of(shard))[inside])
+
     def mask_of(self, shard: int) -> Array:
         return self._masks.holding(np.array([shard])).arrays[shard]
 

@@ -47,7 +47,7 @@ class Vocabulary:
         return load(self.origin) if isinstance(self.origin, Definition) else stored_tokenizer(self.origin)
 
     def token_bytes(self) -> Array:
-        return self.load().token_bytes() if isinstance(self.origin, Definition) else self.origin.token_bytes()
+        return self.load().token_weights() if isinstance(self.origin, Definition) else self.origin.token_bytes()
 
 
 def stored_tokenizer(files: StoreFiles) -> Tokenizer:

@@ -104,6 +104,10 @@ class Tokenizer(ABC):
     def token_bytes(self) -> NDArray[np.int32]:
         """For each id, the bytes of UTF-8 text that it stands for; 0 for control tokens and unused ids."""
 
+    def token_weights(self) -> NDArray[np.int32]:
+        """For each id, its weight where the known bytes of a document are divided among its tokens."""
+        return self.token_bytes()
+
     @abstractmethod
     def _find_cuts(self) -> Cuts | None:
         """Where a text can be cut without changing its ids, or None if no such place is known."""

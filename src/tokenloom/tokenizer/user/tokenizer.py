@@ -149,11 +149,7 @@ class UserTokenizer(IdsOnlyTokenizer):
     def encode_offsets(self, text: str, parse_special: bool = False) -> tuple[Ids, Ints]:
         if parse_special:
             return self.encode_parts(self._controls.split(text))
-        if not self.decodes:
-            raise BadTokenizer(
-                f"a loss mask needs to know which characters each token stands for, and {self._name} has no decode. "
-                "Give it decode(ids)."
-            )
+        self._require_decode()
         ids = self.encode(text)
         with self._calling():
             self._require_no_frame(in_stretches=True)
@@ -205,8 +201,19 @@ class UserTokenizer(IdsOnlyTokenizer):
         return "".join(map(self._piece, ids))
 
     def token_bytes(self) -> NDArray[np.int32]:
-        """Without `decode` every token counts as one byte, so a document's bytes are divided evenly among them."""
+        self._require_decode()
         return self._token_bytes
+
+    def token_weights(self) -> NDArray[np.int32]:
+        """Without `decode`, a document's bytes are divided evenly among its tokens."""
+        return self._token_bytes
+
+    def _require_decode(self) -> None:
+        if not self.decodes:
+            raise BadTokenizer(
+                f"{self._name} has no decode, and a loss mask, like the size of data that is already tokenized, needs "
+                "the characters of each token. Give it decode(ids)."
+            )
 
     @functools.cached_property
     def _token_bytes(self) -> NDArray[np.int32]:
