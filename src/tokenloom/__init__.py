@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from tokenloom.loader import Loader
     from tokenloom.recipe import Recipe
     from tokenloom.sources.stores import prepare
+    from tokenloom.sources.texts import texts
     from tokenloom.store.store import Store
 
-__all__ = ["Batch", "Loader", "Recipe", "Store", "TokenloomError", "TokenloomWarning", "prepare"]
+__all__ = ["Batch", "Loader", "Recipe", "Store", "TokenloomError", "TokenloomWarning", "prepare", "texts"]
 
 # Each is imported when it is first used, so that `import tokenloom` loads nothing heavy.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Recipe": "recipe",
     "Store": "store.store",
     "prepare": "sources.stores",
+    "texts": "sources.texts",
 }
 
 

@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -58,7 +58,7 @@ class RecordJob(Job):
     """Set in a copy for a cluster, which has no inputs to detect it from."""
 
     @classmethod
-    def of(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache, building: bool) -> "RecordJob":
+    def of(cls, name: str, recipe: Recipe, definition: Definition | None, cache: Cache, building: bool) -> Self:
         """Finds and identifies the source's inputs. `building` says that a miss will be built by this process."""
         source = recipe.sources[name]
         try:
