@@ -130,6 +130,53 @@ def test_a_bad_record_gives_the_message_of_a_local_run(cluster, run, make_recipe
     assert err == run(recipe, "--cache-dir", tmp_path / "alone")[2]
 
 
+@pytest.fixture
+def project(tmp_path, make_recipe, monkeypatch):
+    """Writes a map with a helper. The nodes lack its folder, which is moved away while they work."""
+    finish = driver._Run.finish
+
+    def without_the_folder(self, tasks):
+        (tmp_path / "code").rename(tmp_path / "away")
+        try:
+            return finish(self, tasks)
+        finally:
+            (tmp_path / "away").rename(tmp_path / "code")
+
+    def write(helper):
+        (tmp_path / "code/ray_helper.py").write_text(f"import os, pathlib\ndef tidy(text):\n    return {helper}\n")
+        return make_recipe({"web": {"files": "a.jsonl", "map": "code/clean.py:fix"}}, shard_bytes=4000)
+
+    monkeypatch.setattr(driver._Run, "finish", without_the_folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    jsonl(tmp_path / "a.jsonl", sentences(400))
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/clean.py").write_text("import ray_helper\nfix = lambda record: ray_helper.tidy(record['text'])\n")
+    return write
+
+
+def test_a_map_is_sent_with_its_files_and_again_once_they_are_edited(cluster, run, project, tmp_path, contents):
+    for number, helper in enumerate(["text.upper().split()", "text.title().split()"]):
+        status, _, err = run(project(helper), "--ray", cluster.address, "--cache-dir", tmp_path / f"shared{number}")
+        assert (status, err) == (0, "")
+        run(tmp_path / "recipe.yaml", "--cache-dir", tmp_path / f"alone{number}")
+        assert contents(tmp_path / f"shared{number}") == contents(tmp_path / f"alone{number}")
+
+
+@pytest.mark.parametrize(
+    ("helper", "message"),
+    [
+        ("text + pathlib.Path(__file__).with_name('end.txt').read_text()", "Every node needs the packages and the data"),
+        ("os._exit(1) if text.startswith('0.399') else text", "by a crash in the source's map"),
+    ],
+)
+def test_a_map_that_fails_on_the_nodes_is_named(cluster, run, project, tmp_path, monkeypatch, helper, message):
+    monkeypatch.setattr(driver, "_RETRIES", 1)
+    (tmp_path / "code/end.txt").write_text("!")
+    status, _, err = run(project(helper), "--ray", cluster.address, "--set", "on_error=skip")
+    assert status == 2
+    assert message in err
+
+
 @pytest.mark.parametrize("outlive_the_run", [False, True])
 def test_a_bad_record_ends_the_tasks_that_wait(
     cluster, run, make_recipe, tmp_path, cache, monkeypatch, outlive_the_run
