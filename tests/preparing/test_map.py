@@ -7,6 +7,7 @@ import random
 import shutil
 import sys
 import threading
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -245,6 +246,30 @@ def test_a_function_that_kills_its_worker_leaves_the_finished_shards(tmp_path, c
     assert len(train(**keys)) == 2001
     assert finished
     assert finished.items() <= shards(cache).items()
+
+
+@pytest.mark.slow
+def test_a_slow_function_gets_processes_for_a_small_file(tmp_path, monkeypatch):
+    def slow(record):
+        time.sleep(0.01)
+        (tmp_path / f"pid-{os.getpid()}").touch()
+        return record
+
+    monkeypatch.setenv("TOKENLOOM_WORKERS", "2")
+    assert len(train(files=str(jsonl(tmp_path / "a.jsonl", sentences(300))), map=slow, shard_bytes=4000)) == 300
+    assert len(list(tmp_path.glob("pid-*"))) > 2  # this process, the check, and a worker
+
+
+def test_an_edited_data_file_is_a_miss(run, tmp_path):
+    (tmp_path / "ends.py").write_text(
+        "import pathlib\nadd = lambda r: r['text'] + pathlib.Path('end.txt').read_text()\n"
+    )
+    keys = recipe(files="a.jsonl", map=["clean.py:fix", "ends.py:add"])
+    (tmp_path / "end.txt").write_text("!")
+    assert run("prepare", keys).status == 0
+    (tmp_path / "end.txt").write_text("??")
+    assert "data file end.txt (function 2) changed" in run("prepare", keys, "--check").out
+    assert texts(tl.prepare(keys)["s"]["train"])[0] == "ONE??"
 
 
 def locked():

@@ -30,7 +30,7 @@ class MapCheck:
         if parcels:
             self._process = SecondProcess()
         self._loaded = self._thread.submit(lambda: self._process is not None and self._process.load(parcels))
-        self._opening = self.submit([sample for _, sample in record_map.opening])
+        self.opening = self.submit([sample for _, sample in record_map.opening])
 
     @property
     def can_be_sent(self) -> bool:
@@ -42,7 +42,7 @@ class MapCheck:
 
     def finish_opening(self) -> None:
         """Waits for the check of the source's first records, and raises if it fails."""
-        if fault := self._opening.result():
+        if fault := self.opening.result():
             file = next(file for file, sample in self._map.opening if sample is fault[0])
             raise TokenloomError(f"{file}:{fault[0].line}: {fault[1]}")
 

@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.read import LongText
@@ -25,6 +24,8 @@ MOST_CHARACTERS = 256_000_000
 """In a text file that is one record. A function gets it as one str."""
 CHECKED_IN = 128
 """One record in this many is mapped again."""
+# Every worker maps the source's first records, unless they have more bytes than this.
+_LARGEST_SENT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class RecordMap:
         self.seconds_per_byte = 0.0
 
     def __getstate__(self) -> tuple[bytes, list[tuple[str, Sample]]]:
-        return self._chain if isinstance(self._chain, bytes) else pickle.dumps(self._chain), self.opening
+        chain = self._chain if isinstance(self._chain, bytes) else pickle.dumps(self._chain)
+        return chain, [(file, sample) for file, sample in self.opening if len(sample.record) <= _LARGEST_SENT]
 
     def __setstate__(self, state: tuple[bytes, list[tuple[str, Sample]]]) -> None:
         self._chain, self.opening = state
@@ -157,7 +159,7 @@ def _pickled(record: Record) -> bytes:
 
 
 def _whole(text: LongText) -> str:
-    pieces: list[Any] = []
+    pieces = []
     size = 0
     for piece in text.pieces():
         pieces.append(piece)

@@ -6,7 +6,7 @@ tokenizing and writing overlap.
 
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from tokenloom.kinds.token_checks import missing_key_message
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.keep_tokenizer import keep_tokenizer
-from tokenloom.preparing.map_check import MapCheck
+from tokenloom.preparing.map_check import Fault, MapCheck
 from tokenloom.preparing.pipeline import BuildContext, Piece, Pipeline
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.workers import Workers
@@ -110,13 +110,19 @@ class RecordPipeline(Pipeline[_Submitted]):
             if self._check and result.samples:
                 checks.append((submitted.input, self._check.submit(result.samples)))
             self._write_chunk(task, submitted, result, writer)
-        # No shard is published before its sample has passed.
-        if self._check:
-            self._check.finish_opening()
+        self._finish_checks(task, checks)
+        writer.counts = +writer.counts  # leaves out those that are 0
+
+    def _finish_checks(self, task: Task, checks: list[tuple[int, Future[Fault | None]]]) -> None:
+        """No shard is published before the samples of its map have passed. Each check has the place of its input."""
+        if self._check is None:
+            return
+        while wait([self._check.opening, *(check for _, check in checks)], timeout=0.1).not_done:
+            self._context.check_stop()
+        self._check.finish_opening()
         for place, check in checks:
             if fault := check.result():
                 raise TokenloomError(f"{self._where(task, place, fault[0].line)}: {fault[1]}")
-        writer.counts = +writer.counts  # leaves out those that are 0
 
     def _write_chunk(self, task: Task, submitted: _Submitted, result: EncodedChunk, writer: ShardWriter) -> None:
         place = submitted.input

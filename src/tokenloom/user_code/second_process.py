@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import os
 import pickle
 import subprocess
@@ -33,7 +34,7 @@ class SecondProcess:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONHASHSEED": seed},
+            env=os.environ | {"PYTHONHASHSEED": seed, "PYTHONBREAKPOINT": "0"},
             start_new_session=True,  # the parent decides what Ctrl-C means
         )
 
@@ -72,8 +73,10 @@ def serve() -> None:
     """Answers until its parent is gone. What the functions print is discarded."""
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    questions = sys.stdin.detach()  # type: ignore[union-attr]
+    sys.stdin = io.StringIO()
     steps: Steps = []
-    for parcel in pickle.load(sys.stdin.buffer):
+    for parcel in pickle.load(questions):
         spec = parcel.open()
         function = spec["function"]
         if isinstance(function, str):
@@ -84,6 +87,6 @@ def serve() -> None:
         pickle.dump(answer, answers)
         answers.flush()
         try:
-            answer = summary_of_pickled(steps, pickle.load(sys.stdin.buffer))
+            answer = summary_of_pickled(steps, pickle.load(questions))
         except TokenloomError:
             answer = {"error": 0}

@@ -165,7 +165,10 @@ def test_a_map_is_sent_with_its_files_and_again_once_they_are_edited(cluster, ru
 @pytest.mark.parametrize(
     ("helper", "message"),
     [
-        ("text + pathlib.Path(__file__).with_name('end.txt').read_text()", "Every node needs the packages and the data"),
+        (
+            "text + pathlib.Path(__file__).with_name('end.txt').read_text()",
+            "Every node needs the packages and the data",
+        ),
         ("os._exit(1) if text.startswith('0.399') else text", "by a crash in the source's map"),
     ],
 )

@@ -22,6 +22,7 @@ from tokenloom.tokenizer import Definition
 # Tokenizers return these beside the ids. They say nothing about the loss.
 _HARMLESS = frozenset(map(squashed, ("special_tokens_mask", "token_type_ids", "offset_mapping", "word_ids")))
 _PROMPT_WORDS = frozenset({"prompt", "prefix", "context", "source", "instruction", "response", "completion", "answer"})
+_LABEL_WORDS = frozenset({"label", "labels", "target", "targets", "decoder"})
 _SIZE_WORDS = frozenset({"len", "length", "start"})
 
 
@@ -176,7 +177,7 @@ def _doubt(name: str, value: Any) -> str | None:
                 f"{quoted([name])} shows that the record packs several documents, which would see each other. "
                 "Divide it with a map that returns a list of records."
             )
-        if looks_like_mask(name, value) or "label" in words or "targets" in words:
+        if looks_like_mask(name, value) or not _LABEL_WORDS.isdisjoint(words):
             role = "mask" if looks_like_mask(name, value) else "labels"
             return f"{quoted([name])} may mark what is trained. If it does, set {fields_line({role: name})}."
     elif looks_like_mask(name, value):
