@@ -20,7 +20,7 @@ from tokenloom.recipe.input_keys import Tokens
 from tokenloom.tokenizer import Tokenizer
 
 _SPECIAL = {"__init__", "__len__", "__iter__", "__getitem__", "__enter__", "__exit__"}
-_FOR_ADAPTERS = {"place"}
+_FOR_ADAPTERS = {"place", "edits"}
 _FUNCTIONS = {
     "tokenloom.inspect.find": "Finder",
     "tokenloom.inspect.plan": "make_plan",

@@ -10,7 +10,8 @@ from tokenloom.errors import without_secrets
 def explain(error: ValidationError, keys: dict[str, Any]) -> str:
     """The first mistake as one sentence. A value that fits no member of a union is reported once, with all of them."""
     found = [(_place(problem["loc"], problem["type"], keys), problem) for problem in error.errors()]
-    place, first = found[0]
+    # A mistake inside a map says more than that the map is no number.
+    place, first = next((one for one in found if one[0].startswith(f"{found[0][0]}.")), found[0])
     prefix = f"{place}: " if place else ""
     if first["type"] == "value_error":
         text = str(first["ctx"]["error"])
