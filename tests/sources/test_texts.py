@@ -99,6 +99,23 @@ def test_ids_without_a_tokenizer_are_left_out_with_a_warning(tmp_path):
         found(**tokens)
 
 
+class Letters:
+    vocab_size = 128
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+
+def test_a_users_tokenizer_decodes_only_where_the_recipe_has_it():
+    assert found(Letters(), records=[{"input_ids": [72, 105]}]) == ["Hi"]
+    mute = type("Mute", (Letters,), {"decode": None})()
+    with pytest.raises(tl.TokenloomError, match="No source"):
+        found(mute, records=[{"input_ids": [72, 105]}])
+
+
 def test_they_are_read_as_they_are_asked_for_and_the_cache_keeps_no_text(tmp_path, cache, monkeypatch):
     path = jsonl(tmp_path / "a.jsonl", [f"{n} " + "x" * 5000 for n in range(200)])
     keys = recipe(None, files=str(path), shard_bytes=200_000)
@@ -109,6 +126,16 @@ def test_they_are_read_as_they_are_asked_for_and_the_cache_keeps_no_text(tmp_pat
     path.write_bytes(path.read_bytes().replace(b"199 x", b"199 y"))
     with pytest.raises(tl.TokenloomError, match=r"a\.jsonl"):
         list(some)
+
+
+def test_the_end_of_one_text_is_not_given(tmp_path):
+    text = "\n".join(sentences(400))
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    keys = {"files": str(tmp_path / "a.txt"), "holdout": 0.1}
+    for _ in range(2):
+        start, other = tl.texts({"sources": {"a": keys, "b": {"records": [text, "other"]}}})
+    assert texts(train(**keys))[0].startswith(start)
+    assert (round(len(start) / len(text), 1), other) == (0.8, "other")
 
 
 def test_a_long_text_file_comes_in_parts(tmp_path, monkeypatch):

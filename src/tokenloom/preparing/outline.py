@@ -19,8 +19,10 @@ from tokenloom.kinds.encoder import Encoder
 from tokenloom.preparing.record_job import RecordJob
 from tokenloom.preparing.record_pipeline import chunks_of
 from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.text_end import is_one_text
 from tokenloom.recipe import Recipe, Source
 from tokenloom.select.column_values import LENGTH
+from tokenloom.select.stored import selection_settings
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.shard import CONTENT, GROUP, Encoded, Shard
 from tokenloom.tokenizer import byte
@@ -86,11 +88,27 @@ class OutlineEncoder:
 class OutlineJob(RecordJob):
     """A job whose store is the outline of its source."""
 
+    held_out_end: float = 0
+    """Where the source is one text, the fraction of its tokens that is held out at its end."""
+
     @classmethod
     def of_source(cls, name: str, recipe: Recipe, cache: Cache) -> "OutlineJob":
         """The source has to be `without_tokens`."""
         job = cls.of(name, recipe, byte.DEFINITION, cache, building=False)
         return replace(job, encoding=job.encoding | {"outline": _VERSION})
+
+    def with_its_end_held_out(self) -> "OutlineJob":
+        """Once its shards are built: itself, unless it is one text, which no outline can be cut in."""
+        tasks = [task for task in self.plan_tasks() if task.split == "train"]
+        if not is_one_text(self, [shard for task in tasks for shard in task.finished_shards(self.cache)]):
+            return self
+        whole = self.source.model_copy(update={"holdout": None, "max_validation": None})
+        return replace(
+            self,
+            recipe=self.recipe.model_copy(update={"sources": self.recipe.sources | {self.name: whole}}),
+            selection=selection_settings(whole, self.recipe),
+            held_out_end=self.source.holdout_keys.fraction or 0,
+        )
 
     @property
     def history(self) -> SourceHistory:
@@ -112,6 +130,13 @@ class OutlineJob(RecordJob):
 
     def texts(self, files: StoreFiles, split: str) -> Iterator[str]:
         """Those of each record of which the outline's split takes a document, in the order of the files."""
+        found = self._whole_texts(files, split)
+        if not self.held_out_end:
+            return found
+        # Tokens decide where the end starts, and it may have more bytes for each. So about twice its share is left.
+        return _first_bytes(found, int(files.manifest.splits[split].bytes * (1 - self.held_out_end) ** 2))
+
+    def _whole_texts(self, files: StoreFiles, split: str) -> Iterator[str]:
         taken = files.taken(split)
         numbers = range(*files.manifest.splits[split].shards)
         first = 0
@@ -153,6 +178,15 @@ class OutlineJob(RecordJob):
                 for number in np.unique(encoded.records[ahead[:count, 1] > 0]).tolist():
                     yield from inner.texts(values[number])
                 ahead = ahead[count:]
+
+
+def _first_bytes(parts: Iterator[str], size: int) -> Iterator[str]:
+    for part in parts:
+        data = part.encode()[:size]
+        if text := data.decode(errors="ignore"):
+            yield text
+        if not (size := size - len(data)):
+            return
 
 
 def _rows(shard: Shard, taken: Array) -> Array:

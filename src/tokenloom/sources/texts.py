@@ -13,6 +13,7 @@ from tokenloom.batch.run_source import Tables
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.kinds.table import kind_named
 from tokenloom.preparing.outline import OutlineJob, without_tokens
+from tokenloom.preparing.parts import Part
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.select.opened import narrow, parts_of
 from tokenloom.sources.stores import SourceStores
@@ -62,7 +63,8 @@ def _texts(recipe: Recipe) -> Iterator[str]:
     if not names:
         raise TokenloomError("No source of this recipe has training texts. Give it files or records of text.")
     # 3. Stored hashes cannot tell that some ids spell a text, so decoded texts are compared as they come.
-    held_out = _held_out_hashes(opened, decoders)
+    cut = [opened[name] for name, job in outlines.items() if job.held_out_end]
+    held_out = _held_out_hashes(opened, decoders, cut)
     for name in names:
         if name in outlines:
             with keeping_keys(outlines[name].source):
@@ -80,7 +82,12 @@ def _outline_job(stores: SourceStores, name: str) -> OutlineJob | None:
     recipe = recipe.model_copy(update={"sources": recipe.sources | {name: without_tokens(source)}})
     job = OutlineJob.of_source(name, with_user_functions(recipe, name, stores.cache), stores.cache)
     with keeping_keys(job.source):
-        return job if job.has_texts else None
+        if not job.has_texts:
+            return None
+        if job.source.holdout_keys.fraction and not job.path.is_published():
+            stores.build_part(job, Part(0, 1))
+            return job.with_its_end_held_out()
+    return job
 
 
 def _decoder(stores: SourceStores, name: str, files: StoreFiles) -> Tokenizer | None:
@@ -89,12 +96,15 @@ def _decoder(stores: SourceStores, name: str, files: StoreFiles) -> Tokenizer | 
         _warn(name, f"a store of {files.manifest.kind} gives no texts, so it is left out. Give its files instead.")
         return None
     vocabulary = Vocabulary.of_store(name, files)
-    if vocabulary.has_tokenizer:
-        return vocabulary.load()
-    if stores.definition is None:
-        _warn(name, "has ids and no tokenizer to decode them, so it is left out. Name the one that wrote them.")
-        return None
-    return load(stores.definition)
+    if vocabulary.has_tokenizer and (own := vocabulary.load()).decodes:
+        return own
+    # A store keeps no code, so a user's tokenizer decodes only where the recipe names it.
+    definition = stores.definition
+    fits = definition is not None and (not vocabulary.has_tokenizer or definition.fingerprint == vocabulary.fingerprint)
+    if definition is not None and fits and load(definition).decodes:
+        return load(definition)
+    _warn(name, "has ids and no tokenizer to decode them, so it is left out. Name the one that wrote them.")
+    return None
 
 
 def _decoded(files: StoreFiles, split: str, tokenizer: Tokenizer) -> Iterator[str]:
@@ -129,9 +139,10 @@ def _hash(text: str) -> int:
     return xxhash.xxh3_128_intdigest(text.encode()) >> 64
 
 
-def _held_out_hashes(opened: dict[str, StoreFiles], decoders: dict[str, Tokenizer]) -> Array:
-    """Sorted. Empty where no source is decoded, since the stored hashes are then enough."""
+def _held_out_hashes(opened: dict[str, StoreFiles], decoders: dict[str, Tokenizer], cut: list[StoreFiles]) -> Array:
+    """Sorted hashes of the texts whose end is `cut` off, and of all held-out texts if any source is decoded."""
     found = [np.zeros(0, np.uint64)]
+    found += (part.hashes[:, GROUP] for files in cut for part in parts_of(files.whole, "train"))
     for name, files in opened.items() if decoders else ():
         for split in files.whole.manifest.splits.keys() - {"train"}:
             found += (part.hashes[:, GROUP] for part in parts_of(files.whole, split))
