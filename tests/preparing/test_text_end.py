@@ -9,6 +9,7 @@ from corpora import sentences
 from scored_pages import loader, recipe
 
 import tokenloom as tl
+from tokenloom.inspect.find import Finder
 from tokenloom.tokenizer import define, load
 
 # The second half has much white space, so a place in the tokens says little about the place in the text.
@@ -101,6 +102,13 @@ def test_it_is_served_copied_and_pickled(run, request, place):
         both = [pickle.loads(pickle.dumps(loader(one, split=split))) for split in ("train", "validation")]
         assert sum(batch.num_bytes for own in both for batch in own) == len(TEXT.encode())
         assert both[1][0].segments[0].line > 900
+
+
+def test_find_tells_on_which_side_a_line_is():
+    finder = Finder(recipe(files="a.txt", holdout=0.1))
+    start = splits(holdout=0.1)["validation"].origin(0)[1]
+    found = [finder.record("a.txt", start + by).matches[0].split for by in (-1, 0, 1)]
+    assert found == ["train", "validation", "validation"]
 
 
 def test_damage_is_repaired(run, cache):

@@ -146,6 +146,13 @@ def test_stores_of_other_widths_are_joined_also_from_a_bucket(run, request, remo
         assert np.array_equal(targets, np.roll(np.concatenate(ids), -1))
 
 
+def test_an_objective_reads_local_and_remote_stores(two, run, s3):
+    assert run("prepare", "b", "--out", s3).status == 0
+    keys = {"objective": {"name": "fim", "tokens": [250, 251, 252]}}
+    ours, theirs = (loader(joined(stores, **keys))[0]["input_ids"] for stores in (["a", s3], two))
+    assert np.array_equal(ours, theirs)
+
+
 def test_one_token_is_read_from_any_store(run, s3):
     stores = [of_ids(run, "narrow", np.arange(300_000) % 200), of_ids(run, "wide", range(70_000, 170_000))]
     assert run("prepare", "narrow", "--out", s3).status == 0

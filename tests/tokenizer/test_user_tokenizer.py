@@ -1,5 +1,6 @@
 import pickle
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -233,6 +234,23 @@ def test_chat_is_refused_where_tokens_do_not_show_their_characters():
     with pytest.raises(tl.TokenloomError, match=r"a.jsonl:3: a loss mask .* do not spell it") as caught:
         tl.prepare(keys(Words("<|user|> <|assistant|> où est là bas 0 1"), CHATS))
     assert "map:" not in str(caught.value)
+
+
+def test_unknown_tokens_whose_sizes_happen_to_add_up_do_not_move_a_mask():
+    class Unknowing(Framed):
+        def encode(self, text):
+            return [299 if byte == 0 else byte + 2 for byte in re.sub("Q+", "\0", text).encode()]
+
+        def decode(self, ids):
+            return "".join("<unk>" if one == 299 else chr(one - 2) for one in ids if one > 1)
+
+    with pytest.raises(tl.TokenloomError, match="do not spell it"):
+        tl.prepare(keys(Unknowing(), [{"prompt": "QQ", "completion": "a" + "Q" * 8}]))
+
+
+def test_text_is_not_looked_for_among_the_digits_of_ids():
+    with pytest.raises(tl.TokenloomError, match="with a decode"):
+        Finder(keys(Bytes())).text("118")
 
 
 def test_ids_that_cannot_be_decoded_have_no_known_size():

@@ -47,7 +47,6 @@ class RemoteReader(TokenReader):
         for source, base, end in zip(sources, self._bases, self._bases[1:], strict=False):
             if isinstance(index := source.index, DocumentIndex):
                 # A source that joins stores may have local and remote shards, of several widths.
-                self._shards[base:end, fill.ITEMSIZE] = index.itemsizes
                 remote = np.flatnonzero(list(map(index.files.is_remote, range(end - base))))
                 self._per_block[base + remote] = npy.BLOCK // index.itemsizes[remote]
         self._mapped_blocks: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()

@@ -48,7 +48,7 @@ class TokenReader:
         self._bases = bases = bounds([len(source.index.sizes) for source in sources]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
         for source, base, end in zip(sources, bases, bases[1:], strict=False):
-            self._shards[base:end, fill.ITEMSIZE] = source.index.itemsize
+            self._shards[base:end, fill.ITEMSIZE] = source.index.itemsizes
             self._shards[base:end, fill.RUNS] = source.index.sizes[:, 2] if source.index.masked else -1
 
         def open_array(number: int) -> Array:

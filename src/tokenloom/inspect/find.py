@@ -121,6 +121,11 @@ class Finder:
         if not self._open_run.vocabulary.has_tokenizer:
             raise TokenloomError("Finding text needs a tokenizer, and this recipe has none. Set tokenizer.")
         tokenizer = self._open_run.vocabulary.load()
+        if not tokenizer.decodes:
+            raise TokenloomError(
+                f"Finding text needs the tokenizer object {tokenizer.definition.name}, with a decode. Give it as the "
+                "recipe's tokenizer, or find by file and line."
+            )
         searcher = Searcher(tokenizer, progress)
 
         def matches(text: str) -> Iterator[Match]:
@@ -174,6 +179,7 @@ class Finder:
             if (record := read_record(job, file, line)) is None:
                 return iter(())
             start, left_out = record
+            start = max(start, records.last_start(file, line))  # the held-out end of a text starts inside its record
             notes = [f"This is the last record that starts before line {line:,}."] if start != line else []
             absent = [replace(blank, line=start, left_out=left_out, notes=notes)] if left_out else []
             return or_else(stored(start, notes), lambda: iter(absent))

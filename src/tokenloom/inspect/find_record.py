@@ -67,6 +67,18 @@ class SourceRecords:
             )
             yield from ((number, row) for row in range(low, high))
 
+    def last_start(self, file: int, line: int) -> int:
+        """The last line, up to this one, on which a document of the file starts. 0 if there is none."""
+        found = 0
+        for number, shard in self._shards_of(file):
+            entry = self._manifest.shards[number]
+            origins = shard.array("origins")
+            place = [file - entry.file, line - entry.line]
+            at = bisect.bisect_right(origins, place, key=lambda origin: origin[:2].tolist())
+            if at and origins[at - 1, 0] == place[0]:
+                found = max(found, entry.line + int(origins[at - 1, 1]))
+        return found
+
     def listed(self, file: int, line: int, name: str) -> Iterator[str]:
         """The reasons recorded for this line in the shards' list `name`: `left_out` or `changed`."""
         for number, shard in self._shards_of(file):

@@ -61,6 +61,8 @@ def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
     if vocabulary is None or not vocabulary.has_tokenizer or not hasattr(theirs, "get_vocab"):
         return
     ours = vocabulary.load()
+    if not ours.decodes:
+        return
     name = theirs.name_or_path or type(theirs).__name__
     named = f"The recipe's tokenizer ({vocabulary.name}) and the trainer's processing_class ({name})"
     special = set(theirs.all_special_ids) | set(ours.control_tokens.values())

@@ -9,7 +9,6 @@ from pydantic import Field, StrictInt, StrictStr
 
 from tokenloom.arrays import Ints
 from tokenloom.errors import TokenloomError
-from tokenloom.store import npy
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.vocabulary import Vocabulary
 
@@ -80,15 +79,7 @@ class SourceTokens:
     def _usual_control(self, positions: Ints) -> int | None:
         """The token at most of these positions, if that is a control token and does not stand for unknown text."""
         shards, offsets, _ = self._index.place(positions)
-        seen = collections.Counter(map(self._read, shards.tolist(), offsets.tolist()))
+        seen = collections.Counter(map(self._index.token_at, shards.tolist(), offsets.tolist()))
         ((token, count),) = seen.most_common(1)
         is_unknown = self.tokenizer is not None and token == self.tokenizer.unk_id
         return token if 2 * count > len(positions) and token in self.control_ids and not is_unknown else None
-
-    def _read(self, shard: int, offset: int) -> int:
-        """One token. Of a remote shard, only its block is fetched."""
-        files = self._index.files
-        if not files.fetches_blocks:
-            return int(self._index.read(shard, offset, offset + 1, np.int64)[0])
-        block, inside = divmod(offset, npy.BLOCK // self._index.itemsize)
-        return int(files.blocks(shard).open(block).view(files.manifest.dtype)[inside])

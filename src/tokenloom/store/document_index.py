@@ -5,7 +5,6 @@ split's documents that are consecutive in one shard.
 """
 
 import bisect
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -48,9 +47,7 @@ class DocumentIndex:
         """How its documents differ from those of the split."""
         self.itemsizes = np.array([np.dtype(files.dtype_of(number)).itemsize for number in range(len(entries))])
         """The bytes of a token in each shard. Those of joined stores may differ."""
-        is_mixed = np.ptp(self.itemsizes) and not files.fetches_blocks
-        self.itemsize: Any = self.itemsizes if is_mixed else int(self.itemsizes.max())
-        """The largest of them, or all of them where local shards differ."""
+        self.itemsize = int(self.itemsizes.max())
         # For each shard: documents, tokens and mask runs.
         self.sizes = sizes = np.array([(entry.documents, entry.tokens, entry.runs) for entry in entries], np.int64)
 

@@ -21,6 +21,7 @@ class Synthetic:
         self.token_id = token_id
         self._dtype = np.min_scalar_type(token_id)
         self.itemsize = self._dtype.itemsize
+        self.itemsizes = np.array([self.itemsize])
         self.sizes = np.array([[1, _STOCK, 0]], np.int64)
 
     @property

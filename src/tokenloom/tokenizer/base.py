@@ -42,6 +42,8 @@ class Tokenizer(ABC):
     wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     """The ids that the tokenizer, used on its own, puts before and after one text."""
     releases_gil: bool = True
+    sizes_give_offsets: bool = True
+    """Whether tokens whose `token_bytes` add up to a text's size are taken to spell it."""
     decodes: bool = True
     """False for a user's object that has no `decode`, or is not at hand. `decode` then spells out the ids."""
 

@@ -32,6 +32,7 @@ class SampleTokenizer:
             self._sizes[number] = len(token.encode())
         # Where tokens do not add up to their text as a rule, a total that happens to be right proves nothing.
         self._adds_up = int(self._sizes[tokenizer.encode(example, True)].sum()) == len(example.encode())
+        self._adds_up &= tokenizer.sizes_give_offsets
 
     def __call__(self, samples: list[Sample]) -> list[tuple[Array, Runs]]:
         """The ids of each sample, and its trained runs of them."""

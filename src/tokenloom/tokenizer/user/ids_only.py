@@ -32,6 +32,7 @@ class IdsOnlyTokenizer(Tokenizer):
     """Cannot encode, and decodes ids to their numbers."""
 
     releases_gil = False
+    sizes_give_offsets = False
     decodes = False
 
     def __init__(self, definition: Definition, why: str = "a store holds no code") -> None:
