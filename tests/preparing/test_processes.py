@@ -88,12 +88,12 @@ def test_worker_processes_write_the_same_bytes_as_threads(request, tmp_path, enc
 def test_a_killed_worker_is_one_message(archive, pool, monkeypatch):
     result, others = workers.Workers.result, set(multiprocessing.active_children())
 
-    def kill_after(future):
-        found = result(future)
+    def kill_after(self, future):
+        found = result(self, future)
         for child in set(multiprocessing.active_children()) - others:
             os.kill(child.pid, signal.SIGKILL)
         return found
 
-    monkeypatch.setattr(workers.Workers, "result", staticmethod(kill_after))
+    monkeypatch.setattr(workers.Workers, "result", kill_after)
     with pytest.raises(tl.TokenloomError, match="A worker process was killed"):
         train(files=archive, shard_bytes=1000)

@@ -1,6 +1,8 @@
 """`tl.texts`: what a recipe trains on, without a tokenizer."""
 
+import inspect
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,11 +111,13 @@ class Letters:
         return bytes(ids).decode()
 
 
-def test_a_users_tokenizer_decodes_only_where_the_recipe_has_it():
+def test_a_users_tokenizer_decodes_only_where_the_recipe_has_it(run):
     assert found(Letters(), records=[{"input_ids": [72, 105]}]) == ["Hi"]
-    mute = type("Mute", (Letters,), {"decode": None})()
+    Path("letters.py").write_text(inspect.getsource(Letters))
+    assert run("prepare", recipe("letters.py:Letters", records=["Hi"], eos=False), "--out", "out").status == 0
+    assert found("letters.py:Letters", store="out") == ["Hi"]
     with pytest.raises(tl.TokenloomError, match="No source"):
-        found(mute, records=[{"input_ids": [72, 105]}])
+        found(store="out")
 
 
 def test_they_are_read_as_they_are_asked_for_and_the_cache_keeps_no_text(tmp_path, cache, monkeypatch):
