@@ -301,3 +301,21 @@ def test_a_state_encoder_takes_the_same_forms(tmp_path):
     for spec, value in (("board.py:planes", 1), ({"function": "board.py:planes", "args": {"value": 7}}, 7)):
         loader = tl.Loader(recipe(records=quiz(2), state_encoder=spec, batch_size=1), tensors="numpy")
         assert loader[0]["state_values"].tolist() == [value]
+
+
+def test_mapped_ids_work_on_object_storage_and_on_any_number_of_ranks(s3, run, tmp_path):
+    (tmp_path / "as_ids.py").write_text(
+        "def as_ids(record):\n"
+        "    ids = list(record['text'].encode())\n"
+        "    return {'input_ids': ids, 'loss_mask': [at > 1 for at in range(len(ids))]}\n"
+    )
+    jsonl(tmp_path / "a.jsonl", sentences(100))
+    keys = recipe(files="a.jsonl", map="as_ids.py:as_ids", seq_len=64, batch_size=4, cache_dir=f"{s3}/cache")
+    assert run("prepare", keys, "--out", f"{s3}/out").status == 0
+    whole = tl.Loader(keys, tensors="numpy")[2]["targets"]
+    stored = keys | {"sources": {"s": {"store": f"{s3}/out"}}}
+    for rank in range(2):
+        part = tl.Loader(stored, rank=rank, world_size=2, tensors="numpy")[2]["targets"]
+        np.testing.assert_array_equal(part, whole[rank::2])
+    plain = recipe(None, files="a.jsonl", holdout=0.2, cache_dir=f"{s3}/cache")
+    assert list(tl.texts(plain)) == texts(train(files="a.jsonl", holdout=0.2))
