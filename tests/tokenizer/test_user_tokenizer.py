@@ -343,3 +343,15 @@ def test_a_pickled_loader_serves_in_another_process(picklable):
     printed = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(one), capture_output=True, check=True)
     assert printed.stdout.decode().split() == [str(one[1]["targets"].sum()), "a" if picklable else "99"]
     assert pickle.loads(pickle.dumps(one)).tokenizer.decode([99]) == "a"
+
+
+@pytest.mark.parametrize("key", ["tokenizer", "template"])
+def test_a_recipe_that_could_pass_for_data_runs_no_code(key, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    source = {"records": [{"prompt": "a", "completion": "b"}]}
+    keys = {"tokenizer": "bytes", "sources": {"s": source}}
+    (keys if key == "tokenizer" else source)[key] = "own.py:Own"
+    (tmp_path / "data.json").write_text(json.dumps(keys))
+    with pytest.raises(tl.TokenloomError, match=key):
+        tl.prepare(tmp_path / "data.json")
+    assert not (tmp_path / "ran").exists()

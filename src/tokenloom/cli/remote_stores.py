@@ -14,7 +14,7 @@ _MOST_INNER = 100
 def stores_at(text: str) -> list[Location]:
     """The stores at or directly under a location that cannot be looked into in place. `sources_at` finds the others."""
     url = locate(text)
-    if url.mappable or _DATA.search(str(url)) or text.lower().startswith("hf://"):
+    if url.mappable or url.counts_requests or _DATA.search(str(url)):
         return []
     if _is_store(url):
         return [url]

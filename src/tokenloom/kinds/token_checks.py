@@ -79,7 +79,7 @@ def count_unknown(ids: Array, tokenizer: Tokenizer) -> int:
 
 def missing_key_message(source: Source, counts: Mapping[str, int], tokens: int) -> str | None:
     """The message that asks for `special_tokens` or `unknown_tokens`, if these counts call for one. Else None."""
-    records = counts.get("records", 0) - counts.get("filtered", 0)
+    records = counts.get("records", 0) + counts.get("records_added_by_map", 0) - counts.get("filtered", 0)
     having = counts.get(WITH_CONTROLS, 0)
     framed = counts.get(FRAMED, 0)
     widespread = 2 * (having if having >= _FEW else framed) > records or (framed >= _FEW and 20 * framed > records)

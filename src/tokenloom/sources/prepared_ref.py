@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tokenloom.recipe import Recipe
+from tokenloom.sources.user_functions import without_callables
 from tokenloom.store.external_tokens import ExternalTokens
 from tokenloom.store.files import StoreFiles
 
@@ -22,7 +23,7 @@ def pinned(recipe: Recipe, folders: dict[str, StoreFiles]) -> Recipe:
     for name, folder in folders.items():
         if sources[name].store is None:
             reference = PreparedRef(folder.path.name, folder.manifest.files, folder.outside)
-            sources[name] = sources[name].model_copy(update={"records": reference})
+            sources[name] = without_callables(sources[name]).model_copy(update={"records": reference})
     # A user's tokenizer goes with its key, and without the object if that cannot be pickled.
     own = next((folder.definition for folder in folders.values() if folder.definition), None)
     return recipe.model_copy(update={"sources": sources, "tokenizer": own or recipe.tokenizer})

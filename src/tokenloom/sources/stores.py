@@ -21,7 +21,7 @@ from tokenloom.select.opened import narrow, scope_of
 from tokenloom.sources.groups import in_groups
 from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.prepared_ref import PreparedRef
-from tokenloom.sources.user_functions import keeping_keys, with_user_functions
+from tokenloom.sources.user_functions import keeping_keys, require_trusted, with_user_functions
 from tokenloom.sources.warnings import (
     about_notes,
     ask_about_losses,
@@ -35,6 +35,7 @@ from tokenloom.store.npy import Unusable
 from tokenloom.store.store import Store, stores_of
 from tokenloom.store.vocabulary import with_own_tokenizer
 from tokenloom.tokenizer import Definition, define
+from tokenloom.tokenizer.families import names_code
 from tokenloom.tokenizer.user.definition import UserDefinition
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class SourceStores:
     @functools.cached_property
     def definition(self) -> Definition | None:
         given = self.recipe.tokenizer
+        if names_code(given, self.recipe.base):
+            require_trusted(self.recipe, "tokenizer")
         return None if given is None else define(given, self.recipe.base, self.cache.root / "reads")
 
     def stored(self) -> list[str]:
@@ -77,10 +80,6 @@ class SourceStores:
             from tokenloom.preparing.token_job import TokenJob
 
             return TokenJob.of(name, self.recipe, self.definition, self.cache)
-        if self.definition is None:
-            raise TokenloomError(
-                f'Source "{name}" needs a tokenizer. Set tokenizer to bytes, a Hugging Face name or a file.'
-            )
         recipe = with_user_functions(self.recipe, name, self.cache)
         job_type = UserTokenizerJob if isinstance(self.definition, UserDefinition) else RecordJob
         return job_type.of(name, recipe, self.definition, self.cache, will_build)

@@ -23,6 +23,15 @@ def _functions_of(source: Source) -> dict[str, Any]:
     return {key: given[key] for group in groups for key in group.functions if key in given}
 
 
+def require_trusted(recipe: Recipe, key: str) -> None:
+    """Raises unless the recipe may run the code that this key names."""
+    if recipe.file and recipe.file.suffix.lower() in (".json", ".txt"):
+        raise TokenloomError(
+            f"{recipe.file}: its {key} would run code, and a file with this ending could be mistaken for data. "
+            "If it is your recipe, rename it to end in .yaml."
+        )
+
+
 def with_user_functions(recipe: Recipe, name: str, cache: Cache) -> Recipe:
     """The recipe, with each function of this source as a UserFunction, and its `map` as a Chain of them."""
     source = recipe.sources[name]
@@ -35,11 +44,7 @@ def with_user_functions(recipe: Recipe, name: str, cache: Cache) -> Recipe:
                 f'Source "{name}" is not in this cache, and a pickled loader does not carry its {key}. '
                 f"Make the loader from its recipe here, or give {key} as file.py:function."
             )
-        if recipe.file and recipe.file.suffix.lower() in (".json", ".txt"):
-            raise TokenloomError(
-                f"{recipe.file}: its {key} would run code, and a file with this ending could be mistaken for data. "
-                "If it is your recipe, rename it to end in .yaml."
-            )
+        require_trusted(recipe, key)
         items = spec if isinstance(spec, list) else [spec]
         loaded = tuple(UserFunction(item, key, recipe.base, cache.root / "reads") for item in items)
         functions[key] = Chain(loaded) if key in RecordKeys.functions else loaded[0]

@@ -29,6 +29,8 @@ _ACCESS = "Check the name. For a private or gated one, set HF_TOKEN or run `hf a
 class HubUrl(HttpUrl):
     """An hf:// URL. One that a listing gave is read at that listing's `commit`, and any other at its own revision."""
 
+    counts_requests = True
+
     def __init__(self, text: str, downloads: Downloads | None = None, commit: str | None = None) -> None:
         super().__init__(text, downloads)
         self._commit = commit

@@ -22,6 +22,8 @@ class Location(ABC):
 
     mappable: bool
     """Whether its files are memory-mapped where they are. If not, they are first fetched into `downloads`."""
+    counts_requests: bool = False
+    """Whether its server has a rate limit that a request on the off chance should not use up."""
     parallel_requests: int
     """How many threads are worth using to ask about many files."""
 

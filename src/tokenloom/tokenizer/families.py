@@ -28,6 +28,13 @@ _ACCEPTED_FORMS = (
 )
 
 
+def names_code(spec: object, base: Path) -> bool:
+    """Whether `define` would import and run the user's code for it."""
+    if not isinstance(spec, str) or spec.startswith("tiktoken:"):
+        return False
+    return bool(_REFERENCE.fullmatch(spec)) and not os.path.exists(base / spec)
+
+
 def define(spec: object, base: Path, read_logs: Path | None = None) -> Definition:
     """The content of the tokenizer that `spec` names or is. A path, relative to `base`, wins over a hub name.
 
@@ -43,7 +50,7 @@ def define(spec: object, base: Path, read_logs: Path | None = None) -> Definitio
         return byte.DEFINITION
     if isinstance(spec, str) and spec.startswith("tiktoken:"):
         return tiktoken.from_name(spec)
-    if isinstance(spec, str) and _REFERENCE.fullmatch(spec) and not os.path.exists(base / spec):
+    if isinstance(spec, str) and names_code(spec, base):
         return _from_object(_imported(spec, base), base, read_logs)
     try:
         return _from_location(spec, base)

@@ -51,7 +51,7 @@ def find_template(template: str | None, definition: Definition, base: Path) -> T
         return TemplateSource(f"the template {public_name(template)}", found)
     if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
         raise TokenloomError(f"template: there is no file {path}. Check the path.")
-    if (choice := _model_template(define(template, base))) is None:
+    if names_code(template, base) or (choice := _model_template(define(template, base))) is None:
         raise TokenloomError(
             f"template: {template} has no chat template. Name a model that has one, a file, or builtin."
         )
