@@ -10,6 +10,7 @@ from pathlib import Path
 from tokenloom.errors import TokenloomError
 from tokenloom.private import public_name
 from tokenloom.tokenizer import Definition, define, hub, huggingface
+from tokenloom.tokenizer.families import names_code
 
 
 @dataclass(frozen=True)
