@@ -1,6 +1,6 @@
 """The work of the `prepare` suite, with a function that strips the white space around each text.
 
-tokenloom's time includes loading the function, and mapping a sample again in a second process.
+tokenloom's time includes starting the function's process, sending it the records, and checking a sample in another.
 """
 
 import importlib

@@ -1,10 +1,13 @@
 """`map`: a user's function between the files and the tokenizer."""
 
 import copy
+import importlib
 import os
 import pickle
 import random
 import shutil
+import signal
+import subprocess
 import sys
 import threading
 import time
@@ -31,6 +34,7 @@ CLEAN = (
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TOKENLOOM_WORKERS", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "clean.py").write_text(CLEAN)
     (tmp_path / "helpers.py").write_text("def tidy(text):\n    return text.upper()\n")
@@ -226,11 +230,15 @@ def test_processes_give_the_store_of_threads(tmp_path, request):
     request.getfixturevalue("processes")
     in_processes = train(**keys, cache_dir="other")
     assert (in_processes.fingerprint, origins(in_processes)) == (on_threads.fingerprint, origins(on_threads))
-    assert len(list(tmp_path.glob("pid-*"))) > 3  # this process, two checks, and a worker
+    assert len(list(tmp_path.glob("pid-*"))) > 4  # two runs with a check each, and a worker's
 
 
 @pytest.mark.slow
-def test_a_function_that_kills_its_worker_leaves_the_finished_shards(tmp_path, cache, processes, monkeypatch):
+@pytest.mark.parametrize("in_workers", [False, True])
+def test_a_function_that_ends_its_process_leaves_the_finished_shards(tmp_path, cache, monkeypatch, request, in_workers):
+    if in_workers:
+        request.getfixturevalue("processes")
+
     def fragile(record):
         if record["text"] == "last" and os.environ.get("FRAGILE"):
             os._exit(1)
@@ -239,13 +247,111 @@ def test_a_function_that_kills_its_worker_leaves_the_finished_shards(tmp_path, c
     jsonl(tmp_path / "a.jsonl", [*sentences(2000), "last"])
     keys = {"files": "a.jsonl", "map": fragile, "shard_bytes": 4000}
     monkeypatch.setenv("FRAGILE", "1")
-    with pytest.raises(tl.TokenloomError, match=r"ran this source's map.*Finished shards are kept"):
+    with pytest.raises(tl.TokenloomError, match=r"a\.jsonl:2001: map ended its process.*Finished shards are kept"):
         train(**keys)
     finished = shards(cache)
     monkeypatch.delenv("FRAGILE")
     assert len(train(**keys)) == 2001
     assert finished
     assert finished.items() <= shards(cache).items()
+
+
+@pytest.mark.parametrize(
+    ("use", "crash", "how"),
+    [
+        (tl.prepare, "os._exit(0)", "it exited with status 0"),
+        (tl.Loader, "os.kill(os.getpid(), 9)", "it was killed, perhaps for lack of memory"),
+        (lambda keys: list(tl.texts(keys)), "os.kill(os.getpid(), 15)", "it got signal 15, Terminated"),
+    ],
+)
+def test_a_function_that_ends_its_process_on_a_first_record_is_an_error_with_the_line(tmp_path, use, crash, how):
+    (tmp_path / "helpers.py").write_text(f"import os\ndef tidy(text):\n    return {crash} if text == 'two' else text\n")
+    with pytest.raises(tl.TokenloomError, match=rf"a\.jsonl:2: map ended its process on this record: {how}"):
+        use(recipe(files="a.jsonl", map="clean.py:fix", on_error="skip", seq_len=4, batch_size=1))
+
+
+def test_the_command_shows_where_a_function_crashed_and_what_it_printed(tmp_path):
+    (tmp_path / "helpers.py").write_text(
+        "import ctypes, resource\nprint('loaded')\n"
+        "def tidy(text):\n    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        "    print('at', text)\n    return ctypes.string_at(0)\n"
+    )
+    (tmp_path / "recipe.yaml").write_text("tokenizer: bytes\nsources: {s: {files: a.jsonl, map: 'clean.py:fix'}}")
+    command = [sys.executable, "-m", "tokenloom", "prepare", "recipe.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (2, "loaded\nat one\n")
+    assert 'helpers.py", line 6 in tidy' in done.stderr
+    assert "a.jsonl:1: map ended its process on this record: it got signal 11" in done.stderr
+
+
+def test_what_a_function_prints_and_writes_arrives(capsys, tmp_path):
+    (tmp_path / "helpers.py").write_text(
+        "import functools, os, sys\nlog = functools.cache(lambda: open(f'log-{os.getpid()}', 'w'))\n"
+        "def tidy(text):\n    print('é', text)\n    print(text, end='!', file=sys.stderr)\n"
+        "    log().write(text)\n    return text\n"
+    )
+    train(files="a.jsonl", map="clean.py:fix")
+    out, err = capsys.readouterr()
+    assert out.startswith("é one\né two\né three\n")
+    assert err.startswith("one!two!three!")
+    assert any(path.read_text() == err.replace("!", "") for path in tmp_path.glob("log-*"))
+
+
+@pytest.mark.parametrize("count", ["1", "2"])
+def test_only_one_worker_keeps_a_scripts_function_in_its_process(tmp_path, count):
+    (tmp_path / "script.py").write_text("""
+import dataclasses, enum, os, pathlib, re
+import tokenloom as tl
+class Case(enum.Enum):
+    UPPER = 1
+    LOWER = 2
+@dataclasses.dataclass
+class Fix:
+    pattern: re.Pattern
+    def tidy(self, text):
+        return self.pattern.sub("0", text)
+    def __call__(self, record):
+        pathlib.Path(f"pid-{os.getpid()}").touch()
+        return record | {"text": self.tidy(record["text"]) if record["case"] is Case.UPPER else "lower"}
+source = {"records": [{"text": "one", "case": Case.UPPER}], "map": Fix(re.compile("o"))}
+print(*tl.texts({"sources": {"s": source}}), os.path.exists(f"pid-{os.getpid()}"))
+""")
+    out = subprocess.check_output([sys.executable, "script.py"], env=os.environ | {"TOKENLOOM_WORKERS": count})
+    assert out.decode() == f"0ne {count == '1'}\n"
+
+
+def test_a_global_that_the_program_has_set_is_not_lost_on_the_way(tmp_path, monkeypatch):
+    (tmp_path / "settable.py").write_text("END = ''\ndef add(record):\n    return record['text'] + END\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("settable")
+    module.END = "!"
+    with pytest.raises(tl.TokenloomError, match=r"in a fresh process.*pass values as args"):
+        train(files="a.jsonl", map=module.add)
+    del sys.modules["settable"]
+
+
+def test_a_value_that_cannot_travel_is_a_bad_record(tmp_path):
+    with pytest.raises(tl.TokenloomError, match=r"a\.jsonl:2: map returned a value that cannot leave its process"):
+        train(files="a.jsonl", map=lambda record: record | {"x": record["text"] == "two" and threading.Lock()})
+
+
+def test_a_worker_gets_objects_of_the_functions_own_classes(tmp_path, processes):
+    (tmp_path / "own.py").write_text("class Tag: ...\ndef tag(record):\n    return record | {'tag': Tag()}\n")
+    assert texts(train(files="a.jsonl", map="own.py:tag")) == ["one", "two", "three"]
+
+
+def test_ctrl_c_ends_a_function_that_hangs(tmp_path):
+    tester = os.getpid()
+
+    def hang(record):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        os.kill(tester, signal.SIGINT)
+        time.sleep(600)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(files="a.jsonl", map=hang)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 @pytest.mark.slow
@@ -257,7 +363,7 @@ def test_a_slow_function_gets_processes_for_a_small_file(tmp_path, monkeypatch):
 
     monkeypatch.setenv("TOKENLOOM_WORKERS", "2")
     assert len(train(files=str(jsonl(tmp_path / "a.jsonl", sentences(300))), map=slow, shard_bytes=4000)) == 300
-    assert len(list(tmp_path.glob("pid-*"))) > 2  # this process, the check, and a worker
+    assert len(list(tmp_path.glob("pid-*"))) > 2  # the first records, the check, and a worker's
 
 
 def test_an_edited_data_file_is_a_miss(run, tmp_path):

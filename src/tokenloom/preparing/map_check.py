@@ -3,16 +3,12 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError
-from tokenloom.preparing.record_map import RecordMap, Sample, two_results
-from tokenloom.user_code.map_calls import difference
-from tokenloom.user_code.second_process import Died, SecondProcess
+from tokenloom.preparing.record_map import RecordMap, Sample, ended
+from tokenloom.user_code.map_calls import difference, two_results
+from tokenloom.user_code.map_process import Died, MapProcess
 
 Fault = tuple[Sample, str]
 """A sample, and the cause and remedy."""
-_DIED = (
-    "map ended the process that ran it again on this record, by a crash or for lack of memory. Mend the function. "
-    "Finished shards are kept."
-)
 
 
 class MapCheck:
@@ -20,16 +16,10 @@ class MapCheck:
 
     def __init__(self, record_map: RecordMap) -> None:
         self._map = record_map
-        self._process: SecondProcess | None = None
+        chain = record_map.pickled_chain
+        self._process = MapProcess(chain, is_check=True) if chain else None
         self._thread = ThreadPoolExecutor(1, "tokenloom-map-check")
-        try:
-            functions = record_map.chain.functions
-            parcels = [] if any(one.torch_modules for one in functions) else [one.parcel() for one in functions]
-        except Exception:  # a user's object can fail to be pickled in any way
-            parcels = []
-        if parcels:
-            self._process = SecondProcess()
-        self._loaded = self._thread.submit(lambda: self._process is not None and self._process.load(parcels))
+        self._loaded = self._thread.submit(self._load)
         self.opening = self.submit([sample for _, sample in record_map.opening])
 
     @property
@@ -46,14 +36,23 @@ class MapCheck:
             file = next(file for file, sample in self._map.opening if sample is fault[0])
             raise TokenloomError(f"{file}:{fault[0].line}: {fault[1]}")
 
+    def _load(self) -> bool:
+        if self._process is None:
+            return False
+        try:
+            self._process.load()
+        except (Died, TokenloomError):
+            return False
+        return True
+
     def _first_fault(self, samples: list[Sample]) -> Fault | None:
         if self._process is None or not self.can_be_sent:
             return None
         for sample in samples:
             try:
-                summary = self._process.summary(sample.record)
-            except Died:
-                return sample, _DIED
+                summary, _ = self._process.summarize(sample.record)
+            except Died as death:
+                return sample, ended(death, "when it was given this record again")
             if what := difference(sample.summary, summary):
                 hint = "If your program sets up or has an older copy of its module, restart it, or pass values as args."
                 return sample, f"{two_results('in a fresh process', what)} {hint}"
@@ -62,5 +61,5 @@ class MapCheck:
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
         if self._process is not None:
-            self._process.close()
+            self._process.kill()
         self._thread.shutdown()

@@ -162,7 +162,7 @@ class RecordJob(Job):
 
         if (record_map := self._detected.chunk_encoder.map) is None:
             return True
-        with contextlib.closing(MapCheck(record_map)) as check:
+        with contextlib.closing(record_map), contextlib.closing(MapCheck(record_map)) as check:
             check.finish_opening()
             return check.can_be_sent
 
@@ -173,8 +173,17 @@ class RecordJob(Job):
     def _detected(self) -> Detected:
         if self.sent:
             return self.sent
+        record_map = RecordMap(self.source.map) if self.source.map else None
+        try:
+            return self._detect(record_map)
+        except BaseException:
+            if record_map:
+                record_map.close()
+            raise
+
+    def _detect(self, record_map: RecordMap | None) -> Detected:
         source = self.source
-        if record_map := source.map and RecordMap(source.map):
+        if record_map:
             first = first_results(source, self.reader, self.inputs, record_map)
         else:
             first = first_records(source, self.reader, self.inputs)

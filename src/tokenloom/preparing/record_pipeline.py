@@ -74,6 +74,8 @@ class RecordPipeline(Pipeline[_Submitted]):
             self._check.close()
         self._aside.shutdown()
         self._workers.close()
+        if self._encoder.map:
+            self._encoder.map.close()
 
     def pieces(self, task: Task, finished: list[Shard]) -> Generator[Piece[_Submitted]]:
         skipped = finished[-1].info.blocks if finished else 0

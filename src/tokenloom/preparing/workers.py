@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import threading
-import time
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 
 from tokenloom.errors import TokenloomError
@@ -12,22 +11,18 @@ from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.heap import HeapTrimmer
 from tokenloom.preparing.map_check import MapCheck
 from tokenloom.read.chunk import CHUNK_BYTES, Chunk
+from tokenloom.user_code.map_process import end_with
 
 # Starting processes takes about a second, which only this much input repays.
 _WORTH_PROCESSES = 24 << 20
 # Parsing holds the GIL, and keeps about this many threads of a native tokenizer busy.
 _MOST_THREADS = 4
 _WORTH_WARMING = 1 << 20
-# Only one thread at a time runs a map, so one that would take this long gets processes.
+# A map runs on one core, so one that would take this long gets workers, which each run a copy of it.
 _SLOW_MAP_SECONDS = 2
 
 _KILLED = (
     "A worker process was killed, perhaps for lack of memory. Run again, with a lower TOKENLOOM_WORKERS if it recurs. "
-    "Finished shards are kept."
-)
-_KILLED_WITH_MAP = (
-    "A worker process ended while it ran this source's map: the function crashed or exited, or memory ran out. Mend "
-    "the function, or lower TOKENLOOM_WORKERS. With TOKENLOOM_WORKERS=1 it runs in this process. "
     "Finished shards are kept."
 )
 
@@ -63,7 +58,6 @@ class Workers:
         is_slow = map_seconds >= _SLOW_MAP_SECONDS
         pays = self.count > 1 and (is_slow or (python_bound and size >= _WORTH_PROCESSES))
         self._processes = pays and possible and (check is None or check.can_be_sent)
-        self._killed = _KILLED_WITH_MAP if chunk_encoder.map else _KILLED
         self._pool: Executor
         self._heap = HeapTrimmer(size)
         self._engine: Future[object] | None = None
@@ -96,13 +90,13 @@ class Workers:
         try:
             return self._pool.submit(_run, chunk, take, opening)
         except BrokenExecutor:
-            raise TokenloomError(self._killed) from None
+            raise TokenloomError(_KILLED) from None
 
     def result(self, future: Future[EncodedChunk]) -> EncodedChunk:
         try:
             return future.result()
         except BrokenExecutor:
-            raise TokenloomError(self._killed) from None
+            raise TokenloomError(_KILLED) from None
 
     def close(self) -> None:
         self._pool.shutdown()
@@ -114,14 +108,7 @@ def _start_process(chunk_encoder: ChunkEncoder) -> None:
     global _encoder
     _encoder = chunk_encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    """Ends this worker process once its parent is gone."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
+    threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
 
 
 def _run(chunk: Chunk, take: int | None, opening: bool) -> EncodedChunk:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tokenloom.user_code.function import UserFunction
+from tokenloom.user_code.map_calls import Steps
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class Chain:
             return self.functions[0].parts
         numbered = enumerate(self.functions, 1)
         return {f"{name} (function {number})": part for number, one in numbered for name, part in one.parts.items()}
+
+    @property
+    def steps(self) -> Steps:
+        return [(function.label, function.function) for function in self.functions]
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

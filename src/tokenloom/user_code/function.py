@@ -168,6 +168,11 @@ class UserFunction:
             return None
         return ReadLog(self._read_logs / f"{digest(self._code_parts)}.jsonl")
 
+    def create_cache_folder(self) -> None:
+        """A pickled copy logs what it reads only where it finds the cache, which may not exist yet."""
+        with contextlib.suppress(OSError):  # reported when a shard is written
+            self._read_logs.parent.mkdir(parents=True, exist_ok=True)
+
     def parcel(self) -> Parcel:
         """The function with the source files that its key stands for."""
         _ = self._code_parts

@@ -1,31 +1,138 @@
-"""Calls the functions of a `map` on one record, and sums up the results so that two runs can be compared.
+"""Calls the functions of a `map` on records, and sums up the results so that two runs can be compared.
 
-The process that checks a map imports this module, so it imports nothing heavy.
+The process that runs a map imports this module, so it imports nothing heavy.
 """
 
+import contextlib
 import itertools
 import json
 import os
 import pickle
+import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 import xxhash
 
 from tokenloom.errors import BadRecord, TokenloomError, printable
 
 Record = dict[str, Any]
+Argument = Record | bytes | BadRecord
+"""A record, or its pickle, or the reason that it is bad."""
 Steps = list[tuple[str, Callable[[Record], Any]]]
 """The functions of a map, each with its name."""
 Outcome = list[Record] | str | BadRecord
 """The records that one became, or the reason that there are none, or the error."""
 Summary = dict[str, int]
 """A hash of each field of an outcome."""
+Note = Callable[[int], object]
+"""Is told the number of each record before the functions get it."""
 
 MOST_RESULTS = 1_000_000
 _FRAMES = 8
 _RETURNS = "Return a dict, a list of dicts, or None to drop the record."
+
+
+@dataclass
+class Results:
+    """What a map made of some records, which are known by their numbers."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    samples: list[tuple[int, bytes, Summary]] = field(default_factory=list)
+    """The number of each checked record, itself as it was before the map, and what the map made of it."""
+    refusal: tuple[int, str] | None = None
+    """A record at which the source has to stop, with cause and remedy."""
+    seconds: float = 0
+    """What the second run of the samples took."""
+
+
+def map_records(steps: Steps, note: Note, records: list[Argument], checked: range) -> Results:
+    """The records in `checked` are mapped twice."""
+    results = Results()
+    firsts = []
+    number = 0
+    try:
+        # 1. Map each record.
+        for number, record in enumerate(records):
+            note(number)
+            if number in checked and isinstance(before := copy_of(record), bytes):
+                firsts.append((number, before))
+            results.outcomes.append(_outcome_of_any(steps, record))
+        # 2. Sum up the sample only now, which shows a function that fills one dict again and again.
+        results.samples = [(number, before, summary_of(results.outcomes[number])) for number, before in firsts]
+        # 3. Map the sample again.
+        began = time.perf_counter()
+        for number, before, summary in results.samples:
+            note(number)
+            if what := difference(summary, summary_of(_outcome_of_any(steps, before))):
+                return Results(refusal=(number, two_results("when it is called again", what)))
+        results.seconds = time.perf_counter() - began
+    except TokenloomError as error:
+        return Results(refusal=(number, str(error)))
+    return results
+
+
+def map_records_to_send(steps: Steps, note: Note, records: list[Argument], checked: range) -> bytes:
+    """The pickled results of `map_records`. A record whose results cannot be pickled is a bad one."""
+    results = map_records(steps, note, records, checked)
+    with contextlib.suppress(Exception):  # a user's object can fail to be pickled in any way
+        return pickled(results)
+    for number, outcome in enumerate(results.outcomes):
+        try:
+            pickled(outcome)
+        except Exception as error:
+            why = f"map returned a value that cannot leave its process ({error!s:.200}). Return only plain data."
+            results.outcomes[number] = BadRecord(printable(why))
+    return pickled(results)
+
+
+def summarize_to_send(steps: Steps, note: Note, record: bytes) -> bytes:
+    """The summary for a pickled record, and the error if there is one, pickled as a pair."""
+    note(0)
+    try:
+        outcome = _outcome_of_any(steps, record)
+    except TokenloomError as error:
+        outcome = BadRecord(str(error))
+    return pickled((summary_of(outcome), str(outcome) if isinstance(outcome, BadRecord) else None))
+
+
+def pickled(value: object) -> bytes:
+    """Unlike pickle, it takes objects of a script's or a notebook's classes to another process."""
+    data: bytes = cloudpickle.dumps(value)
+    return data
+
+
+def copy_of(record: Argument) -> bytes | BadRecord:
+    """The pickled record, or why it cannot be pickled."""
+    try:
+        return record if isinstance(record, bytes | BadRecord) else pickled(record)
+    except (TypeError, AttributeError, RecursionError, pickle.PicklingError) as error:
+        return _not_copied(error)
+
+
+def _not_copied(error: Exception) -> BadRecord:
+    return BadRecord(f"the record cannot be copied for map ({error}). Keep only plain data in it.")
+
+
+def two_results(how: str, what: str) -> str:
+    return (
+        f"map gives two results for this record: {how}, {what}. A cached store would then depend on the run that made "
+        "it. Make the result follow from the record and args alone: seed a random generator from the record, sort "
+        "sets, use hashlib in place of hash(), and keep no state between calls. To remove copies, set dedupe: true."
+    )
+
+
+def _outcome_of_any(steps: Steps, record: Argument) -> Outcome:
+    if isinstance(record, bytes):
+        try:
+            record = pickle.loads(record)
+        except Exception as error:  # a user's object can fail to be loaded in any way
+            return _not_copied(error)
+    assert not isinstance(record, bytes)
+    return record if isinstance(record, BadRecord) else outcome_of(steps, record)
 
 
 def outcome_of(steps: Steps, record: Record) -> Outcome:
@@ -91,14 +198,10 @@ def summary_of(outcome: Outcome) -> Summary:
     summary: Summary = {"number of records": len(outcome)}
     for number, record in enumerate(outcome):
         for name, value in record.items():
-            field = f'"{name!s:.60}"'
-            written = f"{summary.get(field)} {number} {_written(value)}"
-            summary[field] = xxhash.xxh3_64_intdigest(written.encode(errors="surrogatepass"))
+            key = f'"{name!s:.60}"'
+            written = f"{summary.get(key)} {number} {_written(value)}"
+            summary[key] = xxhash.xxh3_64_intdigest(written.encode(errors="surrogatepass"))
     return summary
-
-
-def summary_of_pickled(steps: Steps, record: bytes) -> Summary:
-    return summary_of(outcome_of(steps, pickle.loads(record)))
 
 
 def difference(one: Summary, other: Summary) -> str | None:

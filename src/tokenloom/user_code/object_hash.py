@@ -2,6 +2,8 @@
 
 A pickle will not do: it names an importable function without its globals, and its bytes vary with line numbers, the
 order of sets and which strings are shared.
+
+The process that runs a map imports this module, so it imports nothing heavy.
 """
 
 import contextlib
@@ -13,8 +15,6 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import msgspec
-import numpy as np
 import xxhash
 
 from tokenloom.user_code.source_files import is_library_file, nested_code
@@ -38,6 +38,18 @@ def find_torch_modules(value: object) -> list[Any]:
     return hasher.torch_modules
 
 
+def imported_globals(value: object) -> list[tuple[str, str]]:
+    """(module, name) of the globals of the user's imported modules that the value refers to. No pickle has them."""
+    hasher = ObjectHasher(search_only=True)
+    hasher.hash(value)
+    return sorted(hasher.user_globals)
+
+
+def hash_of_globals(names: list[tuple[str, str]]) -> str:
+    """Of the values that they have in this process."""
+    return ObjectHasher().hash([getattr(sys.modules.get(module), name, None) for module, name in names])
+
+
 class ObjectHasher:
     """Hashes object graphs, and collects the functions, libraries and torch modules that it meets in them.
 
@@ -48,6 +60,8 @@ class ObjectHasher:
         self._search_only = search_only
         self.user_code: list[types.CodeType] = []
         self.user_files: set[str] = set()
+        self.user_globals: set[tuple[str, str]] = set()
+        """(module, name) of each global that it has met in a module which another process would import."""
         self.library_versions: dict[str, str] = {}
         self.torch_modules: list[Any] = []
         self.unhashable_types: list[str] = []
@@ -80,6 +94,7 @@ class ObjectHasher:
     def _contents(self, value: Any) -> Iterable[object]:
         """The values that together stand for this one."""
         torch = sys.modules.get("torch")
+        np = sys.modules.get("numpy")
         if type(value) in (tuple, list):
             return type(value).__name__, *value
         if type(value) in (set, frozenset):
@@ -107,7 +122,7 @@ class ObjectHasher:
             return type(value), value.__func__
         if isinstance(value, property):
             return "property", value.fget
-        if type(value) in (np.ndarray, np.memmap):
+        if np and type(value) in (np.ndarray, np.memmap):
             return "array", repr(value.dtype), value.shape, self._array_data(value)
         if torch and isinstance(value, torch.Tensor):
             return "tensor", str(value.dtype), tuple(value.shape), self._tensor_data(value)
@@ -116,12 +131,16 @@ class ObjectHasher:
         if "__wrapped__" in getattr(value, "__dict__", ()) and _is_library_class(type(value)):  # lru_cache, numba
             return type(value), value.__wrapped__
         if hasattr(type(value), "backend_tokenizer"):  # transformers sets its truncation and padding on each call
+            import msgspec
+
             content = msgspec.json.decode(value.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
             sides = (value.padding_side, value.truncation_side)
             return msgspec.json.encode(content, order="deterministic"), value.model_max_length, sides
         return _pickle_contents(value)
 
     def _array_data(self, array: Any) -> object:
+        import numpy as np
+
         if array.dtype.hasobject:
             return array.tolist()
         if self._search_only:
@@ -155,9 +174,17 @@ class ObjectHasher:
         for step in steps:
             if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__:
                 captured[f"global {step.argval}"] = function.__globals__[step.argval]
+                self._note_globals(function.__globals__, [step.argval])
         used_names = sorted({name for inner in nested_code(code) for name in inner.co_names})
         variables = self._variables(captured, used_names)
         return "function", code, function.__defaults__, function.__kwdefaults__, variables, vars(function)
+
+    def _note_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
+        module = str(namespace.get("__name__"))
+        is_imported = getattr(sys.modules.get(module), "__dict__", None) is namespace
+        if is_imported and not module.startswith(("__", "tokenloom_user_")):
+            values = (name for name in names if not isinstance(namespace[name], types.ModuleType))
+            self.user_globals.update((module, name) for name in values)
 
     def _variables(self, variables: Mapping[str, object], used_names: list[str]) -> dict[str, object]:
         """The variables, with each module among them narrowed to the attributes in `used_names`."""
@@ -173,6 +200,7 @@ class ObjectHasher:
         if file := vars(module).get("__file__"):
             self.user_files.add(file)
         used = {name: vars(module)[name] for name in used_names if name in vars(module)}
+        self._note_globals(vars(module), used)
         # A submodule's name is followed once, so that modules which import each other do not recurse for ever.
         deeper_names = [name for name in used_names if not isinstance(used.get(name), types.ModuleType)]
         return "module", self._variables(used, deeper_names)
@@ -180,6 +208,8 @@ class ObjectHasher:
     def _class_contents(self, cls: type) -> Iterable[object]:
         if _is_library_class(cls):
             return self._library_name(cls.__module__, cls.__qualname__)
+        if getattr(module := sys.modules.get(cls.__module__), cls.__name__, None) is cls:
+            self._note_globals(vars(module), [cls.__name__])
         members = {
             name: member
             for name, member in vars(cls).items()

@@ -169,7 +169,7 @@ def test_a_map_is_sent_with_its_files_and_again_once_they_are_edited(cluster, ru
             "text + pathlib.Path(__file__).with_name('end.txt').read_text()",
             "Every node needs the packages and the data",
         ),
-        ("os._exit(1) if text.startswith('0.399') else text", "by a crash in the source's map"),
+        ("os._exit(1) if text.startswith('0.399') else text", "a.jsonl:400: map ended its process on this record"),
     ],
 )
 def test_a_map_that_fails_on_the_nodes_is_named(cluster, run, project, tmp_path, monkeypatch, helper, message):
