@@ -340,13 +340,17 @@ def test_a_worker_gets_objects_of_the_functions_own_classes(tmp_path, processes)
     assert texts(train(files="a.jsonl", map="own.py:tag")) == ["one", "two", "three"]
 
 
-def test_ctrl_c_ends_a_function_that_hangs(tmp_path):
+@pytest.mark.parametrize("before", [0, 300])
+def test_ctrl_c_ends_a_function_that_hangs(tmp_path, before):
+    jsonl(tmp_path / "a.jsonl", [*sentences(before), "last"])
     tester = os.getpid()
 
     def hang(record):
+        if record["text"] != "last":
+            return record
         (tmp_path / "pid").write_text(str(os.getpid()))
         os.kill(tester, signal.SIGINT)
-        time.sleep(600)
+        return time.sleep(600)
 
     with pytest.raises(KeyboardInterrupt):
         train(files="a.jsonl", map=hang)

@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
@@ -78,6 +79,7 @@ class RecordMap:
         self._lock = threading.Lock()
         self._process: MapProcess | None = None
         self._runs_here: bool | None = None
+        self._is_stopping = False
         self.opening: list[tuple[str, Sample]] = []
         """The source's first records, each with its file. Any other process has to give the same results."""
         self.seconds_per_byte = 0.0
@@ -133,6 +135,18 @@ class RecordMap:
         if self._process:
             self._process.close()
 
+    @contextlib.contextmanager
+    def stopping(self) -> Iterator[None]:
+        """Fails the calls that other threads are in, or make during the block, and then closes."""
+        self._is_stopping = True
+        if self._process and self._lock.locked():
+            self._process.kill()
+        try:
+            yield
+        finally:
+            self.close()
+            self._is_stopping = False
+
     def _run(self, records: list[Argument], checked: range) -> Results:
         if self._runs_here is None:
             with self._lock:
@@ -171,6 +185,8 @@ class RecordMap:
         return False
 
     def _open_process(self) -> MapProcess:
+        if self._is_stopping:
+            raise TokenloomError("The map was stopped.")
         if self._process is None or not self._process.is_open:
             assert self.pickled_chain
             self._process = MapProcess(self.pickled_chain)

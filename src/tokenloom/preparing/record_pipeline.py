@@ -4,6 +4,7 @@ The thread of each task reads chunks, hands them to the workers and writes the r
 tokenizing and writing overlap.
 """
 
+import contextlib
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -73,9 +74,8 @@ class RecordPipeline(Pipeline[_Submitted]):
         if self._check:
             self._check.close()
         self._aside.shutdown()
-        self._workers.close()
-        if self._encoder.map:
-            self._encoder.map.close()
+        with self._encoder.map.stopping() if self._encoder.map else contextlib.nullcontext():
+            self._workers.close()
 
     def pieces(self, task: Task, finished: list[Shard]) -> Generator[Piece[_Submitted]]:
         skipped = finished[-1].info.blocks if finished else 0
@@ -108,6 +108,8 @@ class RecordPipeline(Pipeline[_Submitted]):
         writer.add(Encoded(tokens, none, none, np.zeros((0, 3), np.uint64), none, runs), 0, none)
         checks = []
         for submitted in contents:
+            while self._encoder.map and wait([submitted.future], timeout=0.1).not_done:  # it may never return
+                self._context.check_stop()
             result = self._workers.result(submitted.future)
             if self._check and result.samples:
                 checks.append((submitted.input, self._check.submit(result.samples)))

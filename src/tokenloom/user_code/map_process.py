@@ -108,7 +108,7 @@ class MapProcess:
             self.kill()
             raise
         self.close()
-        raise Died(self._process.returncode, self._place[0] - 1 if self._place[0] else None)
+        raise Died(self._process.wait(), self._place[0] - 1 if self._place[0] else None)
 
 
 def question(work: Callable[..., bytes], *arguments: object) -> bytes:
