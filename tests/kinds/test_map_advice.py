@@ -40,6 +40,7 @@ def follow(tmp_path, monkeypatch):
         ({"id": 1, "parts": [{"n": 1, "said": PAGE}, {"n": 2, "said": MORE}]}, {}, f"⟦{PAGE}\n\n{MORE}⟧"),
         ({"text": [PAGE, MORE], "id": 1}, {}, f"⟦{PAGE}\n{MORE}⟧"),
         ({"pair": {"src": "Hi", "tgt": "Yo"}}, {}, "U:Hi<e>A:⟦Yo<e>⟧"),
+        ({"dialog": ["Hi", "Yo"]}, {}, "U:Hi<e>A:⟦Yo<e>⟧"),
         ({"pair": {"src": "Hi", "tgt": "Yo"}}, {"kind": "text"}, "⟦Hi\n\nYo⟧"),
         ({"log": {"turns": chat("u:Hi", "a:Yo")}}, {}, "U:Hi<e>A:⟦Yo<e>⟧"),
         ({"first": PAGE, "second": MORE}, {"kind": "chat"}, f"U:{PAGE}<e>A:⟦{MORE}<e>⟧"),

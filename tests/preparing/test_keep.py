@@ -103,6 +103,40 @@ def test_values_for_the_text_without_its_eos_are_refused():
         tl.prepare(recipe(records=[{"text": "abc", "v": [1, 2, 3]}], keep=keep))
 
 
+@pytest.mark.parametrize("frame", [{}, {"bos": 1}, {"eos": 2}, {"bos": 1, "eos": 2}], ids=str)
+@pytest.mark.parametrize("ids", [[5, 6, 7], [0, 5, 6, 7], [5, 6, 7, 0], [0, 5, 0, 6, 7, 0]], ids=str)
+@pytest.mark.parametrize("per", ["token", "target"])
+def test_values_go_with_a_records_own_ids(per, ids, frame):
+    """Each value is 100 more than the id that it is about."""
+    about = ids if per == "token" else [*ids[1:], 0]
+    record = {"input_ids": ids, "attention_mask": [int(one > 0) for one in ids], "v": [100 + one for one in about]}
+    source = {"records": [record], "kind": "ids", "keep": {"v": {"field": "v", "per": per}}} | frame
+    batch = loader(recipe({"batch_size": 1}, layout="pack", **source))[0]
+    trained = batch["targets"] != -100
+    found = dict(zip(batch["targets"][trained].tolist(), batch.columns["v"][trained].tolist(), strict=True))
+    expected = {6: 106, 7: 107}
+    if "bos" in frame:
+        expected[5] = 105 if per == "token" or ids[0] == 0 else 0
+    if "eos" in frame:
+        expected[2] = 100 if per == "target" else 0
+    assert found == expected
+
+
+def test_ids_in_a_table_stay_as_they_are_written(tmp_path):
+    ids = ["683e725", "1234567", "12e3456", "0e12345", *(f"abc{n}" for n in range(9))]
+    rows = "".join(f"{one},1.{n}0,1e-0{n % 9},doc {n}\n" for n, one in enumerate(ids))
+    (tmp_path / "a.csv").write_text("id,version,x,text\n" + rows)
+    keep = {"id": "id", "version": "{version}", "x": "x"}
+    store = tl.prepare(recipe(files=tmp_path / "a.csv", keep=keep))["web"]["train"]
+    assert (store.column("id"), store.column("version")[1], store.column("x")[2]) == (ids, "1.10", 0.01)
+
+
+def test_a_text_too_long_for_memory_is_not_kept(tmp_path):
+    (tmp_path / "a.txt").write_text("a line of text\n" * 700_000)
+    with pytest.raises(tl.TokenloomError, match="too long to keep"):
+        tl.prepare(recipe({"shard_bytes": 1 << 28}, files=tmp_path / "a.txt", keep={"whole": "text"}))
+
+
 def test_each_side_of_a_pair_has_its_records_value():
     records = [{"prompt": "q", "chosen": "a" * n, "rejected": "b", "margin": n} for n in range(1, 5)]
     batch = loader(recipe({"seq_len": 128}, records=records, keep=["margin"]))[0]
@@ -121,6 +155,10 @@ def test_a_source_without_the_column_gives_gaps():
     assert batch.columns.get("m") is None
     with pytest.raises(tl.TokenloomError, match="a value for each of 2 segments"):
         batch.spread([1])
+    for values in (batch.columns["n"], batch.columns["x"]):
+        with pytest.raises(tl.TokenloomError, match="missing=1"):
+            batch.spread(values)
+        assert batch.spread(values, missing=2)[:2, 0].tolist() == [values[0], 2]
 
 
 def test_kept_prose_is_accounted_for_and_shown(run):

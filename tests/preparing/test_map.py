@@ -53,6 +53,24 @@ def words(record):
     return [{"text": word, "size": len(word)} for word in record["body"].split()] or None
 
 
+def in_place(record):
+    record.pop("split")
+    return record
+
+
+@pytest.mark.parametrize("function", [lambda record: record["text"], lambda record: [record["text"]] * 2, in_place])
+def test_a_result_that_names_no_split_stays_in_that_of_its_record(function):
+    records = [{"text": "a", "split": "train"}, {"text": "b", "split": "test"}, {"text": "c", "split": "train"}]
+    found = splits(records=records, map=function)
+    assert {name: set(texts(store)) for name, store in found.items()} == {"train": {"a", "c"}, "test": {"b"}}
+    assert set(tl.texts(recipe(records=records, map=function))) == {"a", "c"}
+
+
+def test_a_map_may_move_a_record_to_another_split():
+    records = [{"text": "a"}, {"text": "b", "split": "test"}]
+    assert texts(train(records=records, map=lambda record: record | {"split": "train"})) == ["a", "b"]
+
+
 def test_it_runs_after_where_and_limit_and_before_keep_the_split_field_and_detection(tmp_path):
     def reshape(record):
         assert record["ok"]

@@ -48,9 +48,9 @@ def check(top, path, fraction, exact=True):
     whole = splits(top, files=path)["train"][0]
     train, validation = splits(top, files=path, holdout=fraction).values()
     assert np.array_equal(np.concatenate([train[0], validation[0]]), whole)
-    assert validation.num_tokens == pytest.approx(fraction * len(whole), rel=0.05)
     assert train.origin(0) == (path, 1)
     end = text.split("\n", validation.origin(0)[1] - 1)[-1]
+    assert len(end.encode()) == pytest.approx(fraction * len(text.encode()), rel=0.05)
     ids = load(define(top["tokenizer"], Path())).encode(end)
     assert abs(len(ids) - validation.num_tokens) <= (1 if exact else 2)
     assert not exact or np.array_equal(validation[0][: len(ids)], ids)
@@ -126,6 +126,14 @@ def test_no_other_source_trains_on_a_whole_copy():
     sources = {"a": {"files": "a.txt", "holdout": 0.1}, "b": {"records": [TEXT, "other"]}}
     with pytest.warns(match="held out too"):
         assert len(tl.prepare(recipe() | {"sources": sources})["b"]["train"]) == 1
+
+
+@pytest.mark.parametrize("other", [{"files": "a.txt", "holdout": 0.2}, {"files": {"validation": "a.txt"}}])
+def test_two_sources_may_not_hold_out_different_parts_of_one_text(other):
+    a = {"files": "a.txt", "holdout": 0.1}
+    assert tl.prepare(recipe() | {"sources": {"a": a, "b": a | {"held_out_copies": "keep"}}})
+    with pytest.raises(tl.TokenloomError, match="holds out another part of the same text"):
+        tl.prepare(recipe() | {"sources": {"a": a, "b": other}})
 
 
 def test_the_end_of_one_token_file_is_held_out(run):

@@ -185,3 +185,31 @@ def test_holdout_takes_a_count_or_whole_authors(web, encoded, run, tmp_path):
     assert not encoded
     found = run("prepare", "web.jsonl", "--tokenizer", "bytes", "--holdout", "20", "--json").json
     assert next(iter(found["sources"].values()))["splits"]["validation"]["documents"] == 20
+
+
+def test_the_advice_on_a_null_weight_keeps_the_other_weights():
+    keys = {"records": [{"text": "a", "w": 3}, {"text": "b", "w": None}], "keep": ["w"], "repeat": {"by": "w"}}
+    with pytest.raises(tl.TokenloomError, match=r'select: \{w: \{"!=": null\}\}'):
+        loader(recipe(**keys))
+    assert served(recipe(**keys, select={"w": {"!=": None}}, layout="windows"), "w") == [3, 3, 3]
+
+
+def test_a_split_that_select_empties_is_named():
+    records = [{"text": "long enough"}, {"text": "no", "split": "validation"}]
+    keys = recipe(records=records, select={"length": {">": 5}})
+    with (
+        pytest.warns(match="select leaves none of its 1 validation"),
+        pytest.raises(tl.TokenloomError, match="select leaves none of its documents"),
+    ):
+        loader(keys, split="validation")
+
+
+def test_what_a_grouped_source_leaves_out_is_counted_under_its_own_name(web, run):
+    keys = web(select={"quality": {">=": 2}}, group_by="topic")
+    assert run("plan", keys).out.split("Cut or left out")[1].count("when preparing") == 1
+    assert "web, when preparing: 200 records, 40 not selected" in run("plan", keys).out
+
+
+def test_copies_of_one_text_are_named_as_the_cause_of_an_empty_split():
+    with pytest.raises(tl.TokenloomError, match="all are copies of one text"):
+        tl.prepare(recipe(records=["a line\n" * 99] * 2, dedupe=True, holdout=0.1))

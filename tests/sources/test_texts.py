@@ -142,6 +142,16 @@ def test_the_end_of_one_text_is_not_given(tmp_path):
     assert (round(len(start) / len(text), 1), other) == (0.8, "other")
 
 
+def test_the_end_is_not_given_where_its_tokens_are_longer_than_the_others(tmp_path, hub):
+    text = "".join(chr(0x4E00 + n * 7 % 3000) + "\n" * (n % 30 == 29) for n in range(6000))
+    text += "\n".join(f"Here is another ordinary sentence about nothing, number {n}." for n in range(170))
+    (tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    source = {"files": str(tmp_path / "a.txt"), "holdout": 0.1}
+    keys = {"tokenizer": hub("openai-community/gpt2"), "sources": {"a": source}}
+    line = tl.prepare(keys)["a"]["validation"].origin(0)[1]
+    assert 200 < "".join(tl.texts(keys)).count("\n") + 1 < line
+
+
 def test_a_long_text_file_comes_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "LONG_TEXT_BYTES", 100)
     (tmp_path / "a.txt").write_text("line\n" * 50 + "end")

@@ -141,9 +141,12 @@ class Batch(dict[str, Any]):
             return self._kept["columns"]
         return Columns(place.builder.shape.columns.types, lambda name: place.column(name, self))
 
-    def spread(self, values: Any) -> Any:
-        """Turns one value for each of `segments` into one for each position, with 0 in the padding."""
-        return self._require_place("spread").spread(values, self)
+    def spread(self, values: Any, missing: float | None = None) -> Any:
+        """Turns one value for each of `segments` into one for each position, with 0 in the padding.
+
+        `missing` stands in for None and NaN, which are refused without it.
+        """
+        return self._require_place("spread").spread(values, missing, self)
 
     def to(self, device: Any, non_blocking: bool = False) -> Self:
         """Moves the arrays to a torch device, in place."""

@@ -65,7 +65,7 @@ class BatchPlace:
             planned = self.plan.derived["columns"] = PlanColumns(columns, self.plan.own)
         return hand_over(planned.numbers(name)[planned.edges[self.start] : planned.edges[self.stop]].copy())
 
-    def spread(self, values: Any, batch: Mapping[str, Any]) -> Any:
+    def spread(self, values: Any, missing: float | None, batch: Mapping[str, Any]) -> Any:
         """Gives each position of the batch that lies here the value of its segment."""
         is_tensor = hasattr(values, "new_zeros")
         if not is_tensor:
@@ -81,6 +81,13 @@ class BatchPlace:
             raise TokenloomError(
                 f"spread takes a value for each of {count} segments (got shape {tuple(values.shape)})."
             )
+        if (gaps := values != values).any():
+            if missing is None:
+                raise TokenloomError(
+                    "spread got None or NaN for a segment, which would make the loss NaN. A null, or a source that "
+                    "lacks the column, gives that. Say what stands in for it: batch.spread(values, missing=1)."
+                )
+            values = values.masked_fill(gaps, missing) if is_tensor else np.where(gaps, missing, values)
 
         def of_side(table: SegmentTable, numbers: Ints, positions: Ints, shape: tuple[int, int]) -> Any:
             owners = numbers[expand(table.size)[0]]

@@ -1,6 +1,7 @@
 """`tokenloom plan`: prints what a run will train on, in 80 columns."""
 
 import textwrap
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -151,11 +152,15 @@ def _say_period(plan: "Plan", title: str, period: "Period") -> None:
 
 def _say_left_out(plan: "Plan") -> None:
     lines = []
+    preparing: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, source in plan.sources.items():
+        preparing[source.group_of or name].update(source.preparing)
+    for name, source in plan.sources.items():
+        counts_of_store = preparing.pop(whole := source.group_of or name, Counter())
         # These counts describe records that are kept whole.
         not_losses = ("records", "read from", "with", "unlabelled")
-        if lost := {what: n for what, n in source.preparing.items() if n and not what.startswith(not_losses)}:
-            lines.append(f"{name}, when preparing: {_listed({'records': source.preparing.get('records', 0)} | lost)}")
+        if lost := {what: n for what, n in counts_of_store.items() if n and not what.startswith(not_losses)}:
+            lines.append(f"{whole}, when preparing: {_listed({'records': counts_of_store['records']} | lost)}")
         if source.cut_per_pass:
             lines.append(f"{name}, in each pass: {_listed(source.cut_per_pass)}")
         if (part := plan.run.sources.get(name)) and part.served.cropped_rows:

@@ -173,6 +173,7 @@ def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> Sourc
     return SourcePlan(
         layout=run_source.options.layout if run_source else None,
         objective=run_source.objective_facts if run_source else None,
+        group_of=open_run.opened[name].group_of if files is not None else None,
         pooled=run_source is not None and source.share is None,
         splits=splits,
         rows_per_pass=run_source.layout.rows if run_source else 0,

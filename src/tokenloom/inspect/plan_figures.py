@@ -72,6 +72,8 @@ class SourcePlan:
     """None for a source without a train split."""
     objective: dict[str, Any] | None = None
     """Its name, settings and token ids. None for the next token."""
+    group_of: str | None = None
+    """The source whose `group_by` made it. The counts of that source's store stand under the first of its groups."""
     pooled: bool
     splits: dict[str, SplitSize]
     rows_per_pass: int

@@ -167,18 +167,19 @@ def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     """Yields what each cause takes from a source, in the order in which the causes act."""
     source = plan.sources[name]
     files = open_run.files.get(name)
+    whole = source.group_of or name
     for what, cause in _LEFT_OUT_RECORDS.items():
-        yield Loss(name, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
+        yield Loss(whole, cause, source.preparing.get(what, 0), source.preparing.get("records", 0), "records")
     if files is not None and open_run.speaks_for_its_store(name):
-        splits = open_run.ungrouped[open_run.opened[name].group_of or name].folder.manifest.splits
+        splits = open_run.ungrouped[whole].folder.manifest.splits
         stored = sum(shard.tokens for shard in files.manifest.shards)
         keys = ", ".join(
             selection.key for selection in SELECTIONS.values() if any(map(source.preparing.get, selection.counts))
         )
         unchosen = stored - sum(split.tokens for split in splits.values())
-        yield Loss(name, f"Removed by {keys}", unchosen, stored, "tokens")
+        yield Loss(whole, f"Removed by {keys}", unchosen, stored, "tokens")
         held_out = sum(split.tokens for split_name, split in splits.items() if split_name != "train")
-        yield Loss(name, "Held out", held_out, stored, "tokens")
+        yield Loss(whole, "Held out", held_out, stored, "tokens")
     if (part := plan.run.sources.get(name)) is None:
         return
     unserved = source.preparing.get("repeated_0_times", 0)

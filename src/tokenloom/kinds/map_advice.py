@@ -27,7 +27,7 @@ class Reshape:
     keeps_others: bool = False
 
     def advice(self, carried: Iterable[str], has_map: bool) -> str:
-        """To follow a message. `carried` are further fields that the source needs, such as that of the split."""
+        """To follow a message. `carried` are further fields that the source needs, such as those of `keep`."""
         entries = self.entries
         if not self.keeps_others:
             entries = {name: f"record.get({literal(name)})" for name in carried} | entries
@@ -109,6 +109,12 @@ def all_content(record: dict[str, Any], as_text: bool, as_chat: bool, field: str
         prompt = _joined([text for text in content if text != answer])
         return Reshape({"prompt": prompt, "completion": answer.expression})
     return Reshape({field: _joined(content)}) if as_text else None
+
+
+def alternating_turns(name: str) -> Reshape:
+    """Reads a list of texts as a conversation that the user opens."""
+    message = '{"role": ("user", "assistant")[n % 2], "content": text}'
+    return Reshape({"messages": f"[{message} for n, text in enumerate(record[{literal(name)}])]"})
 
 
 def _joined(texts: list[_Text]) -> str:

@@ -9,11 +9,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from tokenloom.errors import TokenloomError, printable
+from tokenloom.kinds.table import PLAIN
 from tokenloom.preparing.job import Job, TokenFacts
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.text_end import cut_in_two, is_one_text
 from tokenloom.select.selection import Scope
 from tokenloom.select.stored import assign_splits
+from tokenloom.select.table import SELECTIONS
 from tokenloom.storage.disk import write_synced
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
@@ -124,6 +126,11 @@ def _why_empty(job: Job, split: str, shards: list[Shard], counts: Counter[str], 
             return f"{start}: each record's split field holds it out. To train on them, set fields: {{split: null}}."
         change = "Raise" if split == "validation" else "Lower"
         remedy = f"{change} it, or add data."
+        if job.source.dedupe and (copies := counts[SELECTIONS["dedupe"].count("train")]):
+            documents -= copies
+            remedy += f" dedupe has removed {copies:,} more."
+            if documents == 1 and job.kind is PLAIN:
+                return f"{start}: all are copies of one text. To hold out its end, give it once."
         if by := job.source.holdout_keys.by:
             remedy += f' Documents with the same "{by}" stay in one split, so it needs many values.'
         prompts = len(np.unique(np.concatenate([shard.array("hashes")[:10_000, GROUP] for shard in shards[:100]])))

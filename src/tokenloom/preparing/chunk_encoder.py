@@ -103,6 +103,7 @@ class ChunkEncoder:
         result = EncodedChunk(records, records - len(values) - len(problems), len(mended), lines, problems, [], "")
         if self.map is None:
             return values, result
+        marks = self.split_field.marks(values)  # now, since the map may change its records
         try:
             mapped = self.map(values, lines.tolist(), parsed.borrowed)
         except BadFile as error:
@@ -110,6 +111,7 @@ class ChunkEncoder:
         return mapped.values, replace(
             result,
             lines=np.array(mapped.lines, np.int64),
+            marks=None if marks is None else marks[np.array(mapped.numbers, np.int64)],
             problems=problems + mapped.problems,
             dropped=mapped.dropped,
             added=mapped.added,
@@ -128,7 +130,8 @@ class ChunkEncoder:
         except BadFile as error:
             advice = self._advice(error.reshape, values[error.record]) if isinstance(error, Misshapen) else ""
             return replace(result, refusal=(int(result.lines[error.record]), f"{error}{advice}"))
-        result = replace(result, engine=self.engine, marks=self.split_field.marks(values), unused=unused)
+        marks = self.split_field.marks(values, result.marks)
+        result = replace(result, engine=self.engine, marks=marks, unused=unused)
         # 3. Improve the message about the first bad record. A lone one may be a wrapper around the real ones.
         for number, why in sorted(problem for part in documents for problem in part.problems)[:1]:
             if result.records == len(values) == 1 and (cause := wrapping(values[0])):
@@ -139,11 +142,10 @@ class ChunkEncoder:
         return replace(result, documents=documents)
 
     def _advice(self, reshape: Reshape | None, record: dict[str, Any]) -> str:
-        """The map keeps the fields that say which split a record is in, and those that other keys read."""
+        """The map keeps the fields that other keys read."""
         if reshape is None:
             return ""
-        splits = (root for field in self.split_field.fields_of([record]) for root in field.roots)
-        needed = set(map(squashed, self.kept.roots.union(splits)))
+        needed = set(map(squashed, self.kept.roots | self.split_field.named_roots))
         return reshape.advice([str(name) for name in record if squashed(name) in needed], self.map is not None)
 
     def _encode(self, records: list[Any], untyped: bool) -> list[Encoded]:

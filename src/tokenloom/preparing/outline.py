@@ -89,7 +89,7 @@ class OutlineJob(RecordJob):
     """A job whose store is the outline of its source."""
 
     held_out_end: float = 0
-    """Where the source is one text, the fraction of its tokens that is held out at its end."""
+    """Where the source is one text, the fraction of its bytes that is held out at its end."""
 
     @classmethod
     def of_source(cls, name: str, recipe: Recipe, cache: Cache) -> "OutlineJob":
@@ -133,7 +133,7 @@ class OutlineJob(RecordJob):
         found = self._whole_texts(files, split)
         if not self.held_out_end:
             return found
-        # Tokens decide where the end starts, and it may have more bytes for each. So about twice its share is left.
+        # The cut moves to the start of a line, by a number of tokens. So about twice the end's share is left.
         return _first_bytes(found, int(files.manifest.splits[split].bytes * (1 - self.held_out_end) ** 2))
 
     def _whole_texts(self, files: StoreFiles, split: str) -> Iterator[str]:

@@ -102,8 +102,9 @@ class RecordJob(Job):
         from tokenloom.preparing.tasks import divide
 
         encoder = self._detected.chunk_encoder.encoder
+        text_columns = self._detected.chunk_encoder.kept.text_columns
         # A task that was interrupted goes on after a number of chunks, so their size is part of its name.
-        encoding = digest(self.encoding, self.reader.chunk_bytes, encoder.kind, encoder.detected)
+        encoding = digest(self.encoding, self.reader.chunk_bytes, encoder.kind, encoder.detected, *text_columns)
         return divide(self.inputs, self.reader, self.recipe.shard_bytes, encoding)
 
     def pipeline(self, tasks: list["Task"], context: "BuildContext") -> "Pipeline[Any]":
@@ -193,10 +194,11 @@ class RecordJob(Job):
         try:
             split_field = SplitField(source.fields or {}, Where(source.where or {}).specs, first)
             encoder = self._encoder(first)
+            kept = KeptFields(source, first)
             with contextlib.suppress(BadFile):  # reported with its line when the chunk is encoded
                 unused = encoder.review(first, opening=True)
             return Detected(
-                ChunkEncoder(encoder, self.definition, source.where, split_field, KeptFields(source), record_map),
+                ChunkEncoder(encoder, self.definition, source.where, split_field, kept, record_map),
                 unused,
             )
         except BadRecord as error:

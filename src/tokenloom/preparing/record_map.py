@@ -50,6 +50,8 @@ class Mapped:
     values: list[Record] = field(default_factory=list)
     lines: list[int] = field(default_factory=list)
     """For each value, the line of the record that gave it."""
+    numbers: list[int] = field(default_factory=list)
+    """For each value, the number of that record."""
     problems: list[tuple[int, str]] = field(default_factory=list)
     dropped: list[tuple[int, str]] = field(default_factory=list)
     added: int = 0
@@ -121,10 +123,11 @@ class RecordMap:
             raise BadFile(results.refusal[1], results.refusal[0])
         samples = [Sample(lines[number], before, summary) for number, before, summary in results.samples]
         mapped = Mapped(samples=samples, seconds=results.seconds)
-        for line, outcome in zip(lines, results.outcomes, strict=True):
+        for number, (line, outcome) in enumerate(zip(lines, results.outcomes, strict=True)):
             if isinstance(outcome, list):
                 mapped.values += outcome
                 mapped.lines += [line] * len(outcome)
+                mapped.numbers += [number] * len(outcome)
                 mapped.added += len(outcome) - 1
             else:
                 (mapped.dropped if isinstance(outcome, str) else mapped.problems).append((line, str(outcome)))

@@ -21,7 +21,6 @@ _WINDOW_BYTES = 1 << 16
 _LEAD_BYTES = 64
 _SAMPLE_BYTES = 2048
 _SAMPLE_TOKENS = 256
-_TRIES = 8
 _BROKEN = "\ufffd"
 
 
@@ -75,8 +74,13 @@ class LongDocument:
     parse_special: bool
 
     def cut_before_last(self, fraction: float) -> Cut | None:
-        """None if a part would have less than two tokens."""
+        """The fraction is of the text's bytes, so that every tokenizer holds out about the same text.
+
+        None if a part would have less than two tokens.
+        """
         target = len(self.tokens) - round(len(self.tokens) * fraction)
+        if self.tokenizer is not None:
+            target = _position_at(self.tokenizer.token_weights(), self.tokens, 1 - fraction) or target
         smaller = min(target, len(self.tokens) - target)
         if smaller < 2:
             return None
@@ -97,16 +101,11 @@ class LongDocument:
             following = tokenizer.decode(self.tokens[position : position + 8][:-1]).rstrip(_BROKEN)
             if window.data.startswith(following.encode(), offset - window.start):
                 return window.cut(position, offset)
-        # 3. Otherwise it is an estimate. Take the nearest line, find its tokens, and correct the estimate by them.
-        lines: list[Cut] = []
-        for _ in range(_TRIES):
-            if (line := self._nearest_line(tokenizer, window, offset, position)) is None or line in lines:
-                break
-            lines.append(line)
-            offset = min(max(0, line.bytes + (position - line.tokens) * self.size // len(self.tokens)), self.size)
-            window = _Window.around(self.text, offset)
-        lines = [line for line in lines if abs(line.tokens - target) <= near]
-        return min(lines, key=lambda line: abs(line.tokens - target), default=window.cut(position, offset))
+        # 3. Otherwise it is an estimate. Take the line that is nearest in the text, and find its tokens.
+        wanted = round(self.size * (1 - fraction))
+        line = self._nearest_line(tokenizer, _Window.around(self.text, wanted), wanted, position)
+        is_near = line is not None and abs(line.bytes - wanted) <= min(wanted, self.size - wanted) // 10
+        return line if line and is_near and 2 <= line.tokens <= len(self.tokens) - 2 else window.cut(position, offset)
 
     def _boundary(self, tokenizer: Tokenizer, target: int, near: int) -> int:
         """The nearest position after a token that ends a line, or else the next that starts a character."""
@@ -143,6 +142,17 @@ class LongDocument:
 
 def _sum_of(sizes: Array, tokens: Array) -> int:
     return sum(int(sizes[tokens[at : at + _AT_ONCE]].sum()) for at in range(0, len(tokens), _AT_ONCE))
+
+
+def _position_at(sizes: Array, tokens: Array, fraction: float) -> int:
+    """How many tokens it takes to spell this fraction of the bytes."""
+    left = round(_sum_of(sizes, tokens) * fraction)
+    for at in range(0, len(tokens), _AT_ONCE):
+        totals = np.cumsum(sizes[tokens[at : at + _AT_ONCE]], dtype=np.int64)
+        if totals[-1] >= left:
+            return at + int(np.searchsorted(totals, left)) + bool(left)
+        left -= int(totals[-1])
+    return len(tokens)
 
 
 def _find_nearest(tokens: Array, ids: Array, expected: int) -> int | None:

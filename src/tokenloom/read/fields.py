@@ -32,6 +32,7 @@ class Field:
             raise TokenloomError(f"{role}: the name of the field is empty. Give a name, a dotted path or a pattern.")
         self._literals, self._paths = _split_pattern(spec, role) if re.search("[{}]", spec) else ([], [spec])
         self.roots = frozenset(head for path in self._paths for head, _ in _key_splits(path))
+        self.is_pattern = bool(self._literals)
 
     def __repr__(self) -> str:
         return f"Field({self.spec!r}, {self.role!r})"

@@ -28,7 +28,7 @@ class SplitField:
         self._ignored = frozenset(map(squashed, filtered_by))
         self._by_usual_names = "split" not in fields
         self._named = Field(spec, "split") if (spec := fields.get("split")) else None
-        self.roots = self._named.roots if self._named else frozenset()
+        self.roots = self.named_roots = self._named.roots if self._named else frozenset()
         if self._named and first and not any(map(self._named.present, first)):
             self._named.get(first[0])  # raises, with the fields that there are
         if self._by_usual_names:
@@ -50,11 +50,14 @@ class SplitField:
         specs += [f"{name}.split" for name in _NESTED_IN if name in names and _any_has_split(records, name)]
         return [Field(spec, "split") for spec in specs if squashed(spec) not in self._ignored]
 
-    def marks(self, records: list[Any]) -> Ints | None:
-        """For each record, its index in MARKED_SPLITS. None where all are for training."""
+    def marks(self, records: list[Any], inherited: Ints | None = None) -> Ints | None:
+        """For each record, its index in MARKED_SPLITS. None where all are for training.
+
+        A record that names no split has its mark in `inherited`: that of the record which a map made it of.
+        """
         if not (fields := self.fields_of(records)):
-            return None
-        marks = np.zeros(len(records), np.int64)
+            return inherited
+        marks = np.zeros(len(records), np.int64) if inherited is None else inherited.copy()
         for field in reversed(fields):
             by_word = squashed(field.spec) not in _OTHER_FIELDS or field is self._named
             for number, record in enumerate(records):

@@ -10,7 +10,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.read import Where
 from tokenloom.select.column_values import ColumnValues, refusal, require_column, shown
 from tokenloom.select.fates import Candidates, ShardCandidates
-from tokenloom.select.selection import Scope, Selection
+from tokenloom.select.selection import Removal, Scope, Selection
 
 
 def _tests(scope: Scope) -> list[tuple[Any, Any]]:
@@ -52,6 +52,11 @@ class Conditions(Selection):
         value = ColumnValues.of(part, name).categories()[0][0]
         condition = (scope.source.select or {})[name]
         return f"Its {name} is {shown(value)}, which does not pass select: {{{name}: {condition}}}."
+
+    def review(self, scope: Scope, removal: Removal) -> str | None:
+        if removal.documents < removal.total:
+            return None
+        return f"select leaves none of its {removal.total:,} {removal.split} documents, so it has no such split."
 
     def remedy(self, scope: Scope) -> str:
         return f"No document passes select: {scope.source.select}. Loosen it."

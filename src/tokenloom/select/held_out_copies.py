@@ -42,6 +42,8 @@ class HeldOutCopies(Selection):
         columns = [CONTENT, TOKENS, GROUP] if candidates.split == "train" else [CONTENT, TOKENS]
         by_group = 0
         for load in _loads(_others(scope, candidates.split)):
+            if candidates.split == "train":
+                _require_one_cut(scope, load)
             wanted = {column: HashSet(load[:, column]) for column in columns}
             for part in candidates:
                 is_copy = np.zeros(len(part.ids), bool)
@@ -94,6 +96,20 @@ class HeldOutCopies(Selection):
                 splits["train"] = msgspec.structs.replace(splits["train"], clear_of=clear_of)
                 marked[source] = replace(files, manifest=msgspec.structs.replace(files.manifest, splits=splits))
         return marked
+
+
+def _require_one_cut(scope: Scope, held_out: Array) -> None:
+    """Where the source is one text whose end is held out, only that end may be. It has the whole text's group."""
+    files = scope.stores[scope.name].whole
+    if not files.manifest.made_from or "validation" not in files.manifest.splits:
+        return
+    number = next(number for number, entry in enumerate(files.manifest.shards) if entry.documents)
+    end = files.whole_shard(number).checked("hashes")[-1]
+    if ((held_out[:, GROUP] == end[GROUP]) & (held_out[:, CONTENT] != end[CONTENT])).any():
+        raise TokenloomError(
+            f'Source "{scope.name}" holds out the end of {files.origin(number, 0)[0]}, and the recipe also holds out '
+            "another part of the same text, which would be trained. Give every source of it the same holdout."
+        )
 
 
 def _held_out(stores: Mapping[str, StoreFiles]) -> list[tuple[StoreFiles, str]]:

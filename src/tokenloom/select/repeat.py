@@ -50,7 +50,11 @@ def _asked(scope: Scope, part: ShardCandidates, used: set[str]) -> Array:
     def refuse(at: int, value: Any, left: Ints | None = None) -> TokenloomError:
         problem = f'"{repeat.by}" is {shown(value)}, which gives no number of times from 0 to {MOST_REPEATS:,}.'
         row = part.rows[at if left is None else left[at]]
-        return refusal(scope, part, int(row), "repeat", f"{problem} List it first under times, or select others.")
+        remedy = "List it first under times, or select others."
+        if repeat.times is None:
+            condition = '{"!=": null}' if shown(value) == "null" else "CONDITION"
+            remedy = f"Mend it, or leave such documents out with select: {{{repeat.by}: {condition}}}."
+        return refusal(scope, part, int(row), "repeat", f"{problem} {remedy}")
 
     if repeat.times is None:
         if values.distinct is not None:
@@ -100,7 +104,9 @@ def _build(scope: Scope, allocate: Allocate) -> dict[str, Array]:
         times[part.number - numbers.start][part.rows] = _drawn(scope, part, _asked(scope, part, used))
     layers = int(every.max())
     if not layers:
-        raise TokenloomError(f'Source "{scope.name}": repeat serves none of its documents. Raise it.')
+        raise TokenloomError(
+            f'Source "{scope.name}": repeat serves none of its documents. Raise it, or leave them out with select.'
+        )
     # 2. List each layer's extents, and the number in the split of each extent's first document.
     rows = bounds([sum(len(edges_of(own > layer)) // 2 for own in times) for layer in range(layers)])
     extents = allocate(7 * (int(rows[-1]) + 1)).reshape(-1, 7)

@@ -137,6 +137,8 @@ class OpenRun:
             hint = nearest(self.split, self.splits)
             if self.training and any(BY_FIELD in files.manifest.counts for files in self.files.values()):
                 hint = "The split field of each record holds it out. To ignore that, set fields: {split: null}."
+            elif any(self.split in files.whole.manifest.splits for files in self.files.values()):
+                hint = "select leaves none of its documents. Loosen it, or hold out more."
             elif self.split == "validation" and not self.files:
                 hint = "Write synthetic: {tokens: N, validation: M}."
             elif self.split == "validation":

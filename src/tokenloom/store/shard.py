@@ -29,6 +29,17 @@ MOST_UNUSED = 40
 
 
 @dataclass(frozen=True)
+class GivenIds:
+    """How a document relates to the ids of its record, from which padding was removed or to which a frame was added."""
+
+    count: int
+    """The record's ids."""
+    places: Ints
+    """For each token, its place among them. An added BOS has -1, and an added EOS the place after the last id."""
+    ends_with_added: bool = False
+
+
+@dataclass(frozen=True)
 class Encoded:
     """Consecutive documents. The tokens of a very long one may come ahead of it, in pieces that have no lengths."""
 
@@ -47,6 +58,8 @@ class Encoded:
     """Those of the extras that the shard is to list. They are part of the fingerprint, and are fetched by block."""
     kept: dict[str, KeptValues] = field(default_factory=dict)
     """The values of the source's `keep`."""
+    given: dict[int, GivenIds] = field(default_factory=dict)
+    """By the document's number, where its record has other ids than it."""
     problems: list[tuple[int, str]] = field(default_factory=list)
     """(record, cause and remedy) of bad records."""
     dropped: list[tuple[int, str]] = field(default_factory=list)

@@ -26,7 +26,7 @@ from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
-from tokenloom.kinds.map_advice import Reshape, all_content
+from tokenloom.kinds.map_advice import Reshape, all_content, alternating_turns
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import TEXT_BYTES, Encoded
@@ -149,6 +149,10 @@ class ChatEncoder:
         return self._reviewer(records, opening)
 
     def reshape(self, record: dict[str, Any]) -> Reshape | None:
+        for name, value in record.items() if "completion" in self.answers else ():
+            is_texts = isinstance(value, list) and len(value) > 1 and all(isinstance(item, str) for item in value)
+            if is_texts and squashed(name) in map(squashed, field_names.CHAT["messages"]):
+                return alternating_turns(name)
         with contextlib.suppress(BadRecord):
             if "completion" in self.answers and not self._source.fields and not self._builder.find(record).is_chat:
                 return all_content(record, as_text=False, as_chat=True)

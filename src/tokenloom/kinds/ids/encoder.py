@@ -15,7 +15,7 @@ from tokenloom.kinds.ids.sequence import Sequence, SequenceReader
 from tokenloom.kinds.unused_fields import FIRST_VALUES, fields_line, looks_like_mask, quoted, words_of
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
-from tokenloom.store.shard import Encoded
+from tokenloom.store.shard import Encoded, GivenIds
 from tokenloom.store.split import edges_of
 from tokenloom.tokenizer import Definition
 
@@ -40,6 +40,7 @@ class IdsEncoder:
         self._definition = definition
         self._reader = SequenceReader(source.fields or {})
         self._asks = not source.fields
+        self._keeps = bool(source.keep)
         self._taken = fields_in_use(source)
         self.bos_id = None if source.bos is None else frame_id("bos", source.bos, definition)
         self._eos_id = None if source.eos is None else frame_id("eos", source.eos, definition)
@@ -78,13 +79,16 @@ class IdsEncoder:
         """Adds the BOS and EOS that the source asks for, unless they are there. EOS is trained like the last id."""
         ids = sequence.ids
         trained = np.ones(len(ids), bool) if sequence.trained is None else sequence.trained
+        given = sequence.given
         if self.bos_id is not None and ids[0] != self.bos_id:
             ids = np.append(self.bos_id, ids)
+            given = GivenIds(given.count, np.append(-1, given.places))
             trained = np.append(False, trained)
         if self._eos_id is not None and ids[-1] != self._eos_id:
             ids = np.append(ids, self._eos_id)
             trained = np.append(trained, trained[-1])
-        return Sequence(ids, np.append(False, trained[1:]), sequence.padding)
+            given = GivenIds(given.count, np.append(given.places, given.places[-1] + 1), ends_with_added=True)
+        return Sequence(ids, np.append(False, trained[1:]), given)
 
     def _read(self, record: dict[str, Any]) -> Sequence:
         sequence = self._reader.read(record)
@@ -106,6 +110,7 @@ class IdsEncoder:
         documents: list[Array] = []
         masks: list[Array] = []
         kept = []
+        given = {}
         hashes = []
         problems = []
         dropped = []
@@ -119,12 +124,15 @@ class IdsEncoder:
             if not len(sequence.ids):
                 dropped.append((number, "no tokens"))
                 continue
+            is_padded = len(sequence.ids) < sequence.given.count
             sequence = self._framed(sequence)
             assert sequence.trained is not None
             if self.masked and not sequence.trained.any():
                 dropped.append((number, "none of its tokens is trained"))
                 continue
-            counts["with padding removed"] += sequence.padding > 0
+            counts["with padding removed"] += is_padded
+            if is_padded or len(sequence.ids) != sequence.given.count:
+                given[len(documents)] = sequence.given
             documents.append(sequence.ids.astype("<u4"))
             masks.append(sequence.trained)
             kept.append(number)
@@ -148,6 +156,7 @@ class IdsEncoder:
             sizes,
             runs=runs if self.masked else None,
             extras=extras,
+            given=given if self._keeps else {},
             problems=problems,
             dropped=dropped,
             counts=dict(counts),

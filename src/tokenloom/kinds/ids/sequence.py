@@ -16,6 +16,7 @@ from tokenloom.kinds.chat.advice import listed
 from tokenloom.kinds.unused_fields import fields_line, quoted
 from tokenloom.read import Field
 from tokenloom.read.names import squashed
+from tokenloom.store.shard import GivenIds
 
 IGNORED = -100
 """The label of a token that is not trained."""
@@ -28,8 +29,8 @@ class Sequence:
     ids: Ints
     trained: Array | None
     """A flag for each id. None where the record has neither labels nor a mask."""
-    padding: int = 0
-    """How many ids were removed."""
+    given: GivenIds
+    """Where each stood in the record."""
 
 
 @functools.lru_cache(256)
@@ -97,7 +98,7 @@ class SequenceReader:
                     _labelled(name, numbers[real], ids) if role == "labels" else self._flags(role, name, numbers[real])
                 )
                 trained = flags if trained is None else trained & flags
-        return Sequence(ids, trained, size - len(ids))
+        return Sequence(ids, trained, GivenIds(size, np.arange(size)[real]))
 
     def without(self, role: str) -> str:
         """The `fields` line that leaves a role empty."""
