@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import json
 import weakref
@@ -30,6 +31,8 @@ from tokenloom.models.structure import Model
 T = TypeVar("T", bound=type)
 # In trainer_state.json, so that the place in the data is written together with the count of steps.
 _STATE_KEY = "tokenloom"
+# The subclass of WithLoader for each of TRL's trainers that takes other batches than rows of tokens, as module:class.
+_TASKS: dict[str, str] = {}
 
 
 def with_loader(trainer_class: T, *, by_source: bool = False) -> T:
@@ -45,16 +48,24 @@ def with_loader(trainer_class: T, *, by_source: bool = False) -> T:
             "This transformers is too old to resume without replaying batches. Upgrade it to 5.25 or later."
         )
     base: Any = trainer_class
-    if issubclass(base, _WithLoader) and not by_source:
+    if issubclass(base, WithLoader) and not by_source:
         return trainer_class
     return cast(T, _subclass(base, bool(by_source)))
 
 
 @functools.cache
 def _subclass(base: type, by_source: bool) -> type:
-    if issubclass(base, _WithLoader):
+    if issubclass(base, WithLoader):
         return type(base.__name__, (base,), {"_by_source": by_source})
-    return type(base.__name__, (_WithLoader, base), {"_base": base, "_by_source": by_source})
+    return type(base.__name__, (_overrides_for(base), base), {"_base": base, "_by_source": by_source})
+
+
+def _overrides_for(base: type) -> type:
+    for parent in base.__mro__:
+        if parent.__module__.startswith("trl.") and parent.__name__ in _TASKS:
+            module, name = _TASKS[parent.__name__].split(":")
+            return cast(type, getattr(importlib.import_module(f"tokenloom.adapters.{module}"), name))
+    return WithLoader
 
 
 class _Progress(TrainerCallback):  # type: ignore[misc]
@@ -77,7 +88,7 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
                     setattr(control, f"should_{action}", True)
 
 
-class _WithLoader(Trainer):  # type: ignore[misc]
+class WithLoader(Trainer):  # type: ignore[misc]
     """The Trainer overrides for loaders. It precedes the user's class in the MRO, and leaves it other datasets."""
 
     _base: Any
@@ -89,11 +100,9 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         given = dict(zip(names, positional, strict=False)) | named
         loader = given.get("train_dataset")
         if isinstance(loader, Loader):
-            checks.nothing_shapes_data(given)
-            if hasattr(self._base, "_prepare_dataset"):  # TRL takes only a datasets.Dataset, and looks at one row
-                import datasets
-
-                self._placeholder_dataset = datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+            self._check_arguments(given)
+            if (placeholder := self._placeholder(loader)) is not None:
+                self._placeholder_dataset = placeholder
                 positional = tuple(self._placeholder_dataset if value is loader else value for value in positional)
                 named = {name: self._placeholder_dataset if value is loader else value for name, value in named.items()}
         super().__init__(*positional, **named)
@@ -107,6 +116,22 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         """The sources' metrics, from when they are due until `log` takes them."""
         self._progress = _Progress()
         self.add_callback(self._progress)
+
+    def _check_arguments(self, given: dict[str, Any]) -> None:
+        """Raises if an argument of the constructor would have no effect on a loader."""
+        checks.nothing_shapes_data(given)
+
+    def _placeholder(self, loader: Loader) -> Any:
+        """What the constructor gets in place of the loader, if anything. TRL takes only a Dataset, and reads a row."""
+        if not hasattr(self._base, "_prepare_dataset"):
+            return None
+        import datasets
+
+        return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+
+    def _check_training(self, loader: Loader) -> None:
+        """Raises if the trainer cannot train on this loader."""
+        checks.fits_training(self, loader)
 
     def _prepare_dataset(self, dataset: Any, *positional: Any, **named: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is getattr(self, "_placeholder_dataset", None):
@@ -122,7 +147,7 @@ class _WithLoader(Trainer):  # type: ignore[misc]
         self._progress.feed = None
         if not isinstance(loader, Loader):
             return super().train(resume_from_checkpoint, *positional, **named)
-        checks.fits_training(self, loader)
+        self._check_training(loader)
         # A search over hyperparameters, or a second call, trains from the same place as the first.
         start = loader.step
         sought = loader.cursor.sought
