@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.batch import slicing
+from tokenloom.batch import regroup, slicing, token_budget
 from tokenloom.batch.columns import Columns
 from tokenloom.batch.edits import Edits, divide_bounds
 from tokenloom.batch.place import BatchPlace
@@ -35,6 +35,8 @@ class Batch(dict[str, Any]):
     """None in a batch that has been unpickled."""
     edits: Edits | None = None
     """Set where the loader has a `transform`."""
+    _is_part = False
+    """Whether it is one of several micro-batches."""
     _kept: dict[str, Any]
 
     def _require_place(self, what: str) -> BatchPlace:
@@ -153,36 +155,69 @@ class Batch(dict[str, Any]):
         self.update(moved(self, device, non_blocking))
         return self
 
-    def split(self, parts: int) -> "list[Batch]":
-        """Micro-batches, with any changes made to the batch: of consecutive rows, or in `padded` of like lengths.
+    def split(self, parts: int | None = None, *, max_tokens: int | None = None) -> "list[Batch]":
+        """Micro-batches, with any changes made to the batch. Each keeps `num_items_in_batch`, so their losses add up.
 
-        Each keeps `num_items_in_batch`, so their losses add up to the batch's.
+        `parts` gives that many: of consecutive rows, or in `padded` of like lengths. `max_tokens` gives as few as have
+        at most that many positions each, padding included, and as many on every rank.
         """
         place = self._require_place("split")
+        if (parts is None) == (max_tokens is None):
+            raise TokenloomError("split takes a number of parts or max_tokens: split(4), or split(max_tokens=8192).")
+        if place.builder.presentation.format != "flat":
+            slicing.require_rows(self, place.builder.shape, len(self.lengths))
+        micros = self._split_by_count(place, parts) if max_tokens is None else self._split_by_size(place, max_tokens)
+        if len(micros) > 1:
+            for micro in micros:
+                micro._is_part = True
+                if place.builder.presentation.labels == "aligned":
+                    micro.pop("labels", None)
+        return micros
+
+    def _split_by_count(self, place: BatchPlace, parts: Any) -> "list[Batch]":
         rows = len(self.lengths)
         if not hasattr(parts, "__index__") or not 1 <= parts <= rows:
             raise TokenloomError(f"A batch of {rows} rows splits into 1 to {rows} parts (got {parts!r}).")
-        presentation = place.builder.presentation
-        if presentation.format != "flat":
-            slicing.require_rows(self, place.builder.shape, rows)
-        micros = [self.__copy__() for _ in range(parts)]
         if place.unpacked is None:
-            self._split_in_order(place, micros, rows)
-        else:
-            for micro, taken in zip(micros, place.unpacked.divide(len(micros)), strict=True):
-                unpacked = place.unpacked[taken]
-                micro.place = replace(place, unpacked=unpacked)
-                micro.update(slicing.padded_part(self, rows, taken, place.unpacked.width, unpacked.width))
-        if presentation.labels == "aligned" and parts > 1:
-            for micro in micros:
-                micro.pop("labels", None)
+            return self._split_in_order(place, [-(-rows * part // int(parts)) for part in range(parts + 1)])
+        micros = [self.__copy__() for _ in range(parts)]
+        for micro, taken in zip(micros, place.unpacked.divide(len(micros)), strict=True):
+            unpacked = place.unpacked[taken]
+            micro.place = replace(place, unpacked=unpacked)
+            micro.update(slicing.padded_part(self, rows, taken, place.unpacked.width, unpacked.width))
         return micros
 
-    def _split_in_order(self, place: BatchPlace, micros: "list[Batch]", rows: int) -> None:
+    def _split_by_size(self, place: BatchPlace, max_tokens: int) -> "list[Batch]":
+        builder = place.builder
+        if not hasattr(max_tokens, "__index__") or max_tokens < 1:
+            raise TokenloomError(f"max_tokens is a whole number from 1 (got {max_tokens!r}).")
+        if not builder.shape.sides:
+            raise TokenloomError(
+                "max_tokens counts the positions of input_ids, and these batches have none. Give a number of parts, "
+                "as in split(4)."
+            )
+        if self._is_part and builder.assignment.world_size > 1:
+            raise TokenloomError(
+                "split(max_tokens=) gives every rank as many micro-batches, which it can work out only for a whole "
+                "batch. Call it on the batch, not on a micro-batch."
+            )
+        groups = token_budget.group_rows(place, self.step, int(max_tokens))
+        if builder.presentation.format == "flat":
+            return self._split_in_order(place, [0, *itertools.accumulate(map(len, groups))])
+        regroup.require_bare_padding(self, place)
+        micros = [self.__copy__() for _ in groups]
+        for micro, taken in zip(micros, groups, strict=True):
+            values, micro.place = regroup.part_of(self, place, taken)
+            micro.update(values)
+        return micros
+
+    def _split_in_order(self, place: BatchPlace, edges: list[int]) -> "list[Batch]":
+        """Micro-batches of the rows between these edges."""
         builder = place.builder
         is_flat = builder.presentation.format == "flat"
-        edges = [-(-rows * part // len(micros)) for part in range(len(micros) + 1)]
+        rows = edges[-1]
         cuts = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        micros = [self.__copy__() for _ in cuts]
         for micro, cut in zip(micros, cuts, strict=True):
             micro.place = own = BatchPlace(builder, place.plan, place.start + cut.start, place.start + cut.stop, None)
             if is_flat:
@@ -200,6 +235,7 @@ class Batch(dict[str, Any]):
             # In `flat`, a part of empty rows has a position that the batch lacks.
             filled = [micro for micro in micros if not is_flat or micro.lengths.any()]
             divide_bounds(self, builder.shape.sides, filled)
+        return micros
 
     def __copy__(self) -> "Batch":
         other = Batch(self)

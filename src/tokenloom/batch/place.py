@@ -14,6 +14,7 @@ from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.errors import TokenloomError
+from tokenloom.order.assignment import Assignment
 from tokenloom.order.stream import Rows
 
 
@@ -21,6 +22,7 @@ class Builder(Protocol):
     """What a batch asks of the BatchBuilder that made it."""
 
     shape: BatchShape
+    assignment: Assignment
     presentation: Presentation
     formatter: Formatter
     tensors: Tensors

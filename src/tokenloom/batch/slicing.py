@@ -34,7 +34,7 @@ def like(original: Any, value: Any) -> Any:
 def padded_part(values: dict[str, Any], rows: int, taken: Ints, width: int, needed: int) -> dict[str, Any]:
     """Selects the rows `taken` of per-row values, and trims per-position values from `width` to `needed`."""
 
-    def cut(value: Any) -> Any:
+    def cut(key: str, value: Any) -> Any:
         if isinstance(value, dict):
             return padded_part(value, rows, taken, width, needed)
         if isinstance(value, list | tuple):
@@ -42,9 +42,11 @@ def padded_part(values: dict[str, Any], rows: int, taken: Ints, width: int, need
         shape = tuple(getattr(value, "shape", ()))
         if shape[:1] != (rows,):
             return value
+        if len(shape) > 2 and shape[-2:] == (width, width) and "mask" in str(key):  # of each position by each
+            return value[..., :needed, :needed][taken]
         return (value[:, :needed] if shape[1:2] == (width,) else value)[taken]
 
-    return {key: cut(value) for key, value in values.items()}
+    return {key: cut(key, value) for key, value in values.items()}
 
 
 def _id_keys(shape: BatchShape) -> list[str]:
@@ -52,7 +54,7 @@ def _id_keys(shape: BatchShape) -> list[str]:
 
 
 def width_of(batch: dict[str, Any], shape: BatchShape) -> int | None:
-    """The width of the batch's token sequences, or None if it has is_empty."""
+    """The width of the batch's token sequences, or None if it has none."""
     return next((int(batch[key].shape[1]) for key in _id_keys(shape) if key in batch), None)
 
 
