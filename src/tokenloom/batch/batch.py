@@ -124,6 +124,9 @@ class Batch(dict[str, Any]):
         if (place := self.place) is None:
             return self._kept["seeds"]
         seeds = row_seeds(place.builder.shape.run.layouts, place.rows)
+        if (repeats := place.builder.assignment.repeats) > 1:  # or all samples for one prompt would be the same
+            nth = np.arange(place.start, place.stop) % repeats
+            seeds = np.where((nth == 0) | (seeds == 0), seeds, draw(seeds, 0, nth))
         if place.unpacked is None:
             return seeds
         # The first document of a packed row has the row's seed. The others draw from it, by where they start.

@@ -89,7 +89,7 @@ class Finder:
         self._world_size = world_size
         self._max_matches = max_matches
         self._max_rows = max_rows
-        self._tracer = Tracer(run, self._first, self._end, world_size)
+        self._tracer = Tracer(run, self._first, self._end, world_size, open_run.kind.repeats(open_run.recipe))
         self._records = {name: SourceRecords(open_run, name) for name in open_run.ungrouped}
 
     def record(self, file: str, line: int) -> Found:

@@ -56,11 +56,11 @@ class Wanted:
 class Tracer:
     """Traces tokens within steps first:end. The work grows with the rows found, not with the steps."""
 
-    def __init__(self, run: Run, first: int, end: int, world_size: int = 1) -> None:
+    def __init__(self, run: Run, first: int, end: int, world_size: int = 1, repeats: int = 1) -> None:
         self._run = run
         self._first = first
         self._end = end
-        self._assignment = Assignment(world_size)
+        self._assignment = Assignment(world_size, repeats)
         self._skipped = run.recipe.skip_steps if run.training else frozenset()
         self._places = functools.cache(lambda mix, row: mix.places(row))
 

@@ -112,6 +112,10 @@ class Kind(ABC):
             check_one_batch(recipe)
         return recipe
 
+    def repeats(self, recipe: Recipe) -> int:
+        """How many times a batch has each row of its step."""
+        return 1
+
     def layout_options(
         self, source: Source, training: bool, augment: bool, vocabulary: "Vocabulary | None"
     ) -> "LayoutOptions":

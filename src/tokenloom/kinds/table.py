@@ -6,6 +6,7 @@ from tokenloom.kinds.choices.kind import Choices
 from tokenloom.kinds.ids.kind import Ids
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.pairs.kind import Pairs
+from tokenloom.kinds.prompts.kind import Prompts
 from tokenloom.kinds.text.kind import Text
 
 KINDS: dict[str, Kind] = {
@@ -14,6 +15,7 @@ KINDS: dict[str, Kind] = {
     "pairs": Pairs(),
     "choices": Choices(),
     "ids": Ids(),
+    "prompts": Prompts(),
 }
 PLAIN = KINDS["text"]
 """The kind of tokens that came without records: synthetic ones, and other tools' files."""

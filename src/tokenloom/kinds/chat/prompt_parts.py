@@ -37,7 +37,7 @@ def find_prompt_parts(
     # 2. Leave out a field that is the whole sample written out, answer included.
     texts = {key: text for key in keys if (text := as_part(record[key]))}
     for key in list(texts):
-        if _is_whole_sample(texts[key], answer) and any(
+        if is_whole_sample(texts[key], answer) and any(
             _contains(texts[key], texts[other]) for other in texts.keys() - {key}
         ):
             keys.remove(key)
@@ -51,7 +51,7 @@ def find_prompt_parts(
     return keys, texts
 
 
-def _is_whole_sample(text: str, answer: Any) -> bool:
+def is_whole_sample(text: str, answer: Any) -> bool:
     """Whether the text ends with a label such as "Response:" and then the answer."""
     if not isinstance(answer, str) or not answer.strip() or not text.rstrip().endswith(answer.strip()):
         return False
