@@ -16,6 +16,7 @@ from tokenloom.errors import TokenloomError, nearest
 from tokenloom.inspect.find_record import LeftOut, SourceRecords, read_record
 from tokenloom.inspect.find_rows import Appearance, Tracer, Wanted
 from tokenloom.inspect.find_text import Searcher
+from tokenloom.order.layout import Conversations
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import RecipeLike, load_recipe
 from tokenloom.sources.open_run import OpenRun
@@ -247,6 +248,10 @@ class Finder:
         fits = cut.longest(open_run.order.seq_len)
         if source.options.overflow == "truncate" and has_tokens and longest > fits:
             notes.append(f"overflow: truncate keeps the first {fits - cut.room_if_cut:,} of its {longest:,} tokens.")
+        if source.options.overflow == "turns" and longest > fits:
+            assert isinstance(source.index, Conversations)
+            kept = int(source.index.last_answer_ends(np.array([document]), fits)[0])
+            notes.append(f"overflow: turns keeps the first {kept:,} of its {longest:,} tokens, which end an answer.")
         if objective is not None:
             notes.append(f"objective: {objective.name} rewrites it anew in each pass. The counts are of stored tokens.")
         steps = f"steps {self._first:,} to {self._end - 1:,}"
@@ -266,9 +271,12 @@ def _why_in_no_row(source: RunSource, begin: int, length: int, longest: int) -> 
         size = f"The document has {longest:,} tokens and seq_len is {seq_len:,}"
         if overflow == "drop":
             return LeftOut("too_long", f"{size}, so overflow: drop leaves it out.")
+        whole = source.layout.rows_holding(0, begin, begin + length)
+        kept = whole is not None and len(whole) > 0
+        if overflow == "turns":
+            fate = "cuts it after an earlier answer" if kept else "leaves it out: no whole answer fits"
+            return LeftOut("too_long", f"{size}, so overflow: turns {fate}.")
         if overflow == "truncate":
-            whole = source.layout.rows_holding(0, begin, begin + length)
-            kept = whole is not None and len(whole) > 0
             return LeftOut("too_long", f"{size}, so overflow: truncate cuts {'this' if kept else 'its targets'} off.")
     return LeftOut("no_target", "It would lie in a row or a piece without a target, and those are left out.")
 

@@ -186,7 +186,7 @@ def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     yield Loss(name, "Removed by repeat", unserved, source.splits["train"].documents, "documents")
     cut = source.cut_per_pass
     served = part.served
-    how = "dropped" if cut.get("documents_dropped") else "truncated"
+    how = " or ".join(fate for fate in ("truncated", "dropped") if cut.get(f"documents_{fate}")) or "truncated"
     yield Loss(name, f"Too long, {how}", cut.get("tokens_lost", 0), source.splits["train"].tokens, "tokens a pass")
     for loss in open_run.kind.display.losses(open_run.sources[open_run.order.names.index(name)]):
         yield Loss(name, *loss)

@@ -98,6 +98,8 @@ class Kind(ABC):
     needs_seq_len: ClassVar[bool] = True
     default_layout: ClassVar[str] = "pack"
     default_overflow: ClassVar[str] = "drop"
+    has_turns: ClassVar[bool] = False
+    """Whether its encoder stores where answers end, if the source has `overflow: turns`."""
 
     def shape(self) -> "type[BatchShape]":
         from tokenloom.batch.sequences import Sequences

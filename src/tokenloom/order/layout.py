@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -48,6 +48,14 @@ class Documents(Protocol):
 
     def column(self, name: str, documents: Ints) -> Array:
         """These documents' rows of a stored array that has one row for each document."""
+
+
+@runtime_checkable
+class Conversations(Protocol):
+    """Documents that know where their answers end."""
+
+    def last_answer_ends(self, documents: Ints, longest: int) -> Ints:
+        """Each document's length up to the end of its last answer within `longest` tokens, or 0 if it has none."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, expand
-from tokenloom.order.layout import CachedArray, LayoutContext, TooLong, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, Conversations, LayoutContext, TooLong, count_targets, overlapping
 
 LOSSES = ("documents_split", "documents_truncated", "documents_dropped", "tokens_lost", "pieces_without_targets")
 """The names of the counters in `Cutter.losses`, in their order."""
@@ -72,6 +72,17 @@ class Cutter:
                 losses[_TRUNCATED] += over
                 losses[_TOKENS_LOST] += int((counts[long] - stride).sum())
                 counts = np.where(long, stride, counts)
+            elif self._overflow == "turns":
+                assert isinstance(self._documents, Conversations)
+                kept = lengths.copy()
+                kept[long] = self._documents.last_answer_ends(numbers[long], self._longest)
+                fits = kept > 0
+                losses[_TRUNCATED] += int((long & fits).sum())
+                losses[_DROPPED] += int((~fits).sum())
+                losses[_TOKENS_LOST] += int((lengths - kept).sum())
+                starts = starts[fits]
+                counts = self._skips.inputs(kept[fits])
+                first = first[fits]
             else:
                 losses[_DROPPED] += over
                 losses[_TOKENS_LOST] += int(lengths[long].sum())

@@ -47,7 +47,7 @@ def _checked_objective(given: Any) -> Any:
 
 
 class RowKeys(KeyGroup):
-    """What a source gives to batches. None of these changes its store."""
+    """What a source gives to batches. None changes its store, except that `overflow: turns` adds a column."""
 
     stage: ClassVar[Stage] = "rows"
 
@@ -59,5 +59,5 @@ class RowKeys(KeyGroup):
     objective: Annotated[dict[str, Any] | None, BeforeValidator(_checked_objective)] = None
     isolate: bool | None = None
     crop: Crop | None = None
-    overflow: Literal["split", "truncate", "drop", "error"] | None = None
+    overflow: Literal["split", "truncate", "turns", "drop", "error"] | None = None
     share: Share | Annotated[dict[str, Share], BeforeValidator(_named_by_text)] | None = None

@@ -24,7 +24,7 @@ from tokenloom.select.repeat import repeated_layers
 from tokenloom.sources.groups import in_groups
 from tokenloom.sources.only import Only
 from tokenloom.sources.open_source import OpenSource
-from tokenloom.sources.overflow import ask_about_overflow
+from tokenloom.sources.overflow import ask_about_overflow, require_answer_ends
 from tokenloom.sources.stores import SourceStores
 from tokenloom.splits import train_first
 from tokenloom.store.document_index import DocumentIndex
@@ -165,6 +165,8 @@ class OpenRun:
             if problem := misfit(source, kind):
                 raise TokenloomError(problem)
             options = kind.layout_options(source, self.training, self.augment, self.vocabulary)
+            if source.overflow == "turns":
+                require_answer_ends(kind, index)
         except TokenloomError as error:
             raise TokenloomError(f'Source "{name}": {error}') from None
 
@@ -195,7 +197,7 @@ class OpenRun:
             # A small held-out split is judged with the rest, so that one long document in it asks nothing.
             judged = ["train"] if self.training else list(files.manifest.splits)
             ask_about_overflow(kind, files, judged, setting)
-        self._report_losses(name, layout, index.count)
+        self._report_losses(name, layout, index.count, options.overflow)
         return RunSource(
             name=name,
             files=files,
@@ -225,15 +227,19 @@ class OpenRun:
         files = self.files.get(name)
         return fingerprint if files is None else files.whole.manifest.splits[self.split].fingerprint
 
-    def _report_losses(self, name: str, layout: Layout, documents: int) -> None:
+    def _report_losses(self, name: str, layout: Layout, documents: int, overflow: str) -> None:
         losses = layout.losses
         found = []
-        for fate in ("dropped", "truncated"):
-            if count := losses.get(f"documents_{fate}"):
-                found.append(
-                    f"{count:,} of {documents:,} documents are longer than seq_len ({self.recipe.seq_len}) and are "
-                    f"{fate}, which leaves out {losses['tokens_lost']:,} tokens. Raise seq_len or change overflow"
-                )
+        dropped = losses.get("documents_dropped", 0)
+        cut = losses.get("documents_truncated", 0)
+        if dropped or cut:
+            fate = "dropped" if dropped else "truncated"
+            if overflow == "turns":
+                fate = f"cut after an answer ({cut:,}) or, where no whole answer fits, dropped ({dropped:,})"
+            found.append(
+                f"{dropped + cut:,} of {documents:,} documents are longer than seq_len ({self.recipe.seq_len}) and "
+                f"are {fate}, which leaves out {losses['tokens_lost']:,} tokens. Raise seq_len or change overflow"
+            )
         if count := losses.get("pieces_without_targets", 0) + losses.get("rows_without_targets", 0):
             found.append(f"{count:,} rows or parts of documents have no target and are left out")
         start = f'Source "{name}" ({self.split})'

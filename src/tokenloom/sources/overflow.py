@@ -1,4 +1,4 @@
-"""Makes the user choose an `overflow`, where dropping long documents by default would lose many targets."""
+"""Makes the user choose an `overflow` where the default would lose many targets, and checks that `turns` can be."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from tokenloom.arrays import Array, slices
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.kind import SEQUENCES, Kind
 from tokenloom.kinds.token_checks import MOST_LOST
-from tokenloom.order.layout import LayoutContext, count_targets
+from tokenloom.order.layout import Documents, LayoutContext, count_targets
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.files import StoreFiles
 
@@ -16,6 +16,20 @@ class TooMuchOverflow(TokenloomError):
 
     seq_len: int
     """The smallest seq_len that fits every document."""
+
+
+def require_answer_ends(kind: Kind, documents: Documents) -> None:
+    """Raises unless `overflow: turns` can cut these documents."""
+    if not kind.has_turns:
+        raise TokenloomError(
+            f"overflow: turns cuts conversations after an answer, and this is kind: {kind.name}. Set overflow to "
+            "truncate or drop."
+        )
+    if isinstance(documents, DocumentIndex) and documents.count and not documents.has_answer_ends:
+        raise TokenloomError(
+            "overflow: turns needs to know where answers end, and this store was prepared without it. Prepare the "
+            "store again with overflow: turns, or set overflow to truncate or drop."
+        )
 
 
 def ask_about_overflow(kind: Kind, files: StoreFiles, splits: list[str], context: LayoutContext) -> None:
@@ -41,10 +55,12 @@ def ask_about_overflow(kind: Kind, files: StoreFiles, splits: list[str], context
         split = ""
         if kind.batches == SEQUENCES:
             split = "overflow: split goes on in another row, without what came before; "
+        turns = "overflow: turns cuts each after its last whole answer that fits; " if kind.has_turns else ""
         error = TooMuchOverflow(
             f'Source "{context.name}": {long:,} of {documents:,} {kind.display.documents} are longer than '
             f"seq_len ({seq_len}), and hold {lost / targets:.1%} of its targets. seq_len: {longest} fits them all. Or "
-            f"say what to do with them: overflow: truncate keeps their start; {split}overflow: drop leaves them out."
+            f"say what to do with them: {turns}overflow: truncate keeps their start; {split}overflow: drop leaves "
+            "them out."
         )
         error.seq_len = longest
         raise error

@@ -13,6 +13,9 @@ from tokenloom.arrays import Array, Ints, bounds
 ArrayName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_]{1,100}\Z")]
 COLUMN_HASHES = "column_hashes"
 """An array with a hash of each document's values in all the columns that its shard lists."""
+ANSWER_ENDS = "answer_ends"
+"""For `overflow: turns`: a list for each document, with its length in tokens up to the end of each trained answer."""
+ANSWER_COUNTS = "answer_counts"
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -9,9 +9,10 @@ import bisect
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tokenloom.arrays import Array, Ints, groups
+from tokenloom.arrays import Array, Ints, bounds, expand, groups
 from tokenloom.compiled import int64s, kernel
 from tokenloom.store import npy
+from tokenloom.store.columns import ANSWER_COUNTS, ANSWER_ENDS
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.kept_columns import KeptColumns
 from tokenloom.store.manifest import (
@@ -182,6 +183,27 @@ class DocumentIndex:
         result = np.empty((len(documents), *found[0][1].shape[1:]), found[0][1].dtype)
         for at, values in found:
             result[at] = values
+        return result
+
+    @property
+    def has_answer_ends(self) -> bool:
+        """Whether its shards were prepared for `overflow: turns`."""
+        first = self.home(np.zeros(1, np.int64))[0][0]
+        return ANSWER_ENDS in self.files.shard(int(first)).info.arrays
+
+    def last_answer_ends(self, documents: Ints, longest: int) -> Ints:
+        """Each document's length up to the end of its last answer within `longest` tokens, or 0 if it has none."""
+        shards, rows = self.home(documents)
+        result = np.zeros_like(documents)
+        for number, at in groups(shards):
+            shard = self.files.shard(number)
+            counts = shard.checked(ANSWER_COUNTS).reshape(-1)
+            ends = shard.checked(ANSWER_ENDS)
+            if len(counts) != self.sizes[number, 0] or counts.min() < 0 or counts.sum() != len(ends):
+                raise npy.Damaged(shard.folder / f"{ANSWER_ENDS}.npy", "it does not have a list for each document")
+            owner, nth = expand(counts[rows[at]])
+            own = ends[bounds(counts)[rows[at]][owner] + nth]
+            np.maximum.at(result, np.arange(len(documents))[at][owner], np.where(own <= longest, own, 0))
         return result
 
 

@@ -17,6 +17,7 @@ import xxhash
 from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds import field_names
+from tokenloom.kinds.chat.answer_ends import with_answer_ends
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
@@ -266,6 +267,7 @@ class ChatEncoder:
         runs = []
         rows = []
         hashes = []
+        stored: list[Sample] = []
         size = 0
         for number, draft, text_size in drafts:
             sides = [next(tokenized) for _ in draft.samples]
@@ -282,10 +284,11 @@ class ChatEncoder:
             trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
             rows.append((size - start, number, text_size, len(sides[0][0]), trained_bytes))
             hashes.append((draft.group, draft.content, token_hash.intdigest()))
+            stored.append(draft.samples[0])
         lengths, numbers, sizes, divides, text_bytes = np.array(rows, np.int64).reshape(-1, 5).T
         tokens = np.concatenate(pieces).astype(self._dtype)
         counts[UNKNOWN] = count_unknown(tokens, load(self._definition))
-        yield Encoded(
+        encoded = Encoded(
             tokens,
             lengths,
             numbers,
@@ -298,3 +301,4 @@ class ChatEncoder:
             changed=changed,
             counts=dict(counts),
         )
+        yield with_answer_ends(encoded, stored, self._tokenize) if self._source.overflow == "turns" else encoded

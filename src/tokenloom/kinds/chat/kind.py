@@ -32,6 +32,7 @@ class Chat(Kind):
     roles = tuple(role for role in field_names.CHAT if role != "rejected")
     key_groups: ClassVar[tuple[type[KeyGroup], ...]] = (ConversationKeys, ChatKeys)
     display = ChatDisplay()
+    has_turns = True
 
     def matcher(self, source: Source) -> Callable[[Any], bool]:
         finder = role_finder(source)
@@ -47,6 +48,8 @@ class Chat(Kind):
         found: dict[str, Any] = {}
         if keys.wrote("per_turn"):  # false is not the same as leaving it out
             found["per_turn"] = keys.per_turn
+        if keys.overflow == "turns":
+            found["answer_ends"] = True
         if keys.template is not None:
             found["template"] = digest(find_template(keys.template, definition, base).sources)
         if keys.date is not None:

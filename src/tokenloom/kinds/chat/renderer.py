@@ -3,7 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe
 from tokenloom.kinds.chat.template_source import find_template
-from tokenloom.kinds.chat.turn_spans import Turns, find_turns
+from tokenloom.kinds.chat.turn_spans import Turns, find_turns, whole_answers
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
 
@@ -34,6 +34,9 @@ class Sample:
     """The characters that are trained."""
     trains_end: bool
     """Whether an EOS that is added after the text is trained."""
+    answers: list[Span] = field(default_factory=list, kw_only=True)
+    """For `overflow: turns`: spans that each end where a trained answer does."""
+    ends_with_answer: bool = field(default=False, kw_only=True)
     lost_reasoning: int | None = None
     """The last trained message whose reasoning the template left out."""
 
@@ -46,6 +49,7 @@ class Renderer:
         self.plain = not choice.sources
         """Whether the source has `template: none`."""
         self._trains_all = source.loss == "all"
+        self._finds_answers = source.overflow == "turns"
         self.notes: list[str] = []
         # A control token of one character has no inside to put an escape in.
         controls = [token for token in tokenizer.control_tokens if len(token) > 1 and source.special_tokens == "text"]
@@ -127,7 +131,11 @@ class Renderer:
             spans = [(0, len(turns.text))]
             trains_end = len(weighted) - 1 not in turns.spans or weighted[-1]
         spans = _subtract_spans(spans, left_out)
-        return Sample(turns.text, spans, trains_end and not ends_untrained, turns.lost_reasoning)
+        sample = Sample(turns.text, spans, trains_end and not ends_untrained, turns.lost_reasoning)
+        if self._finds_answers:
+            answers = whole_answers(turns, conversation)
+            sample = replace(sample, answers=answers, ends_with_answer=turns.spans.get(last) in answers[-1:])
+        return sample
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         """The conversation with ESCAPE inside each control string. The same object if it has none."""

@@ -216,3 +216,19 @@ class _PartFinder:
                 self.find_text(json.dumps(value, ensure_ascii=False)[1:-1])
         gap = self._text[self._start : self._limit]
         return all(key in gap or json.dumps(key)[1:-1] in gap for key in map(str, arguments))
+
+
+def whole_answers(turns: Turns, conversation: Conversation) -> list[tuple[int, int]]:
+    """The characters of the last message of each trained answer. The assistant's messages in a row are one answer."""
+    found = []
+    is_trained = False
+    for number, (start, stop) in turns.spans.items():
+        message = conversation.messages[number]
+        is_trained |= conversation.trained[number]
+        # Some templates write the text that goes with a call after the tool's result, so the answer goes on there.
+        is_deferred = "tool_calls" in message and split_reasoning(message)[1] not in turns.text[start:stop]
+        if number + 1 not in turns.spans and not is_deferred:
+            if is_trained:
+                found.append((start, stop))
+            is_trained = False
+    return found

@@ -58,6 +58,10 @@ class Pairs(Kind):
         keys = ChatSource.read(source)
         if keys.loss == "all":
             raise TokenloomError("loss: all would train the prompt of a pair. Use assistant or last.")
+        if keys.overflow == "turns":
+            raise TokenloomError(
+                "overflow: turns would cut off the answers that a pair compares. Use drop or truncate."
+            )
         encoder = PairsEncoder(keys, definition, base, first)
         if source.kind is None:
             encoder.notes.append("The records are read as pairs. To train on the chosen side alone, set kind: chat.")
