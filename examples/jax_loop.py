@@ -33,7 +33,8 @@ def loss(weights: Arrays, batch: Arrays) -> jax.Array:
     scores = jax.nn.log_softmax(logits(weights, batch["input_ids"], batch["position_ids"], batch["segment_ids"]))
     trained = batch["targets"] != -100  # JAX would take -100 as an index from the end
     picked = jnp.take_along_axis(scores, jnp.where(trained, batch["targets"], 0)[..., None], axis=-1)[..., 0]
-    return -(picked * trained).sum() / jnp.maximum(trained.sum(), 1)
+    counts = batch.get("loss_weights", trained)
+    return -(picked * counts).sum() / jnp.where(trained.any(), counts.sum(), 1)
 
 
 @jax.jit

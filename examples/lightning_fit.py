@@ -23,7 +23,8 @@ class Model(lightning.LightningModule):
         self.gpt = TinyGPT(256, SEQ_LEN)
 
     def loss(self, batch: tl.Batch) -> torch.Tensor:
-        return summed_loss(self.gpt(**batch.inputs), batch["targets"]) / batch["num_items_in_batch"]
+        summed = summed_loss(self.gpt(**batch.inputs), batch["targets"], batch.get("loss_weights"))
+        return summed / batch["num_items_in_batch"]
 
     def training_step(self, batch: tl.Batch) -> torch.Tensor:
         return self.loss(batch)

@@ -38,6 +38,7 @@ class TinyGPT(nn.Module):
         return self.head(states)
 
 
-def summed_loss(logits: Tensor, targets: Tensor) -> Tensor:
-    """Targets are shifted already, and cross_entropy leaves out those of -100."""
-    return functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+def summed_loss(logits: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Targets are shifted already, and cross_entropy leaves out those of -100. `weights` are `loss_weights`."""
+    losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    return losses.sum() if weights is None else (losses * weights.flatten()).sum()

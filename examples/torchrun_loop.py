@@ -29,11 +29,12 @@ def over_ranks(value: torch.Tensor) -> float:
 
 def backward(model: torch.nn.Module, batch: tl.Batch, parts: int, world_size: int) -> float:
     """Leaves the gradient of the loss per target over all ranks, and returns that loss."""
+    total = batch["num_items_in_batch"] * world_size if "loss_weights" in batch else max(1, batch.num_targets)
     losses = []
     for number, micro in enumerate(batch.split(parts), 1):
         wait = isinstance(model, DistributedDataParallel) and number < parts
         with model.no_sync() if wait else contextlib.nullcontext():
-            loss = summed_loss(model(**micro.inputs), micro["targets"]) / max(1, batch.num_targets)
+            loss = summed_loss(model(**micro.inputs), micro["targets"], micro.get("loss_weights")) / total
             (loss * world_size).backward()  # DDP takes the mean of the ranks' gradients
         losses.append(loss.detach())
     return over_ranks(torch.stack(losses).sum())

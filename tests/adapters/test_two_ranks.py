@@ -10,6 +10,7 @@ import source_runs
 import torch
 import torchrun_loop
 import two_ranks
+import weighted_runs
 from plain_runs import assert_identical, assert_like, plain, recipe
 from tiny_llama import tiny_llama
 from trainer_runs import with_accelerate, with_trainer
@@ -48,6 +49,13 @@ def test_the_data_has_a_rank_with_only_empty_rows_in_a_micro_batch(pair):
 def test_gradients_on_two_ranks_equal_those_on_one(pair):
     for rank in pair.ranks:
         torch.testing.assert_close(rank["gradients"], two_ranks.gradients(pair.data, 1), rtol=1e-4, atol=1e-6)
+
+
+def test_trainers_apply_loss_weights_on_two_ranks(pair):
+    expected = weighted_runs.obvious(tiny_llama(256), weighted_runs.recipe(pair.folder))
+    for rank in pair.ranks:
+        for kind in ("Trainer", "SFTTrainer"):
+            weighted_runs.assert_same(rank["weights", kind], expected)
 
 
 def test_a_killed_loop_resumes_to_identical_weights(pair, launch, tmp_path):

@@ -11,6 +11,7 @@ import source_runs
 import torch
 import torch.distributed as dist
 import torchrun_loop
+import weighted_runs
 from accelerate import Accelerator
 from plain_runs import recipe, refusal
 from tiny_gpt import TinyGPT
@@ -59,6 +60,8 @@ def observe(folder):
     found["padded"] = run.end(trainer.model, predicted.metrics["test_loss"]), predicted.label_ids
     for kind, format in source_runs.ON_TWO_RANKS:
         found["by source", kind, format] = source_runs.logged(kind, folder / "again", format, ddp_backend="gloo")
+    for kind, run in runs.items():
+        found["weights", kind] = run(folder / "again", weighted_runs.recipe(folder))
     thinning = {"transform": source_runs.thin_out, "recount": True, "format": "shifted"}
     found["transform"] = runs["Trainer"](folder / "again", data, loader=thinning)
     found["accelerate example"] = accelerate_loop.train(folder / "accelerate example", 3)

@@ -220,8 +220,8 @@ def test_an_unknown_flag_of_a_record_is_asked_about(name, bad, good):
 
 
 def test_a_number_that_is_no_weight_of_the_loss_can_be_ignored():
-    records = [{"prompt": "Hi", "completion": "Yo", "weight": 72.5}]
-    assert trained(records, **advice(records, "Use 0 or 1")[0]) == [HI]
+    records = [{"prompt": "Hi", "completion": "Yo", "weight": "72.5 kg"}]
+    assert trained(records, **advice(records, "Use 0 or more")[0]) == [HI]
 
 
 def test_an_unknown_mask_of_a_message_is_asked_about():
@@ -361,8 +361,8 @@ def test_another_field_is_not_advised_where_other_records_have_the_first():
 
 @pytest.mark.parametrize(("bad", "offered"), [(1, True), (5, True), (30, False), (60, False)])
 def test_skipping_is_offered_only_where_few_records_are_at_fault(bad, offered):
-    records = [{"messages": chat("u:Hi", answer("Yo", weight=0.5 if n < bad else 1))} for n in range(60)]
-    assert advice(records, "has the weight 0.5") == [{"on_error": "skip"}] * offered
+    records = [{"messages": chat("u:Hi", answer("Yo", weight=-0.5 if n < bad else 1))} for n in range(60)]
+    assert advice(records, "has the weight -0.5") == [{"on_error": "skip"}] * offered
 
 
 QUIZ = {"question": "When?", "options": ["Monday", "Never"], "answer": "A"}

@@ -29,6 +29,14 @@ def _micro_batches(batch: Batch, parts: int) -> list[Batch]:
     return [batch] if parts == 1 else batch.split(parts)
 
 
+def _total_weight(batch: Batch, world_size: int) -> float:
+    """What the targets of a step weigh, on all ranks."""
+    assert batch.place is not None
+    if batch.place.builder.shape.weights is None or not batch.num_targets:
+        return batch.num_targets
+    return float(batch["num_items_in_batch"]) * world_size
+
+
 class TrainingFeed:
     """The rest of a run as one epoch of a trainer, which has taken `done` optimizer steps before it.
 
@@ -111,7 +119,7 @@ class EvaluationFeed:
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
         loader.cursor.sought = False  # the whole split, wherever the loader stands
-        items = max(1, sum(batch.num_targets for batch in loader)) / len(self) / loader.world_size
+        items = (sum(_total_weight(batch, loader.world_size) for batch in loader) or 1) / len(self) / loader.world_size
         for batch in loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if holds_tokens(loader):

@@ -18,6 +18,8 @@ class SummedLoss:
     always: bool
     """Whether the model's own loss is wrong even without a router loss."""
     router_weight: float | None
+    weights: torch.Tensor | None = None
+    """A factor for the loss of each target of the batch."""
 
     def __call__(self, model: Any, positional: Any, named: dict[str, Any], output: Any) -> Any:
         targets = named.get("shift_labels")
@@ -29,9 +31,14 @@ class SummedLoss:
             return output
         logits = output["logits"].float().flatten(0, 1)
         targets = targets.flatten().to(logits.device)
-        summed = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        if self.weights is None:
+            counts = targets != IGNORE
+            summed = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        else:
+            counts = self.weights.flatten().to(logits.device)
+            summed = (torch.nn.functional.cross_entropy(logits, targets, reduction="none") * counts).sum()
         if torch.is_tensor(router_loss):  # a mean, so it counts once for each target
-            summed = summed + self.router_weight * router_loss.mean().to(logits.device) * (targets != IGNORE).sum()
+            summed = summed + self.router_weight * router_loss.mean().to(logits.device) * counts.sum()
         # Under DataParallel there is a count for each device, and their losses must add up to the whole.
         output["loss"] = summed / items.to(logits.device) / items.numel()
         return output

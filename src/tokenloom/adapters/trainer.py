@@ -20,6 +20,7 @@ from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
 from tokenloom.adapters.source_losses import SourceLosses
 from tokenloom.adapters.summed_loss import SummedLoss
+from tokenloom.adapters.weighted_loss import WeightedLoss
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.builder import BatchBuilder
 from tokenloom.batch.tensors import Tensors
@@ -110,6 +111,7 @@ class WithLoader(Trainer):  # type: ignore[misc]
             self.train_dataset = loader
         self._builders: weakref.WeakKeyDictionary[BatchBuilder, BatchBuilder] = weakref.WeakKeyDictionary()
         self._summed_loss: SummedLoss | None = None
+        self._weighted_loss: WeightedLoss | None = None
         self._training_losses: SourceLosses | None = None
         self._evaluation_losses: SourceLosses | None = None
         self._source_logs: dict[str, float] = {}
@@ -185,7 +187,7 @@ class WithLoader(Trainer):  # type: ignore[misc]
         own = loader.cursor.builder
         if own in self._builders:
             return self._builders[own]
-        wanted = replace(own.presentation, labels="shifted")
+        wanted = replace(own.presentation, labels="shifted", applies_weights=True)
         scattered = self.args.n_gpu > 1  # DataParallel divides every tensor by its first dimension
         if wanted.format == "shifted" or (wanted.format == "flat" and scattered):
             wanted = replace(wanted, format="hf")
@@ -193,6 +195,8 @@ class WithLoader(Trainer):  # type: ignore[misc]
         with self.accelerator.autocast():
             fit = Fit(Model.of(self.model), loader.cursor.run, may_run=not is_sharded)
             wanted = readable(loader, fit, replace(wanted, bounds=not scattered))
+            if own.shape.weights is not None:
+                self._weighted_loss = WeightedLoss.of(self, self._base, fit.model)
             if fit.model.has_stock_loss:
                 hook = SummedLoss(always=fit.labels() != "shifted", router_weight=fit.model.router_weight)
                 self._summed_loss = hook if hook.always or hook.router_weight else None
@@ -263,9 +267,12 @@ class WithLoader(Trainer):  # type: ignore[misc]
             return compute(inputs, num_items_in_batch=num_items_in_batch)
         given = {name: value for name, value in inputs.items() if name != "num_items_in_batch"}
         with self._accepting_loss_kwargs(), contextlib.ExitStack() as hooks:
-            if self._summed_loss is not None:
+            items = self._num_items(inputs)
+            if self._weighted_loss is not None and "loss_weights" in given:
+                items = hooks.enter_context(self._weighted_loss.applied(model, given, items))
+            elif self._summed_loss is not None:
                 hooks.enter_context(model.register_forward_hook(self._summed_loss, with_kwargs=True))
-            result = compute(given, num_items_in_batch=self._num_items(inputs))
+            result = compute(given, num_items_in_batch=items)
         loss = result[0] if return_outputs else result
         if self.args.n_gpu > 1 and loss.ndim:
             # The trainer would take the mean over the devices that got rows, which may be fewer than all.

@@ -105,40 +105,52 @@ class BatchBuilder:
         batch.place = replace(batch.place, builder=self)
         # 2. Count the step's targets again. A `num_items_in_batch` that the function has changed is left to it.
         at = step - plan.steps.first
-        gained = self._gained_on_all_ranks(transform, done, plan)
+        gained, gained_weight = self._gained_on_all_ranks(transform, done, plan)
         batch.edits = Edits(
             num_targets=plan.targets[at] + gained,
             has_other_targets=bool(gained or done.gained),
             has_other_bounds=any("cu_seq_lens" in key for key in done.changed),
         )
-        if gained and np.allclose(float(batch.get("num_items_in_batch", 0)), plan.items[at], rtol=1e-6):
-            batch["num_items_in_batch"] = max(1, batch.num_targets) / self.assignment.world_size
+        items = plan.items[at]
+        if (gained or gained_weight) and np.allclose(float(batch.get("num_items_in_batch", 0)), items, 1e-6, 0):
+            ranks = self.assignment.world_size
+            if self.shape.weights is None:
+                batch["num_items_in_batch"] = max(1, batch.num_targets) / ranks
+            else:
+                left = items + gained_weight / ranks
+                batch["num_items_in_batch"] = left if batch.num_targets and left > 0 else 1 / ranks
         self.tensors.stage_any(batch)
         return batch
 
-    def _gained_on_all_ranks(self, transform: Transform, done: Transformed, plan: StepPlan) -> int:
-        """How many targets the transform adds to a step. Ranks never communicate, so each calls it for all."""
+    def _gained_on_all_ranks(self, transform: Transform, done: Transformed, plan: StepPlan) -> tuple[int, float]:
+        """The targets and the weight that the transform adds to a step. Ranks never communicate, so each calls it for
+        all."""
         assert self._host is not None
         step = done.batch.step
         ranks = self.assignment.world_size
         if transform.recount is False:
-            return 0
+            return 0, 0.0
         if transform.recount is None:
-            if done.gained and ranks > 1:
+            if (done.gained or done.gained_weight) and ranks > 1:
+                what = "number of targets" if done.gained else "sum of loss_weights"
                 raise transform.error(
                     step,
-                    f"changed the number of targets, and each of {ranks} ranks needs the count of all to weigh its "
+                    f"changed the {what}, and each of {ranks} ranks needs the count of all to weigh its "
                     "loss. Pass recount=True to have each rank call it on all ranks' rows, or recount=False to divide "
                     "by the count from before it.",
                 )
-            return done.gained
-        gained = done.gained
+            return done.gained, done.gained_weight
+        gained = 0
+        gained_weight = 0.0
         for rank in range(ranks):
+            one = done
             if rank != self._rank:
                 with self._lock:
                     theirs = self._plan_of(plan.steps.part(step, 1), rank)
-                gained += transform.apply(self._host.part(theirs, step, 0, theirs.per_step)).gained
-        return gained
+                one = transform.apply(self._host.part(theirs, step, 0, theirs.per_step))
+            gained += one.gained
+            gained_weight += one.gained_weight
+        return gained, gained_weight
 
     def part(self, plan: StepPlan, step: int, start: int, stop: int) -> Batch:
         """A batch of `plan.own[start:stop]`, which lie in this step."""
@@ -207,6 +219,7 @@ class BatchBuilder:
         ranks = self.assignment.world_size
         rows = self.assignment.rows_of(steps, rank)
         targets = steps.rows.targets.reshape(-1, steps.batch_size).sum(axis=1)
+        totals = targets if self.shape.weights is None else self.shape.weights.of_steps(steps)
         return StepPlan(
             steps=steps,
             own=rows,
@@ -214,6 +227,6 @@ class BatchBuilder:
             located=self.shape.locate(rows),
             widths=steps.widths.tolist(),
             targets=targets.tolist(),
-            items=(np.maximum(targets, 1) / ranks).tolist(),
+            items=(np.where(totals > 0, totals, 1) / ranks).tolist(),
             source_ids=self._source_ids,
         )

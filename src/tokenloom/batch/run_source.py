@@ -61,6 +61,12 @@ class RunSource:
     options: "LayoutOptions"
     layout: "Layout"
     tables: Tables
+    weighs_documents: bool = False
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether its targets may have other weights than 1."""
+        return self.weighs_documents or (self.files is not None and self.files.manifest.has_weights)
 
     @property
     def fetches_blocks(self) -> bool:
@@ -81,4 +87,6 @@ class RunSource:
     def facts(self) -> dict[str, Any]:
         """Every value that decides this source's rows. Saved states hold these, so their form may never change."""
         facts = {"data": self.fingerprint[:16]} | self.options.facts | self.tables.facts
+        if self.weighs_documents:
+            facts["weigh"] = "documents"
         return facts if self.objective is None else facts | {"objective": self.objective_facts}

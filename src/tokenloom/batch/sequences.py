@@ -9,11 +9,13 @@ from tokenloom.batch import fill, padding
 from tokenloom.batch.block_prefetch import BlockPrefetcher
 from tokenloom.batch.remote import RemoteReader
 from tokenloom.batch.run_source import RunSource
+from tokenloom.batch.segments import SegmentTable
 from tokenloom.batch.shape import BatchShape, Formatter, PlanAhead, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.text_bytes import TextBytes
 from tokenloom.batch.tokens import FLAT, Located, TokenReader
 from tokenloom.batch.unpacked import Unpacked
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError
 from tokenloom.order.run import Run
 from tokenloom.order.stream import Rows
@@ -24,7 +26,7 @@ class Sequences(BatchShape):
     """Each row is one sequence of inputs, with a target for each."""
 
     sides: ClassVar[tuple[str, ...]] = ("",)
-    answers = frozenset({"targets", "shift_labels", "labels", "num_items_in_batch"})
+    answers = frozenset({"targets", "shift_labels", "labels", "num_items_in_batch", LOSS_WEIGHTS})
     rows_key = "input_ids"
 
     def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
@@ -72,6 +74,10 @@ class SequenceFormatter(Formatter):
         self._predicts_next = all(objective.predicts_next for objective in shape.objectives)
         if self._labels == "shifted" and not self._predicts_next:
             self._labels = "aligned"
+        self._sources = shape.sources
+        self._weights = shape.weights
+        if self._weights is not None and not presentation.applies_weights:
+            self._labels = "none"
         self._pad_id = presentation.pad_id
         self._masked = self._format == "padded"
         self._has_row_bounds = self._format == "hf" and shape.isolated and presentation.bounds
@@ -83,10 +89,18 @@ class SequenceFormatter(Formatter):
     def write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], Unpacked | None]:
         at = step - plan.steps.first
         located = plan.located
-        if not self._masked:
-            return self._arrays(located, start, stop, plan.widths[at], plan.items[at]), None
-        rows, edges = self._unpack(located.pieces, located.edges[start : stop + 1])
-        return self._arrays(replace(located, edges=edges), 0, len(edges) - 1, rows.width, plan.items[at]), rows
+        if self._masked:
+            rows, edges = self._unpack(located.pieces, located.edges[start : stop + 1])
+            arrays = self._arrays(replace(located, edges=edges), 0, len(edges) - 1, rows.width, plan.items[at])
+        else:
+            rows = None
+            arrays = self._arrays(located, start, stop, plan.widths[at], plan.items[at])
+        if self._weights is not None:
+            table = SegmentTable.of_rows(self._sources, plan.own[start:stop]).in_unpacked(rows)
+            targets = arrays["targets" if self._format == "shifted" else "shift_labels"]
+            arrays[LOSS_WEIGHTS] = self._weights.of_batch(table, targets, self._format == "flat")
+            arrays["num_items_in_batch"] = plan.items[at]
+        return arrays, rows
 
     def row_bounds(self, plan: StepPlan, start: int, stop: int, width: int) -> dict[str, Any]:
         return self._bounds(plan.located, start, stop, width) if self._has_row_bounds else {}

@@ -11,6 +11,7 @@ from tokenloom.batch.columns import RunColumns
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.unpacked import Unpacked
+from tokenloom.batch.weights import RunWeights
 from tokenloom.errors import TokenloomError
 from tokenloom.order.run import Run
 from tokenloom.order.stream import Rows
@@ -32,6 +33,8 @@ class Presentation:
     """Whether `hf` has the bounds of its sequences, where documents are isolated."""
     labels: Labels = "shifted"
     """`aligned` is for a model that takes the mean over labels as they stand, which is right for a whole step only."""
+    applies_weights: bool = False
+    """Whether a trainer applies `loss_weights`. Otherwise a batch with them has no `labels`, and so no wrong loss."""
 
 
 class Formatter(ABC):
@@ -67,6 +70,7 @@ class BatchShape(ABC):
         self.sources = sources
         self.vocabulary = vocabulary
         self.columns = RunColumns(sources)
+        self.weights = RunWeights(sources) if any(source.has_weights for source in sources) else None
 
     @abstractmethod
     def formatter(self, presentation: Presentation) -> Formatter: ...

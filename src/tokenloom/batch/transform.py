@@ -11,6 +11,7 @@ from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.place import Builder
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError, printable
 
 _TARGETS = ("targets", "shift_labels", "labels")
@@ -44,6 +45,8 @@ class Transformed:
     """The keys of targets and of structure that it still has, with other values."""
     gained: int
     """How many more targets it has than before. Mostly 0 or less."""
+    gained_weight: float = 0.0
+    """Likewise for the sum of its `loss_weights`, if the recipe has weights."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class Transform:
         # 1. Note what the batch holds, and call the function.
         watched = (side + key for side in sides for key in (*_TARGETS, *_STRUCTURE))
         before = {key: _numbers(batch[key]).copy() for key in watched if key in batch}
+        weights = None if builder.shape.weights is None else _numbers(batch[LOSS_WEIGHTS]).copy()
         batch = self._call(batch)
         after = {key: _numbers(batch[key]) for key in before if batch.get(key) is not None}
         changed = {key for key in after if not np.array_equal(before[key], after[key])}
@@ -106,7 +110,23 @@ class Transform:
         for key in changed & {side + name for side in sides for name in ("targets", "shift_labels")}:
             if after[key].dtype.kind == "i":
                 gained += int(np.count_nonzero(after[key] != IGNORE) - np.count_nonzero(before[key] != IGNORE))
-        return Transformed(batch, frozenset(changed), gained)
+        gained_weight = 0.0 if weights is None else self._follow_targets(batch, weights, after)
+        return Transformed(batch, frozenset(changed), gained, gained_weight)
+
+    def _follow_targets(self, batch: Batch, before: Array, after: dict[str, Array]) -> float:
+        """Takes the weight from targets that were removed, and returns how much the sum of the weights has grown."""
+        if batch.get(LOSS_WEIGHTS) is None:
+            raise self.error(batch.step, f'removed "{LOSS_WEIGHTS}", by whose sum the loss is divided. Keep it.')
+        weights = _numbers(batch[LOSS_WEIGHTS])
+        targets = after.get("targets", after.get("shift_labels"))
+        if targets is not None and targets.dtype.kind == "i":
+            if targets.shape != weights.shape:
+                raise self.error(batch.step, f'gave the targets and "{LOSS_WEIGHTS}" different shapes. Change both.')
+            if np.array_equal(weights, before) and not weights[targets != IGNORE].all():
+                raise self.error(batch.step, f'added targets that weigh 0. Give them their "{LOSS_WEIGHTS}" too.')
+            weights = np.where(targets == IGNORE, 0, weights).astype(np.float32)
+            batch[LOSS_WEIGHTS] = weights
+        return float(weights.sum(dtype=np.float64) - before.sum(dtype=np.float64))
 
     def _call(self, batch: Batch) -> Batch:
         """The function's result, as a batch with attributes."""

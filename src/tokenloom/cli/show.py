@@ -109,6 +109,9 @@ def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str
             yield from style.heading(f"{side}{place}  {numbers}", "  ")
             yield from _column_lines(segment.columns, style)
             yield from style.passages(segment.passages, "  | ")
+            if segment.weights:
+                weights = (f"{weight:.4g} for {count(size, 'target')}" for weight, size in segment.weights)
+                yield from style.heading(f"weights: {', '.join(weights)}", "  ")
             if segment.answers:
                 yield from style.heading(f"targets: {_answers(segment.answers, style.full)}", "  ")
 

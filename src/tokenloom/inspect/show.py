@@ -6,7 +6,7 @@ All text here is the user's own and is not escaped. Whoever prints it does that.
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.segments import Segment
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError
 from tokenloom.inspect.characters import BROKEN, MOST_TOKENS, count_characters
 from tokenloom.kinds.display import RowDetail
@@ -59,6 +60,8 @@ class ShownSegment:
     """The positions that an objective adds to `count`."""
     answers: list[str] = field(default_factory=list)
     """Where targets are about their own positions: the text of each. The passages then hold the inputs alone."""
+    weights: list[tuple[float, int]] = field(default_factory=list)
+    """Where the recipe has weights: each weight of its targets in turn, and how many consecutive targets have it."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,8 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
                 source = by_name[source_name]
                 decode = tokenizer.decode if tokenizer is not None and source.files is not None else None
                 segments += _segments(source, decode, side, parts, inputs, targets, positions)
+                if LOSS_WEIGHTS in batch:
+                    segments = list(_with_weights(segments, np.array(batch[LOSS_WEIGHTS][row].tolist())))
             length += sum(part.count + part.added for part in parts)
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
@@ -200,6 +205,16 @@ def _segments(
         place = part.source, part.file, part.line, part.document, part.start, part.count
         yield ShownSegment(*place, side, passages, columns, part.added, answers)
         at = end
+
+
+def _with_weights(segments: list[ShownSegment], weights: Array) -> Iterator[ShownSegment]:
+    """The segments of one row, each with its part of the row's weights."""
+    at = 0
+    for segment in segments:
+        own = weights[at : at + segment.count + segment.added]
+        at += len(own)
+        runs = itertools.groupby(own[own > 0].tolist())
+        yield replace(segment, weights=[(weight, len(list(run))) for weight, run in runs])
 
 
 def _columns(source: RunSource, document: int) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.kept_values import KeptType, common_type
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
-from tokenloom.store.shard import GROUP, Shard
+from tokenloom.store.shard import GROUP, WEIGHTS, Shard
 from tokenloom.store.split import describe
 
 
@@ -42,7 +42,8 @@ def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
             raise TokenloomError(f"{job.cache.shared}: shards were removed while they were prepared. Run again.")
         for shard in finished:
             sizes = shard.rows("hashes"), shard.tokens, shard.info.trained, shard.rows("mask")
-            entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line))
+            weights = shard.rows(WEIGHTS)
+            entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line, weights))
             of_tasks.append((task, shard))
             counts.update(shard.info.counts)
         shards[task.split] += finished

@@ -60,4 +60,5 @@ class RowKeys(KeyGroup):
     isolate: bool | None = None
     crop: Crop | None = None
     overflow: Literal["split", "truncate", "turns", "drop", "error"] | None = None
+    weigh: Literal["targets", "documents"] = "targets"
     share: Share | Annotated[dict[str, Share], BeforeValidator(_named_by_text)] | None = None

@@ -26,6 +26,7 @@ from tokenloom.sources.only import Only
 from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.overflow import ask_about_overflow, require_answer_ends
 from tokenloom.sources.stores import SourceStores
+from tokenloom.sources.weigh import check_weigh, warn_of_mixed_weighing
 from tokenloom.splits import train_first
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.manifest import BY_FIELD
@@ -95,6 +96,7 @@ class OpenRun:
         if only is not None:
             served = only.choose(split, offered, self.opened)
         self.sources = [self._lay_out(name) for name in served]
+        warn_of_mixed_weighing(self.sources)
         self.facts = {source.name: source.facts for source in self.sources}
         layouts = {source.name: source.layout for source in self.sources}
         self.order = Run(self.recipe, layouts, self.training, self._cached_totals)
@@ -164,6 +166,7 @@ class OpenRun:
         try:
             if problem := misfit(source, kind):
                 raise TokenloomError(problem)
+            check_weigh(source, kind)
             options = kind.layout_options(source, self.training, self.augment, self.vocabulary)
             if source.overflow == "turns":
                 require_answer_ends(kind, index)
@@ -206,6 +209,7 @@ class OpenRun:
             options=options,
             layout=layout,
             tables=self.opened[name].tables if files else Tables(),
+            weighs_documents=source.weigh == "documents",
         )
 
     def _index(self, name: str) -> DocumentIndex:

@@ -24,7 +24,7 @@ from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD, ShardEntry, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
 from tokenloom.store.rewrite import Compact, narrowest, rewrite
-from tokenloom.store.shard import Shard
+from tokenloom.store.shard import WEIGHTS, Shard
 from tokenloom.store.split import before_documents, edges_of
 from tokenloom.store.verify import Verifier
 
@@ -143,7 +143,7 @@ class _Copy:
             if name != entry.name:
                 shard = Shard.open(root / "shards" / name)
                 sizes = shard.rows("hashes"), shard.rows("tokens"), shard.info.trained, shard.rows("mask")
-                entry = ShardEntry(name, shard.checksum, *sizes, entry.file, entry.line)
+                entry = ShardEntry(name, shard.checksum, *sizes, entry.file, entry.line, shard.rows(WEIGHTS))
             entries.append(entry)
         files = public_names(folder.manifest.files)
         manifest = replace(

@@ -17,7 +17,7 @@ from tokenloom.store.joined import JoinedFiles, first_filled_shard
 from tokenloom.store.kept_values import JSON, KeptType, common_type, stored_columns
 from tokenloom.store.manifest import SHARD, Manifest, SplitInfo
 from tokenloom.store.paged import IndexArray
-from tokenloom.store.shard import HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES
+from tokenloom.store.shard import HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES, WEIGHTS
 from tokenloom.store.split import fingerprinted
 from tokenloom.store.vocabulary import Vocabulary, shared_vocabulary
 
@@ -27,7 +27,7 @@ Cached = Callable[[str, object, Callable[[Allocate], dict[str, Array]]], Mapping
 
 _APART = "Give each a source of its own."
 # The arrays in which the shards of one source may differ.
-_MAY_DIFFER = {"tokens", "left_out", "changed", "ids", HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES, COLUMN_HASHES}
+_MAY_DIFFER = {"tokens", "left_out", "changed", "ids", HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES, COLUMN_HASHES, WEIGHTS}
 
 
 def join(parts: list[StoreFiles], cached: Cached) -> JoinedFiles:

@@ -35,7 +35,7 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
     eos_id: Size | None
 
 
-class ShardEntry(msgspec.Struct, frozen=True):
+class ShardEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A shard as the manifest lists it. `trained` counts the tokens with loss, and `runs` the rows of its mask."""
 
     name: ShardName
@@ -48,6 +48,8 @@ class ShardEntry(msgspec.Struct, frozen=True):
     """Add this to a file number in the shard to get its place in the manifest's files."""
     line: Size
     """Add this to a line number in the shard."""
+    weights: Size = 0
+    """Its runs of tokens whose weight is not 1."""
 
 
 class SplitInfo(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -86,6 +88,11 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The columns of `keep`, each with a type that holds the values of all shards."""
     made_from: list[ShardName] = []
     """Shards in the cache that one of its own was cut from. They spare another `holdout` the tokenizing."""
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether any trained token has a weight other than 1."""
+        return any(shard.weights for shard in self.shards)
 
 
 def extents_file(manifest: Manifest, split: str) -> str:

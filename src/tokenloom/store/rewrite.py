@@ -14,7 +14,7 @@ from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.columns import Column
 from tokenloom.store.files import StoreFiles
-from tokenloom.store.shard import HELD_OUT, Shard
+from tokenloom.store.shard import HELD_OUT, WEIGHTS, Shard
 from tokenloom.store.split import edges_of
 
 _AT_ONCE = 1 << 22
@@ -57,6 +57,9 @@ def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path, compact:
         elif name == "mask":
             array = _mask(array, offsets, new_offsets, kept)
             trained = int((array[:, 1] - array[:, 0]).sum())
+        elif name == WEIGHTS:
+            moved, stays = _moved(array[:, :2].astype(np.int64), offsets, new_offsets, kept)
+            array = np.column_stack([moved, array[stays, 2]])
         elif name == "left_out":
             lines = [(file, line, _QUOTED.sub("(...)", why)) for file, line, why in shard.left_out()]
             array = np.frombuffer(msgspec.json.Encoder().encode_lines(lines), np.uint8)
@@ -87,7 +90,13 @@ def _pieces(tokens: Array, edges: Ints) -> Iterator[tuple[Array, Array]]:
 
 
 def _mask(runs: Ints, offsets: Ints, new_offsets: Ints, kept: Array) -> Ints:
-    owners = np.searchsorted(offsets, runs[:, 0], "right") - 1
-    runs, owners = runs[kept[owners]], owners[kept[owners]]
-    moved = runs[:, :2] + (new_offsets[bounds(kept)[owners]] - offsets[owners])[:, None]
+    moved, _ = _moved(runs[:, :2], offsets, new_offsets, kept)
     return np.column_stack([moved, bounds(moved[:, 1] - moved[:, 0])[:-1]])
+
+
+def _moved(runs: Ints, offsets: Ints, new_offsets: Ints, kept: Array) -> tuple[Ints, Array]:
+    """The (start, stop) of the kept documents' runs at their new offsets, and a flag for each run that stays."""
+    owners = np.searchsorted(offsets, runs[:, 0], "right") - 1
+    stays = kept[owners]
+    owners = owners[stays]
+    return runs[stays] + (new_offsets[bounds(kept)[owners]] - offsets[owners])[:, None], stays

@@ -25,6 +25,8 @@ HELD_OUT = "held_out"
 """An array of (document, place in MARKED_SPLITS), for the documents whose records say that they are held out."""
 HOLDOUT_KEYS = "holdout_keys"
 """An array with a hash of each document's value in the field that `holdout` goes by."""
+WEIGHTS = "weights"
+"""A float64 array of (start, stop, weight), rising, for the runs of trained tokens whose weight is not 1."""
 MOST_UNUSED = 40
 
 
@@ -52,6 +54,8 @@ class Encoded:
     """UTF-8 bytes of each document's text."""
     runs: Ints | None = None
     """(start, stop) in `tokens` of each trained run, rising. No run holds a document's first token."""
+    weights: Array | None = None
+    """(start, stop, weight) of the parts of those runs whose weight is not 1. The TOKENS hashes cover them."""
     extras: dict[str, Array] = field(default_factory=dict)
     """Further arrays of a kind, each appended along its first axis."""
     columns: tuple[Column, ...] = ()
@@ -178,6 +182,8 @@ class ShardWriter:
             before = self._trained + bounds(encoded.runs[:, 1] - encoded.runs[:, 0])
             self.append("mask", np.column_stack([encoded.runs + self._tokens, before[:-1]]))
             self._trained = int(before[-1])
+        if encoded.weights is not None:
+            self.append(WEIGHTS, encoded.weights + np.array([self._tokens, self._tokens, 0]))
         self.append("tokens", encoded.tokens)
         self._tokens += len(encoded.tokens)
         self.add_documents(encoded.lengths, encoded.hashes, file, lines, encoded.sizes)

@@ -130,7 +130,7 @@ def test_images_are_refused_or_dropped_on_request(rendered, record):
         ({"messages": chat("u:Hi")}, "no assistant's turn"),
         ({"messages": []}, "no assistant's turn"),
         ({"messages": chat("u:Hi", answer(weight=0))}, "no assistant's turn"),
-        ({"messages": chat("u:Hi", answer(weight=0.5))}, "Use 0 or 1"),
+        ({"messages": chat("u:Hi", answer(train=0.5))}, "Use 0 or 1"),
         ({"messages": chat("u:Hi", {"role": "narrator", "content": "Yo"})}, 'message 2 has the role "narrator"'),
         ({"messages": chat("u:Hi", answer(None))}, "message 2 has no content"),
         ({"messages": ["Hi", "Yo"]}, "message 1 is of type str"),

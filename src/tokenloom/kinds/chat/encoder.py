@@ -26,9 +26,11 @@ from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.kinds.chat.template import ESCAPE
+from tokenloom.kinds.chat.weights import Weighted
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.kinds.map_advice import Reshape, all_content, alternating_turns
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
+from tokenloom.kinds.unused_fields import flag_of
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import TEXT_BYTES, Encoded
 from tokenloom.tokenizer import Definition, load
@@ -142,6 +144,9 @@ class ChatEncoder:
             if "completion" in found.specs and others and "completion" not in (self._source.fields or {}):
                 remedy = f'For "{others[0]}", set {self._builder.suggest_fields(found, completion=others[0])}.'
                 yield f'The answer is taken from "{found.specs["completion"]}". {remedy}'
+            if "weight" in found.specs and flag_of(found.values["weight"]) is None and found.values["weight"] != "":
+                remedy = f"If it is no weight of the loss, set {self._builder.suggest_fields(found, weight=None)}."
+                yield f'Each record is weighted by its "{found.specs["weight"]}". {remedy}'
             for role in ("context", "reasoning"):
                 if role in found.specs and not (role == "reasoning" and found.is_pair):
                     yield f'The {role} is taken from "{found.specs[role]}".'
@@ -181,11 +186,14 @@ class ChatEncoder:
         """The documents of one record, rendered. Raises RecordDropped if it has nothing to train."""
         if self._builder.is_undesirable(found):
             raise RecordDropped("its label is false, which marks a bad answer")
-        if not self._builder.has_weight(found):
+        if not (weight := self._builder.weight(found)):
             raise RecordDropped("its weight is 0")
         if found.has_blank_answer:
             raise RecordDropped(BLANK)
         whole = self._builder.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
+        whole.weight = weight
+        if whole.has_weights:
+            counts["with weights other than 0 and 1"] += 1
         if empty := [number for number, message in enumerate(whole.messages) if is_empty(message)]:
             counts["with an empty message"] += 1
             had_target = any(whole.trained)
@@ -265,20 +273,24 @@ class ChatEncoder:
         # 3. Lay the documents end to end, with their mask runs and hashes. A pair has two samples in one document.
         pieces: list[Array] = [np.zeros(0, np.uint32)]
         runs = []
+        weights: list[Weighted] = []
         rows = []
         hashes = []
         stored: list[Sample] = []
         size = 0
         for number, draft, text_size in drafts:
             sides = [next(tokenized) for _ in draft.samples]
-            if not all(side_runs for _, side_runs in sides):
+            if not all(side_runs for _, side_runs, _ in sides):
                 dropped.append((number, NO_TARGET))
                 continue
             token_hash = xxhash.xxh3_64()
             start = size
-            for ids, side_runs in sides:
+            for ids, side_runs, weighted in sides:
                 token_hash.update(ids.astype("<u4").tobytes() + repr(side_runs).encode())
                 runs += [(size + first, size + stop) for first, stop in side_runs]
+                if weighted:
+                    token_hash.update(repr(weighted).encode())
+                    weights += [(size + first, size + stop, weight) for first, stop, weight in weighted]
                 pieces.append(ids)
                 size += len(ids)
             trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
@@ -295,6 +307,7 @@ class ChatEncoder:
             np.array(hashes, np.uint64).reshape(-1, 3),
             sizes,
             runs=np.array(runs, np.int64).reshape(-1, 2),
+            weights=np.array(weights, np.float64) if weights else None,
             extras={TEXT_BYTES: text_bytes} | ({"divide": divides} if self.kind == "pairs" else {}),
             problems=problems,
             dropped=dropped,

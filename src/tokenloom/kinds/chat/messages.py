@@ -9,7 +9,8 @@ from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import tools
 from tokenloom.kinds.chat.json_values import as_json, decoded_list
-from tokenloom.kinds.unused_fields import flag_of, looks_like_mask
+from tokenloom.kinds.chat.weights import Weighted, allowed_weights, read_weight
+from tokenloom.kinds.unused_fields import looks_like_mask
 from tokenloom.read.messages import CONTENT_KEYS, SPEAKER_KEYS, SPEAKERS, spelled_role
 from tokenloom.read.names import squashed
 
@@ -38,10 +39,25 @@ class Conversation:
     """Further variables for the template."""
     untrained: dict[int, list[Span]] = field(default_factory=dict)
     """By the number of a trained message, the characters of its content that blocks of weight 0 gave."""
+    weight: float = 1.0
+    """The record's."""
+    turn_weights: dict[int, float] = field(default_factory=dict)
+    """By the number of a trained message, its weight where that is not 1."""
+    block_weights: dict[int, list[Weighted]] = field(default_factory=dict)
+    """Likewise, the characters of its content that blocks of a weight other than 0 and 1 gave."""
     mask_like_keys: list[tuple[str, Any]] = field(default_factory=list)
     """The unknown keys of messages and blocks that look like masks, with their values."""
     own_system: bool = True
     """False where the first message is the recipe's system prompt."""
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether any weight in it is neither 0 nor 1."""
+        return self.weight != 1 or bool(self.turn_weights or self.block_weights)
+
+    def weight_of(self, number: int) -> float:
+        """The weight of one message."""
+        return self.turn_weights.get(number, 1.0) if self.trained[number] else 0.0
 
     def upto(self, stop: int, first_trained: int = 0) -> "Conversation":
         """A copy with the first `stop` messages, in which none before `first_trained` is trained."""
@@ -53,27 +69,29 @@ class Conversation:
         self.messages.insert(0, message)
         self.trained.insert(0, False)
         self.untrained = {number + 1: spans for number, spans in self.untrained.items()}
+        self.turn_weights = {number + 1: weight for number, weight in self.turn_weights.items()}
+        self.block_weights = {number + 1: spans for number, spans in self.block_weights.items()}
 
 
 @dataclass
 class _Blocks:
     """What the typed blocks of one message hold."""
 
-    texts: list[tuple[str, bool]] = field(default_factory=list)
-    """Each with whether it is trained."""
+    texts: list[tuple[str, float]] = field(default_factory=list)
+    """Each with its weight."""
     thoughts: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
-    weights: set[bool] = field(default_factory=set)
+    weights: set[float] = field(default_factory=set)
     """Those of the thoughts and calls."""
 
-    def untrained(self) -> list[Span]:
-        """The character spans of the joined texts that have weight 0."""
+    def weighted(self) -> list[Weighted]:
+        """The character spans of the joined texts whose weight is not 1."""
         spans = []
         start = 0
-        for text, trained in self.texts:
-            if text and not trained:
-                spans.append((start, start + len(text)))
+        for text, weight in self.texts:
+            if text and weight != 1:
+                spans.append((start, start + len(text), weight))
             start += len(text)
         return spans
 
@@ -126,10 +144,9 @@ class MessageNormalizer:
         if rest:
             reasoning = next((rest[key] for key in _REASONING if _is_reasoning(key, rest.get(key))), "")
             calls = decoded_list(rest.get("toolcalls") or rest.get("functioncall") or [], f"tool_calls in {where}")
-        if role != "assistant":
-            trained = False
-        elif rest:
-            trained = self._is_trained(conversation, given, where, trained)
+        weight = float(trained and role == "assistant")
+        if rest and role == "assistant":
+            weight = self._weight(conversation, given, where, weight)
 
         # 2. Reduce the content to text. Typed blocks may also hold reasoning, calls and tools' results.
         blocks = None
@@ -166,9 +183,9 @@ class MessageNormalizer:
                 message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = [tools.read_call(call, where) for call in calls]
-        if blocks and trained:
-            trained = _apply_block_weights(conversation, blocks, message, where)
-        self._append(conversation, message, trained)
+        if blocks and weight:
+            weight *= _apply_block_weights(conversation, blocks, message, where)
+        self._append(conversation, message, weight)
 
     def set_reasoning(self, message: Message, reasoning: str, counts: Counter[str]) -> None:
         """Attaches reasoning to an answer, or with `reasoning: drop` removes any from its text."""
@@ -179,33 +196,39 @@ class MessageNormalizer:
         elif reasoning:
             message |= {"reasoning_content": reasoning, "thinking": reasoning}
 
-    def _append(self, conversation: Conversation, message: Message, trained: bool) -> None:
+    def _append(self, conversation: Conversation, message: Message, weight: float) -> None:
         """Appends a normalized message, merging consecutive calls and unwrapping results that are in tags."""
         before = conversation.messages[-1] if conversation.messages else {}
         only_calls = message.keys() == {"role", "content", "tool_calls"} and not message["content"].strip()
-        if only_calls and "tool_calls" in before and conversation.trained[-1] == trained:
+        if only_calls and "tool_calls" in before and conversation.weight_of(len(conversation.messages) - 1) == weight:
             before["tool_calls"] += message["tool_calls"]  # no result lies between them, so they are made together
             return
         messages = [message]
         for tag in self.result_tags if message["role"] == "tool" else ():
             messages = [message | {"content": text} for text in tools.tag_contents(tag, message["content"])] or messages
+        if weight not in (0, 1):
+            conversation.turn_weights[len(conversation.messages)] = weight
         conversation.messages += messages
-        conversation.trained += [trained] * len(messages)
+        conversation.trained += [weight > 0] * len(messages)
 
-    def _is_trained(self, conversation: Conversation, given: Message, where: str, default: bool) -> bool:
-        """Whether a message or block is trained. Adds unknown keys that look like masks to the conversation."""
-        flags = []
+    def _weight(self, conversation: Conversation, given: Message, where: str, default: float) -> float:
+        """The weight of a message or block. Adds unknown keys that look like masks to the conversation."""
+        weights = []
         for key, value in given.items():
             name = squashed(key)
             if value is None or value == "" or key in ("content", "value", "text"):
                 continue
             if name in (_WEIGHTS | _MASKED if self.weights is None else self.weights):
-                if (flag := flag_of(value)) is None:
-                    raise BadRecord(f"{where} has the {key} {value!r:.40}, and a loss mask is on or off. Use 0 or 1.")
-                flags.append(flag != (name in _MASKED))
+                is_named = self.weights is not None and name not in _MASKED
+                if (weight := read_weight(key, value, is_named)) is None:
+                    raise BadRecord(f"{where} has the {key} {value!r:.40}, {allowed_weights(key, is_named)}")
+                weights.append(1 - weight if name in _MASKED else weight)
             elif looks_like_mask(key, value) or (name == "label" and value is False):
                 conversation.mask_like_keys.append((str(key), value))
-        return all(flags) if flags else default
+        # A flag beside a weight switches it on or off, and a weight that is given under two keys counts once.
+        if len(numbers := set(weights) - {1}) > 1 and 0 not in numbers:
+            raise BadRecord(f"{where} has the weights {min(numbers):g} and {max(numbers):g}. Give it one.")
+        return min(numbers, default=1.0) if weights else default
 
     def _read_blocks(self, conversation: Conversation, given: list[Any], where: str, counts: Counter[str]) -> _Blocks:
         """Sorts a message's typed blocks into texts, reasoning, calls and results."""
@@ -215,7 +238,7 @@ class MessageNormalizer:
                 raise BadRecord(f'{where} has a block of the unknown type "{type(block).__name__}". Make it text.')
             spelled = _block_type(block)
             kind = squashed(spelled)
-            trained = self._is_trained(conversation, block, f"a block of {where}", True)
+            weight = self._weight(conversation, block, f"a block of {where}", 1.0)
             value = next(
                 (block[key] for key in ("text", "value", "content", spelled) if block.get(key) is not None), None
             )
@@ -224,12 +247,12 @@ class MessageNormalizer:
                     raise BadRecord(f'{where} has a block without text. Give it a "text" field.')
                 if kind in ("reasoning", "thinking") or block.get("thought") is True:
                     found.thoughts.append(value)
-                    found.weights.add(trained)
+                    found.weights.add(weight)
                 else:
-                    found.texts.append((value, trained))
+                    found.texts.append((value, weight))
             elif kind in _CALLS:
                 found.calls += decoded_list(block if value is None else value, f"the call in {where}")
-                found.weights.add(trained)
+                found.weights.add(weight)
             elif kind == "toolresult":
                 found.results.append({"role": "tool", "content": value or "", "tool_call_id": block.get("tool_use_id")})
             elif kind == "functionresponse" and isinstance(value, dict):
@@ -247,17 +270,22 @@ def _is_plain(given: Any) -> bool:
     return is_pair and given.get("role") in ("user", "assistant", "system")
 
 
-def _apply_block_weights(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> bool:
-    """Whether any of the message is trained. Notes the parts of its content that are not."""
-    untrained = blocks.untrained()
-    if not untrained and False not in blocks.weights:
-        return True
-    if True not in blocks.weights and not any(trained and text.strip() for text, trained in blocks.texts):
-        return False
-    if False in blocks.weights or len(message["content"]) != sum(len(text) for text, _ in blocks.texts):
-        raise BadRecord(f"{where} leaves out only its reasoning or a call. Give weights to its text, or to all of it.")
-    conversation.untrained[len(conversation.messages)] = untrained
-    return True
+def _apply_block_weights(conversation: Conversation, blocks: _Blocks, message: Message, where: str) -> float:
+    """The weight that all the message's blocks share. If they differ it is 1, and the conversation notes each one's."""
+    spans = blocks.weighted()
+    if not spans and blocks.weights <= {1}:
+        return 1.0
+    distinct = blocks.weights | {weight for text, weight in blocks.texts if text.strip()}
+    if len(distinct) <= 1 and 1 not in distinct:
+        return max(distinct, default=0.0)
+    if blocks.weights - {1} or len(message["content"]) != sum(len(text) for text, _ in blocks.texts):
+        action = "leaves out" if 0 in distinct else "weighs"
+        raise BadRecord(f"{where} {action} only its reasoning or a call. Give weights to its text, or to all of it.")
+    if untrained := [(start, stop) for start, stop, weight in spans if not weight]:
+        conversation.untrained[len(conversation.messages)] = untrained
+    if weighted := [span for span in spans if span[2]]:
+        conversation.block_weights[len(conversation.messages)] = weighted
+    return 1.0
 
 
 def _block_type(block: Message) -> str:

@@ -17,6 +17,7 @@ from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, T
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe
 from tokenloom.kinds.chat.template_source import find_template
 from tokenloom.kinds.chat.turn_spans import Turns, find_turns, whole_answers
+from tokenloom.kinds.chat.weights import Weighted, divide_spans, storable
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
 
@@ -39,6 +40,8 @@ class Sample:
     ends_with_answer: bool = field(default=False, kw_only=True)
     lost_reasoning: int | None = None
     """The last trained message whose reasoning the template left out."""
+    weights: list[float] | None = None
+    """That of each span, and then that of an added EOS. None if all are 1."""
 
 
 class Renderer:
@@ -120,7 +123,9 @@ class Renderer:
 
         # Blocks of weight 0 are cut out of their turns, and with `loss: all` so are whole turns of weight 0.
         weighed = [number for number in conversation.untrained if number in turns.spans]
-        left_out = [span for number in weighed for span in _untrained_spans(turns, conversation, number)]
+        left_out = [
+            span for at in weighed for span in _block_spans(turns, conversation, at, conversation.untrained[at])
+        ]
         last = len(conversation.messages) - 1
         ends_untrained = any(stop == turns.spans[last][1] for _, stop in left_out) if last in turns.spans else False
         if not self._trains_all:
@@ -135,7 +140,7 @@ class Renderer:
         if self._finds_answers:
             answers = whole_answers(turns, conversation)
             sample = replace(sample, answers=answers, ends_with_answer=turns.spans.get(last) in answers[-1:])
-        return sample
+        return _with_weights(sample, turns, conversation) if conversation.has_weights else sample
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         """The conversation with ESCAPE inside each control string. The same object if it has none."""
@@ -169,8 +174,27 @@ def _with_final_stop(turns: Turns, conversation: Conversation, turn_format: Turn
     return replace(turns, text=text, spans=turns.spans | {last: (turns.spans[last][0], len(text))})
 
 
-def _untrained_spans(turns: Turns, conversation: Conversation, number: int) -> list[Span]:
-    """Where the blocks of weight 0 of one answer lie. If its last block is one, the stop goes with it."""
+def _with_weights(sample: Sample, turns: Turns, conversation: Conversation) -> Sample:
+    """Divides a sample's spans by weight, which is the product of the record's, the turn's and the block's."""
+    factors: list[Weighted] = []
+    for number, span in turns.spans.items():
+        if number in conversation.turn_weights:
+            factors.append((*span, conversation.turn_weights[number]))
+        if blocks := conversation.block_weights.get(number):
+            # A blank block at the end would take the stop from the text before it.
+            length = len(conversation.messages[number]["content"].replace(ESCAPE, "").rstrip())
+            blocks = [block for block in blocks if block[0] < length]
+            places = _block_spans(turns, conversation, number, [block[:2] for block in blocks])
+            factors += [(*place, block[2]) for place, block in zip(places, blocks, strict=True)]
+    parts = divide_spans(sample.spans, factors, conversation.weight)
+    # An added EOS is the stop of the last answer.
+    last = turns.spans.get(len(conversation.messages) - 1, (0, 0))
+    at_end = [weight for start, _, weight in parts if last[0] <= start < last[1]] or [storable(conversation.weight)]
+    return replace(sample, spans=[part[:2] for part in parts], weights=[*(part[2] for part in parts), at_end[-1]])
+
+
+def _block_spans(turns: Turns, conversation: Conversation, number: int, blocks: list[Span]) -> list[Span]:
+    """Where these blocks of one answer lie in the text. The stop goes with the answer's last block."""
     message = conversation.messages[number]
     start, stop = turns.spans[number]
     content = message["content"]
@@ -184,7 +208,7 @@ def _untrained_spans(turns: Turns, conversation: Conversation, number: int) -> l
     lead = len(content) - len(content.lstrip())
     size = len(content.strip())
     spans = []
-    for span in conversation.untrained[number]:
+    for span in blocks:
         first, end = (min(max(places[min(edge, len(places) - 1)] - lead, 0), size) for edge in span)
         spans.append((at + first, stop if end == size and "tool_calls" not in message else at + end))
     return spans

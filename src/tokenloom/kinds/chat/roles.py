@@ -13,6 +13,7 @@ from tokenloom.errors import BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import turn_formats
 from tokenloom.kinds.chat.prompt_parts import as_part, field_for, find_prompt_parts
+from tokenloom.kinds.chat.weights import allowed_weights, read_weight
 from tokenloom.kinds.unused_fields import fields_line, flag_of, is_prose
 from tokenloom.read import Field
 from tokenloom.read.messages import is_conversation, role_of
@@ -197,17 +198,29 @@ class RoleFinder:
         of_kto = "messages" in found.specs or squashed(found.specs.get("completion")) == "completion"
         return of_kto or "label" in self._fields or squashed(found.specs.get("label")) != "label"
 
-    def has_weight(self, found: RoleValues) -> bool:
-        """False for a record of weight 0. Raises BadRecord for a weight that is neither 0 nor 1."""
-        weight = found.values.get("weight")
-        if weight is None or weight == "":
-            return True
-        if (flag := flag_of(weight)) is None:
+    def weight(self, found: RoleValues) -> float:
+        """The record's weight. Raises BadRecord for a value that is none."""
+        given = found.values.get("weight")
+        if given is None or given == "":
+            return 1.0
+        key = found.specs["weight"]
+        is_named = "weight" in self._fields
+        if (weight := read_weight(key, given, is_named)) is None:
             raise BadRecord(
-                f'its "{printable(found.specs["weight"])}" is {weight!r:.40}, and a loss mask is on or off. '
-                f"Use 0 or 1. If this is no weight of the loss, set {self.suggest_fields(found, weight=None)}."
+                f'its "{printable(key)}" is {given!r:.40}, {allowed_weights(key, is_named)} '
+                f"If this is no weight of the loss, set {self.suggest_fields(found, weight=None)}."
             )
-        return flag
+        return weight
+
+    def has_weight(self, found: RoleValues) -> bool:
+        """For a kind whose records all count the same: False for one of weight 0. Refuses all but 0 and 1."""
+        if (weight := self.weight(found)) not in (0, 1):
+            raise BadRecord(
+                f'its "{printable(found.specs["weight"])}" is {weight:g}, and only kind: chat applies weights. '
+                f"Use 0 or 1. To go without it, set {self.suggest_fields(found, weight=None)}, and keep it as a column "
+                "if your own loss needs it."
+            )
+        return bool(weight)
 
     def suggest_fields(self, found: RoleValues, **changes: str | list[str] | None) -> str:
         """The `fields` line that reads records as they are read now, but for the changes.

@@ -7,6 +7,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.kinds.chat.renderer import Sample
 from tokenloom.kinds.chat.template import ESCAPE
+from tokenloom.kinds.chat.weights import Weighted, weighted_runs
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Definition, load
 
@@ -34,8 +35,8 @@ class SampleTokenizer:
         self._adds_up = int(self._sizes[tokenizer.encode(example, True)].sum()) == len(example.encode())
         self._adds_up &= tokenizer.sizes_give_offsets
 
-    def __call__(self, samples: list[Sample]) -> list[tuple[Array, Runs]]:
-        """The ids of each sample, and its trained runs of them."""
+    def __call__(self, samples: list[Sample]) -> list[tuple[Array, Runs, list[Weighted]]]:
+        """The ids of each sample, its trained runs of them, and the parts of those whose weight is not 1."""
         # 1. Tokenize, in one batch, the samples whose offsets may follow from the tokens' sizes.
         by_sizes = [self._adds_up and ESCAPE not in sample.text for sample in samples]
         texts = [sample.text if flag else "" for sample, flag in zip(samples, by_sizes, strict=True)]
@@ -81,7 +82,7 @@ class SampleTokenizer:
         ends = np.maximum(ends, begins + 1)
         return ids, [(int(np.searchsorted(ends, a, "right")), int(np.searchsorted(begins, b))) for a, b in spans]
 
-    def _add_bos_and_eos(self, sample: Sample, ids: Array, found: Runs) -> tuple[Array, Runs]:
+    def _add_bos_and_eos(self, sample: Sample, ids: Array, found: Runs) -> tuple[Array, Runs, list[Weighted]]:
         """Adds BOS and EOS where they are missing, and merges the runs that touch."""
         found = [run for run, (start, stop) in zip(found, sample.spans, strict=True) if start < stop]
         if self._eos_id is not None and not (len(ids) and ids[-1] == self._eos_id):
@@ -91,6 +92,10 @@ class SampleTokenizer:
         shift = self._bos_id is not None and not (len(ids) and ids[0] == self._bos_id)
         if shift:
             ids = np.append(np.uint32(self._bos_id or 0), ids)
+        weighted = []
+        if sample.weights is not None:  # the last is left over unless an EOS is trained
+            pairs = zip(found, sample.weights, strict=False)
+            weighted = weighted_runs([(start + shift, stop + shift, weight) for (start, stop), weight in pairs])
         runs: Runs = []
         for start, stop in found:
             start = max(1, start + shift)  # nothing predicts the first token
@@ -99,7 +104,7 @@ class SampleTokenizer:
                 runs[-1] = runs[-1][0], max(stop, runs[-1][1])
             elif start < stop:
                 runs.append((start, stop))
-        return ids, runs
+        return ids, runs, weighted
 
 
 def _byte_offsets(text: str, places: list[int]) -> list[int]:

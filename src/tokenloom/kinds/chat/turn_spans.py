@@ -123,7 +123,7 @@ def _same_weight_follows(conversation: Conversation, number: int) -> bool:
     after = next((at for at in later if conversation.messages[at]["role"] != "tool"), None)
     if after is None or conversation.messages[after]["role"] != "assistant":
         return False
-    return conversation.trained[after] == conversation.trained[number]
+    return conversation.weight_of(after) == conversation.weight_of(number)
 
 
 def _start_after_prompt(text: str, cursor: int, limit: int, before: Message, turn_format: TurnFormat) -> int | None:

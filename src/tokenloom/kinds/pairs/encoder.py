@@ -28,6 +28,11 @@ class PairsEncoder(ChatEncoder):
             raise RecordDropped("its weight is 0")
         chosen = self._builder.conversation(found, "chosen", counts)
         rejected = self._builder.conversation(found, "rejected", Counter())
+        if chosen.has_weights or rejected.has_weights:
+            raise BadRecord(
+                "a turn or a block has a weight, and a pair's loss cannot apply it. Use 0 or 1, or set kind: chat to "
+                "train on the chosen side alone."
+            )
         if chosen.messages == rejected.messages:
             raise RecordDropped("chosen and rejected are the same")
         if chosen.messages and chosen.trained[-1] and is_empty(chosen.messages[-1]):

@@ -131,6 +131,8 @@ class Export:
             lost["loss mask"] = "Whatever reads these files trains on every token, prompts included."
         if self.format != "megatron" and any(split.documents > 1 for split in folder.manifest.splits.values()):
             lost["document boundaries"] = "Only BOS or EOS ids mark them. --to megatron keeps them."
+        if folder.manifest.has_weights:
+            lost["weights"] = "Whatever reads these files counts every token the same."
         if folder.manifest.kept:
             lost["columns"] = "`tokenloom prepare --out` keeps them."
         for what, effect in lost.items():
