@@ -191,3 +191,14 @@ def test_the_example_learns(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(examples)
     losses = runpy.run_path(str(examples / "token_budget.py"))["train"](tmp_path, steps=10)
     assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_loss_weights_follow_their_rows(format):
+    records = [record | {"weight": record["n"] / 8} for record in CHATS]
+    for batch in loader(records, {"keep": {"n": "n"}}, format=format, rank=1, world_size=3):
+        micros = batch.split(max_tokens=24)
+        found = [one for micro in micros for one in trained(micro, micro["loss_weights"])]
+        assert sorted(found) == sorted(trained(batch, batch.spread(batch.columns["n"] / 8)))
+        assert sum(micro["loss_weights"].sum() for micro in micros) == batch["loss_weights"].sum()
+        assert {micro["num_items_in_batch"] for micro in micros} == {batch["num_items_in_batch"]}

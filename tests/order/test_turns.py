@@ -40,6 +40,10 @@ def kept(recipe):
 CASES = {
     "plain": ([user("a"), answer("é" * 3), user("b"), answer("two"), user("c"), answer("three")], [2, 4]),
     "blocks": ([user("a"), answer(blocks(1, 0, 1)), user("b"), answer(blocks(1, 0)), user("c"), answer("x")], [2, 4]),
+    "weights": (
+        [user("a"), answer(blocks(2, 0.5, 1)), user("b"), answer("x", weight=3), user("c"), answer("y")],
+        [2, 4],
+    ),
     "untrained": ([user("a"), answer("one"), user("b"), answer("two", weight=0), user("c"), answer("three")], [2]),
     "in a row": ([user("a"), answer("one"), answer("two"), user("b"), answer("three")], [3]),
     "calls": (
