@@ -21,6 +21,7 @@ SLOW_FILES = [
     "adapters/test_accelerate.py",
     "adapters/test_architectures.py",
     "adapters/test_devices.py",
+    "adapters/test_grpo.py",
     "adapters/test_isolation.py",
     "adapters/test_lightning.py",
     "adapters/test_trainer.py",

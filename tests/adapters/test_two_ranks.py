@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import accelerate_loop
+import grpo_runs
 import pytest
 import source_runs
 import torch
@@ -71,6 +72,10 @@ def test_a_loop_killed_on_two_ranks_resumes_on_one_with_the_same_losses(pair, tm
     found, expected = figures(capsys.readouterr().out), figures(pair.log)
     assert found == {step: pytest.approx(expected[step], abs=1e-4) for step in range(EVERY, STEPS)}
     assert found[STEPS - 1][1] < expected[EVERY - 1][1] < 8.5
+
+
+def test_grpo_groups_hold_one_prompt_across_ranks_and_after_a_resume(pair):
+    grpo_runs.assert_two_ranks([rank["grpo"] for rank in pair.ranks], pair.folder)
 
 
 def test_ranks_of_one_tensor_parallel_group_get_the_same_rows(pair):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import accelerate_loop
+import grpo_runs
 import source_runs
 import torch
 import torch.distributed as dist
@@ -64,6 +65,7 @@ def observe(folder):
         found["weights", kind] = run(folder / "again", weighted_runs.recipe(folder))
     thinning = {"transform": source_runs.thin_out, "recount": True, "format": "shifted"}
     found["transform"] = runs["Trainer"](folder / "again", data, loader=thinning)
+    found["grpo"] = grpo_runs.on_two_ranks(folder, dist.barrier)
     found["accelerate example"] = accelerate_loop.train(folder / "accelerate example", 3)
 
     dataset = BatchDataset(tl.Loader(data))

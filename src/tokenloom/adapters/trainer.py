@@ -33,7 +33,9 @@ T = TypeVar("T", bound=type)
 # In trainer_state.json, so that the place in the data is written together with the count of steps.
 _STATE_KEY = "tokenloom"
 # The subclass of WithLoader for each of TRL's trainers that takes other batches than rows of tokens, as module:class.
-_TASKS: dict[str, str] = {}
+_TASKS = {
+    "GRPOTrainer": "grpo:WithGRPO",
+}
 
 
 def with_loader(trainer_class: T, *, by_source: bool = False) -> T:
@@ -172,6 +174,12 @@ class WithLoader(Trainer):  # type: ignore[misc]
     def _feed(self, loader: Loader, done: int) -> TrainingFeed:
         args = self.args
         feed = TrainingFeed(loader, args.gradient_accumulation_steps, "gradient_accumulation_steps", done)
+        self._set_length(feed)
+        feed.builder = self._builder_for(loader)
+        return feed
+
+    def _set_length(self, feed: TrainingFeed) -> None:
+        args = self.args
         if args.max_steps > 0:
             feed.stop_at(args.max_steps)
         elif args.num_train_epochs != 1:
@@ -179,8 +187,6 @@ class WithLoader(Trainer):  # type: ignore[misc]
                 f"num_train_epochs is {args.num_train_epochs:g}, but the recipe decides how long the run is. Set "
                 "num_train_epochs=1, and epochs or steps in the recipe."
             )
-        feed.builder = self._builder_for(loader)
-        return feed
 
     def _builder_for(self, loader: Loader) -> BatchBuilder:
         """A builder that presents the loader's steps as this model must get them. Cached, since it runs the model."""

@@ -116,12 +116,32 @@ def test_shares_holdout_and_resume():
         (recipe(keep={"prompt": "answer"}), 'has its own "prompt"'),
         (recipe(run={"bucket": 8}), '"bucket" means nothing'),
         (recipe(overflow="drop"), '"overflow" means nothing'),
+        (recipe(weigh="documents"), "weigh"),
         (recipe(kind="chat", run={"seq_len": 99, "repeats": 2}), '"repeats" needs sources of kind: prompts'),
     ],
 )
 def test_refusals(keys, message):
     with pytest.raises(tl.TokenloomError, match=message):
         tl.Loader(keys)
+
+
+def test_a_kept_field_joins_the_prompt_only_when_it_is_named():
+    records = [{"prompt": "Tell one.", "story": "Once upon a time."}]
+    with pytest.raises(tl.TokenloomError, match=r'"story" is kept.* set fields: \{prompt: prompt\}'):
+        tl.Loader(recipe(records, keep=["story"]))
+    for named, expected in (("prompt", "Tell one."), (["prompt", "story"], "Tell one.\n\nOnce upon a time.")):
+        assert prompts(recipe(records, keep=["story"], fields={"prompt": named}, prompt_as="text")) == [expected]
+
+
+def test_tools_that_are_left_out_are_reported():
+    records = [{"messages": ASKED, "tools": tools} for tools in ("[]", [{"name": "look"}])]
+    with pytest.warns(tl.TokenloomWarning, match="1 of 2 records .*:2: its tools are not part of a prompt"):
+        assert prompts(recipe(records)) == [ASKED, ASKED]
+
+
+def test_a_transform_adds_a_column():
+    loader = tl.Loader(recipe(run={"repeats": 2}), transform=lambda batch: batch | {"task": batch.sources})
+    assert loader[0]["task"] == ["s"] * 8
 
 
 def test_text_and_messages_do_not_mix():

@@ -19,10 +19,12 @@ from tokenloom.kinds.chat.encoder import RecordDropped, content_hash
 from tokenloom.kinds.chat.messages import Message, MessageNormalizer
 from tokenloom.kinds.chat.prompt_parts import is_whole_sample
 from tokenloom.kinds.chat.roles import RoleValues
+from tokenloom.kinds.chat.tools import read_tools
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, id_type
 from tokenloom.kinds.prompts.keys import PromptSource
 from tokenloom.kinds.prompts.stored import ANSWER_REMOVED, AS_TEXT, PROMPTS, SIZES
 from tokenloom.kinds.unused_fields import Usage, fields_line, find_unused_fields, texts_in, words_of
+from tokenloom.read import Field
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
@@ -50,6 +52,9 @@ class PromptsEncoder:
         self._as_text = source.prompt_as == "text"
         self._asks = not source.fields
         self._taken = fields_in_use(source)
+        roots = (root for kept in (source.keep or {}).values() for root in Field(kept.field, "keep").roots)
+        self._kept = frozenset(map(squashed, roots))
+        self._names_context = "context" in (source.fields or {})
         self._definition = definition
         normalizer = MessageNormalizer(source.images == "drop", False)
         self._builder = ConversationBuilder(source.fields or {}, normalizer, source.system, self._as_text, False)
@@ -105,6 +110,7 @@ class PromptsEncoder:
             last_role = "chosen"
         else:
             raise BadRecord(f"no prompt found (fields: {advice.listed(found.record)}). Set fields: {{prompt: NAME}}.")
+        self._refuse_kept_parts(found)
         whole = self._builder.conversation(found, last_role, counts)
         # 2. Cut after the user's last message. The calls that follow it, and their results, belong to the answer.
         asking = [number for number, message in enumerate(whole.messages) if message["role"] == "user"]
@@ -122,6 +128,25 @@ class PromptsEncoder:
                 )
         messages = [{key: one[key] for key in _MESSAGE_KEYS if key in one} for one in whole.messages[:stop]]
         return messages, whole.own_system
+
+    def _refuse_kept_parts(self, found: RoleValues) -> None:
+        """A kept field that only its name would add to the question, such as `story`, may be the answer."""
+        main = found.specs.get("prompt")
+        added = [part for part in found.filled_parts if part != main]
+        if "context" in found.specs and not self._names_context:
+            added.append(found.specs["context"])
+        for name in added:
+            if squashed(name) in self._kept:
+                if name in found.parts:
+                    with_it = fields_line({"prompt": found.filled_parts})
+                    without = fields_line({"prompt": [part for part in found.filled_parts if part != name] or main})
+                else:
+                    with_it = fields_line({"context": name})
+                    without = fields_line({"context": None})
+                raise BadRecord(
+                    f'"{printable(name)}" is kept, and would also be a part of the prompt. If it is the answer, set '
+                    f"{without}. If it belongs to the question, set {with_it}."
+                )
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
         # 1. Make each record's prompt, or note why it gives none.
@@ -159,7 +184,7 @@ class PromptsEncoder:
                 stored.append(data)
                 hashes.append((group, content, content))
                 counts.update(own)
-                if found.values.get("tools") and squashed(found.specs.get("tools")) not in self._taken:
+                if read_tools(found.values.get("tools")) and squashed(found.specs["tools"]) not in self._kept:
                     changed.append((number, LOST_TOOLS))
         if self._as_text:
             counts[AS_TEXT] = len(numbers)

@@ -74,7 +74,7 @@ class Prompts(Kind):
     ) -> "LayoutOptions":
         from tokenloom.kinds.prompts.shape import OnePromptPerRow
 
-        for key in sorted(source.given().keys() & {"layout", "isolate", "crop", "overflow", "objective"}):
+        for key in sorted(source.given().keys() & {"layout", "isolate", "crop", "overflow", "objective", "weigh"}):
             raise TokenloomError(f'"{key}" means nothing to kind: prompts. Remove it.')
         return OnePromptPerRow("single", True, "drop")
 
