@@ -15,6 +15,8 @@ from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.kept_values import JSON, KeptType, common_type
 
 Values = Array | list[Any]
+Home = tuple[DocumentIndex, Ints | slice, Ints, Ints]
+"""A source's index, its segments in a table, and the shard and the row of each one's document."""
 
 
 class RunColumns:
@@ -38,11 +40,17 @@ class RunColumns:
             if (index := self._indexes[source_id]) is not None and name in index.kept.types:
                 yield index, at
 
-    def of_segments(self, name: str, table: SegmentTable) -> Values:
+    def homes(self, table: SegmentTable) -> list[Home]:
+        indexes = ((self._indexes[source_id], at) for source_id, at in groups(table.source))
+        return [(index, at, *index.home(table.document[at])) for index, at in indexes if index and index.kept.types]
+
+    def of_segments(self, name: str, table: SegmentTable, homes: list[Home] | None = None) -> Values:
+        """`homes` saves finding those of the table again for each column."""
         kept = self.types[name]
         parts = [
-            (at, index.kept.of_documents(name, *index.home(table.document[at])))
-            for index, at in self._having(name, table)
+            (at, index.kept.of_documents(name, shards, rows))
+            for index, at, shards, rows in homes or self.homes(table)
+            if name in index.kept.types
         ]
         if kept.dtype == "json":
             listed: list[Any] = [None] * len(table)
@@ -75,7 +83,8 @@ class PlanColumns:
         self.table = SegmentTable.of_rows(columns.sources, rows)
         self.edges: list[int] = np.searchsorted(self.table.row, np.arange(len(rows) + 1)).tolist()
         """Row r has segments edges[r]:edges[r + 1]."""
-        self.numbers = functools.cache(functools.partial(columns.of_segments, table=self.table))
+        read = functools.partial(columns.of_segments, table=self.table, homes=columns.homes(self.table))
+        self.numbers = functools.cache(read)
 
 
 class Columns(Mapping[str, Any]):

@@ -46,7 +46,7 @@ class OnRay(contextlib.ExitStack):
             try:
                 return _Run(self._ray, shared, progress).finish(missing)
             except self._ray.exceptions.RayError as error:
-                raise TokenloomError(_explained(self._ray, error, job.source.map is not None)) from None
+                raise TokenloomError(_explained(self._ray, error)) from None
 
 
 class _Run:
@@ -128,12 +128,11 @@ class _Run:
             self._ray.kill(self._tracker)
 
 
-def _explained(ray: Any, error: Exception, has_map: bool) -> str:
+def _explained(ray: Any, error: Exception) -> str:
     kinds = ray.exceptions
     if isinstance(error, kinds.WorkerCrashedError | kinds.OutOfMemoryError | kinds.NodeDiedError):
-        cause = "by a crash in the source's map, or for lack of memory" if has_map else "for lack of memory"
         return (
-            f"A Ray worker was killed each time that it tried a task, perhaps {cause}. "
+            "A Ray worker was killed each time that it tried a task, perhaps for lack of memory. "
             "Run again, with fewer CPUs on each node if it recurs. Finished shards are kept."
         )
     cause = (str(error).strip().splitlines() or [type(error).__name__])[-1].rstrip(".")
