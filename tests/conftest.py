@@ -20,6 +20,7 @@ SLOW_FIXTURES = {"s3", "s3_port", "cluster", "browse", "hub", "samples", "job", 
 SLOW_FILES = [
     "adapters/test_accelerate.py",
     "adapters/test_architectures.py",
+    "adapters/test_checkpoints.py",
     "adapters/test_devices.py",
     "adapters/test_grpo.py",
     "adapters/test_isolation.py",

@@ -2,10 +2,12 @@
 
 import functools
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from tokenloom.batch.batch import Batch
@@ -27,6 +29,7 @@ from tokenloom.sources.prepared_ref import pinned
 from tokenloom.sources.repeats import about_repeats
 from tokenloom.sources.resume import as_recorded, hint_about_copies
 from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.transformers_format import write_files
 
 
 class _NoSuchStep(TokenloomError, IndexError):
@@ -232,6 +235,19 @@ class Loader:
         """Has `encode(text)` and `decode(ids)`. None where neither the recipe nor a store names one."""
         vocabulary = self.cursor.run.vocabulary
         return vocabulary.load() if vocabulary and vocabulary.has_tokenizer else None
+
+    def save_tokenizer(self, folder: str | os.PathLike[str]) -> list[int]:
+        """Writes the tokenizer for transformers, with the chat template and the stop of the training sources.
+
+        Returns the ids at which generation should stop, for the `eos_token_id` of a generation config.
+        """
+        from tokenloom.sources.trained_tokenizer import TrainedTokenizer
+
+        if "://" in os.fspath(folder):
+            raise TokenloomError("save_tokenizer writes to a local folder, and got a URL. Save it here, and upload it.")
+        trained = TrainedTokenizer.of(self.cursor.run)
+        write_files(trained.files(), Path(folder).expanduser())
+        return trained.stops
 
     @property
     def vocab_size(self) -> int | None:

@@ -1,6 +1,7 @@
 """A recipe as a Lightning data module. Loaders are made once Lightning has started its ranks."""
 
 import inspect
+import os
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,14 @@ from lightning.pytorch import Callback, LightningDataModule, strategies
 
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
+from tokenloom.adapters.stops import set_stops, trained_tokenizer
 from tokenloom.batch.builder import BatchBuilder
 from tokenloom.batch.shape import Presentation
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.loader import Loader
 from tokenloom.models.fit import OWN_LOSS, Fit, packs
 from tokenloom.models.structure import Model, transformers_models
+from tokenloom.models.vocabulary import check_size
 from tokenloom.recipe import RecipeLike, load_recipe
 
 _COUNTERS = ("ready", "started", "processed", "completed")
@@ -38,15 +41,24 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         self._arguments = arguments
         self.saved: dict[str, Any] | None = None
         self.feed: TrainingFeed | None = None
+        self.tokenizer_files: dict[str, str] = {}
+
+    def save_tokenizer(self, folder: str | os.PathLike[str]) -> list[int]:
+        """As `Loader.save_tokenizer`. It needs no trainer."""
+        with self._open("train", 0, 1) as loader:
+            return loader.save_tokenizer(folder)
 
     def _loader(self, split: str) -> Loader:
         # These are the data-parallel rank and size, under tensor parallelism too.
         place = getattr(self.trainer.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+        return self._open(split, place["rank"], place["num_replicas"])
+
+    def _open(self, split: str, rank: int, world_size: int) -> Loader:
         # The recipe takes its own keys first, so that `steps` is the length of training and no attempt at a cap.
         own = inspect.signature(Loader).parameters
         recipe = load_recipe(self._recipe, **{key: value for key, value in self._arguments.items() if key not in own})
         arguments = {key: value for key, value in self._arguments.items() if key in own}
-        return Loader(recipe, split=split, rank=place["rank"], world_size=place["num_replicas"], **arguments)
+        return Loader(recipe, split=split, rank=rank, world_size=world_size, **arguments)
 
     def _builder_for(self, loader: Loader) -> BatchBuilder:
         """Presents the loader's steps as the transformers models inside the LightningModule must get them."""
@@ -88,6 +100,10 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
                     )
                 feed.stop_at(trainer.max_steps)
             feed.builder = self._builder_for(loader)
+            self.tokenizer_files = {}
+            if trained := trained_tokenizer(loader):
+                self.tokenizer_files = trained.files()
+                set_stops(trainer.lightning_module, trained)
             self.feed = feed
         return self.feed
 
@@ -123,6 +139,8 @@ def _presentation_for(loader: Loader, fit: Fit, wanted: Presentation) -> Present
     """Adjusts a presentation to one model, or raises if the format `shifted` would be misread by it."""
     model = fit.model
     if wanted.format == "shifted":
+        if loader.cursor.run.recipe.add_tokens:
+            check_size(model, loader.cursor.run.vocabulary)
         loader.cursor.run.check_synthetic_ids(model.vocab_size, model.name)
         # The training step is written for these keys, so no other format can take their place.
         if model.is_causal and packs(loader.cursor.run) and not fit.reads(replace(wanted, format="hf")):
@@ -140,7 +158,11 @@ def _presentation_for(loader: Loader, fit: Fit, wanted: Presentation) -> Present
 
 
 class _Resume(Callback):  # type: ignore[misc]
-    """Aligns Lightning's batch counters with a step boundary of the loader, on resume and during training."""
+    """Aligns Lightning's batch counters with a step boundary of the loader, and adds the tokenizer to checkpoints."""
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if isinstance(trainer.datamodule, DataModule) and trainer.datamodule.tokenizer_files:
+            checkpoint["tokenizer_files"] = trainer.datamodule.tokenizer_files
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         data = trainer.datamodule

@@ -16,6 +16,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from tokenloom.adapters import trainer_checks as checks
+from tokenloom.adapters.checkpoints import SavesTokenizer
 from tokenloom.adapters.feeds import EvaluationFeed, TrainingFeed, rows_per_rank
 from tokenloom.adapters.fitting import readable
 from tokenloom.adapters.source_losses import SourceLosses
@@ -91,7 +92,7 @@ class _Progress(TrainerCallback):  # type: ignore[misc]
                     setattr(control, f"should_{action}", True)
 
 
-class WithLoader(Trainer):  # type: ignore[misc]
+class WithLoader(SavesTokenizer):
     """The Trainer overrides for loaders. It precedes the user's class in the MRO, and leaves it other datasets."""
 
     _base: Any

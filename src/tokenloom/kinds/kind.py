@@ -13,6 +13,7 @@ from tokenloom.batch.run_source import Tables
 from tokenloom.kinds.display import Display
 from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.key_groups import KeyGroup
+from tokenloom.store.serving import Serving
 
 if TYPE_CHECKING:
     from tokenloom.arrays import Array, Ints
@@ -89,6 +90,14 @@ class Kind(ABC):
         """If it renders records: the name of the template, and its text for each use."""
         return None
 
+    def serving(self, source: Source, definition: "Definition", base: Path) -> Serving | None:
+        """The template and the stops of its documents, or None if the tokenizer alone tells them."""
+        from tokenloom.kinds.encoder import frame_id
+
+        if isinstance(source.eos, bool | None) or (stop := frame_id("eos", source.eos, definition)) is None:
+            return None
+        return Serving(stops=[stop])
+
     # From a store to batches.
 
     batches: ClassVar[str] = SEQUENCES
@@ -96,6 +105,8 @@ class Kind(ABC):
     as_sequences: ClassVar[str | None] = None
     """For a kind with other batches: how to read its records as rows of tokens."""
     needs_seq_len: ClassVar[bool] = True
+    serves_text: ClassVar[bool] = False
+    """Whether its batches hold text, which the trainer renders and tokenizes in its own way."""
     default_layout: ClassVar[str] = "pack"
     default_overflow: ClassVar[str] = "drop"
     has_turns: ClassVar[bool] = False

@@ -9,6 +9,7 @@ from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.models.structure import Model
 from tokenloom.store.vocabulary import Vocabulary
 from tokenloom.tokenizer import Definition, Tokenizer
+from tokenloom.tokenizer.added_tokens import ids_of_added
 
 _COMPARED = 1000  # ids, spread evenly over the vocabulary
 # Tokenizers with one vocabulary may still differ on digits, spaces, apostrophes, case and accents.
@@ -34,12 +35,19 @@ def pad_id(vocabulary: Vocabulary | None) -> int:
 def check_size(model: Model, vocabulary: Vocabulary | None) -> None:
     """Raises if the tokenizer has ids that the model's embedding lacks.
 
-    Control tokens other than BOS and EOS may lie beyond the embedding, as the image token of Gemma 3 does.
+    Control tokens other than BOS, EOS and those of `add_tokens` may lie beyond it, as Gemma 3's image token does.
     """
     size = model.vocab_size
     if vocabulary is None or size is None or vocabulary.size <= size:
         return
     if vocabulary.has_tokenizer:
+        if beyond := [number for number in ids_of_added(vocabulary.load()) if number >= size]:
+            raise TokenloomError(
+                printable(
+                    f"add_tokens gives {vocabulary.load().decode([min(beyond)])!r} the id {min(beyond):,}, and "
+                    f"{model.name} embeds {size:,} ids. Call model.resize_token_embeddings({vocabulary.size}) first."
+                )
+            )
         spare = set(vocabulary.load().control_tokens.values()) - {vocabulary.bos_id, vocabulary.eos_id}
         if spare.issuperset(range(size, vocabulary.size)):
             return

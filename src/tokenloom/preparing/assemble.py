@@ -108,6 +108,7 @@ def _manifest(job: Job, facts: TokenFacts, entries: list[ShardEntry]) -> Manifes
         shards=entries,
         splits={},
         counts={},
+        serving=[] if facts.serving is None else [facts.serving],
     )
 
 

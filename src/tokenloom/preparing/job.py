@@ -17,6 +17,7 @@ from tokenloom.recipe import Recipe, Source
 from tokenloom.storage.location import Location
 from tokenloom.store.external_tokens import ExternalTokens
 from tokenloom.store.manifest import Manifest, TokenizerInfo
+from tokenloom.store.serving import Serving
 from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Definition
 
@@ -36,6 +37,7 @@ class TokenFacts:
     tokenizer: TokenizerInfo
     engine: str
     notes: list[str]
+    serving: Serving | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

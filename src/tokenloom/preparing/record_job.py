@@ -132,6 +132,7 @@ class RecordJob(Job):
             tokenizer=info,
             engine=engine,
             notes=notes,
+            serving=self.kind.serving(self.source, self.definition, self.recipe.base) if tokenizer else None,
         )
 
     def _vocabulary_in_use(self, shards: list[tuple["Task", Shard]]) -> TokenizerInfo:

@@ -1,8 +1,9 @@
 """The keys at the top of a recipe, but for its sources. docs/recipe.md says what each one means."""
 
+from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, registered_groups
 from tokenloom.recipe.values import Count, Share, Text, Whole, no_flag, path_as_text
@@ -16,12 +17,22 @@ class Phase(Keys):
     batch_size: Count | None = None
 
 
+def _control_tokens(tokens: tuple[str, ...]) -> tuple[str, ...]:
+    for token in tokens:
+        if len(token) < 2 or token != token.strip() or not token.isprintable():
+            raise ValueError(f"a token has two or more printable characters, and no space at its ends (got {token!r})")
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise ValueError(f"{twice[0]!r} is listed twice. Keep one")
+    return tokens
+
+
 class RunKeys(KeyGroup):
     """What holds for all sources: the tokenizer, the shape and order of batches, and the cache."""
 
     stage: ClassVar[Stage] = "run"
 
     tokenizer: Annotated[Any, BeforeValidator(path_as_text)] = None
+    add_tokens: Annotated[tuple[str, ...], AfterValidator(_control_tokens)] = ()
     seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
     batch_size: Count | None = None
     seed: Annotated[int, BeforeValidator(no_flag)] = 0

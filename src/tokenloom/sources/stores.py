@@ -35,6 +35,7 @@ from tokenloom.store.npy import Unusable
 from tokenloom.store.store import Store, stores_of
 from tokenloom.store.vocabulary import with_own_tokenizer
 from tokenloom.tokenizer import Definition, define
+from tokenloom.tokenizer.added_tokens import with_tokens
 from tokenloom.tokenizer.families import names_code
 from tokenloom.tokenizer.user.definition import UserDefinition
 
@@ -66,7 +67,8 @@ class SourceStores:
         given = self.recipe.tokenizer
         if names_code(given, self.recipe.base):
             require_trusted(self.recipe, "tokenizer")
-        return None if given is None else define(given, self.recipe.base, self.cache.root / "reads")
+        found = None if given is None else define(given, self.recipe.base, self.cache.root / "reads")
+        return with_tokens(found, self.recipe.add_tokens)
 
     def stored(self) -> list[str]:
         """The names of the sources that have a store, in their order."""

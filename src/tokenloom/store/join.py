@@ -62,6 +62,7 @@ def join(parts: list[StoreFiles], cached: Cached) -> JoinedFiles:
         splits=_with_clear_of({name: info for name, (info, _) in joined.items()}, manifests),
         counts=dict(counts),
         kept=kept,
+        serving=[serving for manifest in manifests for serving in manifest.serving],
     )
     tables = {name: table for name, (_, table) in joined.items()}
     return JoinedFiles(owner.path, owner.root, whole, owner.lease, parts=parts, tables=tables)

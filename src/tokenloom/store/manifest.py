@@ -8,6 +8,7 @@ from tokenloom.storage.location import Location
 from tokenloom.store.checksummed_json import unseal
 from tokenloom.store.kept_values import KeptType
 from tokenloom.store.npy import ArrayInfo, Damaged
+from tokenloom.store.serving import Serving
 
 Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
 Digest = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16,64}\Z")]
@@ -88,6 +89,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     """The columns of `keep`, each with a type that holds the values of all shards."""
     made_from: list[ShardName] = []
     """Shards in the cache that one of its own was cut from. They spare another `holdout` the tokenizing."""
+    serving: list[Serving] = []
+    """The template and the stops of its documents. Stores that are joined may bring several."""
 
     @property
     def has_weights(self) -> bool:

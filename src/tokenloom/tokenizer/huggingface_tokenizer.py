@@ -75,6 +75,15 @@ class HuggingFaceTokenizer(Tokenizer):
     def lineage(self) -> tuple[str, dict[str, int]]:
         return self._lineage_digest, dict(self._added)
 
+    def added_tokens(self) -> list[AddedToken]:
+        """Those of tokenizer.json and of the settings, in the order of their ids."""
+        added = [msgspec.structs.replace(t, id=self._added[t.content]) for t in self._pipeline.added if t.content]
+        return sorted(added, key=lambda token: token.id)
+
+    def to_json(self, added: list[AddedToken]) -> bytes:
+        """Its tokenizer.json with these added tokens, and without truncation, padding or dropout."""
+        return self._pipeline.to_json(added_tokens=added, post_processor=self._pipeline.post_processor)
+
     def encode_batch(self, texts: list[str], parse_special: bool = False) -> Encoded:
         return self._fast.encode_batch(texts, parse_special)
 

@@ -13,7 +13,8 @@ from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Source
 from tokenloom.recipe.key_groups import KeyGroup
-from tokenloom.tokenizer import Definition
+from tokenloom.store.serving import Serving
+from tokenloom.tokenizer import Definition, load
 
 if TYPE_CHECKING:
     from tokenloom.kinds.chat.roles import RoleFinder
@@ -62,6 +63,11 @@ class Chat(Kind):
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         chosen = find_template(ConversationKeys.read(source).template, definition, base)
         return chosen.name, chosen.sources
+
+    def serving(self, source: Source, definition: Definition, base: Path) -> Serving:
+        from tokenloom.kinds.chat.serving import describe
+
+        return describe(ChatSource.read(source), load(definition), base)
 
 
 def role_finder(source: Source) -> "RoleFinder":

@@ -72,7 +72,7 @@ class Renderer:
             except BadRecord as error:
                 if use == "default":
                     raise TokenloomError(f"on a plain conversation of two turns, {error}") from None
-        self._closes_last_turn = False
+        self.closes_last_turn = False
         self.needs_eos = False
         self.result_tags = tuple(tag for each in self.turn_formats.values() for tag in each.result_tags)
         if not self.plain:
@@ -94,7 +94,7 @@ class Renderer:
                 "eos: true, which ends each conversation with the tokenizer's own stop, or eos: false."
             )
         if turn_format.ends_open and tags:
-            self._closes_last_turn = True
+            self.closes_last_turn = True
             self.notes.append(
                 f"The template has no stop after the last answer, so {tags[0]} is added, as after others."
             )
@@ -118,7 +118,7 @@ class Renderer:
             turns = find_turns(conversation, turn_format)
             if conversation is not given and "\\ufdd2" in turns.text:
                 raise BadRecord(f"the template quotes a control string in a way that hides it. {OTHER_TEMPLATE}")
-            if self._closes_last_turn:
+            if self.closes_last_turn:
                 turns = _with_final_stop(turns, conversation, turn_format)
 
         # Blocks of weight 0 are cut out of their turns, and with `loss: all` so are whole turns of weight 0.

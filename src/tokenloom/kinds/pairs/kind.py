@@ -15,6 +15,7 @@ from tokenloom.kinds.display import Display
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Recipe, Source
+from tokenloom.store.serving import Serving
 from tokenloom.tokenizer import Definition
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ class Pairs(Kind):
 
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         return Chat().templates(source, definition, base)
+
+    def serving(self, source: Source, definition: Definition, base: Path) -> Serving:
+        return Chat().serving(source, definition, base)
 
     def shape(self) -> "type[BatchShape]":
         from tokenloom.kinds.pairs.shape import PairShape

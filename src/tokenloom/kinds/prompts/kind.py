@@ -40,6 +40,7 @@ class Prompts(Kind):
     display = PromptDisplay()
     batches = "prompts"
     needs_seq_len = False
+    serves_text = True
 
     def matcher(self, source: Source) -> Callable[[Any], bool]:
         """It is never detected from records: those with an answer are chat, and those without one may be text."""
