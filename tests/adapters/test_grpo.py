@@ -51,7 +51,8 @@ def test_an_endless_run_with_a_skipped_step_starts_over_at_each_call(tmp_path):
 
 def test_epoch_strategies_follow_the_recipe(tmp_path):
     trainer, _ = make_trainer(tmp_path, recipe(tmp_path, epochs=2), num_iterations=2, save_strategy="epoch")
-    trainer.train()
+    with pytest.warns(tl.TokenloomWarning, match="2 of 3 prompts, so 1 of its groups"):
+        trainer.train()
     assert {path.name for path in tmp_path.glob("checkpoint-*")} == {"checkpoint-8", "checkpoint-16"}
 
 

@@ -7,6 +7,7 @@ So the ranks exchange a step's prompts, and each takes a consecutive part of the
 import copy
 import itertools
 import math
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from tokenloom.adapters.feeds import TrainingFeed
 from tokenloom.adapters.served import Served
 from tokenloom.adapters.trainer import WithLoader
 from tokenloom.batch.batch import Batch
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.loader import Loader
 
 Example = dict[str, Any]
@@ -34,6 +35,18 @@ def _step_examples(loader: Loader, batch: Batch) -> list[Example]:
     own = [{key: values[row] for key, values in lists.items()} for row in rows if present[row]]
     of_ranks = gather_object([own]) if loader.world_size > 1 else [own]
     return [example for turn in itertools.zip_longest(*of_ranks) for example in turn if example is not None]
+
+
+def _filled(examples: list[Example], size: int) -> list[Example]:
+    """The trainer needs a full batch, so an epoch's last step has some of its prompts as two groups or more."""
+    if len(examples) < size:
+        warnings.warn(
+            f"An epoch's last step has {len(examples):,} of {size:,} prompts, so {size - len(examples):,} of its "
+            "groups repeat a prompt. To avoid that, set drop_last: true, or steps.",
+            TokenloomWarning,
+            stacklevel=2,
+        )
+    return list(itertools.islice(itertools.cycle(examples), size))
 
 
 def _rank_rows(loader: Loader, examples: list[Example], generations: int) -> list[Example]:
@@ -72,8 +85,7 @@ class GenerationFeed(TrainingFeed):
         used = self._used
         loader.seek(self._rest.first)
         for batch in loader:
-            # The trainer needs a full batch, so an epoch's last step has some of its prompts as two groups or more.
-            examples = list(itertools.islice(itertools.cycle(_step_examples(loader, batch)), size))
+            examples = _filled(_step_examples(loader, batch), size)
             yield from itertools.repeat(_rank_rows(loader, examples, self._generations), self._uses - used)
             used = 0
 
