@@ -33,7 +33,8 @@ def parse_arguments() -> argparse.Namespace:
         "--data",
         type=Path,
         metavar="FOLDER",
-        help="real sample data: gsm8k_test.jsonl, kto_en_demo.json, c4_demo.jsonl, fastchat_dummy_conversation.json",
+        help="real sample data: gsm8k_test.jsonl, kto_en_demo.json, dpo_en_demo.json, c4_demo.jsonl, "
+        "fastchat_dummy_conversation.json",
     )
     parser.add_argument(
         "--repeat",

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import accelerate_loop
+import example_runs
 import grpo_runs
 import pytest
 import source_runs
@@ -120,6 +121,14 @@ def test_two_ranks_log_each_source_as_a_slow_loop_does(pair, kind, format):
     expected = source_runs.slow_logs(pair.folder)
     for rank in pair.ranks:
         source_runs.assert_same_logs(rank["by source", kind, format], expected)
+
+
+@pytest.mark.parametrize("task", example_runs.TRAINERS)
+def test_pairs_and_classes_train_and_evaluate_on_two_ranks_as_on_one_that_resumes_them(pair, task, tmp_path):
+    for resume in (None, pair.folder / task / "checkpoint-2"):
+        expected = example_runs.outcome(task, tmp_path, resume, gradient_accumulation_steps=1)
+        for rank in pair.ranks:
+            torch.testing.assert_close(rank[task], expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_transform_that_drops_targets_trains_on_two_ranks_as_on_one(pair):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import accelerate_loop
+import example_runs
 import grpo_runs
 import source_runs
 import torch
@@ -63,6 +64,8 @@ def observe(folder):
         found["by source", kind, format] = source_runs.logged(kind, folder / "again", format, ddp_backend="gloo")
     for kind, run in runs.items():
         found["weights", kind] = run(folder / "again", weighted_runs.recipe(folder))
+    for task in example_runs.TRAINERS:
+        found[task] = example_runs.outcome(task, folder / task, ddp_backend="gloo")
     thinning = {"transform": source_runs.thin_out, "recount": True, "format": "shifted"}
     found["transform"] = runs["Trainer"](folder / "again", data, loader=thinning)
     found["grpo"] = grpo_runs.on_two_ranks(folder, dist.barrier)

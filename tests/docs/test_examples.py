@@ -87,6 +87,9 @@ def stand_ins(block):
             "cross_entropy": torch.nn.functional.cross_entropy,
         }
 
+    if "DPOTrainer" in block.text or "load_classifier" in block.text:
+        return names | task_stand_ins()
+
     import accelerate
 
     loader = tl.Loader("recipe.yaml", format="hf")
@@ -106,6 +109,31 @@ def stand_ins(block):
         "TrainingArguments": lambda *given, **keys: transformers.TrainingArguments(*given, use_cpu=True, **keys),
         "DataLoader": torch.utils.data.DataLoader,
         "DistributedSampler": torch.utils.data.DistributedSampler,
+    }
+
+
+def task_stand_ins():
+    """The names of the examples for DPO and classifiers."""
+    import tokenizers
+    import transformers
+    import trl
+
+    pairs = [{"prompt": f"What is {n} + 1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(30)]
+    jsonl(Path("pairs.jsonl"), pairs)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"\0": 0}, "\0"))
+    models = [transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)) for _ in range(2)]
+    return {
+        "model": models[0],
+        "reference": models[1],
+        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="\0"),
+        "DPOTrainer": trl.DPOTrainer,
+        "DPOConfig": lambda *given, **keys: trl.DPOConfig(*given, use_cpu=True, bf16=False, **keys),
+        "load_classifier": lambda **keys: transformers.BertForSequenceClassification(
+            transformers.BertConfig(vocab_size=256, **sizes, **keys)
+        ),
+        "Trainer": transformers.Trainer,
+        "TrainingArguments": lambda *given, **keys: transformers.TrainingArguments(*given, use_cpu=True, **keys),
     }
 
 

@@ -3,7 +3,7 @@
 Neither feed is a DataLoader, so no framework divides it among the ranks again.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenloom.adapters.served import Served
@@ -23,6 +23,10 @@ def rows_per_rank(loader: Loader) -> list[int]:
 def holds_tokens(loader: Loader) -> bool:
     """Whether each row is one token sequence."""
     return loader.cursor.run.kind.batches == SEQUENCES
+
+
+def _unchanged(micro: Batch) -> Batch:
+    return micro
 
 
 def _micro_batches(batch: Batch, parts: int) -> list[Batch]:
@@ -58,6 +62,8 @@ class TrainingFeed:
         self._averaged = averaged
         self.builder = loader.cursor.builder
         """An adapter may replace it with one that presents the same steps in another format."""
+        self.convert: Callable[[Batch], Any] = _unchanged
+        """Turns each micro-batch into what the trainer takes."""
         self._served = Served.of(loader)
         self.steps = None if self._served.count is None else done + self._served.count
         """The trainer's step count at the end of the run, or None for an endless run."""
@@ -84,7 +90,7 @@ class TrainingFeed:
                 if self._averaged and holds_tokens(self.loader):
                     items = batch.get("num_items_in_batch", max(1, batch.num_targets) / self.loader.world_size)
                     micro["num_items_in_batch"] = items / self.parts
-                yield micro
+                yield self.convert(micro)
 
     def state(self, steps: int) -> dict[str, Any]:
         """The loader's state when the trainer has taken this many steps."""
@@ -112,6 +118,7 @@ class EvaluationFeed:
         self.loader = loader
         self.parts = -(-rows_per_rank(loader)[0] // rows)
         self.builder = loader.cursor.builder
+        self.convert: Callable[[Batch], Any] = _unchanged
 
     def __len__(self) -> int:
         return len(self.loader) * self.parts
@@ -119,9 +126,10 @@ class EvaluationFeed:
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
         loader.cursor.sought = False  # the whole split, wherever the loader stands
-        items = (sum(_total_weight(batch, loader.world_size) for batch in loader) or 1) / len(self) / loader.world_size
+        weight = sum(_total_weight(batch, loader.world_size) for batch in loader) if holds_tokens(loader) else 0
+        items = (weight or 1) / len(self) / loader.world_size
         for batch in loader.cursor.loop(self.builder):
             for micro in _micro_batches(batch, self.parts):
                 if holds_tokens(loader):
                     micro["num_items_in_batch"] = items
-                yield micro
+                yield self.convert(micro)

@@ -1,4 +1,4 @@
-"""Makes transformers' Trainer, or a subclass such as TRL's SFTTrainer, take loaders as its datasets."""
+"""Makes transformers' Trainer, or a subclass such as one of TRL's, take loaders as its datasets."""
 
 import contextlib
 import functools
@@ -36,6 +36,8 @@ _STATE_KEY = "tokenloom"
 # The subclass of WithLoader for each of TRL's trainers that takes other batches than rows of tokens, as module:class.
 _TASKS = {
     "GRPOTrainer": "grpo:WithGRPO",
+    "DPOTrainer": "dpo:WithDPO",
+    "RewardTrainer": "reward:WithReward",
 }
 
 
@@ -65,11 +67,10 @@ def _subclass(base: type, by_source: bool) -> type:
 
 
 def _overrides_for(base: type) -> type:
-    for parent in base.__mro__:
-        if parent.__module__.startswith("trl.") and parent.__name__ in _TASKS:
-            module, name = _TASKS[parent.__name__].split(":")
-            return cast(type, getattr(importlib.import_module(f"tokenloom.adapters.{module}"), name))
-    return WithLoader
+    of_trl = [parent.__name__ for parent in base.__mro__ if parent.__module__.startswith("trl.")]
+    default = "trainer:WithLoader" if of_trl else "classifier:WithClassifier"
+    module, name = next((_TASKS[name] for name in of_trl if name in _TASKS), default).split(":")
+    return cast(type, getattr(importlib.import_module(f"tokenloom.adapters.{module}"), name))
 
 
 class _Progress(TrainerCallback):  # type: ignore[misc]
@@ -136,7 +137,12 @@ class WithLoader(SavesTokenizer):
 
     def _check_training(self, loader: Loader) -> None:
         """Raises if the trainer cannot train on this loader."""
+        self._check_loader(loader)
         checks.fits_training(self, loader)
+
+    def _check_loader(self, loader: Loader) -> None:
+        """Raises if the trainer's loss does not fit this loader's rows, in training or in evaluation."""
+        checks.fits_tokens(self, loader)
 
     def _prepare_dataset(self, dataset: Any, *positional: Any, **named: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is getattr(self, "_placeholder_dataset", None):
@@ -238,6 +244,7 @@ class WithLoader(SavesTokenizer):
         return super().get_test_dataloader(test_dataset)
 
     def _evaluation(self, loader: Loader) -> EvaluationFeed:
+        self._check_loader(loader)
         checks.fits_evaluation(self, loader)
         feed = EvaluationFeed(loader, self.args.per_device_eval_batch_size)
         feed.builder = self._builder_for(loader)

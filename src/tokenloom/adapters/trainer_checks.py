@@ -73,25 +73,19 @@ def gathers_padded_rows(trainer: Any) -> None:
         )
 
 
-def _check_common_settings(trainer: Any, loader: Loader) -> None:
+def fits_tokens(trainer: Any, loader: Loader) -> None:
+    """Raises unless the loader has rows of tokens, whose targets the trainer would weigh alike."""
     args = trainer.args
     size = data_parallel_size(trainer)
     if not holds_tokens(loader):
         raise TokenloomError(
-            f"A Trainer takes rows of tokens. For {loader.cursor.run.kind.name}, write the loop yourself."
+            f"{type(trainer).__name__} takes rows of tokens (got kind: {loader.cursor.run.kind.name}). Pairs go to "
+            "TRL's DPOTrainer or RewardTrainer, and choices to the Trainer of a sequence classifier."
         )
     if trainer.get_cp_size() > 1 and packs(loader.cursor.run):
         raise TokenloomError(
             "Context parallelism attends to all of a row, so packed documents would leak into each other. Use "
             "layout: windows, or concat without isolate."
-        )
-    if trainer.get_sp_size() > 1:
-        raise TokenloomError("DeepSpeed's sequence parallelism divides a DataLoader, and cannot take a loader.")
-    if loader.world_size != size or (size == args.world_size and loader.rank != args.process_index):
-        raise TokenloomError(
-            f"The loader is rank {loader.rank} of {loader.world_size}, and this is process {args.process_index} of a "
-            f"trainer with {size} data-parallel ranks, so rows would be doubled or lost. Make the loader after the "
-            "TrainingArguments, or pass it the data-parallel rank and world_size."
         )
     if (size > 1 or args.n_gpu > 1) and not args.average_tokens_across_devices:
         raise TokenloomError(
@@ -102,6 +96,19 @@ def _check_common_settings(trainer: Any, loader: Loader) -> None:
         raise TokenloomError(
             f'{name} is given only "labels", which lack the last target of each full row. Override compute_loss '
             'instead, and take the loss on inputs["shift_labels"].'
+        )
+
+
+def _check_common_settings(trainer: Any, loader: Loader) -> None:
+    args = trainer.args
+    size = data_parallel_size(trainer)
+    if trainer.get_sp_size() > 1:
+        raise TokenloomError("DeepSpeed's sequence parallelism divides a DataLoader, and cannot take a loader.")
+    if loader.world_size != size or (size == args.world_size and loader.rank != args.process_index):
+        raise TokenloomError(
+            f"The loader is rank {loader.rank} of {loader.world_size}, and this is process {args.process_index} of a "
+            f"trainer with {size} data-parallel ranks, so rows would be doubled or lost. Make the loader after the "
+            "TrainingArguments, or pass it the data-parallel rank and world_size."
         )
     check_tokenizer(trainer.processing_class, loader.cursor.run.vocabulary)
 

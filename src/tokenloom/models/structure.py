@@ -124,6 +124,11 @@ class Model:
         return next((weight for weight in found if weight is not None), None)
 
     @property
+    def is_classifier(self) -> bool:
+        """Whether it is a transformers model that gives a class or a score to a whole sequence."""
+        return any(one.__name__.endswith("ForSequenceClassification") for one in type(self.inner).__mro__)
+
+    @property
     def pools_at_last_token(self) -> bool:
         """Whether it is a classifier that reads the last input that is not its pad id."""
         return hasattr(self.inner, "score") and self.name.endswith("ForSequenceClassification")
