@@ -1,5 +1,7 @@
 """The Trainer of a sequence classifier on a loader of choices."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -9,6 +11,7 @@ from plain_runs import Run
 from tiny_llama import SIZES, tiny_classifier, tiny_llama
 
 import tokenloom as tl
+from tokenloom.cli import main
 
 pytestmark = pytest.mark.slow
 TASK = "classifier"
@@ -57,10 +60,11 @@ def test_each_row_is_predicted_once_in_order_and_as_it_is_alone(name, pad_id, tm
     torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=1e-6)
 
 
-def test_listed_choices_give_the_classes_their_order(tmp_path):
-    trainer = make(
-        TASK, tmp_path, recipe(TASK, tmp_path, choices=["z", "x", "y"], answer_as="text") | {"shuffle": False}
-    )
+def test_listed_choices_give_the_classes_their_order_also_in_a_copied_store(tmp_path):
+    data = recipe(TASK, tmp_path, choices=["z", "x", "y"], answer_as="text") | {"shuffle": False}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(data, default=str))
+    assert main(["prepare", str(tmp_path / "recipe.yaml"), "--out", str(tmp_path / "store")]) == 0
+    trainer = make(TASK, tmp_path, data | {"sources": {"data": {"store": str(tmp_path / "store")}}})
     labels = trainer.predict(trainer.eval_dataset).label_ids
     assert labels[:3].tolist() == [0, 1, 2] and trainer.model.config.label2id == {"z": 0, "x": 1, "y": 2}
 
@@ -74,7 +78,7 @@ def test_listed_choices_give_the_classes_their_order(tmp_path):
         (lambda: tiny("bert", id2label=dict(enumerate("zyx"))), {}, "numbers the classes otherwise"),
         (None, {"choice_dropout": 0.5}, "choice_dropout"),
         (None, {"question": "Which?"}, "also have a state"),
-        (None, {"rows": [row | {"choices": [*"xyz"]} for row in records(TASK)]}, "choices of its own"),
+        (None, {"rows": [row | {"choices": [*"xyz", row["text"]]} for row in records(TASK)]}, "differ in their"),
         (None, {"rows": [row | {"score": 1} for row in records(TASK)]}, "also have score"),
     ],
 )

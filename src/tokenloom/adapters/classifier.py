@@ -9,7 +9,7 @@ from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.kinds.choices.dropout import ChoiceOptions
-from tokenloom.kinds.choices.tables.source import ChoiceTables
+from tokenloom.kinds.choices.shape import ChoiceShape
 from tokenloom.loader import Loader
 from tokenloom.models.structure import Model
 from tokenloom.models.vocabulary import check_size
@@ -95,12 +95,12 @@ def _check_rows(loader: Loader) -> None:
 
 def _classes(loader: Loader) -> list[str]:
     """The names of the classes, which must be the same in every row."""
-    found = {source.name: cast(ChoiceTables, source.tables).classes() for source in loader.cursor.run.sources}
+    found = {reader.tables.name: reader.classes for reader in cast(ChoiceShape, loader.cursor.builder.shape).readers}
     first, classes = next(iter(found.items()))
     for name, own in found.items():
         if not own:
             raise TokenloomError(
-                f'Source "{name}": each record has choices of its own, and a classifier has one set of classes. Use '
+                f'Source "{name}": records differ in their choices, and a classifier has one set of classes. Use '
                 "records with a text and a label."
             )
         if own != classes:

@@ -14,6 +14,7 @@ from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.shard import Shard
 
 _OPEN_SHARDS = 512
+_CHOICES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,20 @@ class ChoiceReader:
         """The rows of each shard, with their places among the documents."""
         shards, rows = self._index.home(documents)
         return [(at, self._read(self._shard(shard), rows[at])) for shard, at in groups(shards)]
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        """The choices that all rows have, in their order. Empty if rows differ in them."""
+        if len(self.tables.labels):
+            return self.tables.label_names()
+        first = None
+        size = max(1, _CHOICES_AT_ONCE // max(1, self.tables.most_choices))
+        for start in range(0, self._index.count, size):
+            for _, rows in self.read(np.arange(start, min(start + size, self._index.count))):
+                first = rows.choices[0] if first is None else first
+                if rows.choices.shape[1] != len(first) or (rows.choices != first).any():
+                    return []
+        return [] if first is None else self.tables.choice_names(first)
 
     def _read(self, shard: ChoiceShard, at: Ints) -> ChoiceRows:
         """Reads the rows `at` of one shard."""

@@ -15,7 +15,7 @@ from tokenloom.cache.cache import Allocate
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.hashing import digest
 from tokenloom.kinds.choices import stored
-from tokenloom.kinds.choices.keys import ChoiceKeys, ChoiceRowKeys, MaxLength
+from tokenloom.kinds.choices.keys import ChoiceRowKeys, MaxLength
 from tokenloom.kinds.choices.tables import strings
 from tokenloom.kinds.choices.tables.frozen import OWN_POOLING, FrozenEncoder
 from tokenloom.kinds.choices.tables.ids import Wrap, tokenize
@@ -63,7 +63,6 @@ class ChoiceTables(Tables):
         self.name = name = request.name
         self.folder = files = request.files
         self._keys = ChoiceRowKeys.read(recipe.sources[name])
-        self._fixed_choices = ChoiceKeys.read(recipe.sources[name]).choices
         self._cache = TableCache(request.cache, files.manifest)
         self._tokenizer = functools.partial(stored_tokenizer, files)
         self._encoder = encoder
@@ -126,12 +125,12 @@ class ChoiceTables(Tables):
 
     def label_names(self) -> list[str]:
         """The distinct labels as the data spells them, in their order."""
-        originals = strings.texts(self._strings, "choice")
-        return [originals[entry - 1] for entry in self.labels.tolist()]
+        return self.choice_names(self.labels)
 
-    def classes(self) -> list[str]:
-        """The choices that all rows have, in their order. Empty if records list their own."""
-        return list(self._fixed_choices or self.label_names())
+    def choice_names(self, entries: Ints) -> list[str]:
+        """These entries of the table of choices, as the data spells them."""
+        originals = strings.texts(self._strings, "choice")
+        return [originals[entry - 1] for entry in entries.tolist()]
 
     def _table(self, name: str) -> Table:
         """Loads or builds the table for `name`, "question" or "choice"."""
