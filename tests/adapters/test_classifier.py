@@ -128,3 +128,10 @@ def test_label_smoothing_is_a_mean_over_the_labelled_rows(tmp_path):
     logits, labels, metrics = trainer.predict(trainer.eval_dataset)
     expected = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels), label_smoothing=0.5)
     assert metrics["test_loss"] == pytest.approx(expected.item(), abs=1e-6)
+
+
+def test_numbered_classes_get_the_names_of_labels(tmp_path):
+    rows = [{"text": f"text {n}", "label": n % 3} for n in range(26)]
+    trainer = make(TASK, tmp_path, recipe(TASK, tmp_path, rows, labels=["bad", "fair", "good"]), max_steps=1)
+    trainer.train()
+    assert trainer.model.config.id2label == {0: "bad", 1: "fair", 2: "good"}

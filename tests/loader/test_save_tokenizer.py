@@ -158,3 +158,11 @@ def test_what_cannot_be_written_is_refused(tmp_path):
         saved(recipe("bytes"), tmp_path / "file")
     with pytest.raises(tl.TokenloomError, match="local folder"):
         tl.Loader(recipe("bytes")).save_tokenizer("memory://folder")
+
+
+@pytest.mark.parametrize("bos", [None, True, False])
+@pytest.mark.parametrize("name", ["bytes", "openai-community/gpt2"])
+def test_a_text_starts_as_it_did_in_training(name, bos, hub, tmp_path):
+    given = {} if bos is None else {"bos": bos}
+    keys = recipe(name if name == "bytes" else hub(name), {"text": "hello there"}, eos=False, **given)
+    assert saved(keys, tmp_path / "out")[0]("hello there")["input_ids"] == trained_ids(keys)

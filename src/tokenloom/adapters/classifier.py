@@ -95,7 +95,8 @@ def _check_rows(loader: Loader) -> None:
 
 def _classes(loader: Loader) -> list[str]:
     """The names of the classes, which must be the same in every row."""
-    found = {reader.tables.name: reader.classes for reader in cast(ChoiceShape, loader.cursor.builder.shape).readers}
+    readers = cast(ChoiceShape, loader.cursor.builder.shape).readers
+    found = {reader.tables.name: reader.tables.named(reader.classes) for reader in readers}
     first, classes = next(iter(found.items()))
     for name, own in found.items():
         if not own:

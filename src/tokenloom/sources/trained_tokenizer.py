@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from tokenloom.errors import printable
-from tokenloom.kinds.table import kind_named
+from tokenloom.kinds.table import PLAIN, kind_named
 from tokenloom.sources.open_run import OpenRun
 from tokenloom.sources.standalone_template import standalone
 from tokenloom.store.serving import Serving
@@ -26,6 +26,8 @@ class TrainedTokenizer:
     """None if no source has a template."""
     stops: list[int]
     """The ids that end an answer or a text. Those of answers come first, and the tokenizer's own EOS last."""
+    start: tuple[int, ...] | None = None
+    """The ids before each text, where all sources have the same and the tokenizer would put others."""
 
     @classmethod
     def of(cls, run: OpenRun) -> Self:
@@ -39,7 +41,8 @@ class TrainedTokenizer:
         stops = [stop for _, serving in chats + found for stop in serving.stops]
         if tokenizer.eos_id is not None:
             stops.append(tokenizer.eos_id)
-        return cls(tokenizer, _common(chats) if chats else None, list(dict.fromkeys(stops)))
+        start = None if chats else _start_of_texts(run, trained, tokenizer)
+        return cls(tokenizer, _common(chats) if chats else None, list(dict.fromkeys(stops)), start)
 
     def files(
         self, settings: Mapping[str, Any] | None = None, more_tokens: Sequence[AddedToken] = ()
@@ -54,7 +57,19 @@ class TrainedTokenizer:
         if self.chat is not None:
             named = self.tokenizer.named_tokens | settings
             templates = {use: standalone(one, self.chat, named) for use, one in self.chat.templates.items()}
-        return to_files(self.tokenizer, templates, settings, more_tokens)
+        return to_files(self.tokenizer, templates, settings, more_tokens, self.start)
+
+
+def _start_of_texts(run: OpenRun, names: list[str], tokenizer: HuggingFaceTokenizer) -> tuple[int, ...] | None:
+    """A store without a BOS may have it among its ids, so only `bos: false` says that there is none."""
+    manifests = [run.ungrouped[name].folder.manifest for name in names]
+    ids = {manifest.bos_id for manifest in manifests}
+    if len(ids) != 1 or any(kind_named(manifest.kind) is not PLAIN for manifest in manifests):
+        return None
+    if (bos := ids.pop()) is not None:
+        return None if tokenizer.wrap[0][:1] == (bos,) else (bos,)
+    is_off = all(run.stores.recipe.sources[name].bos is False for name in names)
+    return () if is_off and tokenizer.wrap[0] == (tokenizer.bos_id,) else None
 
 
 def _serving_of(run: OpenRun, name: str) -> list[Serving]:

@@ -70,8 +70,12 @@ def to_files(
     templates: Mapping[str, str],
     settings: Mapping[str, Any],
     more_tokens: Sequence[AddedToken] = (),
+    start: tuple[int, ...] | None = None,
 ) -> dict[str, str]:
-    """The text of each file, by its path in the folder. `settings` replace those of the tokenizer."""
+    """The text of each file, by its path in the folder.
+
+    `settings` replace those of the tokenizer, and `start` the ids that it puts before a text.
+    """
     added = [*tokenizer.added_tokens(), *more_tokens]
     own = json.loads(tokenizer.definition.files["tokenizer_config.json"])
     config = {
@@ -87,8 +91,12 @@ def to_files(
             for token in added
         },
     }
+    steps = tokenizer.to_json(added).decode()
+    if start is not None:
+        steps = _starting_with(steps, start, tokenizer.wrap[1])
+        config.pop("add_bos_token", None)
     files = {
-        "tokenizer.json": tokenizer.to_json(added).decode(),
+        "tokenizer.json": steps,
         "tokenizer_config.json": json.dumps(config, indent=2, ensure_ascii=False) + "\n",
     }
     for name, text in templates.items():
@@ -97,6 +105,19 @@ def to_files(
             raise NotWritable(f"The chat template {name!r:.80} has a name that no file can have. Rename it.")
         files[path] = text
     return files
+
+
+def _starting_with(file: str, before: tuple[int, ...], after: tuple[int, ...]) -> str:
+    """The tokenizer.json, changed to put these ids around a text."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers.processors import TemplateProcessing
+
+    backend = Backend.from_str(file)
+    # The template's syntax cannot spell every token, so each goes by its number.
+    tokens = [{"id": f"t{one}", "ids": [one], "tokens": [backend.id_to_token(one)]} for one in {*before, *after}]
+    first, second = ([*(f"t{one}" for one in before), text, *(f"t{one}" for one in after)] for text in ("$A", "$B"))
+    backend.post_processor = TemplateProcessing(single=first, pair=first + second, special_tokens=tokens)
+    return str(backend.to_str())
 
 
 def write_files(files: Mapping[str, str], folder: Path) -> None:

@@ -132,6 +132,13 @@ class ChoiceTables(Tables):
         originals = strings.texts(self._strings, "choice")
         return [originals[entry - 1] for entry in entries.tolist()]
 
+    def named(self, choices: list[str]) -> list[str]:
+        """These choices, with the names that a list under `labels` gives the numbers among them."""
+        if not isinstance(names := self._keys.labels, list | tuple):
+            return choices
+        by_number = {str(number): name for number, name in enumerate(names)}
+        return [by_number.get(choice, choice) for choice in choices]
+
     def _table(self, name: str) -> Table:
         """Loads or builds the table for `name`, "question" or "choice"."""
         room = self.wrap.room(self.limits[name], name)
