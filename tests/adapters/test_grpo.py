@@ -66,6 +66,8 @@ def test_epoch_strategies_follow_the_recipe(tmp_path):
         ({}, {"num_train_epochs": 3}, "num_train_epochs is 3"),
         ({}, {"max_steps": 5}, "the recipe gives 4 steps"),
         ({"keep": {"completion": "answer"}}, {}, 'its own use for "completion"'),
+        ({"keep": {"completions": "answer"}}, {}, 'its own use for "completions"'),
+        ({"keep": {"prompts": "answer"}}, {}, 'its own use for "prompts"'),
         ({"kind": "chat"}, {}, "Set kind: prompts"),
     ],
 )

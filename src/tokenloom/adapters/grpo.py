@@ -24,7 +24,10 @@ from tokenloom.loader import Loader
 Example = dict[str, Any]
 """A prompt and its columns, as a row of a Dataset would have them."""
 # The trainer hides columns of these names from reward functions, overwrites them, or reads them as pictures.
-_RESERVED = ("completion", "completion_ids", "trainer_state", "log_extra", "log_metric", "image", "images")
+_RESERVED = (
+    *("prompts", "completion", "completions", "completion_ids"),
+    *("trainer_state", "log_extra", "log_metric", "image", "images"),
+)
 
 
 def _step_examples(loader: Loader, batch: Batch) -> list[Example]:
@@ -166,7 +169,7 @@ class WithGRPO(WithLoader):
             raise TokenloomError("by_source logs the loss on stored targets, and prompts have none. Remove it.")
         if args.remove_unused_columns:
             raise TokenloomError("remove_unused_columns has no effect on a loader. Remove it; the recipe has keep.")
-        for name in _RESERVED:
+        for name in (*_RESERVED, *(["environments"] if getattr(self, "environments", None) else [])):
             if name in loader.cursor.builder.shape.columns.types:
                 raise TokenloomError(
                     f'GRPOTrainer has its own use for "{name}", so no reward function would get that column. Write '

@@ -3,6 +3,7 @@ import re
 from collections import Counter
 
 import pytest
+import yaml
 
 import tokenloom as tl
 
@@ -26,6 +27,7 @@ ASKED = [said("user", "Why?")]
 EARLIER = [said("user", "Hi"), said("assistant", "Hello"), *ASKED]
 CALL = said("assistant", "", tool_calls=[{"name": "look", "arguments": {"for": "SECRET"}}])
 SECRET = said("assistant", "SECRET")
+THANKED = [*ASKED, SECRET, said("user", "Thanks"), said("assistant", "Welcome")]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +42,11 @@ SECRET = said("assistant", "SECRET")
         ),
         ({"messages": [*EARLIER, SECRET]}, EARLIER),
         ({"messages": EARLIER, "answer": "SECRET"}, EARLIER),
-        ({"prompt": [*ASKED, SECRET, SECRET]}, ASKED),
+        ({"messages": [*ASKED, SECRET, SECRET]}, ASKED),
+        ({"messages": [*ASKED, said("system", "In JSON."), SECRET]}, [*ASKED, said("system", "In JSON.")]),
+        ({"chosen": THANKED, "rejected": [*ASKED, said("assistant", "No")]}, ASKED),
+        ({"messages": THANKED, "chosen": THANKED, "rejected": [*ASKED, said("assistant", "No")]}, ASKED),
+        ({"prompt": "Why?", "answer": ["SECRET", "A SECRET"]}, ASKED),
         ({"messages": [*ASKED, CALL, said("tool", "SECRET"), SECRET]}, ASKED),
         ({"messages": [said("user", "Why?", answer="SECRET")]}, ASKED),
         ({"conversations": [{"from": "human", "value": "Why?"}, {"from": "gpt", "value": "SECRET"}]}, ASKED),
@@ -112,6 +118,11 @@ def test_shares_holdout_and_resume():
         (recipe([{"body": "Why?"}]), r":1: no prompt found \(fields: body\)"),
         (recipe([{"prompt": "Why?\nAnswer: So.", "answer": "So."}]), ":1: the prompt ends with its answer"),
         (recipe([{"question": "Which?", "choices": ["up", "down"]}]), ':1: the prompt leaves out "choices"'),
+        (recipe([{"prompt": "2+2?\nAnswer: 4", "answer": 4}]), "ends with its answer"),
+        (recipe([{"prompt": "2+2?\nAnswer: 4.", "ground_truth": 4.0}]), "ends with its answer"),
+        (recipe([{"prompt": "2+2?\nAnswer: 4", "x": {"y": ["4"]}}], keep={"y": "x.y"}), "ends with its answer"),
+        (recipe([{"messages": [said("user", "Answer: SECRET"), SECRET]}]), "ends with its answer"),
+        (recipe([{"messages": ASKED, "choices": ["up", "down"]}]), 'leaves out "choices".* with a map'),
         (recipe([{"messages": EARLIER}], prompt_as="text"), ":1: the prompt has several turns"),
         (recipe(keep={"prompt": "answer"}), 'has its own "prompt"'),
         (recipe(run={"bucket": 8}), '"bucket" means nothing'),
@@ -137,6 +148,59 @@ def test_tools_that_are_left_out_are_reported():
     records = [{"messages": ASKED, "tools": tools} for tools in ("[]", [{"name": "look"}])]
     with pytest.warns(tl.TokenloomWarning, match="1 of 2 records .*:2: its tools are not part of a prompt"):
         assert prompts(recipe(records)) == [ASKED, ASKED]
+
+
+def advised(keys, message):
+    """The first `fields` that the error suggests."""
+    with pytest.raises(tl.TokenloomError, match=message) as caught:
+        tl.Loader(keys)
+    return yaml.safe_load(re.search(r"set fields: (\{.*?\})\. ", str(caught.value))[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"A": 4, "B": 7}, {"answerA": "4", "answerB": "7"}, {"opa": "4", "opb": "7"}, {"answer_choices": ["4", "7"]}],
+)
+def test_options_are_not_lost(options):
+    records = [{"question": "Which is prime?", "answer": "B"} | options]
+    fields = advised(recipe(records), ":1: the prompt leaves out")
+    assert re.fullmatch(r"(?s)Which is prime.*4.*7.*", prompts(recipe(records, fields=fields, prompt_as="text"))[0])
+    assert prompts(recipe([records[0] | {"question": "4 or 7?"}], prompt_as="text")) == ["4 or 7?"]
+
+
+def test_a_prefill_that_is_left_out_is_reported():
+    with pytest.warns(tl.TokenloomWarning, match=":1: its prompt goes on after the user's last message"):
+        assert prompts(recipe([{"prompt": [*ASKED, said("assistant", "<think>")]}])) == [ASKED]
+
+
+def test_weights():
+    records = [{"q": str(weight), "weight": weight} for weight in (0, 1, 3)]
+    keys = {"run": {"shuffle": False}, "prompt_as": "text", "fields": {"prompt": "q"}}
+    with pytest.warns(tl.TokenloomWarning, match="its weight is 0"):
+        assert prompts(recipe(records[:2], **keys)) == ["1"]
+    fields = advised(recipe(records, **keys), ':3: its "weight" is 3')
+    assert prompts(recipe(records, **keys | {"fields": fields})) == ["0", "1", "3"]
+    assert prompts(recipe(records, **keys, keep=["weight"])) == ["0", "1", "3"]
+
+
+@pytest.mark.filterwarnings("ignore:.*its tools are not part", "ignore:.*are held out too")
+def test_the_same_records_are_held_out_as_for_chat():
+    def shapes(question):
+        turns = [said("user", question), SECRET]
+        yield {"question": question, "answer": "So."}
+        yield {"messages": [*turns, *THANKED]}
+        yield {"messages": [*EARLIER[:2], *turns], "tools": [{"name": "look"}]}
+        yield {"prompt": question, "chosen": [said("system", "Be kind."), *turns], "rejected": "No"}
+
+    records = [shape | {"n": 4 * n + k} for n in range(20) for k, shape in enumerate(shapes(f"Why {n}?"))]
+    keys = {"holdout": 0.3, "keep": ["n"], "run": {"shard_bytes": 1 << 20}}
+    chat, held_out = (
+        set(tl.prepare(recipe(records, **keys, **own))["s"]["validation"].column("n"))
+        for own in ({"kind": "chat"}, {"system": "Be brief."})
+    )
+    assert held_out == chat
+    assert 0 < len(held_out) < 80
+    assert all((n in held_out) == (n + 1 in held_out) for n in range(0, 80, 4))
 
 
 def test_a_transform_adds_a_column():

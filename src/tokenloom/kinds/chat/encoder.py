@@ -72,7 +72,7 @@ def is_empty(message: Message) -> bool:
     return message["role"] in ("user", "assistant") and not said
 
 
-def _prompt_hash(whole: Conversation) -> int | None:
+def prompt_hash(whole: Conversation) -> int | None:
     """The hash by which `holdout_by: prompt` groups records. None if the prompt is blank.
 
     It covers the tools, and what others say before the first answer to more than a greeting.
@@ -204,7 +204,7 @@ class ChatEncoder:
             raise RecordDropped(NO_TARGET)
         parts = self._render_documents(whole)
         content = content_hash(whole.messages, whole.tools)
-        group = (self._source.holdout_by == "prompt" and _prompt_hash(whole)) or content
+        group = (self._source.holdout_by == "prompt" and prompt_hash(whole)) or content
         controls = self._count_controls([sample for _, sample in parts], whole)
         if len(parts) > 1 and not self._source.per_turn:
             counts["with several documents, to keep their reasoning"] += 1

@@ -4,8 +4,11 @@ The tokens serve `find`, `report` and the checks for overlap. No batch has them.
 """
 
 import contextlib
+import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -15,15 +18,24 @@ from tokenloom.errors import BadFile, BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
-from tokenloom.kinds.chat.encoder import RecordDropped, content_hash
-from tokenloom.kinds.chat.messages import Message, MessageNormalizer
-from tokenloom.kinds.chat.prompt_parts import is_whole_sample
+from tokenloom.kinds.chat.encoder import RecordDropped, content_hash, is_empty, prompt_hash
+from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.tools import read_tools
+from tokenloom.kinds.chat.weights import read_weight
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, id_type
+from tokenloom.kinds.prompts.checks import ends_with_answer, lacks, option_fields
 from tokenloom.kinds.prompts.keys import PromptSource
 from tokenloom.kinds.prompts.stored import ANSWER_REMOVED, AS_TEXT, PROMPTS, SIZES
-from tokenloom.kinds.unused_fields import Usage, fields_line, find_unused_fields, texts_in, words_of
+from tokenloom.kinds.unused_fields import (
+    FIRST_VALUES,
+    Usage,
+    fields_line,
+    find_unused_fields,
+    quoted,
+    texts_in,
+    words_of,
+)
 from tokenloom.read import Field
 from tokenloom.read.names import squashed
 from tokenloom.store.shard import Encoded
@@ -35,6 +47,31 @@ _ANSWER_ROLES = ("completion", "chosen", "rejected", "reasoning")
 _ANSWER_NAMES = frozenset(squashed(name) for role in _ANSWER_ROLES for name in field_names.CHAT[role])
 _ANSWER_WORDS = field_names.ANSWER_WORDS.union(field_names.REASONING, ("solutions", "explanation", "truth", "reward"))
 LOST_TOOLS = "its tools are not part of a prompt. To serve them beside it, add their field to keep"
+LOST_ENDING = (
+    "its prompt goes on after the user's last message, and that part is left out. To start every answer with the same "
+    "text, put it into the trainer's template. If it is the answer, name the field in fields: {messages: NAME}"
+)
+_JUDGING_WORDS = _ANSWER_WORDS.union(("gold", "label", "correct", "reference", "expected", "result"))
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """What one record gives."""
+
+    messages: list[Message]
+    group: int
+    """The hash for holdout."""
+    lost_ending: bool
+    """Whether messages were cut from a field that the record calls its prompt."""
+
+
+def _served(whole: Conversation) -> list[Message]:
+    return [{key: one[key] for key in _MESSAGE_KEYS if key in one} for one in whole.messages]
+
+
+def _shared(one: list[Message], other: list[Message]) -> int:
+    """How many messages both begin with."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, one, other))))
 
 
 class PromptsEncoder:
@@ -50,7 +87,8 @@ class PromptsEncoder:
 
     def __init__(self, source: PromptSource, definition: Definition) -> None:
         self._as_text = source.prompt_as == "text"
-        self._asks = not source.fields
+        self._fields = source.fields or {}
+        self._asks = self._fields.keys() <= {"weight"}
         self._taken = fields_in_use(source)
         roots = (root for kept in (source.keep or {}).values() for root in Field(kept.field, "keep").roots)
         self._kept = frozenset(map(squashed, roots))
@@ -74,6 +112,8 @@ class PromptsEncoder:
     def review(self, records: list[Any], opening: bool) -> list[str]:
         """Asks about an unused field that may be a part of the question, such as its choices."""
         unused = find_unused_fields(records, self._usage, self._taken)
+        if self._asks and opening:
+            self._refuse_lost_options(records, {field.name for field in unused})
         for field in unused if self._asks and opening else ():
             name = squashed(field.name)
             if name in _ANSWER_NAMES or name == "text" or not _ANSWER_WORDS.isdisjoint(words_of(field.name)):
@@ -84,50 +124,124 @@ class PromptsEncoder:
                 joined = "\n\n".join(f"{{{part}}}" for part in (*asked, field.name))
                 raise BadFile(
                     f'the prompt leaves out "{printable(field.name[:60])}". If it belongs to the question, set '
-                    f"{fields_line({'prompt': joined})}. If it is for the reward, add it to keep. To ignore it, set "
-                    f"{fields_line({'prompt': asked})}.",
+                    f"{self._fields_with(prompt=joined)}. If it is for the reward, add it to keep. To ignore it, set "
+                    f"{self._fields_with(prompt=asked)}.",
                     at,
                 )
         return [field.name for field in unused]
 
+    def _fields_with(self, **changes: str | list[str] | None) -> str:
+        """The source's `fields` line with these changes."""
+        return fields_line({**self._fields, **changes})
+
+    def _refuse_lost_options(self, records: list[Any], unused: set[str]) -> None:
+        """Options are asked about however short they are, and also under a name such as `answerA`."""
+        for at, record in enumerate(records[:FIRST_VALUES]):
+            if not (options := [name for name in option_fields(record) if name in unused]):
+                continue
+            try:
+                found = self._builder.find(record)
+                text = "".join(message["content"] for message in self._prompt(found, Counter()).messages)
+            except (BadRecord, RecordDropped):
+                continue  # reported when the record is encoded
+            role = "messages" if "messages" in found.specs else "prompt"
+            if role not in found.specs or not any(lacks(text, record[name]) for name in options):
+                continue
+            asked = found.filled_parts or [found.specs[role]]
+            remedy = "add it to the user's message with a map"
+            if not found.has_message_list:
+                listed = (f"{name}: {{{name}}}" if len(options) > 1 else f"{{{name}}}" for name in options)
+                joined = "\n\n".join([*(f"{{{part}}}" for part in asked), "\n".join(listed)])
+                remedy = f"set {self._fields_with(prompt=joined)}"
+            raise BadFile(
+                f"the prompt leaves out {quoted(options)}. If it belongs to the question, {remedy}. If it is for the "
+                f"reward, add it to keep. To ignore it, set {self._fields_with(**{role: asked})}.",
+                at,
+            )
+
     def texts(self, record: dict[str, Any]) -> Iterator[str]:
         with contextlib.suppress(RecordDropped):
-            messages, _ = self._messages(self._builder.find(record), Counter())
+            messages = self._prompt(self._builder.find(record), Counter()).messages
             yield from filter(None, (message["content"] for message in messages))
 
-    def _messages(self, found: RoleValues, counts: Counter[str]) -> tuple[list[Message], bool]:
-        """The messages up to the user's last, and whether a system prompt among them is the record's own."""
+    def _prompt(self, found: RoleValues, counts: Counter[str]) -> _Prompt:
+        """The record's messages up to the user's last, and the system's that follow at once."""
+        self._check_weight(found)
         # 1. Take the fields of answers away, so that nothing can be built from them.
-        values = found.values
+        asking = found
         last_role = "completion"
-        if values.keys() & {"messages", "prompt"}:
-            for role in _ANSWER_ROLES:
-                values.pop(role, None)
-            if "messages" not in values:
-                values["completion"] = ""  # the builder wants an answer, and it is cut off below
-                found.specs["completion"] = "completion"
-        elif "chosen" in values:  # a pair whose sides each begin with the prompt
+        if found.values.keys() & {"messages", "prompt"}:
+            asking = replace(found, values={k: v for k, v in found.values.items() if k not in _ANSWER_ROLES})
+            if "messages" not in found.values:
+                asking.values["completion"] = ""  # the builder wants an answer, and it is cut off below
+                asking.specs = found.specs | {"completion": "completion"}
+        elif "chosen" in found.values:  # a pair whose sides each begin with the prompt
             last_role = "chosen"
         else:
             raise BadRecord(f"no prompt found (fields: {advice.listed(found.record)}). Set fields: {{prompt: NAME}}.")
         self._refuse_kept_parts(found)
-        whole = self._builder.conversation(found, last_role, counts)
-        # 2. Cut after the user's last message. The calls that follow it, and their results, belong to the answer.
-        asking = [number for number, message in enumerate(whole.messages) if message["role"] == "user"]
-        if not asking or not whole.messages[asking[-1]]["content"].strip():
-            raise RecordDropped("its prompt is empty")
-        stop = asking[-1] + 1
-        if any(message["content"] or "tool_calls" in message for message in whole.messages[stop:]):
+        whole = self._builder.conversation(asking, last_role, counts)
+        messages = _served(whole)
+        # 2. Read the record with its answer, as chat does. The sides of a pair are answers from where they differ.
+        answered = whole
+        end = len(messages)
+        try:
+            if asking is not found and found.values.keys() & {"chosen", "completion"}:
+                role = "chosen" if "chosen" in found.values else "completion"
+                answered = self._builder.conversation(found, role, Counter())
+            if found.is_pair and found.has_message_list:
+                sides = _served(answered), _served(self._builder.conversation(found, "rejected", Counter()))
+                if any(_shared(messages, side) > _shared(*sides) for side in sides):
+                    end = _shared(*sides)
+        except BadRecord:
+            if asking is found:  # with a prompt of its own, a record needs no answer that chat can read
+                raise
+        # 3. Cut after the user's last message. The calls that follow it, and their results, belong to the answer.
+        last = max((number for number in range(end) if messages[number]["role"] == "user"), default=None)
+        if last is None or not messages[last]["content"].strip():
+            raise RecordDropped("its prompt is empty" if end == len(messages) else "its sides share no prompt")
+        stop = last + 1
+        while stop < end and messages[stop]["role"] in ("system", "developer"):
+            stop += 1
+        removed = [message for message in messages[stop:] if not is_empty(message)]
+        if removed:
             counts[ANSWER_REMOVED] += 1
-        # 3. Refuse a prompt that is the whole sample written out.
-        for name, value in found.record.items():
-            if squashed(name) in _ANSWER_NAMES and is_whole_sample(whole.messages[stop - 1]["content"], value):
+        self._refuse_given_answer(found, messages[last]["content"], removed)
+        # Whatever the recipe's system prompt, the same prompts are held out.
+        group = prompt_hash(answered) or content_hash(messages[0 if whole.own_system else 1 : stop])
+        return _Prompt(messages[:stop], group, bool(removed) and "prompt" in found.values)
+
+    def _check_weight(self, found: RoleValues) -> None:
+        """Drops a record of weight 0, and refuses any other but 1. A weight that is only kept is the trainer's."""
+        given = found.values.get("weight")
+        key = found.specs.get("weight", "")
+        is_named = "weight" in self._fields
+        if given is None or given == "" or (squashed(key) in self._kept and not is_named):
+            return
+        if (weight := read_weight(key, given, is_named)) == 0:
+            raise RecordDropped("its weight is 0")
+        if weight != 1:
+            raise BadRecord(
+                f'its "{printable(key)}" is {given!r:.40}, and all prompts count the same. Use 0 or 1. To go without '
+                f"it, set {self._fields_with(weight=None)}. If the reward needs it, also add it to keep."
+            )
+
+    def _refuse_given_answer(self, found: RoleValues, question: str, removed: list[Message]) -> None:
+        """Refuses a prompt that is the whole sample written out."""
+        in_prompt = found.used - {found.specs.get(role) for role in (*_ANSWER_ROLES, "label")}
+        answers = {
+            f'"{printable(str(name))}"': value
+            for name, value in found.record.items()
+            if squashed(name) in _ANSWER_NAMES
+            or (name not in in_prompt and (squashed(name) in self._kept or _JUDGING_WORDS.intersection(words_of(name))))
+        }
+        answers["the last message"] = [message["content"] for message in removed[-1:]]
+        for where, value in answers.items():
+            if ends_with_answer(question, value):
                 raise BadRecord(
-                    f'the prompt ends with its answer, "{printable(name)}". Name a field without it in fields: '
+                    f"the prompt ends with its answer, {where}. Name a field without it in fields: "
                     "{prompt: NAME}, or cut it off with a map."
                 )
-        messages = [{key: one[key] for key in _MESSAGE_KEYS if key in one} for one in whole.messages[:stop]]
-        return messages, whole.own_system
 
     def _refuse_kept_parts(self, found: RoleValues) -> None:
         """A kept field that only its name would add to the question, such as `story`, may be the answer."""
@@ -162,14 +276,13 @@ class PromptsEncoder:
             own: Counter[str] = Counter()
             try:
                 found = self._builder.find(record)
-                messages, own_system = self._messages(found, own)
+                prompt = self._prompt(found, own)
+                messages = prompt.messages
                 text = "\n\n".join(message["content"] for message in messages)
                 if self._as_text and any(message["role"] not in ("system", "user") for message in messages):
                     raise BadRecord("the prompt has several turns, which one text cannot hold. Remove prompt_as.")
                 data = msgspec.json.encode(text if self._as_text else messages)
                 content = content_hash(messages)
-                # Whatever the recipe's system prompt, the same prompts are held out.
-                group = content if own_system else content_hash(messages[1:])
             except BadRecord as error:
                 problems.append((number, str(error)))
             except RecordDropped as error:
@@ -182,8 +295,10 @@ class PromptsEncoder:
                 numbers.append(number)
                 texts.append(text)
                 stored.append(data)
-                hashes.append((group, content, content))
+                hashes.append((prompt.group, content, content))
                 counts.update(own)
+                if prompt.lost_ending:
+                    changed.append((number, LOST_ENDING))
                 if read_tools(found.values.get("tools")) and squashed(found.specs["tools"]) not in self._kept:
                     changed.append((number, LOST_TOOLS))
         if self._as_text:

@@ -35,7 +35,7 @@ class Prompts(Kind):
     """Prompts without their answers, for a trainer that generates its own."""
 
     name = "prompts"
-    roles = ("messages", "prompt", "system", "context")
+    roles = ("messages", "prompt", "system", "context", "weight")
     key_groups = (PromptKeys, PromptRunKeys)
     display = PromptDisplay()
     batches = "prompts"
