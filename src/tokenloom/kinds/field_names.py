@@ -15,6 +15,7 @@ REASONING = (
     *("cot", "chain_of_thought", "complex_cot", "long_cot", "cot_content", "scratchpad"),
 )
 MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+RECORD_WEIGHT = ("weight", "loss_weight", "sample_weight")
 
 CHAT = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog", "contents"),
@@ -30,7 +31,7 @@ CHAT = {
     "context": CONTEXT[:3],
     "reasoning": REASONING,
     "label": ("label", "kto_tag", "kto_label", "desirable", "is_desirable"),
-    "weight": ("weight", "loss_weight", "sample_weight", "train", "trainable"),
+    "weight": (*RECORD_WEIGHT, "train", "trainable"),
 }
 PROMPT_PARTS = ("instruction", "prompt", "input", *CONTEXT, "user", "human", "question", "problem", "query")
 """All of these that a record has make the user's turn, in this order."""

@@ -109,9 +109,9 @@ class ChatEncoder:
         self._dtype = id_type(tokenizer.vocab_size)
         self.renderer = renderer = Renderer(source, tokenizer, base)
         fields = source.fields or {}
-        weights = frozenset([squashed(fields["weight"])]) if "weight" in fields else None
+        weight_key = squashed(fields["weight"] or "") if "weight" in fields else None
         normalizer = MessageNormalizer(
-            source.images == "drop", source.reasoning == "drop", weights, renderer.result_tags
+            source.images == "drop", source.reasoning == "drop", weight_key, renderer.result_tags, source.loss == "all"
         )
         self._builder = ConversationBuilder(fields, normalizer, source.system, renderer.plain, source.loss == "all")
         self._reviewer = ChatReviewer(self._builder, fields_in_use(source), not fields, first)
@@ -209,6 +209,8 @@ class ChatEncoder:
         if len(parts) > 1 and not self._source.per_turn:
             counts["with several documents, to keep their reasoning"] += 1
         masks = [list(whole.untrained.items())] if whole.untrained else []
+        if silent := [number for number, weight in whole.other_weights.items() if not weight]:
+            masks.append([(number, []) for number in silent])
         return [
             Draft((sample,), group, content_hash(content, part.trained, part.arguments, *masks), controls)
             for part, sample in parts

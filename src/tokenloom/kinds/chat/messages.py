@@ -45,6 +45,8 @@ class Conversation:
     """By the number of a trained message, its weight where that is not 1."""
     block_weights: dict[int, list[Weighted]] = field(default_factory=dict)
     """Likewise, the characters of its content that blocks of a weight other than 0 and 1 gave."""
+    other_weights: dict[int, float] = field(default_factory=dict)
+    """With `loss: all`: by the number of a message that is not the assistant's, its weight where that is not 1."""
     mask_like_keys: list[tuple[str, Any]] = field(default_factory=list)
     """The unknown keys of messages and blocks that look like masks, with their values."""
     own_system: bool = True
@@ -53,7 +55,7 @@ class Conversation:
     @property
     def has_weights(self) -> bool:
         """Whether any weight in it is neither 0 nor 1."""
-        return self.weight != 1 or bool(self.turn_weights or self.block_weights)
+        return self.weight != 1 or bool(self.turn_weights or self.block_weights) or any(self.other_weights.values())
 
     def weight_of(self, number: int) -> float:
         """The weight of one message."""
@@ -70,6 +72,7 @@ class Conversation:
         self.trained.insert(0, False)
         self.untrained = {number + 1: spans for number, spans in self.untrained.items()}
         self.turn_weights = {number + 1: weight for number, weight in self.turn_weights.items()}
+        self.other_weights = {number + 1: weight for number, weight in self.other_weights.items()}
         self.block_weights = {number + 1: spans for number, spans in self.block_weights.items()}
 
 
@@ -102,10 +105,12 @@ class MessageNormalizer:
 
     drop_media: bool
     drop_reasoning: bool
-    weights: frozenset[str] | None = None
-    """The squashed keys that hold a weight, where the recipe says which."""
+    weight_key: str | None = None
+    """The squashed key that `fields` names as the weight, or "" for null. The usual keys of a message count too."""
     result_tags: tuple[str, ...] = ()
     """The tags that the template itself puts around a tool's result."""
+    weighs_all: bool = False
+    """Whether the messages of others than the assistant are trained, so that their weights count."""
 
     def drop_or_refuse_media(self, what: str, counts: Counter[str], amount: int = 1) -> None:
         """Counts dropped images, audio or video, or refuses the record unless the source has `images: drop`."""
@@ -147,6 +152,8 @@ class MessageNormalizer:
         weight = float(trained and role == "assistant")
         if rest and role == "assistant":
             weight = self._weight(conversation, given, where, weight)
+        weighs_other = self.weighs_all and role != "assistant"
+        other_weight = self._weight(conversation, given, where, 1.0) if rest and weighs_other else 1.0
 
         # 2. Reduce the content to text. Typed blocks may also hold reasoning, calls and tools' results.
         blocks = None
@@ -158,7 +165,7 @@ class MessageNormalizer:
             reasoning = reasoning or "".join(blocks.thoughts)
             calls = calls + blocks.calls
             for result in blocks.results:
-                self.add(conversation, result, counts)
+                self.add(conversation, result | {"weight": other_weight * result["weight"]}, counts)
             if blocks.results and not content:
                 return
         elif content is not None and not isinstance(content, str):
@@ -185,7 +192,12 @@ class MessageNormalizer:
             message["tool_calls"] = [tools.read_call(call, where) for call in calls]
         if blocks and weight:
             weight *= _apply_block_weights(conversation, blocks, message, where)
+        if blocks and weighs_other and other_weight:
+            other_weight *= _shared_weight(blocks, where)
+        first = len(conversation.messages)
         self._append(conversation, message, weight)
+        if other_weight != 1:
+            conversation.other_weights |= dict.fromkeys(range(first, len(conversation.messages)), other_weight)
 
     def set_reasoning(self, message: Message, reasoning: str, counts: Counter[str]) -> None:
         """Attaches reasoning to an answer, or with `reasoning: drop` removes any from its text."""
@@ -218,9 +230,11 @@ class MessageNormalizer:
             name = squashed(key)
             if value is None or value == "" or key in ("content", "value", "text"):
                 continue
-            if name in (_WEIGHTS | _MASKED if self.weights is None else self.weights):
-                is_named = self.weights is not None and name not in _MASKED
+            if name in _WEIGHTS or name in _MASKED or (name and name == self.weight_key):
+                is_named = name == self.weight_key and name not in _MASKED
                 if (weight := read_weight(key, value, is_named)) is None:
+                    if self.weight_key not in (None, name):  # a measurement, such as a loss of 0.37
+                        continue
                     raise BadRecord(f"{where} has the {key} {value!r:.40}, {allowed_weights(key, is_named)}")
                 weights.append(1 - weight if name in _MASKED else weight)
             elif looks_like_mask(key, value) or (name == "label" and value is False):
@@ -254,9 +268,11 @@ class MessageNormalizer:
                 found.calls += decoded_list(block if value is None else value, f"the call in {where}")
                 found.weights.add(weight)
             elif kind == "toolresult":
-                found.results.append({"role": "tool", "content": value or "", "tool_call_id": block.get("tool_use_id")})
+                result = {"content": value or "", "tool_call_id": block.get("tool_use_id")}
+                found.results.append({"role": "tool", "weight": weight} | result)
             elif kind == "functionresponse" and isinstance(value, dict):
-                found.results.append({"role": "tool", "content": value.get("response", ""), "name": value.get("name")})
+                result = {"content": value.get("response", ""), "name": value.get("name")}
+                found.results.append({"role": "tool", "weight": weight} | result)
             elif any(word in kind for word in _MEDIA):
                 self.drop_or_refuse_media(f"a block of type {spelled[:40]}", counts)
             else:
@@ -286,6 +302,13 @@ def _apply_block_weights(conversation: Conversation, blocks: _Blocks, message: M
     if weighted := [span for span in spans if span[2]]:
         conversation.block_weights[len(conversation.messages)] = weighted
     return 1.0
+
+
+def _shared_weight(blocks: _Blocks, where: str) -> float:
+    """The weight of all the texts of a message that is not the assistant's."""
+    if len(distinct := {weight for text, weight in blocks.texts if text.strip()}) > 1:
+        raise BadRecord(f"the blocks of {where} differ in weight, as only an assistant's may. Weigh it whole.")
+    return max(distinct, default=1.0)
 
 
 def _block_type(block: Message) -> str:

@@ -1,6 +1,7 @@
 """Renders a conversation as a sample: its text, and the character spans of it that are trained."""
 
 import datetime
+import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from tokenloom.kinds.chat import sandbox
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
-from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe
+from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe, tags_in
 from tokenloom.kinds.chat.template_source import find_template
 from tokenloom.kinds.chat.turn_spans import Turns, find_turns, whole_answers
 from tokenloom.kinds.chat.weights import Weighted, divide_spans, storable
@@ -86,10 +87,13 @@ class Renderer:
         """Makes sure that every answer ends in a token at which generation can stop, or refuses."""
         turn_format = self.turn_formats["default"]
         tags = [stop for stop in turn_format.stops[-1:] if is_tag(stop)]
-        if tags and tokenizer.eos_id is not None and len(tokenizer.encode(tags[0], True)) > 1 + _adds_space(tokenizer):
+        if tags and tokenizer.eos_id is not None and _lacks(tokenizer, tags[0]):
+            written = tags_in(" ".join([turn_format.example, *turn_format.stops, *turn_format.call_stops]))
+            missing = json.dumps([tag for tag in written if _lacks(tokenizer, tag)], ensure_ascii=False)
             raise TokenloomError(
                 f"{template} ends an answer with {tags[0]}, and {tokenizer.definition.name} lacks the template's "
-                "control tokens, so they would be trained as plain text, with no token to stop at. Use the tokenizer "
+                "control tokens, so they would be trained as plain text, with no token to stop at. To add them, put "
+                f"add_tokens: {missing} beside tokenizer, after any that it lists already. Or use the tokenizer "
                 "that the template was written for, or template: builtin. To train them as text all the same, set "
                 "eos: true, which ends each conversation with the tokenizer's own stop, or eos: false."
             )
@@ -133,6 +137,8 @@ class Renderer:
             trains_end = any(conversation.trained[-1:])
         else:
             left_out += [span for number, span in turns.spans.items() if not weighted[number]]
+            left_out += [span for number, span in turns.others.items() if not conversation.other_weights[number]]
+            ends_untrained |= conversation.other_weights.get(last) == 0
             spans = [(0, len(turns.text))]
             trains_end = len(weighted) - 1 not in turns.spans or weighted[-1]
         spans = _subtract_spans(spans, left_out)
@@ -159,6 +165,10 @@ class Renderer:
         return replace(conversation, messages=messages, tools=tools, arguments=arguments)
 
 
+def _lacks(tokenizer: Tokenizer, tag: str) -> bool:
+    return len(tokenizer.encode(tag, True)) > 1 + _adds_space(tokenizer)
+
+
 def _adds_space(tokenizer: Tokenizer) -> bool:
     """Whether the tokenizer puts a token, such as a space, before a control token that starts a text."""
     return len(tokenizer.encode(tokenizer.named_tokens.get("eos_token", ""), True)) > 1
@@ -176,7 +186,7 @@ def _with_final_stop(turns: Turns, conversation: Conversation, turn_format: Turn
 
 def _with_weights(sample: Sample, turns: Turns, conversation: Conversation) -> Sample:
     """Divides a sample's spans by weight, which is the product of the record's, the turn's and the block's."""
-    factors: list[Weighted] = []
+    factors: list[Weighted] = [(*span, conversation.other_weights[number]) for number, span in turns.others.items()]
     for number, span in turns.spans.items():
         if number in conversation.turn_weights:
             factors.append((*span, conversation.turn_weights[number]))
@@ -188,7 +198,7 @@ def _with_weights(sample: Sample, turns: Turns, conversation: Conversation) -> S
             factors += [(*place, block[2]) for place, block in zip(places, blocks, strict=True)]
     parts = divide_spans(sample.spans, factors, conversation.weight)
     # An added EOS is the stop of the last answer.
-    last = turns.spans.get(len(conversation.messages) - 1, (0, 0))
+    last = (turns.others | turns.spans).get(len(conversation.messages) - 1, (0, 0))
     at_end = [weight for start, _, weight in parts if last[0] <= start < last[1]] or [storable(conversation.weight)]
     return replace(sample, spans=[part[:2] for part in parts], weights=[*(part[2] for part in parts), at_end[-1]])
 
@@ -207,6 +217,11 @@ def _block_spans(turns: Turns, conversation: Conversation, number: int, blocks: 
     places = [at for at, character in enumerate(content) if character != ESCAPE] + [len(content)]
     lead = len(content) - len(content.lstrip())
     size = len(content.strip())
+    # White space that the template kept belongs to its block. At the end it goes with the stop, unless a call follows.
+    if "tool_calls" in message and turns.text.startswith(content[lead:], at, stop):
+        size = len(content) - lead
+    if turns.text.endswith(content[:lead], start, at):
+        at, size, lead = at - lead, size + lead, 0
     spans = []
     for span in blocks:
         first, end = (min(max(places[min(edge, len(places) - 1)] - lead, 0), size) for edge in span)
@@ -249,9 +264,12 @@ def _render_plain(conversation: Conversation) -> Turns:
     if conversation.tools or any(m.keys() & {"tool_calls", "reasoning_content"} for m in conversation.messages):
         raise BadRecord(f"template: none has no place for tools or reasoning. {OTHER_TEMPLATE}")
     spans = {}
+    others = {}
     size = 0
     for number, message in enumerate(conversation.messages):
         if message["role"] == "assistant":
             spans[number] = size, size + len(message["content"])
+        elif number in conversation.other_weights:
+            others[number] = size, size + len(message["content"])
         size += len(message["content"])
-    return Turns("".join(message["content"] for message in conversation.messages), spans, None)
+    return Turns("".join(message["content"] for message in conversation.messages), spans, None, others)

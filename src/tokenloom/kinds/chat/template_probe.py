@@ -59,6 +59,11 @@ def is_tag(text: str) -> bool:
     return bool(re.fullmatch(_TAG, text))
 
 
+def tags_in(text: str) -> list[str]:
+    """The distinct parts of the text that are spelled like control tokens, in their order."""
+    return list(dict.fromkeys(found[0] for found in re.finditer(_TAG, text)))
+
+
 def _chat(*messages: tuple[str, str] | Message, tools: bool = False) -> Conversation:
     listed = [m if isinstance(m, dict) else {"role": m[0], "content": m[1]} for m in messages]
     return Conversation(listed, [False] * len(listed), _TOOLS if tools else None)

@@ -25,6 +25,8 @@ class Turns:
     """The characters of each assistant's message, by its number."""
     lost_reasoning: int | None
     """The last earlier turn that is trained and whose reasoning the template left out."""
+    others: dict[int, tuple[int, int]]
+    """The characters of each message in the conversation's `other_weights`, with the stop that follows it."""
 
 
 def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
@@ -96,7 +98,21 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
             raise BadRecord(f"{name} does not show where message {number + 1} (assistant) ends. {OTHER_TEMPLATE}")
         cursor = stop or (limit if limit == len(text) else finder.end)
         spans[number] = start, cursor
-    return Turns(text, spans, lost)
+    return Turns(text, spans, lost, _other_spans(conversation, turn_format, marked))
+
+
+def _other_spans(conversation: Conversation, turn_format: TurnFormat, marked: MarkedText) -> dict[int, tuple[int, int]]:
+    """Where the weighted messages of others than the assistant lie, with the white space that the template kept."""
+    spans = {}
+    for number in conversation.other_weights.keys() & marked.places.keys():
+        start, stop = marked.places[number]
+        content = conversation.messages[number]["content"]
+        lead, trail = content[: len(content) - len(content.lstrip())], content[len(content.rstrip()) :]
+        start -= len(lead) if marked.text.endswith(lead, 0, start) else 0
+        stop += len(trail) if marked.text.startswith(trail, stop) else 0
+        stop += max((len(end) for end in turn_format.stops if marked.text.startswith(end, stop)), default=0)
+        spans[number] = start, stop
+    return spans
 
 
 def _has_tools(conversation: Conversation, turn_format: TurnFormat, marked: MarkedText) -> bool:

@@ -31,6 +31,8 @@ from tokenloom.kinds.choices.stored import (
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
 from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.token_checks import UNKNOWN, count_unknown
+from tokenloom.kinds.unused_fields import fields_line
+from tokenloom.kinds.unused_weights import refuse_weights
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -62,8 +64,9 @@ class ChoicesEncoder:
         self._minus_one_is_a_class = minus_one_is_a_class(self._labels(first))
         self.detected: object = [self._schema, self._records_list_choices, self._minus_one_is_a_class]
         self._counts_from_zero = source.answer_as is not None or numbered_answers(first, self._answer_and_choices)[0]
-        asks = not source.fields and source.state_encoder is None
-        self._reviewer = ChoicesReviewer(self._roles_of, fields_in_use(source), asks, first)
+        self._asks = not source.fields and source.state_encoder is None
+        self._taken = fields_in_use(source)
+        self._reviewer = ChoicesReviewer(self._roles_of, self._taken, self._asks, first)
         self.notes = []
         for roles in map(self._roles_of, first[:1]):
             about_labels = " The choices are the distinct labels." if self._choices_are_labels(roles) else ""
@@ -85,6 +88,7 @@ class ChoicesEncoder:
         return self._roles_of(record).get("answer", record), self._choices(record)
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
+        given = records
         records = self._flattened(records)
         if self._source.answer_as is None and (opening or not self._counts_from_zero):
             has_zero, beyond = numbered_answers(records, self._answer_and_choices)
@@ -94,7 +98,18 @@ class ChoicesEncoder:
                     "If they do, set answer_as: number. If they count from 0, set answer_as: index.",
                     beyond,
                 )
-        return [] if self._source.state_encoder else self._reviewer(records, opening)
+        unused = [] if self._source.state_encoder else self._reviewer(records, opening)
+        if self._asks:
+            refuse_weights(given, self.kind, self._taken, lambda number: self._fields_line(given[number]))
+        return unused
+
+    def _fields_line(self, record: dict[str, Any]) -> str:
+        """The `fields` line that reads a record as it is read without one."""
+        flat = lifted(record)
+        paths = {} if flat is record else {key: f"question.{key}" for key in record["question"]}
+        paths |= {"question": "question.stem"} if paths else {}
+        specs = {role: paths.get(spec, spec) for role, spec in self._roles_of(flat).specs.items()}
+        return fields_line(specs or {"state": None})
 
     def reshape(self, record: dict[str, Any]) -> Reshape | None:
         """For a record without a question and a state: its unused texts become the question."""

@@ -13,6 +13,7 @@ from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.encoder import ID_LIMIT, LARGEST_IDS, fields_in_use, frame_id, stored_type, tokenizer_of
 from tokenloom.kinds.ids.sequence import Sequence, SequenceReader
 from tokenloom.kinds.unused_fields import FIRST_VALUES, fields_line, looks_like_mask, quoted, words_of
+from tokenloom.kinds.unused_weights import refuse_weights
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded, GivenIds
@@ -56,11 +57,17 @@ class IdsEncoder:
             break
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        """Refuses an unused field that may mark what is trained, or where packed documents end."""
+        """Refuses an unused field that may weigh or mark what is trained, or where packed documents end."""
+        if self._asks:
+            refuse_weights(records, self.kind, self._taken, lambda number: self._ids_line(records[number]))
         unused: dict[str, None] = {}
         for number, record in enumerate(records[: FIRST_VALUES if opening else 1]):
             self._review_record(number, record, unused)
         return list(unused)
+
+    def _ids_line(self, record: dict[str, Any]) -> str:
+        names = (name for role, name, _ in self._reader.values(record) if role == "input_ids")
+        return fields_line({"input_ids": next(names, "NAME")})
 
     def _review_record(self, number: int, record: dict[str, Any], unused: dict[str, None]) -> None:
         try:

@@ -12,10 +12,11 @@ from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, hash_pairs, hash_tokens, id_type
-from tokenloom.kinds.field_names import TEXT
+from tokenloom.kinds.field_names import RECORD_WEIGHT, TEXT
 from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
-from tokenloom.kinds.unused_fields import FIRST_VALUES
+from tokenloom.kinds.unused_fields import FIRST_VALUES, fields_line
+from tokenloom.kinds.unused_weights import refuse_weights
 from tokenloom.read import Field, LongText
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
@@ -68,7 +69,7 @@ class TextEncoder:
         if self.notes and squashed(spec) == squashed("input_ids"):
             self.notes.append("Its digits are trained as text. If they are token ids, set kind: ids.")
         self._field = Field(spec, "text")
-        self.wanted: frozenset[str] | None = self._field.roots
+        self.wanted: frozenset[str] | None = self._field.roots.union(() if given else RECORD_WEIGHT)
         self._definition = definition
         self._dtype = id_type(tokenizer.vocab_size)
         self._parse = source.special_tokens == "parse"
@@ -88,7 +89,9 @@ class TextEncoder:
                     self._control_bytes[number] = len(text.encode())
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        """The other fields of a file's first records. Beside a text, none of them is an error."""
+        """The other fields of a file's first records. Beside a text, only a weight is an error."""
+        if not self._field_given and self._field_in_first_records:
+            refuse_weights(records, self.kind, self._used, lambda _: fields_line({"text": self._field.spec}))
         if not opening:
             return []
         seen = dict.fromkeys(name for record in records[:FIRST_VALUES] for name in record)
