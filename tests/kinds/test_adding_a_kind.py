@@ -78,11 +78,14 @@ def test_a_remote_column_is_fetched_by_block(series, run, s3, cache, monkeypatch
 
 def test_no_code_outside_kinds_names_one():
     """`text` and `ids` are left out of the words, since they also name a file format, fields and arrays."""
+    of_others = {"grpo.py": {"prompts"}}  # an argument of TRL's reward functions
     root, names, found = Path(tl.__file__).parent, set(KINDS), []
     for file in set(root.rglob("*.py")) - set((root / "kinds").rglob("*.py")):
         for node in ast.walk(ast.parse(file.read_bytes())):
             imported = (node.module or "").split(".") if isinstance(node, ast.ImportFrom) else []
-            is_word = isinstance(node, ast.Constant) and node.value in names - {"text", "ids"}
+            is_word = isinstance(node, ast.Constant) and node.value in names - {"text", "ids"} - of_others.get(
+                file.name, set()
+            )
             if is_word or (imported[1:2] == ["kinds"] and names.intersection(imported)):
                 found.append(f"{file.name}:{node.lineno}")
     assert not found

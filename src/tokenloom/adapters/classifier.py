@@ -7,9 +7,8 @@ import torch
 from tokenloom.adapters.examples import Examples, WithExamples
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
+from tokenloom.batch.shape import HasClasses
 from tokenloom.errors import TokenloomError, printable
-from tokenloom.kinds.choices.dropout import ChoiceOptions
-from tokenloom.kinds.choices.shape import ChoiceShape
 from tokenloom.loader import Loader
 from tokenloom.models.structure import Model
 from tokenloom.models.vocabulary import check_size
@@ -21,7 +20,7 @@ class WithClassifier(WithExamples):
     """The overrides for a Trainer that is not one of TRL's. Rows of tokens are left to WithLoader."""
 
     def _takes(self, loader: Loader) -> bool:
-        return loader.cursor.run.kind.batches == "choices"
+        return isinstance(loader.cursor.builder.shape, HasClasses)
 
     def _check_examples(self, loader: Loader) -> None:
         model = Model.of(self.model)
@@ -76,7 +75,7 @@ class WithClassifier(WithExamples):
 
 def _check_rows(loader: Loader) -> None:
     """Raises if the rows have anything that a classifier would not see."""
-    if any(cast(ChoiceOptions, source.options).dropout for source in loader.cursor.run.sources):
+    if cast(HasClasses, loader.cursor.builder.shape).drops_classes():
         raise TokenloomError("choice_dropout has no effect on a classifier, which scores every class. Remove it.")
     keys = loader.cursor.builder.build(0).keys()
     if "question_ids" not in keys or "choice_ids" not in keys:
@@ -95,8 +94,7 @@ def _check_rows(loader: Loader) -> None:
 
 def _classes(loader: Loader) -> list[str]:
     """The names of the classes, which must be the same in every row."""
-    readers = cast(ChoiceShape, loader.cursor.builder.shape).readers
-    found = {reader.tables.name: reader.tables.named(reader.classes) for reader in readers}
+    found = cast(HasClasses, loader.cursor.builder.shape).classes()
     first, classes = next(iter(found.items()))
     for name, own in found.items():
         if not own:

@@ -104,7 +104,8 @@ class WithPairs(WithExamples):
             raise TokenloomError("eos_token has no effect on a loader's batches. Remove it; the recipe has template.")
 
     def _check_kind(self, loader: Loader) -> None:
-        if (kind := loader.cursor.run.kind).batches != "pairs":
+        if len(loader.cursor.builder.shape.sides) != 2:
+            kind = loader.cursor.run.kind
             raise TokenloomError(
                 f"{self._base.__name__} takes a loader of kind: pairs (got {kind.name}). Its records have a chosen and "
                 "a rejected answer."

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.block_prefetch import BlockPrefetcher
@@ -86,3 +86,14 @@ class BatchShape(ABC):
     def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
         """The bytes of text under the targets of each row."""
         raise TokenloomError("num_bytes and row_bytes count the text under targets, and these rows have none.")
+
+
+@runtime_checkable
+class HasClasses(Protocol):
+    """A BatchShape whose rows each pick one of some classes."""
+
+    def classes(self) -> dict[str, list[str]]:
+        """For each source, the names of the classes that all its rows have. Empty where rows differ in them."""
+
+    def drops_classes(self) -> bool:
+        """Whether a row may be served with only some of its classes."""

@@ -62,6 +62,12 @@ class ChoiceShape(BatchShape, Formatter):
         counts = [reader.tables.folder.manifest.counts for reader in self.readers]
         self._supervision = [key for key in _SUPERVISION if any(f"with_{key}" in c for c in counts)]
 
+    def classes(self) -> dict[str, list[str]]:
+        return {reader.tables.name: reader.tables.named(reader.classes) for reader in self.readers}
+
+    def drops_classes(self) -> bool:
+        return any(self._dropout)
+
     def formatter(self, presentation: Presentation) -> Formatter:
         if presentation.format != "shifted":
             raise TokenloomError(
