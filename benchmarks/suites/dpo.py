@@ -19,7 +19,7 @@ from benchmarks.suites.chat import LAZY_IMPORTS, fetch_tokenizer, tokenizer_fold
 from benchmarks.workspace import Workspace
 
 FILE = "dpo_en_demo.json"
-COPIES = 100
+COPIES = 40
 # No side is longer, so neither contestant drops or cuts any.
 SEQ_LEN = 8192
 BATCH_SIZE = 8
