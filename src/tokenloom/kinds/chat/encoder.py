@@ -61,6 +61,18 @@ class Draft:
     """The counts of control strings that its record adds to."""
 
 
+BAD_RECORD_ERRORS = (BadRecord, TypeError, ValueError, RecursionError)
+
+
+def why_bad(error: Exception) -> str:
+    """Cause and remedy, for one of BAD_RECORD_ERRORS that reading a conversation raised."""
+    if isinstance(error, BadRecord):
+        return str(error)
+    if isinstance(error, UnicodeEncodeError):
+        return SURROGATE
+    return f"the record holds something that is not JSON ({error}). Mend it."
+
+
 def content_hash(*values: object) -> int:
     """A 64-bit hash of these JSON values, for dedupe and holdout."""
     return xxhash.xxh3_64_intdigest(_as_json(values).encode())
@@ -254,14 +266,10 @@ class ChatEncoder:
                 found = self._builder.find(record)
                 made = self._drafts(found, own)
                 drafts += [(number, draft, sum(len(s.text.encode()) for s in draft.samples)) for draft in made]
-            except BadRecord as error:
-                problems.append((number, str(error)))
             except RecordDropped as error:
                 dropped.append((number, str(error)))
-            except UnicodeEncodeError:
-                problems.append((number, SURROGATE))
-            except (TypeError, ValueError, RecursionError) as error:
-                problems.append((number, f"the record holds something that is not JSON ({error}). Mend it."))
+            except BAD_RECORD_ERRORS as error:
+                problems.append((number, why_bad(error)))
             else:
                 counts.update(own)
                 counts[f"read from {' + '.join(found.source_fields(self.answers)).lower()}"] += 1

@@ -18,12 +18,12 @@ from tokenloom.errors import BadFile, BadRecord, printable
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
-from tokenloom.kinds.chat.encoder import RecordDropped, content_hash, is_empty, prompt_hash
+from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, content_hash, is_empty, prompt_hash, why_bad
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.tools import read_tools
 from tokenloom.kinds.chat.weights import read_weight
-from tokenloom.kinds.encoder import SURROGATE, fields_in_use, id_type
+from tokenloom.kinds.encoder import fields_in_use, id_type
 from tokenloom.kinds.prompts.checks import ends_with_answer, lacks, option_fields
 from tokenloom.kinds.prompts.keys import PromptSource
 from tokenloom.kinds.prompts.stored import ANSWER_REMOVED, AS_TEXT, PROMPTS, SIZES
@@ -283,14 +283,10 @@ class PromptsEncoder:
                     raise BadRecord("the prompt has several turns, which one text cannot hold. Remove prompt_as.")
                 data = msgspec.json.encode(text if self._as_text else messages)
                 content = content_hash(messages)
-            except BadRecord as error:
-                problems.append((number, str(error)))
             except RecordDropped as error:
                 dropped.append((number, str(error)))
-            except UnicodeEncodeError:
-                problems.append((number, SURROGATE))
-            except (TypeError, ValueError, RecursionError) as error:
-                problems.append((number, f"the record holds something that is not JSON ({error}). Mend it."))
+            except BAD_RECORD_ERRORS as error:
+                problems.append((number, why_bad(error)))
             else:
                 numbers.append(number)
                 texts.append(text)
