@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, expand
 from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans
 from tokenloom.order.permutations import turn
 from tokenloom.order.ring import Ring
@@ -53,28 +54,53 @@ class Concat(Layout):
         return layout
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
-        size = self._ring.size
-        seq_len = self.setting.seq_len
-        offsets = (rows if self._kept is None else self._kept[rows]) * seq_len
-        counts = np.minimum(seq_len, size - offsets)
+        return self._spans_at(passes, *self._extents(rows))
+
+    def spans_within(self, passes: Ints, rows: Ints, starts: Ints, counts: Ints) -> Spans:
+        """The spans of inputs starts:starts + counts of each row, as if those were a row of their own.
+
+        They are clipped to the row's length. A part that starts beyond it has no span.
+        """
+        offsets, lengths = self._extents(rows)
+        counts = np.minimum(counts, lengths - starts)
+        at = np.flatnonzero(counts > 0)
+        spans = self._spans_at(passes[at], (offsets + starts)[at], counts[at])
+        return replace(spans, row=at[spans.row])
+
+    def _extents(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Each row's offset from its pass's first input, and its number of inputs."""
+        offsets = (rows if self._kept is None else self._kept[rows]) * self.setting.seq_len
+        return offsets, np.minimum(self.setting.seq_len, self._ring.size - offsets)
+
+    def _spans_at(self, passes: Ints, offsets: Ints, counts: Ints) -> Spans:
         if self._key is not None:
-            offsets = turn(offsets, size, self._key, passes)
+            offsets = turn(offsets, self._ring.size, self._key, passes)
         return self._ring.spans(offsets, counts)
 
-    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+    def inputs_holding(self, number: int, start: int, stop: int) -> Ints:
+        """Where pass `number` has the inputs among positions start:stop, which lie in one document.
+
+        The result has a line (row, first input, stop input) for each run of them, in rising order.
+        """
         size = self._ring.size
         seq_len = self.setting.seq_len
         offset, count = self._ring.arc(start, stop)
-        if not count:
-            return np.zeros(0, np.int64)
+        if count <= 0:
+            return np.zeros((0, 3), np.int64)
         if self._key is not None:
             offset = (offset - int(turn(np.array([0]), size, self._key, np.array([number]))[0])) % size
         # The inputs may wrap around the ring's end, which makes a second arc.
-        arcs = (offset, min(offset + count, size)), (0, max(0, offset + count - size))
-        edges = np.array([(low // seq_len, -(-high // seq_len)) for low, high in arcs])
-        if self._kept is not None:
-            edges = self._kept.searchsorted(edges)
-        return np.union1d(np.arange(*edges[0]), np.arange(*edges[1]))
+        lows = np.array([0, offset])
+        highs = np.array([max(0, offset + count - size), min(offset + count, size)])
+        edges = np.array([lows // seq_len, -(-highs // seq_len)])
+        firsts, ends = edges if self._kept is None else self._kept.searchsorted(edges)
+        arc, nth = expand(ends - firsts)
+        rows = firsts[arc] + nth
+        offsets, lengths = self._extents(rows)
+        return np.column_stack([rows, np.maximum(lows[arc] - offsets, 0), np.minimum(highs[arc] - offsets, lengths)])
+
+    def rows_holding(self, number: int, start: int, stop: int) -> Ints:
+        return np.unique(self.inputs_holding(number, start, stop)[:, 0])
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.even is None:
