@@ -3,7 +3,10 @@
 import bisect
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from pydantic import ValidationError
 
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.builder import BatchBuilder
@@ -12,8 +15,11 @@ from tokenloom.batch.ranks import Ranks, among_workers
 from tokenloom.batch.shape import Presentation
 from tokenloom.batch.tensors import Tensors
 from tokenloom.batch.transform import Transform
-from tokenloom.errors import TokenloomError
+from tokenloom.errors import TokenloomError, nearest
 from tokenloom.order.assignment import Assignment
+from tokenloom.recipe import Phase
+from tokenloom.recipe.explain import explain
+from tokenloom.sources.groups import for_groups
 from tokenloom.sources.open_run import OpenRun
 
 
@@ -31,6 +37,8 @@ class Cursor:
         """Whether a seek or a state has set the place since the last loop began."""
         self.may_serve_in_workers = False
         """Whether this process was given a rank of its own, although it is one of a DataLoader's workers."""
+        self.is_copied = False
+        """Whether a copy of the loader serves its batches."""
         self._finished = False
         self._seeks = 0
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
@@ -73,10 +81,41 @@ class Cursor:
         return self._opened()[1]
 
     def seek(self, step: int) -> None:
+        if self._open is not None and self.run.order.anchor is not None:
+            self.run.order.check_step(step)
         self.step = step
         self.sought = True
         self._finished = False
         self._seeks += 1
+
+    def set_shares(self, shares: Mapping[str, float | str], from_step: int | None, ramp: int) -> None:
+        """Adds a phase to the run's history, unless that would change a step before the next."""
+        run = self.run
+        order = run.order
+        if order.by_epochs:
+            raise TokenloomError('set_shares adds a phase, so it needs split="train", and steps or total_tokens.')
+        if self.is_copied:
+            raise TokenloomError(
+                "set_shares would not reach the BatchDataset of this loader, which has a copy of it. Loop over the "
+                "loader itself, or put the phase in the recipe."
+            )
+        first = self.step and order.group(self.step - 1).stop
+        given = {"from_step": first if from_step is None else from_step, "shares": dict(shares), "ramp": ramp}
+        try:
+            edit = Phase.model_validate(given)
+        except ValidationError as error:
+            raise TokenloomError(f"set_shares: {explain(error, given)}") from None
+        if edit.step < first:
+            why = "have been served" if first == self.step else "have been served, or are in their bucket group"
+            raise TokenloomError(f"set_shares: the steps before {first:,} {why}. Give from_step={first} or later.")
+        if isinstance(edit.ramp, str) or not edit.shares:
+            raise TokenloomError("set_shares takes the share of at least one source, and a ramp in steps.")
+        for name in for_groups(edit, run.opened).shares.keys() - run.recipe.sources.keys():
+            raise TokenloomError(f'set_shares: no source is named "{name}". {nearest(name, run.recipe.sources):.300}')
+        # A program that resumes and then makes the same call again does not record it twice.
+        history = replace(run.history, edits=(*(one for one in run.history.edits if one != edit), edit))
+        with order.lock:
+            run.follow(history, run.order_with(history))
 
     def loop(self, builder: BatchBuilder) -> Iterator[Batch]:
         """The rest of the run. `builder` is its own, or one that presents the same steps in another form."""
@@ -102,9 +141,10 @@ class Cursor:
     def _steps_of_epoch(self, epoch: int) -> tuple[int, int]:
         order = self.run.order
         if order.by_epochs:
-            if not 0 <= epoch < len(order.stretches):
-                raise TokenloomError(f"There is no epoch {epoch}: the run has {len(order.stretches)}. Raise epochs.")
-            return order.stretches[epoch].first, min(order.stretches[epoch].end, self.steps)
+            epochs = order.steps_of_epochs()
+            if not 0 <= epoch < len(epochs):
+                raise TokenloomError(f"There is no epoch {epoch}: the run has {len(epochs)}. Raise epochs.")
+            return epochs[epoch].start, min(epochs[epoch].stop, self.steps)
         epoch_of = self.builder.epoch
         bound = 1
         while bound < self.end and epoch_of(bound) <= epoch:
@@ -113,7 +153,7 @@ class Cursor:
         first, end = (bisect.bisect_left(steps, number, key=epoch_of) for number in (epoch, epoch + 1))
         if epoch < 0 or first == self.end:
             raise TokenloomError(f"There is no epoch {epoch} within the run's steps. Raise steps.")
-        return first, end
+        return min(max(first, order.first), end), end
 
     def _serve(self, builder: BatchBuilder, end: int) -> Iterator[Batch]:
         """Checks at once, and not when the first batch is asked for."""
@@ -140,11 +180,16 @@ class Cursor:
         prefetcher = Prefetcher(
             builder.build, lambda step: served_from(step + 1), downloads, always=self.transform is not None
         )
+        order = builder.shape.run
+        edition = order.edition
         with contextlib.closing(prefetcher):
             self._prefetchers.add(prefetcher)
             while (step := served_from(self.step if self.training or seeks != self._seeks else place)) is not None:
                 if self._opened()[1].shape is not builder.shape:
                     raise TokenloomError("A state was loaded that this loop does not follow. Load it before the loop.")
+                if edition != order.edition:
+                    prefetcher.close()  # which drops what it has made ahead
+                    edition = order.edition
                 batch = builder.deliver(prefetcher.get(step))
                 self.step = place = step + 1
                 seeks = self._seeks

@@ -21,6 +21,8 @@ from tokenloom.hashing import digest
 from tokenloom.models.fit import present
 from tokenloom.models.structure import Model
 from tokenloom.order import state as states
+from tokenloom.order.history import History
+from tokenloom.order.past import past
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.sources.only import Only
@@ -54,6 +56,7 @@ class _Pickled:
     tensors: Tensors
     transform: Transform | None
     facts: dict[str, Any]
+    history: History
     step: int
 
 
@@ -105,7 +108,8 @@ class Loader:
         self._recipe = load_recipe(recipe, **overrides)
         self._prepare = prepare
         steps = self._recipe.steps if "steps" in overrides else None
-        run = OpenRun(self._recipe, split, prepare, augment, only=None if only is None else Only.of(only, split, steps))
+        chosen = None if only is None else Only.of(only, split, steps)
+        run = OpenRun(self._recipe, split, prepare, augment, only=chosen, history=History())
         if known is not None:
             run.check_synthetic_ids(known.vocab_size, known.name)
         self._start(Cursor(run, ranks, present(run, format, known, ranks.world_size == 1), handover, transforming))
@@ -118,8 +122,10 @@ class Loader:
                 "cap it, also pass only=, with the sources to serve."
             )
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
-        if uneven := sorted({stage.batch_size for stage in run.order.stages if stage.batch_size % self.world_size}):
+        if uneven := sorted(size for size in run.order.batch_sizes if size % self.world_size):
             message = f"batch_size {uneven[0]} is no multiple of {self.world_size} ranks, so some get an empty row."
+            if all(stage.batch_size != uneven[0] for stage in run.order.stages):
+                message += f" It is on a ramp: give that phase batch_multiple: {self.world_size}."
             warnings.warn(message, TokenloomWarning, stacklevel=2)
 
     def _start(self, cursor: Cursor) -> None:
@@ -192,9 +198,9 @@ class Loader:
         recipe = as_recorded(self._recipe, run, state)
         if recipe is not self._recipe:
             with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # they were given at the start
-                run = OpenRun(recipe, run.split, False, run.augment, like=run, only=run.only)
+                run = OpenRun(recipe, run.split, False, run.augment, like=run, only=run.only, history=History())
         try:
-            step = states.restore(run.order, run.facts, run.split, run.kind.upgrade_state(state, run.facts))
+            step = run.restore(state)
         except states.PastChanged as error:
             raise TokenloomError(f"{error}{hint_about_copies(run, state)}") from None
         if recipe is not self._recipe:
@@ -204,16 +210,24 @@ class Loader:
                     warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
             self._recipe = recipe
             self.cursor.adopt(run, self.cursor.builder.presentation, self.cursor.builder.tensors)
-            vars(self).pop("fingerprint", None)
+        vars(self).pop("fingerprint", None)
         self.seek(step)
+
+    def set_shares(self, shares: Mapping[str, float | str], *, from_step: int | None = None, ramp: int = 0) -> None:
+        """Adds a phase with these shares, by default from the next step on. Call it alike on every rank.
+
+        A loop that is under way follows it. The state records it, so a resume or a replay needs no call.
+        """
+        self.cursor.set_shares(shares, from_step, ramp)
+        vars(self).pop("fingerprint", None)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Stands for all the global batches of the run. Ranks that differ in it have different recipes or data."""
         run = self.cursor.run
-        past = states.past(run.order, run.facts, run.order.steps)
+        whole = past(run.order, run.facts, run.order.steps)
         version = [self._recipe.order_version] if run.order.differs_from_order_1 else []
-        return digest(run.split, run.order.steps, sorted(run.skipped), past, *version)
+        return digest(run.split, run.order.steps, sorted(run.skipped), whole, *version)
 
     @property
     def splits(self) -> list[str]:
@@ -290,6 +304,7 @@ class Loader:
             tensors=cursor.builder.tensors,
             transform=cursor.transform,
             facts=run.facts,
+            history=run.history,
             step=cursor.step,
         )
 
@@ -297,7 +312,9 @@ class Loader:
         self._recipe = saved.recipe
         self._prepare = saved.prepare
         with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # the original has given them
-            run = OpenRun(saved.recipe, saved.split, saved.prepare, saved.augment, only=saved.only)
+            run = OpenRun(
+                saved.recipe, saved.split, saved.prepare, saved.augment, only=saved.only, history=saved.history
+            )
         for name in saved.facts.keys() | run.facts.keys():
             if saved.facts.get(name) != run.facts.get(name):
                 raise TokenloomError(

@@ -9,8 +9,8 @@ from faults.children import fork
 
 import tokenloom as tl
 from tokenloom.batch import prefetch
-from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.compiled import inlined
+from tokenloom.forks import fork_safe_lock
 
 _PAUSE, _HANG = 0.05, 20
 

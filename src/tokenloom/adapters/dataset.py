@@ -28,6 +28,7 @@ class BatchDataset:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", TokenloomWarning)
             self._loader = copy.copy(loader)
+        loader.cursor.is_copied = True
 
     def __len__(self) -> int:
         return self._length

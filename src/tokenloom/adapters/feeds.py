@@ -14,10 +14,8 @@ from tokenloom.loader import Loader
 
 
 def rows_per_rank(loader: Loader) -> list[int]:
-    """The rows of a step on each rank, for each phase."""
-    return [
-        loader.cursor.builder.assignment.rows_per_rank(stage.batch_size) for stage in loader.cursor.run.order.stages
-    ]
+    """The rows of a step on each rank, for each of its batch sizes."""
+    return list(map(loader.cursor.builder.assignment.rows_per_rank, loader.cursor.run.order.batch_sizes))
 
 
 def holds_tokens(loader: Loader) -> bool:

@@ -186,10 +186,10 @@ class WithGRPO(WithLoader):
                 f"The recipe has repeats: {repeats}, and num_generations is {generations}. Make them equal, or remove "
                 "repeats."
             )
-        for stage in run.order.stages:
-            if stage.batch_size * generations != args.generation_batch_size:
+        for size in run.order.batch_sizes:
+            if size * generations != args.generation_batch_size:
                 raise TokenloomError(
-                    f"The recipe's batch_size gives {stage.batch_size} prompts a step, and the trainer generates for "
+                    f"The recipe's batch_size gives {size} prompts a step, and the trainer generates for "
                     f"{args.generation_batch_size // generations} at a time: per_device_train_batch_size "
                     f"({args.per_device_train_batch_size}) x ranks ({args.world_size}) x steps_per_generation "
                     f"({args.steps_per_generation}) / num_generations ({generations}). Set batch_size: "

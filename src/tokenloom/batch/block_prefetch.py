@@ -44,7 +44,8 @@ class BlockPrefetcher:
 
     def planned(self, step: int) -> StepPlan | None:
         """The plan made ahead that contains this step, if any."""
-        return next((plan for plan in self._plans if plan.steps.first <= step < plan.steps.end), None)
+        plans = (plan for plan in self._plans if plan.edition == self._run.edition)
+        return next((plan for plan in plans if plan.steps.first <= step < plan.steps.end), None)
 
     def reached(self, plan: StepPlan, onward: bool) -> None:
         """Requests the blocks of the plan now being served. If steps come in order (`onward`), also looks ahead."""
@@ -55,7 +56,7 @@ class BlockPrefetcher:
         if shuffle.is_local and shuffle.varies:
             self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._max_blocks)
         if onward:
-            later = [other for other in known if other.steps.end > plan.steps.end]
+            later = [other for other in known if other.steps.end > plan.steps.end and other.edition == plan.edition]
             joined = bool(later) and later[0].steps.first <= plan.steps.end
             self._plans = [plan, *(later if joined else [])]
             self._queue.add([self._look_ahead])

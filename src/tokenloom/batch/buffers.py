@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tokenloom.arrays import Ints
-from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.compiled import LANES, kernel
+from tokenloom.forks import fork_safe_lock
 
 # Padding between a buffer's arrays. Without it they are often a power of two apart, and compete for cache sets.
 _GAP = 21 * LANES

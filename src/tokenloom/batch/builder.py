@@ -9,7 +9,6 @@ import numpy as np
 from tokenloom.arrays import Ints
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.edits import Edits
-from tokenloom.batch.forks import fork_safe_lock
 from tokenloom.batch.place import BatchPlace
 from tokenloom.batch.shape import BatchShape, Presentation
 from tokenloom.batch.step_plan import StepPlan
@@ -52,7 +51,7 @@ class BatchBuilder:
         self._rank = rank
         numbers = {name: number for number, name in enumerate(source_names)}
         self._source_ids = np.array([*(numbers[name] for name in self._run.names), EMPTY], np.int64)
-        self._lock = fork_safe_lock()
+        self._lock = self._run.lock
         self._plans: list[StepPlan] = []
         plan = weakref.WeakMethod(self._plan)  # so that downloads end when a loader is let go
 
@@ -80,7 +79,7 @@ class BatchBuilder:
     def build(self, step: int) -> Batch:
         """The batch, not yet on its device."""
         for plan in self._plans:
-            if 0 <= step - plan.steps.first < len(plan.widths):
+            if 0 <= step - plan.steps.first < len(plan.widths) and plan.edition == self._run.edition:
                 break
         else:
             plan = self._plan_containing(step)
@@ -229,4 +228,5 @@ class BatchBuilder:
             targets=targets.tolist(),
             items=(np.where(totals > 0, totals, 1) / ranks).tolist(),
             source_ids=self._source_ids,
+            edition=self._run.edition,
         )

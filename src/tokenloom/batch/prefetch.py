@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 from tokenloom.batch.background import Queue
 from tokenloom.batch.batch import Batch
-from tokenloom.batch.forks import fork_safe_rlock
+from tokenloom.forks import fork_safe_rlock
 
 AHEAD = 2
 # Handing a batch from one thread to another costs about as much as filling one, so a loop that comes straight back

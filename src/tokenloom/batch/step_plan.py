@@ -25,6 +25,8 @@ class StepPlan:
     """Each step's `num_items_in_batch`."""
     source_ids: Ints
     """For each `Rows.source`, its place among all the recipe's sources. EMPTY indexes the last entry, which is -1."""
+    edition: int
+    """That of the run when it was made."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What batches have worked out for all its steps, when the first of them was asked."""
     epochs: dict[int, int] = field(default_factory=dict)

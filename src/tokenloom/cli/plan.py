@@ -125,7 +125,10 @@ def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
         notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
     elif phase.steps_per_epoch is not None:
         notes.append(f"An epoch takes about {phase.steps_per_epoch:,.1f} steps.")
-    size = kind_of_batches(plan.kind).display.batch_size(f"{phase.batch_size:,}", plan.seq_len)
+    notes += [f"The ramp of {what} takes {count(steps, 'step')}." for what, steps in phase.ramp.items()]
+    for name, left in phase.new_passes.items():
+        notes.append(f"{name} starts a new pass, which leaves {_share(left)} of the last one unserved.")
+    size = kind_of_batches(plan.kind).display.batch_size(f"{phase.batch_size:,}", phase.seq_len)
     _say_period(plan, f"{_steps(phase)}, in batches of {size}", phase)
     for note in notes:
         _say_wrapped(note, "  ")

@@ -12,12 +12,15 @@ from typing import Literal
 
 import numpy as np
 
-from tokenloom.arrays import Ints
 from tokenloom.order.assignment import Assignment
 from tokenloom.order.framing import FramedSpans
 from tokenloom.order.layout import count_targets
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.single import Single
+from tokenloom.order.stream import Rows
+
+_ROWS_SEARCHED = 1 << 14
+"""Of a stream, for the first row of one of its sources."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +76,7 @@ class Tracer:
         last_group = None
         for stretch, at, pass_number, row in self._rows_holding(wanted):
             # `bucket` reorders a group, so stop only between groups.
-            group = stretch, (at - stretch.start) // (stretch.batch_size * self._run.bucket)
+            group = id(stretch), (at - stretch.start) // (stretch.batch_size * self._run.bucket)
             if len(found) > most and group != last_group:
                 break
             last_group = group
@@ -86,68 +89,62 @@ class Tracer:
         return [appearance for _, appearance in found[:most]], len(found) > most
 
     def first_row(self, source_id: int) -> tuple[int, int] | None:
-        """The step and the global row of an early row of this source, if the first pass brings one."""
-        rows = np.arange(min(self._run.layouts[source_id].rows, 1 << 16))
-        stream_id = self._stream_of(source_id)
-        places = self._stream_places(source_id, 0, rows)
-        if len(self._run.streams[stream_id].layouts) == 1:
-            places = np.array([0])
-            rows = self._run.streams[stream_id].order(np.array([0]), np.array([0]))
-        for at in np.argsort(places)[:64].tolist():
-            if (served := self._mix_row(stream_id, int(places[at]))) is None:
-                break
-            step, place = self._step_and_row(*served, source_id, 0, int(rows[at]))
-            if step is not None and step < self._end and step not in self._skipped:
-                return step, place
+        """The step and the global row of an early row of this source, if its first steps bring one."""
+        number = self._stream_of(source_id)
+        for stretches, start, stop in self._mixes(number):
+            mix = stretches[0].mix
+            begin = self._places(mix, start)[number]
+            places = np.flatnonzero(mix.origin.courses[number].rows(begin, begin + _ROWS_SEARCHED).source == source_id)
+            for place in (begin + places[:64]).tolist():
+                if (served := self._serving(stretches, start, stop, number, place)) is None:
+                    break
+                stretch, at, row = served
+                step, inside = self._step_and_row(stretch, at, source_id, int(row.passes[0]), int(row.row[0]))
+                if step is not None and step < self._end and step not in self._skipped:
+                    return step, inside
         return None
 
     def _stream_of(self, source_id: int) -> int:
         return next(number for number, stream in enumerate(self._run.streams) if source_id in stream.sources)
 
-    def _stream_places(self, source_id: int, pass_number: int, rows: Ints) -> Ints:
-        """The places in its stream at which a pass serves these rows of a source: the inverse of the shuffle."""
-        stream = self._run.streams[self._stream_of(source_id)]
-        rows = rows + stream.edges[stream.sources.tolist().index(source_id)]
-        return pass_number * stream.size + stream.order(np.full(len(rows), pass_number), rows, inverse=True)
+    def _mixes(self, stream: int) -> Iterator[tuple[list[Stretch], int, int]]:
+        """For each mix that serves a stream in the traced steps' groups: its stretches, and its rows there."""
+        run = self._run
+        first = run.group(self._first).start
+        end = run.group(self._end - 1).stop
+        # A run's last stretches may have no step, but rows that `drop_last` leaves out.
+        last = None if run.by_epochs and end == run.steps else run.stretch_number(end - 1) + 1
+        for _, own in itertools.groupby(run.stretches[run.stretch_number(first) : last], lambda stretch: stretch.mix):
+            stretches = list(own)
+            if run.streams[stream].name in stretches[0].shares:
+                stop = stretches[-1].stop if end >= stretches[-1].end else stretches[-1].row_at(end)
+                yield stretches, stretches[0].row_at(max(first, stretches[0].first)), stop
 
     def _rows_holding(self, wanted: Wanted) -> Iterator[tuple[Stretch, int, int, int]]:
         """Yields (stretch, row of its mix, pass, row of the layout) for rows with the tokens, in mix order."""
-        run = self._run
-        stream = self._stream_of(wanted.source_id)
-        step = run.group(self._first).start
-        stretch = run.stretches[run.stretch_number(step)]
-        begin = self._places(stretch.mix, stretch.start + (step - stretch.first) * stretch.batch_size)[stream]
-        for pass_number in itertools.count(begin // run.streams[stream].size):
-            rows = run.layouts[wanted.source_id].rows_holding(pass_number, wanted.first_input, wanted.stop)
-            if rows is None or not len(rows):  # what one pass leaves out, all do
-                return
-            places = self._stream_places(wanted.source_id, pass_number, rows)
-            order = np.argsort(places)
-            for at in order[places[order] >= begin]:
-                if (served := self._mix_row(stream, int(places[at]))) is None:
-                    return
-                yield *served, pass_number, int(rows[at])
+        number = self._stream_of(wanted.source_id)
+        for stretches, start, stop in self._mixes(number):
+            mix = stretches[0].mix
+            begin = self._places(mix, start)[number]
+            for place in mix.origin.courses[number].holding(wanted.source_id, wanted.first_input, wanted.stop, begin):
+                if (served := self._serving(stretches, start, stop, number, place)) is None:
+                    break
+                stretch, at, row = served
+                yield stretch, at, int(row.passes[0]), int(row.row[0])
 
-    def _mix_row(self, stream: int, place: int) -> tuple[Stretch, int] | None:
-        """The stretch and the row of its mix that serve a place of a stream, or None if after the last group."""
-        run = self._run
-        end = self._run.group(self._end - 1).stop
-        if run.by_epochs:
-            last = run.stretches[-1 if end == run.steps else run.stretch_number(end - 1)]
-            stop = last.stop if end >= last.end else last.start + (end - last.first) * last.batch_size
-            if place >= self._places(last.mix, stop)[stream] or (row := last.mix.row_of(stream, place)) is None:
-                return None
-            return run.stretches[bisect.bisect_right(run.stretches, row, key=lambda stretch: stretch.stop)], row
-        for stretch in run.stretches[: run.stretch_number(end - 1) + 1]:
-            # Looking far ahead in a mix sums the other streams that far, so look no further than needed.
-            rows = (min(stretch.end, end) - stretch.first) * stretch.batch_size
-            reach = min(rows, 1024)
-            while self._places(stretch.mix, stretch.start + reach)[stream] <= place and reach < rows:
-                reach = min(rows, 2 * reach)
-            if self._places(stretch.mix, stretch.start + reach)[stream] > place:
-                row = stretch.mix.row_of(stream, place)
-                return None if row is None else (stretch, row)
-        return None
+    def _serving(
+        self, stretches: list[Stretch], start: int, stop: int, stream: int, place: int
+    ) -> tuple[Stretch, int, Rows] | None:
+        """Where rows start:stop of a mix serve a place of a stream: the stretch, the row's number, and the row."""
+        mix = stretches[0].mix
+        # Looking far ahead in a mix sums the other streams that far, so look no further than needed.
+        reach = min(stop - start, 1024)
+        while self._places(mix, start + reach)[stream] <= place and reach < stop - start:
+            reach = min(stop - start, 2 * reach)
+        if self._places(mix, start + reach)[stream] <= place or (at := mix.row_of(stream, place)) is None:
+            return None
+        stretch = stretches[bisect.bisect_right(stretches, at, key=lambda stretch: stretch.stop)]
+        return stretch, at, mix.origin.courses[stream].rows(place, place + 1)
 
     def _step_and_row(
         self, stretch: Stretch, at: int, source_id: int, pass_number: int, row: int

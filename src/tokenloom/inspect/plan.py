@@ -3,18 +3,19 @@
 import bisect
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
 from tokenloom.inspect.plan_tally import ROWS, TARGETS, Progress, Tallies
-from tokenloom.order.run import FOREVER, Run, Stretch
+from tokenloom.order.run import FOREVER, Run
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
 from tokenloom.recipe import RecipeLike, load_recipe
@@ -40,7 +41,7 @@ def make_plan(
         warnings.simplefilter("always", TokenloomWarning)
         open_run = OpenRun(recipe, "train", prepare, True)
     run = open_run.order
-    if run.steps * max(stage.batch_size for stage in run.stages) * run.seq_len >= FOREVER:
+    if run.steps * max(run.batch_sizes) * run.seq_len >= FOREVER:
         raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
 
     # Tally each phase, period by period. `drawn` includes the skipped steps, and `served` does not.
@@ -51,32 +52,33 @@ def make_plan(
     dropped = tallies.zero()
     phases = []
     timeline = []
-    for stage, stretches in _phases(run):
+    passes = np.zeros(len(run.names))
+    for stage, end in _phases(run):
         drawn = tallies.zero()
         left_out = tallies.zero()
-        end = min(stretches[-1].end, run.steps)
         for first, last in _periods(run, stage.from_step, end, periods):
-            whole, missing = _count(run, tallies, first, last, skips)
+            whole, missing = _count(tallies, first, last, skips)
             drawn = drawn + whole
             left_out = left_out + missing
             if periods:
-                timeline.append(_period(run, [stage], first, last, whole - missing))
-        if run.by_epochs:
-            dropped += sum(map(tallies.of_dropped, stretches))
+                timeline.append(_period(run, first, last, whole - missing, _passes(run, stage, whole - missing)))
         served = served + drawn - left_out
         skipped = skipped + left_out
+        passes += _passes(run, stage, drawn - left_out)
         phases.append(_phase(run, stage, end, drawn, drawn - left_out))
+    if run.by_epochs:
+        dropped += sum(map(tallies.of_dropped, run.stretches))
 
-    total = _period(run, run.stages[: len(phases)], 0, run.steps, served)
+    total = _period(run, 0, run.steps, served, passes)
     overlaps = _overlaps(open_run, total)
     raised = [str(warning.message) for warning in caught if issubclass(warning.category, TokenloomWarning)]
     return Plan(
         steps=run.steps,
         skipped_steps=len(skips),
         kind=open_run.kind.batches,
-        seq_len=run.seq_len,
+        seq_len=run.stages[0].length.seq_len,
         share_of=run.recipe.share_of,
-        epoch_steps=[stretch.end - stretch.first for stretch in run.stretches] if run.by_epochs else [],
+        epoch_steps=list(map(len, run.steps_of_epochs())) if run.by_epochs else [],
         sources={name: _source(open_run, name, dropped, skipped) for name, _ in open_run.recipe.ordered()},
         run=total,
         phases=phases,
@@ -86,11 +88,10 @@ def make_plan(
     )
 
 
-def _phases(run: Run) -> list[tuple[Stage, list[Stretch]]]:
-    """The phases that start before the run ends, each with its stretches. A run by epochs has one."""
-    if run.by_epochs:
-        return [(run.stages[0], run.stretches)]
-    return [(stage, [part]) for stage, part in zip(run.stages, run.stretches, strict=True) if part.first < run.steps]
+def _phases(run: Run) -> list[tuple[Stage, int]]:
+    """The phases that start before the run ends, each with the step after its last."""
+    begun = [stage for stage in run.stages if stage.from_step < run.steps]
+    return list(zip(begun, [*(stage.from_step for stage in begun[1:]), run.steps], strict=True))
 
 
 def _periods(run: Run, first: int, end: int, periods: int) -> Iterator[tuple[int, int]]:
@@ -99,20 +100,32 @@ def _periods(run: Run, first: int, end: int, periods: int) -> Iterator[tuple[int
     return itertools.pairwise(sorted({run.group(step).start for step in inner} | {end}))
 
 
-def _count(run: Run, tallies: Tallies, first: int, end: int, skips: list[int]) -> tuple[Ints, Ints]:
+def _count(tallies: Tallies, first: int, end: int, skips: list[int]) -> tuple[Ints, Ints]:
     """The tally of steps first:end, and that of the skipped ones among them."""
-    whole = tallies.zero()
     skipped = tallies.zero()
-    while first < end:
-        stretch = run.stretches[run.stretch_number(first)]
-        stop = min(end, stretch.end)
-        whole += tallies.of_steps(stretch, first, stop)
-        inside = skips[bisect.bisect_left(skips, first) : bisect.bisect_left(skips, stop)]
-        for _, consecutive in itertools.groupby(enumerate(inside), lambda pair: pair[1] - pair[0]):
-            steps = [step for _, step in consecutive]
-            skipped += tallies.of_steps(stretch, steps[0], steps[-1] + 1)
-        first = stop
-    return whole, skipped
+    inside = skips[bisect.bisect_left(skips, first) : bisect.bisect_left(skips, end)]
+    for _, consecutive in itertools.groupby(enumerate(inside), lambda pair: pair[1] - pair[0]):
+        steps = [step for _, step in consecutive]
+        skipped += tallies.of_steps(steps[0], steps[-1] + 1)
+    return tallies.of_steps(first, end), skipped
+
+
+def _passes(run: Run, stage: Stage, tally: Ints) -> Array:
+    """The passes over each source that some steps of a stage make."""
+    sizes = [run.all_streams.layout(name, stage.length).rows for name in run.names]
+    passes: Array = tally[:EMPTY, ROWS] / sizes
+    return passes
+
+
+def _mean_shares(run: Run, first: int, end: int) -> dict[str, float]:
+    """What each stream is asked for in steps first:end, as the mean over their positions."""
+    sums: Counter[str] = Counter()
+    total = 0
+    for stretch in run.stretches_of(first, end):
+        size = (min(end, stretch.end) - max(first, stretch.first)) * stretch.batch_size * stretch.seq_len
+        sums.update({name: share * size for name, share in stretch.shares.items()})
+        total += size
+    return {name: part / (total * ONE) for name, part in sums.items()}
 
 
 def _counts(line: Ints) -> Counts:
@@ -120,37 +133,61 @@ def _counts(line: Ints) -> Counts:
     return Counts(rows, positions, inputs, targets, positions - inputs, *cropped)
 
 
-def _period(run: Run, stages: list[Stage], first: int, end: int, tally: Ints) -> Period:
+def _period(run: Run, first: int, end: int, tally: Ints, passes: Array) -> Period:
     costs = tally[:EMPTY, ROWS if run.recipe.share_of == "rows" else TARGETS].tolist()
     total = max(1, sum(costs))
     parts = {}
-    for name, layout, line, cost in zip(run.names, run.layouts, tally[:EMPTY], costs, strict=True):
-        asked = {stage.shares.get(name, 0) for stage in stages}
+    stages = list({stretch.stage.from_step: stretch.stage for stretch in run.stretches_of(first, end)}.values())
+    means = _mean_shares(run, first, end)
+    for name, own, line, cost in zip(run.names, passes.tolist(), tally[:EMPTY], costs, strict=True):
+        is_asked = (
+            len({stage.shares.get(name, 0) for stage in stages}) == 1 and run.recipe.sources[name].share is not None
+        )
         parts[name] = SourceFigures(
             served=_counts(line),
-            share_asked=asked.pop() / ONE if len(asked) == 1 and run.recipe.sources[name].share is not None else None,
+            share_asked=means.get(name, 0.0) if is_asked else None,
             share_reached=cost / total,
-            passes=int(line[ROWS]) / layout.rows,
+            passes=own,
         )
     served = _counts(tally.sum(axis=0))
     return Period(first_step=first, end_step=end, served=served, empty_rows=int(tally[EMPTY, ROWS]), sources=parts)
 
 
 def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> PhasePlan:
-    period = _period(run, [stage], stage.from_step, end, served)
-    pool = run.streams[0]
+    period = _period(run, stage.from_step, end, served, _passes(run, stage, served))
     steps_per_epoch = None
     if run.by_epochs:
-        steps_per_epoch = run.steps / len(run.stretches)
-    elif pool.name == POOL and (rows := int(drawn[pool.sources, ROWS].sum())):
-        steps_per_epoch = (end - stage.from_step) * pool.size / rows
+        steps_per_epoch = run.steps / len(run.steps_of_epochs())
+    elif stage.pool:
+        pool = run.all_streams.open(POOL, stage.length, stage.pool)[0]
+        if rows := int(drawn[pool.sources, ROWS].sum()):
+            steps_per_epoch = (end - stage.from_step) * pool.size / rows
     return PhasePlan(
         **vars(period),
         batch_size=stage.batch_size,
-        pool_asked=stage.shares.get(POOL, 0) / ONE,
+        seq_len=stage.length.seq_len,
+        ramp={what: steps for what, steps in stage.ramps.items() if what in ("shares", "batch_size")},
+        new_passes=_new_passes(run, stage),
+        pool_asked=_mean_shares(run, stage.from_step, end).get(POOL, 0.0),
         pool_reached=sum((part.share_reached for part in period.sources.values() if part.share_asked is None), 0.0),
         steps_per_epoch=steps_per_epoch,
     )
+
+
+def _new_passes(run: Run, stage: Stage) -> dict[str, float]:
+    """The sources whose pass a stage cuts short, with the part of it that is left unserved."""
+    if not stage.from_step:
+        return {}
+    before = run.stretch(stage.from_step - 1)
+    after = run.stretch(stage.from_step)
+    places = before.mix.places(before.stop)
+    found: dict[str, float] = {}
+    for number, course in before.mix.origin.courses.items() if after.mix is not before.mix else ():
+        current = course.pass_at(places[number])
+        if after.mix.origin.courses[number].pass_at(after.mix.origin.places[number]) > current:
+            left = (course.end_of_pass(current) - places[number]) / course.stream.size
+            found |= dict.fromkeys(course.sources, left)
+    return found
 
 
 def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:

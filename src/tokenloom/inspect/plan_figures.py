@@ -25,7 +25,7 @@ class SourceFigures:
 
     served: Counts
     share_asked: float | None
-    """None for a source in the pool, and over phases that ask for different shares."""
+    """None for a source in the pool, and over phases that ask for different shares. On a ramp, the mean."""
     share_reached: float
     passes: float
     """Rows served, over the rows of one pass."""
@@ -48,6 +48,12 @@ class PhasePlan(Period):
     """The figures for one phase. The pool is the sources without a share."""
 
     batch_size: int
+    """At the end of its ramp, if it has one."""
+    seq_len: int
+    ramp: dict[str, int]
+    """The steps over which it moves `shares` and `batch_size`, for those that it does not change at once."""
+    new_passes: dict[str, float]
+    """The sources that start a new pass with it, and the part of the old one that is left unserved."""
     pool_asked: float
     pool_reached: float
     steps_per_epoch: float | None
@@ -95,6 +101,7 @@ class Plan:
     kind: str
     """The name of its batches. A row that is no sequence of tokens counts as one position, input and target."""
     seq_len: int
+    """That of its first phase."""
     share_of: str
     epoch_steps: list[int]
     """The steps of each epoch. Empty for a run by `steps`."""

@@ -4,11 +4,14 @@ A *tally* has a line for each source, a last one for empty rows, and the columns
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
+from tokenloom.order.layout import Layout
+from tokenloom.order.lengths import at_length, layout_of
 from tokenloom.order.run import Run, Stretch
 from tokenloom.order.shuffles import Unshuffled
 from tokenloom.order.stream import EMPTY, Rows, Stream
@@ -28,25 +31,29 @@ class Tallies:
     def __init__(self, run: Run, sides: int, progress: Progress) -> None:
         self._run = run
         self._progress = progress
-        self._streams = [_StreamTallies(self, stream, run.seq_len, progress) for stream in run.streams]
-        self._crops = {
-            source: layout
-            for source, layout in enumerate(run.layouts)
-            if isinstance(layout, Windows) and not layout.steady
-        }
+        self._of_stream = functools.cache(lambda stream: _StreamTallies(self, stream, stream.seq_len, progress))
+        self._crops = {source for source, layout in enumerate(run.layouts) if _crops(at_length(layout, 0))}
         self._sides = sides
 
     def zero(self) -> Ints:
         return np.zeros((len(self._run.names) + 1, 6), np.int64)
 
-    def of_steps(self, stretch: Stretch, first: int, end: int) -> Ints:
-        """The tally of steps first:end, which all lie in this stretch."""
+    def of_steps(self, first: int, end: int) -> Ints:
+        """The tally of steps first:end."""
         if self._run.recipe.bucket is not None:
             return self._of_buckets(first, end)
-        start, stop = (stretch.start + (step - stretch.first) * stretch.batch_size for step in (first, end))
-        tally = self._of_mix(stretch, start, min(stop, stretch.stop))
-        empty = max(0, stop - stretch.stop)
-        tally[EMPTY, [ROWS, POSITIONS]] = empty, empty * self._run.seq_len * self._sides
+        tally = self.zero()
+        stretches = self._run.stretches_of(first, end)
+        if not self._run.by_epochs:  # the stairs of a batch size take consecutive rows of one mix
+            mixes = (list(own) for _, own in itertools.groupby(stretches, lambda stretch: stretch.mix))
+        else:
+            mixes = ([stretch] for stretch in stretches)
+        for own in mixes:
+            last = own[-1]
+            stop = last.start + (min(end, last.end) - last.first) * last.batch_size
+            tally += self._of_mix(last, own[0].row_at(max(first, own[0].first)), min(stop, last.stop))
+            empty = max(0, stop - last.stop)
+            tally[EMPTY, [ROWS, POSITIONS]] += empty, empty * last.seq_len * self._sides
         return tally
 
     def of_dropped(self, stretch: Stretch) -> Ints:
@@ -63,7 +70,9 @@ class Tallies:
             if self._sides > 1 and source != EMPTY:  # a row's length is only that of its longest side
                 tally[source, INPUTS] = self._run.layouts[source].spans(rows.passes[at], rows.row[at]).count.sum()
             elif source in self._crops:
-                cuts = self._crops[source].cuts(rows.passes[at], rows.row[at])[1]
+                layout, own = layout_of(self._run.layouts[source], rows.row[at])
+                assert isinstance(layout, Windows)
+                cuts = layout.cuts(rows.passes[at], own)[1]
                 tally[source, [CROPPED_ROWS, CROPPED_TOKENS]] = np.count_nonzero(cuts), cuts.sum()
         self._progress(len(rows))
         return tally
@@ -71,16 +80,24 @@ class Tallies:
     def _of_mix(self, stretch: Stretch, start: int, stop: int) -> Ints:
         """The tally of rows start:stop of a mix. It keeps each stream's order, so two seeks say which rows they are."""
         tally = self.zero()
-        if start < stop:
-            for stream, *places in zip(self._streams, stretch.mix.places(start), stretch.mix.places(stop), strict=True):
-                tally += stream.between(*places)
+        if start >= stop:
+            return tally
+        mix = stretch.mix
+        starts = mix.places(start)
+        stops = mix.places(stop)
+        for number, course in mix.origin.courses.items():
+            for leg, low, high in course.legs(starts[number], stops[number]):
+                if leg.served and not low:  # only the end of its first row is left
+                    tally += self.of_rows(leg.rows(0, 1), stretch.seq_len)
+                    low = 1
+                tally += self._of_stream(leg.stream).between(leg.first + low, leg.first + high)
         return tally
 
     def _of_buckets(self, first: int, end: int) -> Ints:
         """Tallies steps first:end by replaying them, since under `bucket` a width depends on a whole group."""
         tally = self.zero()
         while first < end:
-            size = self._run.stretches[self._run.stretch_number(first)].batch_size
+            size = self._run.stretch(first).batch_size
             steps = self._run.plan(first, min(CHUNK, (end - first) * size))
             low = first - steps.first
             high = min(end, steps.end) - steps.first
@@ -161,6 +178,10 @@ class _StreamTallies:
             before += np.searchsorted(np.sort(rows), stream.edges)
             self._progress(stop - start)
         return np.diff(before)
+
+
+def _crops(layout: Layout) -> bool:
+    return isinstance(layout, Windows) and not layout.steady
 
 
 def _chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:

@@ -70,7 +70,8 @@ def _summary(report: Report) -> Markup:
     plan = report.plan
     served = report.plan.run.served
     sizes = " or ".join(f"{size:,}" for size in dict.fromkeys(phase.batch_size for phase in plan.phases))
-    lead = f"Batches of {sizes} {kind_of_batches(plan.kind).display.rows(plan.seq_len)}"
+    lengths = dict.fromkeys(phase.seq_len for phase in plan.phases)
+    lead = f"Batches of {sizes} {', then '.join(map(kind_of_batches(plan.kind).display.rows, lengths))}"
     figures = {
         f"steps ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else "steps": f"{plan.steps:,}",
         "rows": short(served.rows - plan.run.empty_rows),

@@ -14,8 +14,8 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.compiled import kernel
-from tokenloom.order.stream import Rows, Stream
-from tokenloom.order.totals import Totals
+from tokenloom.order.course import Course
+from tokenloom.order.stream import Rows
 
 # A seek ends by merging forward at most this many rows, plus two for each stream.
 _NEAR = 256
@@ -25,6 +25,8 @@ _NEAR = 256
 class Origin:
     """Where every stream stands when a mix begins."""
 
+    courses: dict[int, Course]
+    """By the number of the stream."""
     places: list[int]
     owed: list[Fraction]
     """The cost by which each has fallen short of its shares so far. Negative for one that is ahead."""
@@ -37,22 +39,15 @@ class Mix:
     of targets, or 1. Time starts at 0 with the streams at their Origin.
     """
 
-    def __init__(
-        self,
-        streams: list[Stream],
-        totals: list[Totals],
-        shares: list[int],
-        by_rows: bool,
-        origin: Callable[[], Origin],
-    ) -> None:
+    def __init__(self, shares: list[int], by_rows: bool, origin: Callable[[], Origin], previous: "Mix | None") -> None:
         """`shares` are whole numbers in proportion, 0 for a stream that is not served.
 
-        `by_rows` makes every row cost 1. `origin` is called once, when it is first needed.
+        `by_rows` makes every row cost 1. `origin` is called once, when it is first needed, and may then seek in
+        the `previous` mix.
         """
-        self._streams = streams
-        self._totals = totals
         self._by_rows = by_rows
-        self._get_origin = functools.cache(origin)
+        self._make_origin = origin
+        self._previous = previous
         self._active = [number for number, share in enumerate(shares) if share]
         self._shares = [shares[number] // math.gcd(*shares) for number in self._active]
         # The fraction of its own cost at which a stream's row is due is _fractions / _scales.
@@ -63,18 +58,26 @@ class Mix:
         self._cursor: tuple[int, Ints, Ints] | None = None
         """Where the last call of `rows` ended: the row, and each active stream's place and cost."""
 
-    def _origin_places(self) -> list[int]:
-        return self._get_origin().places
+    @functools.cached_property
+    def origin(self) -> Origin:
+        waiting = []
+        mix = self._previous
+        while mix is not None and "origin" not in vars(mix):
+            waiting.append(mix)
+            mix = mix._previous
+        for mix in reversed(waiting):  # the oldest first, so that many phases do not nest many calls
+            mix.places(0)
+        return self._make_origin()
 
     @functools.cached_property
     def _credits(self) -> list[int]:
         """What each active stream is owed, to the nearest whole cost."""
-        return [math.floor(self._get_origin().owed[number] + Fraction(1, 2)) for number in self._active]
+        return [math.floor(self.origin.owed[number] + Fraction(1, 2)) for number in self._active]
 
     @functools.cached_property
     def _costs_before(self) -> list[int]:
         """The cost of the rows that each active stream gave before this mix."""
-        return [self._totals[number].before(self._origin_places()[number]) for number in self._active]
+        return [self.origin.courses[number].before(self.origin.places[number]) for number in self._active]
 
     @functools.cached_property
     def _costs_at_zero(self) -> list[int]:
@@ -83,11 +86,11 @@ class Mix:
 
     def owed(self, row: int) -> list[Fraction]:
         """What every stream is owed after this many rows."""
-        owed = list(self._get_origin().owed)
+        owed = list(self.origin.owed)
         if len(self._active) > 1:
             places = self.places(row)
             costs = [
-                self._totals[n].before(places[n]) - floor
+                self.origin.courses[n].before(places[n]) - floor
                 for n, floor in zip(self._active, self._costs_before, strict=True)
             ]
             for number, share, cost in zip(self._active, self._shares, costs, strict=True):
@@ -96,7 +99,7 @@ class Mix:
 
     def places(self, row: int) -> list[int]:
         """Where every stream stands after this many rows."""
-        places = list(self._origin_places())
+        places = list(self.origin.places)
         if len(self._active) == 1:
             places[self._active[0]] += row
         elif row:
@@ -107,8 +110,8 @@ class Mix:
     def rows(self, start: int, stop: int) -> Rows:
         """Rows start:stop of the mix."""
         if len(self._active) == 1:
-            origin = self._origin_places()[self._active[0]]
-            return self._streams[self._active[0]].rows(origin + start, origin + stop)
+            origin = self.origin.places[self._active[0]]
+            return self.origin.courses[self._active[0]].rows(origin + start, origin + stop)
         places, spent = self._seek(start)
         rows = self._advance(places, spent, stop - start)
         self._cursor = stop, places, spent
@@ -116,24 +119,24 @@ class Mix:
 
     def rows_before_pass(self, stream: int, number: int) -> int:
         """How many rows are due before the time at which this stream has finished so many passes."""
-        place = number * self._streams[stream].size
+        place = self.origin.courses[stream].end_of_pass(number - 1)
         if len(self._active) == 1:
-            return place - self._origin_places()[stream]
+            return place - self.origin.places[stream]
         at = self._active.index(stream)
         return self._due_before(
-            Fraction(self._totals[stream].before(place) - self._costs_at_zero[at], self._shares[at])
+            Fraction(self.origin.courses[stream].before(place) - self._costs_at_zero[at], self._shares[at])
         )[0]
 
     def row_of(self, stream: int, place: int) -> int | None:
         """The row at which this place of a stream is served, were the phase endless. None if it never is."""
-        if stream not in self._active or place < self._origin_places()[stream]:
+        if stream not in self._active or place < self.origin.places[stream]:
             return None
         if len(self._active) == 1:
-            return place - self._origin_places()[stream]
+            return place - self.origin.places[stream]
         at = self._active.index(stream)
-        totals = self._totals[stream]
-        before = totals.before(place)
-        own = Fraction(int(self._fractions[at]), int(self._scales[at])) * (totals.before(place + 1) - before)
+        course = self.origin.courses[stream]
+        before = course.before(place)
+        own = Fraction(int(self._fractions[at]), int(self._scales[at])) * (course.before(place + 1) - before)
         return self._due_before((before - self._costs_at_zero[at] + own) / self._shares[at], ties=at)[0]
 
     def _due_before(self, time: Fraction, ties: int = 0) -> tuple[int, Ints, Ints]:
@@ -147,7 +150,7 @@ class Mix:
             amount = time.numerator * self._shares[at]
             base = self._costs_at_zero[at]
             scale = int(self._scales[at])
-            place, before, cost = self._totals[number].find(
+            place, before, cost = self.origin.courses[number].find(
                 max(self._costs_before[at], base + amount // time.denominator)
             )
             due = (scale * (before - base) + int(self._fractions[at]) * cost) * time.denominator
@@ -157,7 +160,7 @@ class Mix:
                 before += cost
             places.append(place)
             spent.append(before - base)
-        return sum(places) - sum(self._origin_places()[n] for n in self._active), np.array(places), np.array(spent)
+        return sum(places) - sum(self.origin.places[n] for n in self._active), np.array(places), np.array(spent)
 
     def _seek(self, row: int) -> tuple[Ints, Ints]:
         """Each active stream's place and cost after this many rows.
@@ -171,7 +174,7 @@ class Mix:
             places = self._cursor[1].copy()
             spent = self._cursor[2].copy()
         else:
-            places = np.array([self._origin_places()[number] for number in self._active])
+            places = np.array([self.origin.places[number] for number in self._active])
             done = 0
             spent = -np.array(self._credits)
             # `done` rows are due before the time `early`. `late` is a time by which too many are, and their number.
@@ -219,8 +222,8 @@ class Mix:
             # 1. Ask each stream for a little more than its recent part of the rows.
             ahead = np.minimum(count, (self._rates * count * 1.05).astype(np.int64) + 8)
             streams = zip(self._active, places.tolist(), ahead.tolist(), strict=True)
-            offered = Rows.join([self._streams[number].rows(place, place + n) for number, place, n in streams])
-            costs = np.ones(len(offered), np.int64) if self._by_rows else offered.targets
+            offered = Rows.join([self.origin.courses[number].rows(place, place + n) for number, place, n in streams])
+            costs = np.ones(len(offered), np.int64) if self._by_rows else offered.costs
             # 2. Merge them until there are enough, or one stream's rows run out.
             edges = bounds(ahead)
             heads = edges[:-1].copy()

@@ -1,39 +1,47 @@
 """Plans a whole run: which rows make up each step, through epochs, phases and buckets."""
 
 import bisect
-import functools
-from collections.abc import Callable
+import itertools
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.errors import TokenloomError
+from tokenloom.forks import fork_safe_rlock
 from tokenloom.hashing import key
-from tokenloom.order.layout import Cached, Layout
-from tokenloom.order.mix import Mix, Origin
+from tokenloom.order.layout import Layout
+from tokenloom.order.mix import Mix
 from tokenloom.order.permutations import permute
-from tokenloom.order.schedule import ONE, POOL, Stage, stages
-from tokenloom.order.stream import Rows, Stream
-from tokenloom.order.totals import make_totals
+from tokenloom.order.schedule import ONE, POOL, Level, Schedule, Stage
+from tokenloom.order.stream import Rows
+from tokenloom.order.streams import Anchor, Streams
+from tokenloom.order.timetable import FOREVER as FOREVER
+from tokenloom.order.timetable import Length
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.keys import MOST_ROWS
 
-FOREVER = 1 << 62
-
 
 @dataclass(frozen=True)
-class Stretch:
-    """An epoch, or with `steps` a phase: steps that take rows start:stop of one mix, `batch_size` at a time."""
+class Stretch(Level):
+    """Steps of one level and one epoch. They take rows start:stop of one mix, `batch_size` at a time.
 
-    first: int
-    end: int
-    """The step after its last, whatever `steps` says."""
-    batch_size: int
+    `end` is the step after its last, whatever `steps` says.
+    """
+
     mix: Mix
     start: int
     stop: int
+    epoch: int = 0
+    """Only in a run by epochs."""
+
+    @property
+    def seq_len(self) -> int:
+        return self.stage.length.seq_len
+
+    def row_at(self, step: int) -> int:
+        """The rows of its mix that come before a step."""
+        return min(self.start + (step - self.first) * self.batch_size, self.stop)
 
 
 @dataclass(frozen=True)
@@ -58,102 +66,123 @@ class Steps:
 
 
 class Run:
-    """Maps each step to its rows over all ranks. Not safe to use from two threads at once."""
+    """Maps each step to its rows over all ranks. Threads that share one hold its `lock`."""
 
     def __init__(
-        self, recipe: Recipe, layouts: dict[str, Layout], training: bool, cached: Callable[[Stream], Cached]
+        self,
+        recipe: Recipe,
+        layouts: dict[str, Layout],
+        training: bool,
+        streams: Streams,
+        anchor: Anchor | None = None,
+        first: int = 0,
     ) -> None:
-        """Outside training all sources are in the pool, and the run is one epoch."""
+        """`recipe` is in steps. Outside training all sources are in the pool, and the run is one epoch.
+
+        A run from which sources were removed begins at step `first`, where its `anchor` is.
+        """
         assert recipe.seq_len and recipe.batch_size
+        self.lock = fork_safe_rlock()
+        self.edition = 0
+        """Rises with each edit of its future. What was planned under an earlier one is void."""
+        self.refusal: str | None = None
+        """Why it can serve no step as yet."""
         self.recipe = recipe
         self.training = training
-        self.seq_len = recipe.seq_len
+        self.anchor = anchor
+        self.first = first
         self.names = list(layouts)
         self.layouts = list(layouts.values())
         self.seed = recipe.seed if training else 0
         self.bucket = recipe.bucket or 1
-        size = recipe.batch_size
-        self.stages = stages(recipe, size, layouts) if training else [Stage(0, size, {POOL: ONE})]
-        members: dict[str, dict[int, Layout]] = {}
-        for number, (name, layout) in enumerate(layouts.items()):
-            own = training and recipe.sources[name].share is not None
-            members.setdefault(name if own else POOL, {})[number] = layout
-        order = sorted(members, key=lambda name: name != POOL)
-        self.streams = [Stream(name, members[name], self.seed, recipe.shuffle) for name in order]
-        self.totals = [make_totals(stream, recipe.share_of, cached(stream)) for stream in self.streams]
+        self.all_streams = streams
+        if training:
+            schedule = Schedule(recipe, layouts, streams.size_of, first)
+            self.stages = schedule.stages
+            levels = schedule.levels
+        else:
+            size = recipe.batch_size
+            length = Length(recipe.seq_len, recipe.seq_len)
+            stage = Stage(from_step=0, batch_size=size, shares={POOL: ONE}, length=length, pool=(*layouts,), ramps={})
+            self.stages = [stage]
+            levels = [Level(0, FOREVER, size, stage.shares, stage)]
+        for before, stage in itertools.pairwise([self.stages[0], *self.stages]):
+            streams.check_pool(before, stage)
+        self.streams = [streams.open(name, self.stages[0].length, own)[0] for name, own in streams.members.items()]
+        """Each with all the sources that it will have, at the first length."""
         self._carries_over = recipe.order_version >= 2
         self.by_epochs = not training or recipe.steps is None
-        self.stretches = self._epochs() if self.by_epochs else self._phases()
+        self.stretches = self._stretches(levels)
+        self._firsts = [stretch.first for stretch in self.stretches]
         self.steps = self.stretches[-1].end
         """FOREVER for a run without an end."""
         if not self.by_epochs and isinstance(recipe.steps, int):
             self.steps = recipe.steps
-        self.end = min(self.steps, (1 << 56) // (max(stage.batch_size for stage in self.stages) * self.seq_len))
+        self.seq_len = max(stretch.seq_len for stretch in self.stretches)
+        """That of its longest rows."""
+        self.batch_sizes = list(dict.fromkeys(stretch.batch_size for stretch in self.stretches))
+        self.end = min(self.steps, (1 << 56) // (max(self.batch_sizes) * self.seq_len))
         """Even an endless run ends where its tokens could no longer be counted in 64 bits."""
         self._last_group: Steps | None = None
         if recipe.bucket is not None:
             self._check_groups()
+
+    def become(self, other: "Run") -> None:
+        """Takes the schedule of another run over the same streams, so that all who hold this one follow the edit."""
+        with self.lock:
+            vars(self).update(vars(other), lock=self.lock, edition=self.edition + 1)
 
     def _check_groups(self) -> None:
         """Refuses a `bucket` that would sort too many rows together."""
         for stretch in self.stretches:
             rows = min(self.bucket, stretch.end - stretch.first) * stretch.batch_size
             if rows > MOST_ROWS and stretch.first < self.steps:
-                most = MOST_ROWS // max(stage.batch_size for stage in self.stages)
+                most = MOST_ROWS // max(self.batch_sizes)
                 raise TokenloomError(
                     f"bucket: at most {MOST_ROWS:,} rows are sorted together, and {self.bucket:,} batches would be "
                     f"{rows:,}. Set bucket: {most} or less."
                 )
 
-    def _mix(self, stage: Stage, previous: Stretch | None) -> Mix:
-        """The mix of a stage's shares, which takes the streams over where the `previous` stretch leaves them."""
-
-        def origin() -> Origin:
-            nothing = [Fraction(0)] * len(self.streams)
-            if previous is None:
-                return Origin([0] * len(self.streams), nothing)
-            for earlier in self.stretches[: self.stretches.index(previous)]:
-                earlier.mix.places(0)  # in order, so that many phases do not nest many calls
-            owed = previous.mix.owed(previous.stop) if self._carries_over else nothing
-            return Origin(previous.mix.places(previous.stop), owed)
-
-        shares = [stage.shares.get(stream.name, 0) for stream in self.streams]
-        return Mix(self.streams, self.totals, shares, self.recipe.share_of == "rows", origin)
-
-    def _epochs(self) -> list[Stretch]:
-        """One stretch for each epoch, all of one mix."""
-        mix = self._mix(self.stages[0], None)
-        size = self.stages[0].batch_size
-        stretches = []
-        step = 0
-        start = 0
-        for epoch in range((self.recipe.epochs or 1) if self.training else 1):
-            stop = mix.rows_before_pass(0, epoch + 1)
-            steps = (stop - start) // size if self.recipe.drop_last and self.training else -((start - stop) // size)
-            stretches.append(Stretch(step, step + steps, size, mix, start, stop))
-            step += steps
-            start = stop
-        return stretches
-
-    def _phases(self) -> list[Stretch]:
-        """One stretch for each phase. From order 2 on, a phase that keeps the shares keeps the mix too."""
+    def _stretches(self, levels: list[Level]) -> list[Stretch]:
+        """One for each level. In a run by epochs, a level also ends a stretch with each epoch."""
         stretches: list[Stretch] = []
-        ends = [stage.from_step for stage in self.stages[1:]] + [FOREVER]
-        for number, (stage, end) in enumerate(zip(self.stages, ends, strict=True)):
-            previous = stretches[-1] if stretches else None
-            size = stage.batch_size
-            if previous and self._carries_over and stage.shares == self.stages[number - 1].shares:
-                mix = previous.mix
-                start = previous.stop
-            else:
-                mix = self._mix(stage, previous)
-                start = 0
-            stretches.append(Stretch(stage.from_step, end, size, mix, start, start + (end - stage.from_step) * size))
+        epochs = (self.recipe.epochs or 1) if self.training else 1
+        drops_last = self.recipe.drop_last and self.training
+        epoch = 0
+        for level in levels:
+            if epoch == epochs:
+                break
+            mix, start = self._mix(level, stretches[-1] if stretches else None)
+            size = level.batch_size
+            step = level.first
+            while step < level.end and epoch < epochs:
+                end = level.end
+                stop = start + (end - step) * size
+                ends_epoch = False
+                if self.by_epochs:
+                    rows = mix.rows_before_pass(0, epoch + 1) - start
+                    steps = rows // size if drops_last else -(-rows // size)
+                    if ends_epoch := step + steps <= end:
+                        end = step + steps
+                        stop = start + rows
+                stretches.append(Stretch(step, end, size, level.shares, level.stage, mix, start, stop, epoch))
+                epoch += ends_epoch
+                step = end
+                start = stop
         return stretches
 
-    @functools.cached_property
-    def _firsts(self) -> list[int]:
-        return [stretch.first for stretch in self.stretches]
+    def _mix(self, level: Level, previous: Stretch | None) -> tuple[Mix, int]:
+        """A level's mix, and its first row there. From order 2 on, a phase that changes no stream keeps the mix."""
+        if previous is None:
+            return self.all_streams.first_mix(level), 0
+        before = previous.stage
+        carries_over = self._carries_over or not level.starts_stage
+        if self.anchor is not None and level.first == self.anchor.step:
+            return self.all_streams.anchored_mix(level, before, self.anchor, carries_over), 0
+        is_alike = (level.shares, level.stage.length, level.stage.pool) == (previous.shares, before.length, before.pool)
+        if carries_over and is_alike and not level.restarts:
+            return previous.mix, previous.stop
+        return self.all_streams.next_mix(level, before, previous.mix, previous.stop, carries_over), 0
 
     @property
     def differs_from_order_1(self) -> bool:
@@ -164,26 +193,72 @@ class Run:
         """The index in `stretches` of the one that has this step."""
         return bisect.bisect_right(self._firsts, step) - 1
 
+    def stretch(self, step: int) -> Stretch:
+        return self.stretches[self.stretch_number(step)]
+
+    def stretches_of(self, first: int, end: int) -> list[Stretch]:
+        """Those that have any of steps first:end."""
+        return self.stretches[self.stretch_number(first) : self.stretch_number(end - 1) + 1] if first < end else []
+
     def group(self, step: int) -> range:
         """The steps whose rows are sorted together with this one's."""
-        stretch = self.stretches[self.stretch_number(step)]
+        stretch = self.stretch(step)
         first = step - (step - stretch.first) % self.bucket
         return range(first, min(first + self.bucket, stretch.end))
 
     def epoch(self, step: int) -> int:
         """The epoch of a step. With `steps`, that is the number of passes that the pool finished before it."""
-        number = self.stretch_number(step)
+        step = max(step, self.first)
+        stretch = self.stretch(step)
         if self.by_epochs:
-            return number
-        if self.streams[0].name != POOL:
+            return stretch.epoch
+        if not stretch.stage.pool:
             return 0
-        stretch = self.stretches[number]
-        rows = (step - stretch.first) * stretch.batch_size if POOL in self.stages[number].shares else 0
-        return stretch.mix.places(stretch.start + rows)[0] // self.streams[0].size
+        mix = stretch.mix
+        return mix.origin.courses[0].pass_at(mix.places(stretch.row_at(step) if POOL in stretch.shares else 0)[0])
+
+    def steps_of_epochs(self) -> list[range]:
+        """Of a run by epochs."""
+        epochs = (list(own) for _, own in itertools.groupby(self.stretches, lambda stretch: stretch.epoch))
+        return [range(own[0].first, own[-1].end) for own in epochs]
+
+    def streams_served(self, step: int) -> set[str]:
+        """The names of the streams that have had a share before a step."""
+        served = {name for stretch in self.stretches_of(self.first, step) for name in stretch.shares}
+        return served | (self.anchor.standings.keys() if self.anchor else set())
+
+    def sources_served(self, step: int) -> list[str]:
+        """The sources that those streams have had by then."""
+        served = self.streams_served(step)
+        pool = self.stretch(step - 1).stage.pool if POOL in served else ()
+        return [*pool, *(name for name in self.all_streams.members if name in served and name != POOL)]
+
+    def last_rest(self, step: int) -> int:
+        """The last step before this one at which a stream lost its share. Without any, the run's `first`."""
+        pairs = itertools.pairwise(self.stretches_of(self.first, step))
+        return max((one.first for before, one in pairs if before.shares.keys() - one.shares.keys()), default=self.first)
+
+    def anchor_at(self, step: int) -> Anchor:
+        """Where the streams stand before a step."""
+        if self.anchor is not None and step == self.anchor.step:
+            return self.anchor
+        stretch = self.stretch(step - 1)
+        with self.lock:
+            return self.all_streams.anchor(step, stretch.mix, stretch.row_at(step), self.streams_served(step))
+
+    def check_step(self, step: int) -> None:
+        """Raises for a step that cannot be served without a source that is gone."""
+        if self.refusal is not None:
+            raise TokenloomError(self.refusal)
+        if step < self.first:
+            raise TokenloomError(
+                f"Step {step:,} needs a source that has been removed. The run goes on from step {self.first:,}."
+            )
 
     def plan(self, step: int, most_rows: int) -> Steps:
         """Steps that include this one, with about `most_rows` rows: whole groups, or a part of one that is larger."""
-        size = self.stretches[self.stretch_number(step)].batch_size
+        self.check_step(step)
+        size = self.stretch(step).batch_size
         if self.bucket > 1 and len(self.group(step)) * size > most_rows:
             return self.whole_group(step).part(step, max(1, most_rows // size))
         return self._plan_groups(step, most_rows)
@@ -197,7 +272,7 @@ class Run:
     def _plan_groups(self, step: int, most_rows: int) -> Steps:
         """Whole bucket groups from that of `step` on: as many as fit in `most_rows`, and at least one."""
         # 1. Take the groups' rows from the mix, and top up an epoch's last batch with empty rows.
-        stretch = self.stretches[self.stretch_number(step)]
+        stretch = self.stretch(step)
         first = self.group(step).start
         size = stretch.batch_size
         end = first + max(1, most_rows // (size * self.bucket)) * self.bucket
@@ -207,7 +282,7 @@ class Run:
         if stop > stretch.stop:
             rows = Rows.join([rows, Rows.empty(stop - stretch.stop)])
         if self.recipe.bucket is None:
-            return Steps(first, size, rows, np.full(end - first, self.seq_len))
+            return Steps(first, size, rows, np.full(end - first, stretch.seq_len))
 
         # 2. Sort the rows of each group by length, which makes batches of like lengths.
         group, inside = np.divmod(np.arange(end - first), self.bucket)
@@ -219,4 +294,4 @@ class Run:
         rows = rows[by_length.reshape(-1, size)[served].reshape(-1)]
         # 4. A batch is as wide as its longest row, rounded up to a multiple of 8.
         longest = rows.length.reshape(-1, size)[:, -1]
-        return Steps(first, size, rows, np.minimum(np.maximum(8, -(-longest // 8) * 8), self.seq_len))
+        return Steps(first, size, rows, np.minimum(np.maximum(8, -(-longest // 8) * 8), stretch.seq_len))

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints, groups
 from tokenloom.order.layout import Layout
+from tokenloom.order.lengths import layout_of
 from tokenloom.order.permutations import draw
 from tokenloom.order.stream import EMPTY, Rows
 
@@ -15,5 +16,6 @@ def row_seeds(layouts: Sequence[Layout], rows: Rows) -> Ints:
     seeds = np.zeros(len(rows), np.int64)
     for source, at in groups(rows.source):
         if source != EMPTY:
-            seeds[at] = draw(rows.row[at], layouts[source].setting.key("row seed"), rows.passes[at])
+            layout, own = layout_of(layouts[source], rows.row[at])
+            seeds[at] = draw(own, layout.setting.key("row seed"), rows.passes[at])
     return seeds

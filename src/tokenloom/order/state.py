@@ -4,22 +4,20 @@ A recipe may be edited between runs as long as those earlier steps stay the same
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
+from tokenloom.order import history as histories
+from tokenloom.order.history import History, SavedAnchor
+from tokenloom.order.past import DATA, GROUP, ROWS_TAKEN, STARTS, Facts, past, past_since, source_of, without_phases
 from tokenloom.order.run import Run
-from tokenloom.order.schedule import ONE
+from tokenloom.order.schedule import POOL
 
 VERSION = 1
-# Entries of a state's "past" that follow from the others. Their names are saved, so they may not change.
-_GROUP = "bucket group"
-_ROWS_TAKEN = "rows taken (epochs, steps or drop_last)"
-_STARTS = "starts of epochs and phases"
-_DERIVED = (_GROUP, _ROWS_TAKEN, _STARTS)
-_DATA = "data of"
-"""Starts the name of the entry with a source's fingerprint."""
+_DERIVED = (GROUP, ROWS_TAKEN, STARTS)
 
 
 class PastChanged(TokenloomError):
@@ -29,57 +27,42 @@ class PastChanged(TokenloomError):
 def data_of(state: object, source: str) -> object:
     """The start of the fingerprint that a state records for a source, if it has one."""
     saved = state.get("past") if isinstance(state, Mapping) else None
-    return saved.get(f'{_DATA} source "{source}"') if isinstance(saved, Mapping) else None
+    return saved.get(f'{DATA} source "{source}"') if isinstance(saved, Mapping) else None
 
 
-def past(run: Run, facts: dict[str, dict[str, Any]], step: int) -> dict[str, Any]:
-    """The settings and data that decided the steps before `step`, under the names that messages use for them.
-
-    `facts` has the entries of each source, by its name.
-    """
-    if not step:
-        return {}
-    recipe = run.recipe
-    number = run.stretch_number(step - 1)
-    found: dict[str, Any] = {
-        "seq_len": run.seq_len,
-        "seed": run.seed,
-        "shuffle": recipe.shuffle,
-        "bucket": recipe.bucket,
-    }
-    begun = [stage for stage in run.stages if stage.from_step < step]
-    served = {name for stage in begun for name in stage.shares}
-    for stream in run.streams:
-        for source in stream.sources.tolist() if stream.name in served else ():
-            name = run.names[source]
-            found |= {f'{fact} of source "{name}"': value for fact, value in facts[name].items()}
-    for stage in begun:
-        since = f" from step {stage.from_step}" if stage.from_step else ""
-        found[f"batch_size{since}"] = stage.batch_size
-        found[f"shares{since}"] = {name: share / ONE for name, share in stage.shares.items() if name}
-        if len(stage.shares) > 1:
-            found["share_of"] = recipe.share_of
-    stretch = run.stretches[number]
-    taken = (step - stretch.first) * stretch.batch_size
-    found[_ROWS_TAKEN] = min(stretch.start + taken, stretch.stop)
-    if recipe.bucket:
-        found[_STARTS] = digest([earlier.first for earlier in run.stretches[: number + 1]])
-        group = run.group(step - 1)
-        rows = min(stretch.start + (group.stop - stretch.first) * stretch.batch_size, stretch.stop)
-        found[_GROUP] = [group.start, group.stop, rows]
-    return found
-
-
-def save(run: Run, facts: dict[str, dict[str, Any]], split: str, step: int) -> dict[str, Any]:
+def save(run: Run, facts: Facts, split: str, step: int, history: History) -> dict[str, Any]:
     """The state at `step`, as JSON values."""
-    state = {"version": VERSION, "order_version": run.recipe.order_version, "split": split, "step": step}
-    return state | {"past": past(run, facts, step), "checksum": digest(state)[:16]}
+    head = {"version": VERSION, "order_version": run.recipe.order_version, "split": split, "step": step}
+    state = head | {"past": past(run, facts, step), "checksum": digest(head)[:16]}
+    recorded = histories.to_json(history, _anchors(run, step))
+    return state | {"history": recorded} if recorded else state
 
 
-def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: object) -> int:
-    """Checks a saved state against this run, and returns the step to go on from.
+def _anchors(run: Run, step: int) -> list[SavedAnchor]:
+    """One where a stream last came to rest, and one at `step` itself, for a share that a resume sets to 0."""
+    if run.by_epochs or not step or step < run.first:
+        return []
+    firsts = [run.last_rest(step)]
+    if len(run.all_streams.members) > 1 and run.group(step - 1).stop == step:
+        firsts.append(step)
+    saved = []
+    for first in dict.fromkeys(filter(None, firsts)):
+        anchor = run.anchor_at(first)
+        serving = {name for stretch in run.stretches_of(first, step) for name in stretch.shares}
+        resting = (own.sources for name, own in anchor.standings.items() if name not in serving)
+        at_rest = [source for sources in resting for source in sources] if first < step else []
+        saved.append(SavedAnchor(anchor, at_rest, past_since(run, first, step)))
+    return saved
 
-    Raises PastChanged if the steps before it would now differ, and TokenloomError for a state that cannot be used.
+
+def restore(
+    run: Run, facts: Facts, split: str, state: object, following: Callable[[History], Run], ended: Mapping[str, int]
+) -> tuple[int, History, Run]:
+    """Checks a saved state against a run. Returns the step to go on from, the state's history, and the run with that.
+
+    `following` gives the run with another history. `ended` has the step from which a phase leaves a name that is no
+    source without a share. Raises PastChanged if the steps before the state's would now differ, and TokenloomError
+    for a state that cannot be used.
     """
     # 1. Check that it is an undamaged state of this split and order.
     remedy = "Pass what state_dict() returned, unchanged."
@@ -99,15 +82,45 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
         if head[name] != own:
             raise TokenloomError(f"The state has {name} {head[name]!r}, and this loader {own!r}. Make them the same.")
 
-    # 2. Compare what it recorded with what this run would record at the same step.
-    now = past(run, facts, min(step, run.steps))
+    # 2. Take over its history. Where sources are gone, begin at an anchor after their last row.
+    history, anchors = histories.from_json(state)
+    gone = {name for name in map(source_of, saved) if name is not None and name not in facts}
+    ended = {name: edit.step for edit in history.edits for name, share in edit.shares.items() if not share} | {**ended}
+    if (gone or history.removed) and (chosen := _anchor_without(gone, anchors, step, ended)):
+        history = replace(history, removed=tuple(sorted({*history.removed, *gone})), anchor=chosen.anchor)
+        saved = without_phases(saved, gone) | chosen.past
+    elif gone and any(name in gone for edit in history.edits for name in edit.shares):
+        history = replace(history, edits=())  # so that the comparison names the source that is gone
+    run = following(history)
+
+    # 3. Compare what it recorded with what this run would record at the same step.
+    _compare(saved, past(run, facts, min(step, run.steps)), step, run.steps)
+    return step, history, run
+
+
+def _anchor_without(
+    gone: set[str], anchors: list[SavedAnchor], step: int, ended: Mapping[str, int]
+) -> SavedAnchor | None:
+    """The first anchor after which none of these sources has had a share."""
+    at_rest = {source for saved in anchors for source in saved.at_rest}
+    for saved in anchors:
+        shared = saved.anchor.standings.keys() - {POOL}
+        ending = {name for name in gone & shared if ended.get(name) == saved.anchor.step == step}
+        if gone <= at_rest | ending:
+            return saved
+    return None
+
+
+def _compare(saved: Mapping[str, Any], now: dict[str, Any], step: int, steps: int) -> None:
     changed = [name for name in {**now, **saved} if now.get(name) != saved.get(name)]
     # What follows from other changes, or from a run that is too short, is named only when it is all there is.
     derived = [name for name in changed if name in _DERIVED]
     causes = [name for name in changed if name not in derived]
-    if step > run.steps and not causes:
-        raise TokenloomError(f"The state is at step {step:,}, and the run has {run.steps:,}. Raise epochs or steps.")
-    if changed == [_GROUP] and isinstance(group := saved.get(_GROUP), list) and len(group) == 3:
+    if step > steps and not causes:
+        raise TokenloomError(
+            f"The state is at step {step:,}, and the run has {steps:,}. Raise epochs, steps or total_tokens."
+        )
+    if changed == [GROUP] and isinstance(group := saved.get(GROUP), list) and len(group) == 3:
         raise TokenloomError(
             f"The recipe changes the bucket group that began at step {group[0]}, and the state is at step {step}. "
             f"The first step at which an edit can take effect is {group[1]}."
@@ -116,14 +129,30 @@ def restore(run: Run, facts: dict[str, dict[str, Any]], split: str, state: objec
         listed = "; ".join(_describe_change(name, saved.get(name), now.get(name)) for name in (causes or derived)[:6])
         raise PastChanged(
             f"The state is at step {step:,}, and what shaped the steps before it has changed: {listed}. Undo that, "
-            "and put changes in a phase that starts later. To go on regardless, use seek(step)."
+            f"and put changes in a phase that starts later.{_hint(causes, saved, now, step)} To go on regardless, use "
+            "seek(step)."
         )
-    return step
 
 
 def _describe_change(name: object, old: object, new: object) -> str:
     """Describes one changed entry. Hashes mean nothing to a user, so their values are left out."""
-    if name == _STARTS or str(name).startswith(_DATA):
+    if name == STARTS or str(name).startswith(DATA):
         return f"the {name} " + ("is new" if old is None else "is gone" if new is None else "changed")
     old, new = ("unset" if value is None else json.dumps(value, default=repr)[:200] for value in (old, new))
     return f"{name} was {old} and is {new}"
+
+
+def _hint(changed: list[str], saved: Mapping[str, Any], now: dict[str, Any], step: int) -> str:
+    """How to get what the edit was probably meant to do."""
+    for name in map(str, changed):
+        if name.startswith("max_seq_len") and saved.get(name, 0) < now.get(name, 0):
+            return " A seq_len above the longest so far needs restart: true in its phase."
+        if name.startswith("max_seq_len"):
+            return f" Set max_seq_len: {saved[name]}."
+        if name.startswith(DATA) and name not in saved:
+            return f" To add a source, give it from_step: {step}."
+        if name.startswith(DATA) and name not in now:
+            return (
+                f" A source with a share can be removed once a phase has set that to 0, from step {step} at the latest."
+            )
+    return ""

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints, bounds, groups
 from tokenloom.order.layout import Layout
+from tokenloom.order.lengths import Parts
 from tokenloom.order.shuffles import SHUFFLES
 
 EMPTY = -1
@@ -33,6 +34,11 @@ class Rows:
             else cls(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
         )
 
+    @property
+    def costs(self) -> Ints:
+        """What each counts in shares of targets. Only a part of a long row can have no target, and it counts as one."""
+        return np.maximum(self.targets, 1)
+
     def __len__(self) -> int:
         return len(self.source)
 
@@ -41,20 +47,84 @@ class Rows:
 
 
 class Stream:
-    """Place k is row k % size of the order of pass k // size."""
+    """Place k is row k % size of the order of pass k // size.
 
-    def __init__(self, name: str, layouts: dict[int, Layout], seed: int, shuffle: bool | str) -> None:
-        """`name` is empty for the pool. `layouts` has each source's under its number in the run."""
+    Where the layouts are Parts, the shuffle orders their long rows, and the parts of each follow one another.
+    """
+
+    def __init__(self, name: str, layouts: dict[int, Layout], seed: int, shuffle: bool | str, base: int = 0) -> None:
+        """`name` is empty for the pool. `layouts` has each source's under its number in the run.
+
+        `base` is added to the number of each row that it gives.
+        """
         self.name = name
         self.layouts = list(layouts.values())
         self.sources = np.array(list(layouts))
         self.edges = bounds([layout.rows for layout in self.layouts])
         self.size = int(self.edges[-1])
-        self.shuffle = SHUFFLES[shuffle](name, self.size, self.layouts[0].setting.seq_len, seed)
+        self.seq_len = self.layouts[0].setting.seq_len
+        self.parts = self.layouts[0].parts if isinstance(self.layouts[0], Parts) else 1
+        self._base = base
+        self._long_edges = bounds(-(-np.diff(self.edges) // self.parts))
+        self._lacking = -np.diff(self.edges) % self.parts
+        """The parts that the last long row of each source lacks."""
+        self.shuffle = SHUFFLES[shuffle](name, int(self._long_edges[-1]), self.seq_len * self.parts, seed)
 
     def order(self, passes: Ints, places: Ints, inverse: bool = False) -> Ints:
         """The row, among those of all its sources, at each place of a pass. `inverse` gives the place of each row."""
-        return self.shuffle.order(passes, places, inverse)
+        if self.parts == 1:
+            return self.shuffle.order(passes, places, inverse)
+        if inverse:
+            longs, parts = self.long_rows(places)
+            return self._first_places(passes, self.shuffle.order(passes, longs, True)) + parts
+        longs, parts = self._long_places(passes, places)
+        longs = self.shuffle.order(passes, longs)
+        members = np.searchsorted(self._long_edges, longs, "right") - 1
+        return self.edges[members] + (longs - self._long_edges[members]) * self.parts + parts
+
+    def long_rows(self, rows: Ints) -> tuple[Ints, Ints]:
+        """For some rows of all its sources: the long row that the shuffle orders, and which part of it each is."""
+        members = np.searchsorted(self.edges, rows, "right") - 1
+        longs, parts = np.divmod(rows - self.edges[members], self.parts)
+        return self._long_edges[members] + longs, parts
+
+    def _short_rows(self, passes: Ints) -> tuple[Ints, Ints, Ints]:
+        """Lays the distinct passes end to end, and finds the last long row of each source in each of them.
+
+        Returns each pass's number among those, the places of the long rows, and the parts lacking before each.
+        """
+        numbers, nth = np.unique(passes, return_inverse=True)
+        count = len(self.layouts)
+        places = self.shuffle.order(np.repeat(numbers, count), np.tile(self._long_edges[1:] - 1, len(numbers)), True)
+        places = places + np.repeat(np.arange(len(numbers)), count) * self._long_edges[-1]
+        order = np.argsort(places)
+        return nth, places[order], bounds(np.tile(self._lacking, len(numbers))[order])
+
+    def _first_places(self, passes: Ints, longs: Ints) -> Ints:
+        """The place in its pass of the first part of the long row that comes after `longs` others."""
+        nth, short, lacking = self._short_rows(passes)
+        longs = longs + nth * self._long_edges[-1]
+        return longs * self.parts - lacking[np.searchsorted(short, longs)] - nth * self.size
+
+    def _long_places(self, passes: Ints, places: Ints) -> tuple[Ints, Ints]:
+        """The inverse of `_first_places`, with the number of each part."""
+        nth, short, lacking = self._short_rows(passes)
+        places = places + nth * self.size
+        ends = (short + 1) * self.parts - lacking[1:]
+        longs, parts = np.divmod(places + lacking[np.searchsorted(ends, places, "right")], self.parts)
+        return longs - nth * self._long_edges[-1], parts
+
+    def first_place(self, number: int, long_rows: int) -> int:
+        """The place in pass `number` that follows so many long rows."""
+        if self.parts == 1 or not long_rows:
+            return long_rows
+        return int(self._first_places(np.array([number]), np.array([long_rows]))[0])
+
+    def progress(self, place: int) -> tuple[int, int]:
+        """How many long rows of its pass come before this place, and how many inputs of the next."""
+        number, inside = divmod(place, self.size)
+        longs, parts = self._long_places(np.array([number]), np.array([inside]))
+        return int(longs[0]), int(parts[0]) * self.seq_len
 
     def rows(self, start: int, stop: int, shuffled: bool = True) -> Rows:
         """The rows at places start:stop, with their lengths and targets."""
@@ -64,10 +134,39 @@ class Stream:
         if shuffled:
             rows = self.order(passes, rows)
         if len(self.layouts) == 1:
-            return Rows(np.full(len(rows), self.sources[0]), passes, rows, *self.layouts[0].measure(passes, rows))
+            measures = self.layouts[0].measure(passes, rows)
+            return Rows(np.full(len(rows), self.sources[0]), passes, rows + self._base, *measures)
         members = np.searchsorted(self.edges, rows, "right") - 1
         rows = rows - self.edges[members]
         lengths, targets = np.empty_like(rows), np.empty_like(rows)
         for member, at in groups(members):
             lengths[at], targets[at] = self.layouts[member].measure(passes[at], rows[at])
-        return Rows(self.sources[members], passes, rows, lengths, targets)
+        return Rows(self.sources[members], passes, rows + self._base, lengths, targets)
+
+    def end_of(self, place: int, served: int) -> Rows:
+        """The row at a place, without its first `served` inputs."""
+        whole = self.rows(place, place + 1)
+        layout = self.layouts[self._member(whole.source[0])]
+        assert isinstance(layout, Parts)
+        row = np.array([layout.end_of(int(whole.row[0]) - self._base, served)])
+        return Rows(whole.source, whole.passes, row + self._base, *layout.measure(whole.passes, row))
+
+    def places_holding(self, source: int, number: int, start: int, stop: int) -> Ints:
+        """The places of the rows of pass `number` with an input among a source's positions start:stop."""
+        rows = self.layouts[self._member(source)].rows_holding(number, start, stop) if source in self.sources else None
+        if rows is None or not len(rows):
+            return np.zeros(0, np.int64)
+        return self.places_of(source, number, rows)
+
+    def places_of(self, source: int, number: int, rows: Ints) -> Ints:
+        """The places at which pass `number` serves these rows of a source: the inverse of the shuffle."""
+        rows = rows + self.edges[self._member(source)]
+        return number * self.size + self.order(np.full(len(rows), number), rows, inverse=True)
+
+    def holds(self, row: Rows, start: int, stop: int) -> bool:
+        """Whether one row has an input among its source's positions start:stop."""
+        spans = self.layouts[self._member(row.source[0])].spans(row.passes, row.row - self._base)
+        return bool(((spans.start < stop) & (spans.start + spans.count > start)).any())
+
+    def _member(self, source: int) -> int:
+        return int(np.searchsorted(self.sources, source))

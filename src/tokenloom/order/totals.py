@@ -4,13 +4,13 @@ A row's cost is its number of targets, or 1 with `share_of: rows`.
 """
 
 import bisect
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import numpy as np
 
 from tokenloom.arrays import Ints, bounds
 from tokenloom.order.layout import Cached, CachedArray
-from tokenloom.order.stream import Stream
+from tokenloom.order.stream import Rows, Stream
 
 # Sparse totals are kept for every _STRIDE rows, in laps of whole passes that have at least _LAP rows. Where rows have
 # many spans, both are smaller.
@@ -18,17 +18,22 @@ _STRIDE = 256
 _LAP = 1 << 16
 
 
-class Totals(Protocol):
+class Totals(ABC):
     """The prefix sums of one stream, and their inverse."""
 
+    @abstractmethod
     def before(self, place: int) -> int:
         """The cost of the rows before this place."""
 
+    @abstractmethod
     def find(self, total: int) -> tuple[int, int, int]:
         """The last place whose earlier rows cost at most `total`: that place, their cost, and its own row's."""
 
+    def cost_of(self, rows: Rows) -> int:
+        return int(rows.costs.sum())
 
-class RowTotals:
+
+class RowTotals(Totals):
     """Totals for `share_of: rows`, where each row costs 1."""
 
     def before(self, place: int) -> int:
@@ -37,8 +42,11 @@ class RowTotals:
     def find(self, total: int) -> tuple[int, int, int]:
         return total, total, 1
 
+    def cost_of(self, rows: Rows) -> int:
+        return len(rows)
 
-class EvenTotals:
+
+class EvenTotals(Totals):
     """Totals in closed form, for a stream in which all rows cost the same but the last of each source.
 
     The inverse permutation gives the places of those short rows.
@@ -85,7 +93,7 @@ class EvenTotals:
         return place, before, self.before(place + 1) - before
 
 
-class SparseTotals:
+class SparseTotals(Totals):
     """Totals for rows of any cost. The stream is divided into *laps* of whole passes, and those into strides.
 
     An earlier lap is only summed, in stored order, which is fast. The lap in question gets a prefix sum for each
@@ -111,7 +119,7 @@ class SparseTotals:
         """The number of targets in each stride of places start:stop."""
         sums = []
         for first in range(start, stop, self._chunk):
-            targets = self._stream.rows(first, min(stop, first + self._chunk), shuffled).targets
+            targets = self._stream.rows(first, min(stop, first + self._chunk), shuffled).costs
             sums.append(np.add.reduceat(targets, np.arange(0, len(targets), self._stride)))
         return np.concatenate(sums)
 
@@ -154,7 +162,7 @@ class SparseTotals:
         if inside >= self._stride:
             total += int(self._stride_totals(lap)[inside // self._stride])
         if rest := inside % self._stride:
-            total += int(self._stream.rows(place - rest, place).targets.sum())
+            total += int(self._stream.rows(place - rest, place).costs.sum())
         return total
 
     def find(self, total: int) -> tuple[int, int, int]:
@@ -169,7 +177,7 @@ class SparseTotals:
         base = self._before_lap(lap)
         stride = int(sparse.searchsorted(total - base, "right")) - 1
         start = lap * self._lap_rows + stride * self._stride
-        totals = base + int(sparse[stride]) + bounds(self._stream.rows(start, start + self._stride).targets)
+        totals = base + int(sparse[stride]) + bounds(self._stream.rows(start, start + self._stride).costs)
         at = int(np.searchsorted(totals, total, "right")) - 1
         return start + at, int(totals[at]), int(totals[at + 1] - totals[at])
 

@@ -2,8 +2,8 @@
 
 from tokenloom.recipe.keys import Recipe
 from tokenloom.recipe.load import RecipeLike, load_recipe
+from tokenloom.recipe.phases import Phase
 from tokenloom.recipe.row_keys import Crop
-from tokenloom.recipe.run_keys import Phase
 from tokenloom.recipe.source import Source
 
 __all__ = ["Crop", "Phase", "Recipe", "RecipeLike", "Source", "load_recipe"]

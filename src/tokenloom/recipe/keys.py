@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field, PrivateAttr, ValidationError, model_vali
 from tokenloom.errors import TokenloomError, nearest
 from tokenloom.recipe.explain import explain
 from tokenloom.recipe.other_tools import our_name
+from tokenloom.recipe.phases import check_rising
 from tokenloom.recipe.run_keys import RunKeys
 from tokenloom.recipe.source import Source
 
@@ -17,6 +18,8 @@ MOST_ROWS = 1 << 20
 """In one step, and in one bucket group. Every rank plans all of them at once."""
 MOST_EPOCHS = 100_000
 """The end of each is found when a loader is made."""
+RUN_LENGTHS = ("epochs", "steps", "total_tokens")
+"""The keys that say how long a run is."""
 DATA_SOURCE = "data"
 """The name of the source where files are given without one."""
 
@@ -85,20 +88,26 @@ class Recipe(RunKeys):
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
-        if self.epochs is not None and self.steps is not None:
-            raise ValueError("epochs and steps both give the length of the run. Keep one")
-        if self.phases and self.steps is None:
-            raise ValueError("phases need steps. Set steps to a number or to forever")
-        for before, phase in itertools.pairwise(self.phases):
-            if phase.from_step <= before.from_step:
-                raise ValueError(f"phases: from_step must rise, but {phase.from_step} follows {before.from_step}")
+        if len(given := [key for key in RUN_LENGTHS if getattr(self, key) is not None]) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} both give the length of the run. Keep one")
+        has_end = isinstance(self.steps, int) or self.total_tokens is not None
+        if self.phases and not has_end and self.steps is None:
+            raise ValueError("phases need steps or total_tokens. Set one to a number, or steps to forever")
+        if not has_end and any(phase.from_part or isinstance(phase.ramp, str) for phase in self.phases):
+            raise ValueError("phases: a percentage needs a run that ends. Set steps or total_tokens to a number")
+        check_rising(self.phases)
         for name in itertools.chain.from_iterable(phase.shares for phase in self.phases):
-            if name not in self.sources and self._may_be_a_group(name):
-                continue
-            if name not in self.sources:
-                raise ValueError(f'phases: no source is named "{name}". {nearest(name, self.sources)}')
-            if self.sources[name].share is None:
+            if name in self.sources and self.sources[name].share is None:
                 raise ValueError(f'phases: "{name}" is in the pool. Give it a share of its own, 0 if it starts later')
+        # A source whose last share is 0 may have been removed from a run under way. Its state will tell.
+        for name, share in {name: share for phase in self.phases for name, share in phase.shares.items()}.items():
+            if share and name not in self.sources and not self._may_be_a_group(name):
+                raise ValueError(f'phases: no source is named "{name}". {nearest(name, self.sources)}')
+        if self.max_passes is not None and not has_end:
+            raise ValueError("max_passes needs a run that ends. Set steps or total_tokens to a number")
+        for key in ("temperature", "max_passes"):
+            if key in self.given() and not self._has_auto_share():
+                raise ValueError(f"{key} acts on sources with share: auto, and there are none. Set one, or remove it")
         if "" in self.sources:
             raise ValueError("sources: a name is empty. Give each source a name")
         return self
@@ -119,6 +128,10 @@ class Recipe(RunKeys):
                 "with steps: forever, or with a number of steps"
             )
         return self
+
+    def _has_auto_share(self) -> bool:
+        given = [*(source.share for source in self.sources.values()), *(phase.shares for phase in self.phases)]
+        return any("auto" in (one.values() if isinstance(one, dict) else [one]) for one in given)
 
     def _may_be_a_group(self, name: str) -> bool:
         """Which groups there are is known only once the stores are open."""

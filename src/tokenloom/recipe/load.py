@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.recipe.keys import Recipe
+from tokenloom.recipe.keys import RUN_LENGTHS, Recipe
 from tokenloom.recipe.paths import is_recipe, sources_at
 from tokenloom.recipe.source import Source
 from tokenloom.storage.locate import locate
@@ -17,7 +17,7 @@ _TEXT, _FLAG, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "bool", 
 
 
 def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
-    """Paths in a file are relative to that file. Overriding one of `epochs` and `steps` clears the other.
+    """Paths in a file are relative to that file. Overriding one of the RUN_LENGTHS clears the others.
 
     The path of data is a recipe of that one source, whose keys may then be among the overrides.
     """
@@ -39,9 +39,8 @@ def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
     else:
         raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
 
-    for one, other in (("epochs", "steps"), ("steps", "epochs")):
-        if overrides.get(one) is not None:
-            keys.pop(other, None)
+    if any(overrides.get(key) is not None for key in RUN_LENGTHS):
+        keys = {key: value for key, value in keys.items() if key not in RUN_LENGTHS}
     if isinstance(overrides.get("cache_dir"), str | os.PathLike):
         overrides["cache_dir"] = locate(overrides["cache_dir"], Path.cwd()).text
     try:

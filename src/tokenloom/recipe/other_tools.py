@@ -8,9 +8,10 @@ _OTHER_NAMES = {
     "holdout": ("val_set_size", "val_size", "test_size", "validation_split"),
     "sources": ("datasets",),
     "steps": ("max_steps",),
+    "total_tokens": ("max_tokens", "train_tokens", "num_tokens"),
     "epochs": ("num_epochs", "num_train_epochs"),
 }
-_AT_THE_TOP = ("seq_len", "sources", "steps", "epochs")
+_AT_THE_TOP = ("seq_len", "sources", "steps", "total_tokens", "epochs")
 
 
 def our_name(name: str, at_top: bool) -> str | None:

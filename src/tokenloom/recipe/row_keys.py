@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenloom.errors import nearest
 from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
-from tokenloom.recipe.values import Count, Share, name_of_value, no_flag
+from tokenloom.recipe.values import Count, Share, ShareOrAuto, Whole, name_of_value, no_flag
 
 
 class Crop(Keys):
@@ -61,4 +61,5 @@ class RowKeys(KeyGroup):
     crop: Crop | None = None
     overflow: Literal["split", "truncate", "turns", "drop", "error"] | None = None
     weigh: Literal["targets", "documents"] = "targets"
-    share: Share | Annotated[dict[str, Share], BeforeValidator(_named_by_text)] | None = None
+    share: ShareOrAuto | Annotated[dict[str, ShareOrAuto], BeforeValidator(_named_by_text)] | None = None
+    from_step: Whole | None = None

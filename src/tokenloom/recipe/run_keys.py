@@ -5,16 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, registered_groups
-from tokenloom.recipe.values import Count, Share, Text, Whole, no_flag, path_as_text
-
-
-class Phase(Keys):
-    """A change of shares or of the batch size, from one step on."""
-
-    from_step: Whole
-    shares: dict[str, Share] = {}  # noqa: RUF012 (pydantic copies it)
-    batch_size: Count | None = None
+from tokenloom.recipe.key_groups import KeyGroup, Stage, registered_groups
+from tokenloom.recipe.phases import Phase, SkippedSteps
+from tokenloom.recipe.values import Count, SeqLen, Text, no_flag, path_as_text
 
 
 def _control_tokens(tokens: tuple[str, ...]) -> tuple[str, ...]:
@@ -33,17 +26,21 @@ class RunKeys(KeyGroup):
 
     tokenizer: Annotated[Any, BeforeValidator(path_as_text)] = None
     add_tokens: Annotated[tuple[str, ...], AfterValidator(_control_tokens)] = ()
-    seq_len: Annotated[Count, Field(le=1 << 26)] | None = None
+    seq_len: SeqLen | None = None
+    max_seq_len: SeqLen | None = None
     batch_size: Count | None = None
     seed: Annotated[int, BeforeValidator(no_flag)] = 0
     epochs: Count | None = None
     steps: Count | Literal["forever"] | None = None
+    total_tokens: Count | None = None
     drop_last: bool = False
     shuffle: bool | Literal["blocks"] = True
     bucket: Count | None = None
     share_of: Literal["targets", "rows"] = "targets"
+    temperature: Annotated[float, BeforeValidator(no_flag), Field(ge=0.01, le=1e6)] = 1
+    max_passes: Annotated[float, BeforeValidator(no_flag), Field(gt=0, le=1e9)] | None = None
     phases: tuple[Phase, ...] = ()
-    skip_steps: frozenset[Whole] = frozenset()
+    skip_steps: SkippedSteps = frozenset()
     order_version: Literal[1, 2] = 2
     cache_dir: Text | None = None
     download_bytes: Annotated[Count, Field(ge=1 << 20)] | None = None

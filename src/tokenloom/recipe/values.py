@@ -3,7 +3,7 @@
 import os
 import re
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -28,6 +28,8 @@ Text = Annotated[str, BeforeValidator(path_as_text)]
 Whole = Annotated[int, BeforeValidator(no_flag), Field(ge=0, lt=1 << 62)]
 Count = Annotated[int, BeforeValidator(no_flag), Field(ge=1, lt=1 << 62)]
 Share = Annotated[float, BeforeValidator(no_flag), Field(ge=0, le=1)]
+ShareOrAuto = Share | Literal["auto"]
+SeqLen = Annotated[Count, Field(le=1 << 26)]
 
 
 def name_of_value(value: object) -> str:

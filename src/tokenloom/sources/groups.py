@@ -19,7 +19,6 @@ def in_groups(recipe: Recipe, opened: dict[str, OpenSource], cache: Cache) -> tu
     stores = {name: one.folder for name, one in opened.items()}
     sources = dict(recipe.sources)
     opened = dict(opened)
-    phases = recipe.phases
     for name, source in recipe.ordered():
         if source.group_by is None:
             continue
@@ -32,16 +31,18 @@ def in_groups(recipe: Recipe, opened: dict[str, OpenSource], cache: Cache) -> tu
                 raise TokenloomError(f'Source "{name}" has the group "{own}", which names another source. Rename that.')
             sources[own] = source.model_copy(update={"group_by": None, "share": shares.get(value)})
             opened[own] = replace(whole, folder=files, group_of=name)
-        phases = tuple(_for_groups(phase, name, groups) for phase in phases)
-    for own in (own for phase in phases for own in phase.shares):
-        if own not in sources:
+    phases = tuple(for_groups(phase, opened) for phase in recipe.phases)
+    for own, share in {own: share for phase in phases for own, share in phase.shares.items()}.items():
+        if own not in sources and share:
             raise TokenloomError(f'phases: no source is named "{own}". {nearest(own, sources):.300}')
-        if sources[own].share is None:
+        if own in sources and sources[own].share is None:
             raise TokenloomError(f'phases: "{own}" is in the pool. Give it a share of its own, 0 if it starts later.')
     return recipe.model_copy(update={"sources": sources, "phases": phases}), opened
 
 
-def _shares(name: str, share: float | Mapping[str, float] | None, groups: dict[str, StoreFiles]) -> dict[str, float]:
+def _shares(
+    name: str, share: float | str | Mapping[str, float | str] | None, groups: dict[str, StoreFiles]
+) -> dict[str, float | str]:
     """The share of each group that has one. One number is divided among them by their training tokens."""
     if share is None:
         return {}
@@ -51,13 +52,19 @@ def _shares(name: str, share: float | Mapping[str, float] | None, groups: dict[s
         return dict(share)
     splits = {value: files.manifest.splits for value, files in groups.items()}
     tokens = {value: own["train"].tokens for value, own in splits.items() if "train" in own}
+    if isinstance(share, str):
+        return dict.fromkeys(tokens, share)
     return {value: share * count / sum(tokens.values()) for value, count in tokens.items()}
 
 
-def _for_groups(phase: Phase, name: str, groups: dict[str, StoreFiles]) -> Phase:
-    """A share for the whole source goes to its groups, but for those that the phase names too."""
-    if name not in phase.shares:
-        return phase
-    divided = {f"{name}/{value}": share for value, share in _shares(name, phase.shares[name], groups).items()}
-    others = {own: share for own, share in phase.shares.items() if own != name}
+def for_groups(phase: Phase, opened: dict[str, OpenSource]) -> Phase:
+    """A share for a whole source goes to its groups, but for those that the phase names too."""
+    divided: dict[str, float | str] = {}
+    others = {}
+    for name, share in phase.shares.items():
+        groups = {own.removeprefix(f"{name}/"): one.folder for own, one in opened.items() if one.group_of == name}
+        if groups:
+            divided |= {f"{name}/{value}": own for value, own in _shares(name, share, groups).items()}
+        else:
+            others[name] = share
     return phase.model_copy(update={"shares": divided | others})

@@ -12,16 +12,21 @@ from tokenloom.kinds.detect import misfit
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import KINDS, PLAIN, kind_named
 from tokenloom.order import state as states
+from tokenloom.order.history import History
 from tokenloom.order.layout import Build, Cached, CachedArray, Layout, LayoutContext, TooLong
+from tokenloom.order.lengths import for_lengths
 from tokenloom.order.run import Run
 from tokenloom.order.shuffles import SHUFFLES
 from tokenloom.order.stream import Stream
+from tokenloom.order.streams import Streams
+from tokenloom.order.timetable import Length, distinct, in_steps, lengths_of
 from tokenloom.recipe import Recipe
 from tokenloom.recipe.key_groups import key_names
 from tokenloom.recipe.row_keys import RepeatBy
 from tokenloom.select.opened import scope_of
 from tokenloom.select.repeat import repeated_layers
-from tokenloom.sources.groups import in_groups
+from tokenloom.sources.edited_order import edited_order, strangers
+from tokenloom.sources.groups import for_groups, in_groups
 from tokenloom.sources.only import Only
 from tokenloom.sources.open_source import OpenSource
 from tokenloom.sources.overflow import ask_about_overflow, require_answer_ends
@@ -61,8 +66,12 @@ class OpenRun:
         augment: bool,
         like: "OpenRun | None" = None,
         only: Only | None = None,
+        history: History | None = None,
     ) -> None:
-        """`like` lends its open stores to a recipe that differs from its own only in keys that act on rows."""
+        """`like` lends its open stores to a recipe that differs from its own only in keys that act on rows.
+
+        With a `history`, a phase may name a source that is gone, since a state may yet be loaded that knows it.
+        """
         _require_known_sizes(recipe)
         self.split = split
         self.training = split == "train"
@@ -89,6 +98,8 @@ class OpenRun:
         self._check_split(recipe, offered)
         self.kind = _common_kind({name: self.kind_of(name) for name in offered})
         self.recipe = _for_order(recipe, self.kind)
+        seq_len = self.recipe.seq_len or 0
+        self._lengths = distinct(lengths_of(self.recipe)) if self.training else [Length(seq_len, seq_len)]
         if self.vocabulary is not None and self.vocabulary.has_tokenizer:
             self.check_synthetic_ids(self.vocabulary.size, f"the tokenizer ({self.vocabulary.name})")
         # 3. Lay each out, and join them.
@@ -98,8 +109,12 @@ class OpenRun:
         self.sources = [self._lay_out(name) for name in served]
         warn_of_mixed_weighing(self.sources)
         self.facts = {source.name: source.facts for source in self.sources}
-        layouts = {source.name: source.layout for source in self.sources}
-        self.order = Run(self.recipe, layouts, self.training, self._cached_totals)
+        self._layouts = {source.name: source.layout for source in self.sources}
+        self._streams = Streams(self.recipe, self._layouts, self._lengths, self.training, self._cached_totals)
+        self.history = history or History()
+        self.order = self.order_with(self.history)
+        if history is None and self.order.refusal is not None:
+            raise TokenloomError(self.order.refusal)
         if only is not None and only.steps is not None:
             self.order.steps = min(self.order.steps, only.steps)
             self.order.end = min(self.order.end, only.steps)
@@ -113,7 +128,34 @@ class OpenRun:
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a loader that serves this step next."""
-        return states.save(self.order, self.facts, self.split, step)
+        return states.save(self.order, self.facts, self.split, step, self.history)
+
+    def order_with(self, history: History) -> Run:
+        """Its order, were this its history."""
+        if not self.training:
+            return Run(self.recipe, self._layouts, False, self._streams)
+        edits = [for_groups(edit, self.opened) for edit in history.edits]
+        return edited_order(self.recipe, edits, history, self._layouts, self._streams)
+
+    def follow(self, history: History, order: Run) -> None:
+        """Takes another history, and the order that `order_with` has given for it."""
+        if order is not self.order:
+            self.order.become(order)
+        self.history = history
+
+    def restore(self, state: object) -> int:
+        """Checks a state and takes over its history. Returns its step."""
+
+        def following(history: History) -> Run:
+            return self.order if history == self.history else self.order_with(history)
+
+        ended = strangers(self.recipe.phases, self.recipe)
+        state = self.kind.upgrade_state(state, self.facts)
+        step, history, order = states.restore(self.order, self.facts, self.split, state, following, ended)
+        if order.refusal is not None:
+            raise TokenloomError(order.refusal)
+        self.follow(history, order)
+        return step
 
     def speaks_for_its_store(self, name: str) -> bool:
         """Groups share one store, whose counts are listed under the first of them alone."""
@@ -178,29 +220,33 @@ class OpenRun:
                 return build(lambda size: np.empty(size, np.int64))
             return self.cache.index(self._owner(name, fingerprint), [fingerprint, what], build)
 
-        setting = LayoutContext(
-            name=name,
-            documents=index,
-            seq_len=self.recipe.seq_len or 0,
-            seed=self.recipe.seed if self.training else 0,
-            shuffle=self.recipe.shuffle,
-            varies=self.training and SHUFFLES[self.recipe.shuffle].varies,
-            cached=cached,
-        )
-        try:
-            layout = options.make_layout(setting, bos_id)
-        except TooLong as error:
-            document, tokens = error.args
-            place = "{}:{}".format(*index.origins(np.array([document]))[0]) if files else f'Source "{name}"'
-            raise TokenloomError(
-                f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {setting.seq_len}). "
-                "Raise seq_len, or set overflow to split, truncate or drop."
-            ) from None
-        if files and source.overflow is None and layout.losses.get("documents_dropped"):
-            # A small held-out split is judged with the rest, so that one long document in it asks nothing.
-            judged = ["train"] if self.training else list(files.manifest.splits)
-            ask_about_overflow(kind, files, judged, setting)
-        self._report_losses(name, layout, index.count, options.overflow)
+        def laid_out(seq_len: int) -> Layout:
+            setting = LayoutContext(
+                name=name,
+                documents=index,
+                seq_len=seq_len,
+                seed=self.recipe.seed if self.training else 0,
+                shuffle=self.recipe.shuffle,
+                varies=self.training and SHUFFLES[self.recipe.shuffle].varies,
+                cached=cached,
+            )
+            try:
+                layout = options.make_layout(setting, bos_id)
+            except TooLong as error:
+                document, tokens = error.args
+                place = "{}:{}".format(*index.origins(np.array([document]))[0]) if files else f'Source "{name}"'
+                raise TokenloomError(
+                    f"{place}: a document of {tokens:,} tokens does not fit in a row (seq_len: {seq_len}). "
+                    "Raise seq_len, or set overflow to split, truncate or drop."
+                ) from None
+            if files and source.overflow is None and layout.losses.get("documents_dropped"):
+                # A small held-out split is judged with the rest, so that one long document in it asks nothing.
+                judged = ["train"] if self.training else list(files.manifest.splits)
+                ask_about_overflow(kind, files, judged, setting)
+            self._report_losses(name, layout, index.count, options.overflow)
+            return layout
+
+        layout = for_lengths(self._lengths, laid_out, options.layout == "concat")
         return RunSource(
             name=name,
             files=files,
@@ -241,8 +287,8 @@ class OpenRun:
             if overflow == "turns":
                 fate = f"cut after an answer ({cut:,}) or, where no whole answer fits, dropped ({dropped:,})"
             found.append(
-                f"{dropped + cut:,} of {documents:,} documents are longer than seq_len ({self.recipe.seq_len}) and "
-                f"are {fate}, which leaves out {losses['tokens_lost']:,} tokens. Raise seq_len or change overflow"
+                f"{dropped + cut:,} of {documents:,} documents are longer than seq_len ({layout.setting.seq_len}) "
+                f"and are {fate}, which leaves out {losses['tokens_lost']:,} tokens. Raise seq_len or change overflow"
             )
         if count := losses.get("pieces_without_targets", 0) + losses.get("rows_without_targets", 0):
             found.append(f"{count:,} rows or parts of documents have no target and are left out")
@@ -258,7 +304,8 @@ class OpenRun:
         recipe = self.recipe
 
         def cached(what: object, build: Build) -> Mapping[str, CachedArray]:
-            order = [recipe.seq_len, recipe.seed, recipe.shuffle, stream.name]
+            order = [stream.seq_len, recipe.seed, recipe.shuffle, stream.name]
+            order += [stream.parts] if stream.parts > 1 else []
             facts = [[source.name, source.facts] for source in sources]
             return self.cache.index(self._owner(sources[0].name, sources[0].fingerprint), [order, facts, what], build)
 
@@ -282,7 +329,7 @@ class OpenRun:
                 f"An epoch has {order.stretches[0].stop} rows, fewer than batch_size ({self.recipe.batch_size}), and "
                 "drop_last leaves no step. Lower batch_size, or turn drop_last off."
             )
-        rows = order.stretches[-1].stop
+        rows = sum(stretch.stop - stretch.start for stretch in order.stretches)
         if dropped := rows - order.steps * order.stretches[0].batch_size:
             message = f"drop_last leaves out {dropped:,} of the run's {rows:,} rows."
             warnings.warn(message, TokenloomWarning, stacklevel=4)
@@ -321,9 +368,16 @@ def _for_order(recipe: Recipe, kind: Kind) -> Recipe:
             for other in KINDS.values():
                 if key in key_names(other.key_groups, "run"):
                     raise TokenloomError(f'"{key}" needs sources of kind: {other.name}. Remove it.')
+        lengths = [recipe.total_tokens, recipe.max_seq_len]
+        lengths += [value for phase in recipe.phases for value in (phase.seq_len, phase.from_tokens)]
+        if not kind.needs_seq_len and any(lengths):
+            raise TokenloomError(
+                f"rows of kind: {kind.name} have no one length, so total_tokens, from_tokens, max_seq_len and a "
+                "phase's seq_len have no meaning. Count steps."
+            )
         adjusted = kind.for_order(recipe)
     except TokenloomError as error:
         raise TokenloomError(f"{recipe.file or 'recipe'}: {error}") from None
     if kind.needs_seq_len:
         _require(recipe, "seq_len")
-    return adjusted
+    return in_steps(adjusted)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenloom.batch.run_source import RunSource
+from tokenloom.order.lengths import at_length
 from tokenloom.order.run import FOREVER
 from tokenloom.order.schedule import POOL
 from tokenloom.sources.open_run import OpenRun
@@ -38,7 +39,7 @@ def about_repeats(open_run: OpenRun) -> Iterator[str]:
 def _passes(open_run: OpenRun) -> list[float]:
     """Estimates the passes over each stream. For an endless run: per pass over the pool, in its last phase."""
     run = open_run.order
-    if run.by_epochs:  # finding the end of each epoch has summed these already
+    if run.by_epochs and len(run.stages) == 1:  # finding the end of each epoch has summed these already
         places = run.stretches[-1].mix.places(run.stretches[-1].stop)
         return [place / stream.size for place, stream in zip(places, run.streams, strict=True)]
     by_rows = run.recipe.share_of == "rows"
@@ -46,16 +47,17 @@ def _passes(open_run: OpenRun) -> list[float]:
     costs = sizes if by_rows else np.array([sum(_targets(open_run.sources[n]) for n in s.sources) for s in run.streams])
     # A stream's passes grow as its share over the cost of one pass. Scale that to each phase's rows.
     passes = np.zeros(len(sizes))
-    for stage, stretch in zip(run.stages, run.stretches, strict=True):
-        speeds = np.array([stage.shares.get(stream.name, 0) for stream in run.streams]) / costs
-        rows = max(0, min(stretch.end, run.steps) - stretch.first) * stretch.batch_size
+    for stretch in run.stretches[run.stretch_number(run.first) :]:
+        speeds = np.array([stretch.shares.get(stream.name, 0) for stream in run.streams]) / costs
+        steps = max(0, min(stretch.end, run.steps) - stretch.first)
+        rows = steps * stretch.batch_size * stretch.seq_len / run.streams[0].seq_len
         passes += speeds * rows / (speeds @ sizes)
     return (speeds / speeds[0] if run.steps == FOREVER else passes).tolist()
 
 
 def _targets(source: RunSource) -> float:
     """Estimates the targets in one pass over a source, from evenly spaced rows."""
-    layout = source.layout
+    layout = at_length(source.layout, 0)
     if layout.even:
         return layout.even[0] * (layout.rows - 1) + layout.even[1]
     rows = np.arange(0, layout.rows, -(-layout.rows // _SAMPLED_ROWS))
