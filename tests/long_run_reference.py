@@ -215,10 +215,13 @@ def run(recipe, data, bos_id=None, until=200):
             ramp = 0, 0, None, exact_shares(asked, names, pool, sizes, recipe.get("temperature", 1))
         for phase in phases:
             asked |= phase.get("shares", {})
-        moving = [phase for phase in phases if phase.get("shares")] or (phases if joined else [])
-        if moving or joined:
-            target = exact_shares(asked, names, pool, sizes, recipe.get("temperature", 1))
-            ramp = step, moving[-1]["ramp"] if moving else 0, shares_at(ramp, step), target
+        moving = [one for one in phases if one.get("shares")] or [one for one in phases if joined and one["ramp"]]
+        target = exact_shares(asked, names, pool, sizes, recipe.get("temperature", 1))
+        if moving or target != ramp[3]:
+            length = (
+                moving[-1]["ramp"] if moving else max(0, ramp[0] + ramp[1] - step) * (shares_at(ramp, step) != ramp[3])
+            )
+            ramp = step, length, shares_at(ramp, step), target
         shares = shares_at(ramp, step)
         restart = step > 0 and any(phase.get("restart") for phase in phases)
         starts_stage = bool(phases or joined)

@@ -149,7 +149,13 @@ class Course:
             return self._head + index, self._head_cost + before, cost
         if len(self._legs) == 1:
             return self._legs[0].find(total)
-        place = bisect.bisect_right(range(self._head), total, key=self.before) - 1
+        # The rests are spread evenly, so widen a window around the proportional place until it holds the total.
+        guess = total * self._head // self._head_cost
+        reach = 2
+        while not self.before(max(0, guess - reach)) <= total < self.before(min(self._head, guess + reach)):
+            reach *= 16
+        low = max(0, guess - reach)
+        place = bisect.bisect_right(range(self._head), total, low, min(self._head, guess + reach), key=self.before) - 1
         before = self.before(place)
         return place, before, self.before(place + 1) - before
 

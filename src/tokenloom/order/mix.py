@@ -57,6 +57,8 @@ class Mix:
         """The part of recent rows that each stream gave. Only decides how far to look ahead."""
         self._cursor: tuple[int, Ints, Ints] | None = None
         """Where the last call of `rows` ended: the row, and each active stream's place and cost."""
+        self._sought: tuple[int, list[int]] = 0, []
+        """The row that `places` was last asked for, and each active stream's place there."""
 
     @functools.cached_property
     def origin(self) -> Origin:
@@ -103,7 +105,9 @@ class Mix:
         if len(self._active) == 1:
             places[self._active[0]] += row
         elif row:
-            for number, place in zip(self._active, self._seek(row)[0].tolist(), strict=True):
+            if self._sought[0] != row:
+                self._sought = row, self._seek(row)[0].tolist()
+            for number, place in zip(self._active, self._sought[1], strict=True):
                 places[number] = place
         return places
 

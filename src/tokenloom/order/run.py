@@ -224,8 +224,11 @@ class Run:
 
     def streams_served(self, step: int) -> set[str]:
         """The names of the streams that have had a share before a step."""
-        served = {name for stretch in self.stretches_of(self.first, step) for name in stretch.shares}
-        return served | (self.anchor.standings.keys() if self.anchor else set())
+        anchor = self.anchor or Anchor(0, {})
+        return {
+            *anchor.standings,
+            *(name for stretch in self.stretches_of(anchor.step, step) for name in stretch.shares),
+        }
 
     def sources_served(self, step: int) -> list[str]:
         """The sources that those streams have had by then."""

@@ -67,6 +67,7 @@ class Schedule:
         self.levels: list[Level] = []
         self._recipe = recipe
         self._size_of = size_of
+        self._first = first
         self._sizes = Timeline(recipe.batch_size)
         self._shares = Timeline[dict[str, int]]({})
         self._lengths = lengths_of(recipe)
@@ -83,7 +84,7 @@ class Schedule:
             joined = [name for name, start in joins.items() if start == step]
             members = tuple(name for name in pool if joins[name] <= step)
             self._add_stage(step, own, joined, members, is_served=end > first)
-            self._add_levels(step, end, first)
+            self._add_levels(step, end)
         if pool and not first and not any(POOL in stage.shares for stage in self.stages):
             raise TokenloomError(
                 f'The shares add up to 1, so "{pool[0]}" would never be served. Lower one, or give it one.'
@@ -95,7 +96,7 @@ class Schedule:
         # 1. Move the batch size.
         ramps = {}
         for phase in phases:
-            if phase.ramp and not (phase.batch_size or phase.shares or joined) and is_served:
+            if phase.ramp and not (phase.batch_size or phase.shares or joined) and step >= self._first:
                 raise TokenloomError(
                     f"phases: the one at step {step} has a ramp, and neither shares nor batch_size. seq_len changes at "
                     "once: to raise it gradually, write a phase for each length."
@@ -114,13 +115,13 @@ class Schedule:
         if step and self._recipe.steps is None and POOL not in target:
             raise TokenloomError(f"The shares from step {step} add up to 1, so no epoch would end. Set steps.")
         settled, earlier = self._shares.last
-        moving = [phase for phase in phases if phase.shares] or (phases if joined else [])
+        moving = [phase for phase in phases if phase.shares] or [phase for phase in phases if joined and phase.ramp]
         if not step:  # a ramp from here starts at the sources' own shares
             self._shares.set(0, self._own_shares(joined, pool) if moving and moving[-1].ramp else target)
         if moving:
             ramps["shares"] = int(moving[-1].ramp)
             move_shares(self._shares, step, ramps["shares"], target)
-        elif target != earlier:
+        elif target != earlier:  # a source has joined, or max_passes allows other shares
             move_shares(self._shares, step, max(0, settled - step), target)
         stage = Stage(
             from_step=step,
@@ -190,11 +191,13 @@ class Schedule:
         allowed = {name: passes * self._size_of(name) * ONE - self._tokens_of[name] for name in names}
         return {name: max(Fraction(0), left / to_come) for name, left in allowed.items()}
 
-    def _add_levels(self, first: int, end: int, cut: int) -> None:
-        """Divides the latest stage wherever a ramp takes a stair, and at the step `cut`."""
+    def _add_levels(self, first: int, end: int) -> None:
+        """Divides the latest stage wherever a ramp takes a stair, and where the run begins."""
         stage = self.stages[-1]
         edges = {first, end, *self._sizes.changes(first, end), *self._shares.changes(first, end)}
-        for low, high in itertools.pairwise(sorted(edges | ({cut} if first < cut < end else set()))):
+        if first < self._first < end:
+            edges.add(self._first)
+        for low, high in itertools.pairwise(sorted(edges)):
             level = Level(low, high, self._sizes.at(low), self._shares.at(low), stage)
             self.levels.append(level)
             tokens = (high - low) * level.batch_size * stage.length.seq_len

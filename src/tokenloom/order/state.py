@@ -92,6 +92,8 @@ def restore(
     elif gone and any(name in gone for edit in history.edits for name in edit.shares):
         history = replace(history, edits=())  # so that the comparison names the source that is gone
     run = following(history)
+    if run.refusal is not None and gone <= set(history.removed):
+        raise TokenloomError(run.refusal)
 
     # 3. Compare what it recorded with what this run would record at the same step.
     _compare(saved, past(run, facts, min(step, run.steps)), step, run.steps)

@@ -152,8 +152,6 @@ class OpenRun:
         ended = strangers(self.recipe.phases, self.recipe)
         state = self.kind.upgrade_state(state, self.facts)
         step, history, order = states.restore(self.order, self.facts, self.split, state, following, ended)
-        if order.refusal is not None:
-            raise TokenloomError(order.refusal)
         self.follow(history, order)
         return step
 
