@@ -70,7 +70,7 @@ def test_no_chain_of_edits_and_resumes_repeats_or_loses_a_target(corpora, three,
         phase = {"from_step": state["step"], "seq_len": rng.choice([2, 3, 4, 6, 8, 12, 24])}
         phase |= {"batch_size": rng.randint(2, 6), "ramp": rng.choice([0, 5])}
         keys["phases"] = [*keys["phases"], phase | {"shares": {"maths": rng.choice([0.1, 0.4])}}]
-        if turn == 1:
+        if turn == 0:
             sources = sources | {"code": three["code"] | {"from_step": state["step"]}}
 
     targets = [target for row in rows for target in row if target != -100]
