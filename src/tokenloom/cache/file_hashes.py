@@ -57,7 +57,10 @@ class FileMemo:
 
     def by_content(self, content: str, question: str, answer: Callable[[], Any]) -> Any:
         """The answer for this content, which no machine that shares the cache should download to learn it again."""
-        return _recall_shared(self._cache, "scans", Any, digest(content, question), answer)
+        key = digest(content, question)
+        with contextlib.suppress(OSError):  # marks it as used, for `cache --prune`
+            os.utime(self._cache.root / "scans" / f"{key}.json")
+        return _recall_shared(self._cache, "scans", Any, key, answer)
 
     def save(self) -> None:
         """Writes one small file for each folder of inputs that has new answers."""

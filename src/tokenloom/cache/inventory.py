@@ -18,6 +18,7 @@ _NAMES = {
     "tokenizers": _HEX,
     "indexes": f"{_HEX}-{_HEX}",
     "downloads": rf"{_HEX}(\.\d+|\.json)?|\.{_HEX}",
+    "scans": rf"{_HEX}\.json(\.{_HEX})?",
     "tmp": rf"(removed|{_HEX}(-\w+)?)\.{_HEX}",
     "locks": rf"{_HEX}(-{_HEX})?|lease-([0-9a-f]{{16}}-\d+-)?{_HEX}|download-\d+",
 }
@@ -25,7 +26,7 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Item:
-    """A folder, a download or a lock. `area` is the folder of the cache that it lies in."""
+    """A folder, a download, a scan or a lock. `area` is the folder of the cache that it lies in."""
 
     area: str
     path: Path

@@ -26,6 +26,8 @@ _LEASE_RENEWAL_SECONDS = 600.0
 # Jobs wait for a cleaner, so one that is silent is given up on soon.
 _FLAG_SECONDS = 15.0
 _FLAG_RENEWAL_SECONDS = 1.0
+_SINCE = "since-"
+"""Starts the entry of a lease that says when it began, by the clock of the cache's file system."""
 
 
 class Lease:
@@ -54,6 +56,7 @@ class Lease:
         with contextlib.ExitStack() as held:
             held.enter_context(self._cache.lock(self._path.name))
             held.enter_context(heartbeat(self._path, _LEASE_RENEWAL_SECONDS))
+            self._path.write_text(f"{_SINCE}{int(last_renewed(self._path))}\n")
             weakref.finalize(self, _end, self._cache, self._path.name, held.pop_all(), os.getpid())
         self._begun = True
 
@@ -90,6 +93,12 @@ def leased(cache: Cache) -> dict[str, Path]:
             else:
                 names |= dict.fromkeys(path.read_text().split(), path)
     return names
+
+
+def oldest_start(held: Iterable[str]) -> float:
+    """When the first of the leases with these names began. Now, if none of them says."""
+    times = (name.removeprefix(_SINCE) for name in held if name.startswith(_SINCE))
+    return min([time.time(), *(int(text) for text in times if text.isdecimal())])
 
 
 @dataclass(frozen=True)

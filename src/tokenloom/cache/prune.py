@@ -8,12 +8,13 @@ from pathlib import Path
 
 from tokenloom.cache.cache import Cache
 from tokenloom.cache.inventory import CachedStore, Inventory, Item, modified, take_inventory
-from tokenloom.cache.lease import LEASE_HOURS, cleaning
+from tokenloom.cache.lease import LEASE_HOURS, cleaning, oldest_start
 from tokenloom.errors import TokenloomError
 from tokenloom.storage.downloads import ABANDONED_SECONDS
 
 # A job creates the file of its lease's lock a moment before it locks it.
 _SETTLED_SECONDS = 60
+_AREAS = ("stores", "shards", "tmp", "indexes", "downloads", "scans", "locks")
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def prune(
     A store goes if its key starts with one of `keys`, or if it was last used over `older_than` seconds ago. `unused`
     adds all else that no store needs, but the shards of unfinished runs only if they are as old, or with `unfinished`.
     """
-    if not any((cache.root / area).is_dir() for area in ("stores", "shards", "tmp", "indexes", "downloads", "locks")):
+    if not any((cache.root / area).is_dir() for area in _AREAS):
         _named([], keys, {})  # raises for any key, since there is no store
         return Pruned()
     # Jobs that start wait while things are renamed, but not while they are deleted.
@@ -98,14 +99,17 @@ def _choose(
     spared = list(filter(is_spared, inventory.items))
     staying = needed.union(spared)
 
+    # No lease names downloads and scans, but each use renews their time. A job scans shortly before it takes its lease.
+    unused_before = oldest_start(held) - ABANDONED_SECONDS
+
     # 3. All else goes if it is not leased, not staying, and either unused or freed by a store that goes.
     def goes(item: Item) -> bool:
         if item.area == "stores":
             return item.path.name in going
         if item.owner in held:
             return False
-        if item.area == "downloads":  # no lease names them, so while any job runs the recent ones stay
-            return unused and (not held or now - modified(item.path) > ABANDONED_SECONDS)
+        if item.area in ("downloads", "scans"):
+            return unused and (not held or modified(item.path) < unused_before)
         if item.area == "tmp":
             return unused
         if item.area == "locks":

@@ -23,6 +23,7 @@ _NOUNS = {
     "tokenizers": "tokenizer",
     "indexes": "index",
     "downloads": "download",
+    "scans": "scan",
     "tmp": "temporary folder",
     "locks": "lock",
 }

@@ -11,6 +11,9 @@ from msgspec.structs import replace
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.kinds.table import PLAIN
 from tokenloom.preparing.job import Job, TokenFacts
+from tokenloom.preparing.large_splits import large_splits
+from tokenloom.preparing.spread import Spread, in_this_process
+from tokenloom.preparing.survey import Survey, open_shards, survey
 from tokenloom.preparing.tasks import Task
 from tokenloom.preparing.text_end import cut_in_two, is_one_text
 from tokenloom.select.selection import Scope
@@ -22,75 +25,67 @@ from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.kept_values import KeptType, common_type
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
-from tokenloom.store.shard import GROUP, WEIGHTS, Shard
-from tokenloom.store.split import describe
+from tokenloom.store.shard import GROUP, Shard
+from tokenloom.store.split import Tally, describe
 
 
-def assemble(job: Job, tasks: list[Task], engines: set[str]) -> None:
+def assemble(job: Job, tasks: list[Task], engines: set[str], spread: Spread = in_this_process) -> None:
     """Publishes the job's store. `engines` are the tokenizer engines that built its shards, where known."""
-    # 1. List the shards of all tasks. Line numbers go on from one portion of a file to the next.
-    entries: list[ShardEntry] = []
-    of_tasks: list[tuple[Task, Shard]] = []
-    shards: dict[str, list[Shard]] = {split: [] for split in job.inputs}
-    counts: Counter[str] = Counter()
-    line = 0
-    for task in tasks:
-        if not task.continues:
-            line = 0
-        finished = task.finished_shards(job.cache)
-        if not finished or not finished[-1].info.last:
-            raise TokenloomError(f"{job.cache.shared}: shards were removed while they were prepared. Run again.")
-        for shard in finished:
-            sizes = shard.rows("hashes"), shard.tokens, shard.info.trained, shard.rows("mask")
-            weights = shard.rows(WEIGHTS)
-            entries.append(ShardEntry(shard.folder.name, shard.checksum, *sizes, task.first_input, line, weights))
-            of_tasks.append((task, shard))
-            counts.update(shard.info.counts)
-        shards[task.split] += finished
-        line += finished[-1].info.lines
+    # 1. List the shards of all tasks.
+    found = survey(job, tasks, spread)
+    entries = found.entries
 
     # 2. One long text is cut in two, so that its end can be held out.
     made_from = []
-    if is_one_text(job, training := shards.get("train", [])):
+    if found.tallies.get("train", Tally()).documents == 1 and is_one_text(job, _shards(job, found, "train")):
         number = next(number for number, entry in enumerate(entries) if entry.documents)
-        draft = _manifest(job, job.token_facts(of_tasks, engines), entries)
+        draft = _manifest(job, job.token_facts(found.telling, engines), entries)
         files = StoreFiles(job.path, job.cache.shared, draft, outside=job.external_tokens(draft))
         if (two := cut_in_two(job, files, number)) is not None:
             made_from.append(entries[number].name)
-            training[number] = two
             entries[number] = replace(entries[number], name=two.folder.name, checksum=two.checksum, documents=2)
 
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
         # 3. Select each split's documents. One that takes only some gets a table of extents.
-        splits: dict[str, SplitInfo] = {}
-        tables: dict[str, Path] = {}
-        everything = list(itertools.chain(*shards.values()))
         scope = Scope(name=job.name, recipe=job.recipe, kind=job.kind, scratch=spill, is_one_text=bool(made_from))
-        for name, chosen in assign_splits(scope, shards, counts).items():
-            first = chosen.first
-            taken = chosen.taken
-            members = everything[first : chosen.stop]
-            if taken is None:
-                splits[name] = describe(members, first)
-            else:
-                tables[name] = spill / f"{len(tables)}.npy"
-                writer = npy.Writer(tables[name])
-                splits[name] = replace(describe(members, first, taken, writer.append), extents=writer.finish())
-            if not splits[name].documents:
-                raise TokenloomError(_why_empty(job, name, members, counts, entries[first:]))
+        splits, tables = large_splits(job, scope, found, spread) or _select_here(job, scope, found)
 
         # 4. Write the manifest, and publish it with the tables.
-        manifest = _manifest(job, job.token_facts(of_tasks, engines), entries)
+        manifest = _manifest(job, job.token_facts(found.telling, engines), entries)
         manifest = replace(
-            manifest, splits=splits, counts=dict(+counts), kept=_kept_types(everything), made_from=made_from
+            manifest, splits=splits, counts=dict(+found.counts), kept=_kept_types(found.kept), made_from=made_from
         )
         if made_from:
             manifest.notes.append("The source is one document, so its end is held out.")
-        for name, info in splits.items():
-            if info.extents is not None:
-                os.rename(tables[name], folder / extents_file(manifest, name))
+        for name, table in tables.items():
+            os.rename(table, folder / extents_file(manifest, name))
         write_synced(folder / "manifest.json", seal(manifest)[0])
         job.path.publish(folder)
+
+
+def _shards(job: Job, found: Survey, split: str) -> list[Shard]:
+    return open_shards(job, [entry.name for entry in found.entries[slice(*found.ranges[split])]])
+
+
+def _select_here(job: Job, scope: Scope, found: Survey) -> tuple[dict[str, SplitInfo], dict[str, Path]]:
+    """The splits and their tables of extents, for any selections. It opens all shards in this process."""
+    assert scope.scratch is not None
+    shards = {split: _shards(job, found, split) if split in found.ranges else [] for split in job.inputs}
+    everything = list(itertools.chain(*shards.values()))
+    splits: dict[str, SplitInfo] = {}
+    tables: dict[str, Path] = {}
+    for name, chosen in assign_splits(scope, shards, found.counts).items():
+        first = chosen.first
+        members = everything[first : chosen.stop]
+        if chosen.taken is None:
+            splits[name] = describe(members, first)
+        else:
+            tables[name] = scope.scratch / f"{len(tables)}.npy"
+            writer = npy.Writer(tables[name])
+            splits[name] = replace(describe(members, first, chosen.taken, writer.append), extents=writer.finish())
+        if not splits[name].documents:
+            raise TokenloomError(_why_empty(job, name, members, found.counts, found.entries[first:]))
+    return splits, tables
 
 
 def _manifest(job: Job, facts: TokenFacts, entries: list[ShardEntry]) -> Manifest:
@@ -112,8 +107,7 @@ def _manifest(job: Job, facts: TokenFacts, entries: list[ShardEntry]) -> Manifes
     )
 
 
-def _kept_types(shards: list[Shard]) -> dict[str, KeptType]:
-    filled = [shard.info.kept for shard in shards if shard.info.kept]
+def _kept_types(filled: list[dict[str, KeptType]]) -> dict[str, KeptType]:
     return {name: common_type(name, (kept[name] for kept in filled)) for name in (filled[0] if filled else ())}
 
 

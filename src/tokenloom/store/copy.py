@@ -23,6 +23,7 @@ from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD, ShardEntry, TokenizerInfo, extents_file, read_manifest
 from tokenloom.store.npy import Damaged
+from tokenloom.store.refingerprint import has_fingerprint
 from tokenloom.store.rewrite import Compact, narrowest, rewrite
 from tokenloom.store.shard import WEIGHTS, Shard
 from tokenloom.store.split import before_documents, edges_of
@@ -112,9 +113,12 @@ class _Copy:
                 f"{target}: has a manifest.json that is no sound store's. Choose a new folder."
             ) from None
         own = self._folder.manifest
-        splits = [{name: info.fingerprint for name, info in one.splits.items()} for one in (own, found)]
-        same_shards = [entry.name for entry in found.shards] == self._names
-        if not same_shards or splits[0] != splits[1] or own.tokenizer.fingerprint != found.tokenizer.fingerprint:
+        if not (
+            [entry.name for entry in found.shards] == self._names
+            and own.tokenizer.fingerprint == found.tokenizer.fingerprint
+            and own.splits.keys() == found.splits.keys()
+            and all(has_fingerprint(self._folder, name, info.fingerprint) for name, info in found.splits.items())
+        ):
             raise TokenloomError(f"{target}: holds another store. Remove it, or choose a new folder.")
 
     def _parts(self) -> dict[str, Callable[[Path], None]]:

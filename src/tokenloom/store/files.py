@@ -211,7 +211,10 @@ class StoreFiles:
 
     def taken(self, split: str) -> Callable[[int], Array]:
         """A function that flags the documents which the split takes of a shard."""
-        extents = self.extents(split)
+        return self.taken_by(self.extents(split))
+
+    def taken_by(self, extents: Ints) -> Callable[[int], Array]:
+        """As `taken`, for any table of extents whose shards rise."""
 
         def flags(number: int) -> Array:
             first, stop = (bisect.bisect_left(extents[:-1, SHARD], shard) for shard in (number, number + 1))

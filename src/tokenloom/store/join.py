@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import xxhash
 from msgspec.structs import replace
 
 from tokenloom.arrays import Array, bounds
@@ -13,12 +12,13 @@ from tokenloom.errors import TokenloomError
 from tokenloom.splits import train_first
 from tokenloom.store.columns import COLUMN_HASHES
 from tokenloom.store.files import StoreFiles
+from tokenloom.store.fingerprint import is_large
 from tokenloom.store.joined import JoinedFiles, first_filled_shard
 from tokenloom.store.kept_values import JSON, KeptType, common_type, stored_columns
 from tokenloom.store.manifest import SHARD, Manifest, SplitInfo
 from tokenloom.store.paged import IndexArray
+from tokenloom.store.refingerprint import fingerprint_of, has_fingerprint
 from tokenloom.store.shard import HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES, WEIGHTS
-from tokenloom.store.split import fingerprinted
 from tokenloom.store.vocabulary import Vocabulary, shared_vocabulary
 
 Allocate = Callable[[int], Array]
@@ -70,15 +70,19 @@ def join(parts: list[StoreFiles], cached: Cached) -> JoinedFiles:
 
 def _require_distinct(parts: list[StoreFiles]) -> None:
     """By content, so that another spelling of a path, a link and a copy are all seen."""
-    seen: dict[object, StoreFiles] = {}
+    seen: dict[object, list[StoreFiles]] = {}
     for part in parts:
-        content = frozenset((name, info.fingerprint) for name, info in part.manifest.splits.items())
-        if (earlier := seen.setdefault(content, part)) is not part:
+        splits = part.manifest.splits
+        of_its_size = seen.setdefault(frozenset((name, one.documents, one.tokens) for name, one in splits.items()), [])
+        for earlier in of_its_size:
+            if not all(has_fingerprint(earlier, name, info.fingerprint) for name, info in splits.items()):
+                continue
             also = "" if earlier.path == part.path else f", since {part.path} has the same documents"
             raise TokenloomError(
                 f"{earlier.path} is listed twice{also}. List it once. To serve it more often, give it a source of its "
                 "own, with repeat."
             )
+        of_its_size.append(part)
 
 
 def _require_alike(parts: list[StoreFiles]) -> None:
@@ -145,7 +149,10 @@ def _join_split(parts: list[StoreFiles], split: str, cached: Cached) -> tuple[Sp
             np.add(part.checked_extents(split), before, out=extents[start : stop + 1])
             before[:SHARD] = extents[stop, :SHARD]
         extents[-1, SHARD] = 0
-        fingerprint = infos[0].fingerprint if len(having) == 1 else _fingerprint([part for part, _ in having], split)
+        fingerprint = infos[0].fingerprint
+        if len(having) > 1:
+            tables = [(part, part.extents(split)) for part, _ in having]
+            fingerprint = fingerprint_of(tables, is_large(sum(info.documents for info in infos)))
         return {"extents": extents, "fingerprint": np.frombuffer(bytes.fromhex(fingerprint), np.uint8)}
 
     found = cached(infos[0].fingerprint, ["join", [[part.identity(split), first] for part, first in having]], build)
@@ -158,17 +165,6 @@ def _join_split(parts: list[StoreFiles], split: str, cached: Cached) -> tuple[Sp
         fingerprint=found["fingerprint"][:].tobytes().hex(),
     )
     return info, found["extents"]
-
-
-def _fingerprint(parts: list[StoreFiles], split: str) -> str:
-    fingerprint = xxhash.xxh3_128()
-    for part in parts:
-        taken = part.taken(split)
-        for number in range(*part.manifest.splits[split].shards):
-            if (flags := taken(number)).any():
-                shard = part.whole_shard(number)
-                fingerprint.update(fingerprinted(shard, flags, shard.checked))
-    return fingerprint.hexdigest()
 
 
 def _with_clear_of(splits: dict[str, SplitInfo], manifests: list[Manifest]) -> dict[str, SplitInfo]:

@@ -30,7 +30,7 @@ class RepeatedIndex(DocumentIndex):
         repeated = msgspec.structs.replace(manifest, splits={split: info})
         super().__init__(replace(files, manifest=repeated, narrowed={split: arrays["extents"]}), split)
         self._firsts = arrays["firsts"]
-        self._layers = arrays["layers"][:].tolist()
+        self.layers: list[int] = arrays["layers"][:].tolist()
         self.counts = {"repeats": documents - served, "repeated_0_times": manifest.splits[split].documents - served}
 
     def numbers_in_store(self, documents: Ints) -> Ints:
@@ -39,7 +39,7 @@ class RepeatedIndex(DocumentIndex):
 
     def copies_of(self, document: int) -> list[int]:
         found = []
-        for first, stop in zip(self._layers, self._layers[1:], strict=False):
+        for first, stop in zip(self.layers, self.layers[1:], strict=False):
             at = bisect.bisect_right(self._firsts, document, first, stop) - 1
             if at < first:
                 continue

@@ -14,7 +14,7 @@ from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.columns import Column
 from tokenloom.store.files import StoreFiles
-from tokenloom.store.shard import HELD_OUT, WEIGHTS, Shard
+from tokenloom.store.shard import HELD_OUT, WEIGHTS, Shard, ShardSums
 from tokenloom.store.split import edges_of
 
 _AT_ONCE = 1 << 22
@@ -76,7 +76,9 @@ def rewrite(folder: StoreFiles, number: int, kept: Array, target: Path, compact:
         for piece, taken in _pieces(tokens, offsets[edges_of(kept)]):
             writer.append(folder.copy_tokens(number, piece, narrowest(folder))[taken])
         arrays["tokens"] = writer.finish()
-    info = msgspec.structs.replace(shard.info, arrays=arrays, trained=writer.rows if trained is None else trained)
+    trained = writer.rows if trained is None else trained
+    sums = ShardSums.of_folder(target, bool(columns))
+    info = msgspec.structs.replace(shard.info, arrays=arrays, trained=trained, sums=sums)
     write_synced(target / "shard.json", seal(info)[0])
     sync_folder(target)
 

@@ -1,9 +1,10 @@
 """One shard: an immutable folder of arrays that hold some consecutive documents."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ from tokenloom.storage.location import Location
 from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal, unseal
 from tokenloom.store.columns import COLUMN_HASHES, ArrayName, Column, hash_documents
+from tokenloom.store.fingerprint import WordSum
 from tokenloom.store.kept_values import KeptType, KeptValues, common_type, hash_kept, stored_columns
 
 # The columns of hashes.npy. GROUP and CONTENT come from the text, so they are the same under every tokenizer.
@@ -90,6 +92,32 @@ class Encoded:
         return Encoded(self.tokens[:0], self.lengths[:0], self.records[:0], self.hashes[:0], self.sizes[:0])
 
 
+class ShardSums(msgspec.Struct, frozen=True):
+    """What a manifest needs of all a shard's documents, so that making one reads no array."""
+
+    bytes: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+    """Of their text."""
+    words: WordSum
+
+    @classmethod
+    def of(cls, read: Callable[[str], Array], has_columns: bool) -> "ShardSums":
+        """`read` gives an array of the shard."""
+        return cls(int(read("origins")[:, 2].sum()), WordSum.of(words_of(read, has_columns)))
+
+    @classmethod
+    def of_folder(cls, folder: Path, has_columns: bool) -> "ShardSums":
+        """Of a shard whose arrays have just been written."""
+        return cls.of(lambda name: np.load(folder / f"{name}.npy"), has_columns)
+
+
+def words_of(read: Callable[[str], Array], has_columns: bool, flags: Array | slice = slice(None)) -> Array:
+    """What the flagged documents add to a split's fingerprint: each one's hash of tokens, and any of its columns."""
+    hashes = read("hashes")[:, TOKENS][flags]
+    if has_columns and len(hashes):
+        hashes = np.column_stack([hashes, read(COLUMN_HASHES)[flags]])
+    return np.ascontiguousarray(hashes).reshape(-1)
+
+
 class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """The content of shard.json."""
 
@@ -107,6 +135,8 @@ class ShardInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     columns: tuple[Column, ...] = ()
     kept: dict[str, KeptType] = {}
     """The type of each of those columns that `keep` asked for, in this shard."""
+    sums: ShardSums | None = None
+    """None in the shards of earlier releases."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +170,9 @@ class Shard:
         if xxhash.xxh3_128_hexdigest(array.reshape(-1).view(np.uint8).data) != self.info.arrays[name].checksum:
             raise npy.Damaged(self.folder / f"{name}.npy", "its content does not match its checksum")
         return array
+
+    def sums(self) -> ShardSums:
+        return self.info.sums or ShardSums.of(self.array, bool(self.info.columns))
 
     def left_out(self, name: str = "left_out") -> Iterator[tuple[int, int, str]]:
         """(file of the task, line, why) of each record that was skipped or dropped; under "changed", kept in part."""
@@ -228,7 +261,8 @@ class ShardWriter:
         arrays = {name: writer.finish() for name, writer in self._writers.items()}
         trained = self._trained if "mask" in arrays else self._ended
         unused = tuple(self.unused)[:MOST_UNUSED]
-        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, unused, self._columns, kept)
+        sums = ShardSums.of_folder(self._folder, bool(self._columns))
+        info = ShardInfo(arrays, trained, dict(self.counts), chunks, lines, last, unused, self._columns, kept, sums)
         write_synced(self._folder / "shard.json", seal(info)[0])
 
     def abandon(self) -> None:

@@ -365,3 +365,24 @@ def test_an_address_without_a_cluster_is_refused_and_a_hit_needs_none(run, corpu
 )
 def test_the_address_may_be_left_out(given, meant):
     assert with_ray_address(given.split()) == meant.split()
+
+
+@pytest.mark.parametrize("place", ["folder", "s3"])
+def test_workers_assemble_a_large_store_as_a_local_run_does(
+    cluster, run, make_recipe, tmp_path, contents, monkeypatch, place, request
+):
+    from tokenloom.preparing import large_splits, survey
+    from tokenloom.store import fingerprint
+
+    shared = request.getfixturevalue("s3") if place == "s3" else tmp_path / "shared"
+    monkeypatch.setattr(fingerprint, "MOST_STREAMED", 100)
+    monkeypatch.setattr(driver, "_KEYS_AT_ONCE", 2)
+    monkeypatch.setattr(survey, "RUN_SHARDS", 2)
+    monkeypatch.setattr(large_splits, "RUN_SHARDS", 2)
+    jsonl(tmp_path / "a.jsonl", sentences(400))
+    recipe = make_recipe({"web": {"files": "a.jsonl", "holdout": 0.1}}, shard_bytes=1500)
+    assert built(run(recipe, "--cache-dir", tmp_path / "alone")[1]) > 10
+    monkeypatch.setattr(survey, "_open", None)  # so that only the workers can open a shard
+    status, _, err = run(recipe, "--ray", cluster.address, "--cache-dir", shared)
+    assert (status, err) == (0, "")
+    assert contents(shared) == contents(tmp_path / "alone")

@@ -1,21 +1,39 @@
 """Hands a job's tasks to Ray. Workers write to the cache themselves, and only counts come back."""
 
 import contextlib
+import itertools
 import time
 import warnings
 from collections import deque
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from tokenloom.errors import TokenloomError, TokenloomWarning
 from tokenloom.preparing.build import Built, build_shards
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.progress import Progress
 from tokenloom.preparing.ray.session import session
-from tokenloom.preparing.ray.worker import Outcome, SharedJob, Tracker, not_shared, run_task, version
-from tokenloom.preparing.tasks import Task, measure, unfinished
+from tokenloom.preparing.ray.worker import (
+    Outcome,
+    SharedJob,
+    Tracker,
+    not_shared,
+    run_step,
+    run_task,
+    unfinished_keys,
+    version,
+)
+from tokenloom.preparing.spread import in_this_process
+from tokenloom.preparing.tasks import Task, measure
 from tokenloom.storage.urls import patience
 
+T = TypeVar("T")
+R = TypeVar("R")
 _RETRIES = 5
+_FEW_ITEMS = 4
+_KEYS_AT_ONCE = 256
 # Tasks handed over at a time, at least. Those that wait tell an autoscaler to add nodes.
 _QUEUED = 1024
 _IDLE_SECONDS = 30
@@ -29,22 +47,65 @@ class OnRay(contextlib.ExitStack):
         super().__init__()
         self._address = address
         self._ray: Any = None
+        self._sent: WeakKeyDictionary[Job, Job | None] = WeakKeyDictionary()
 
     def __call__(self, job: Job, tasks: list[Task]) -> Built:
-        if not (missing := unfinished(tasks, job.cache)):
-            return Built(0, set())
-        if (sent := job.for_cluster()) is None:
+        if not (missing := self._unfinished(job, tasks)):
+            return Built(0, set(), self.spread)
+        if (sent := self._for_cluster(job)) is None:
             return build_shards(job, missing)
-        if self._ray is None:
-            self._ray = self.enter_context(session(self._address))
         size, records = measure(missing)
         with (
-            job.cache.scratch(job.key) if job.cache.is_one_folder else contextlib.nullcontext() as marker,
+            self._sharing(job, sent) as shared,
             contextlib.closing(Progress(job.name, size or records, bool(size))) as progress,
         ):
-            shared = SharedJob(sent, marker, version(), patience())
+            return replace(_Run(self._ray, shared, progress).finish(missing), spread=self.spread)
+
+    def spread(
+        self, job: Job, function: Callable[[Job, T, Any], R], items: Sequence[T], common: Any = None
+    ) -> Iterator[R]:
+        """A Spread on the cluster. A few items are done here, which is quicker than reaching a worker."""
+        if len(items) <= _FEW_ITEMS or (sent := self._for_cluster(job)) is None:
+            yield from in_this_process(job, function, items, common)
+            return
+        with self._sharing(job, sent) as shared:
+            ray = self._ray
+            remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(run_step)
+            shared_ref = ray.put(shared)
+            common_ref = ray.put(common)
+            submitted = (remote.remote(shared_ref, function, item, common_ref) for item in items)
+            ahead = max(_QUEUED, 2 * int(ray.cluster_resources().get("CPU", 0)))
+            pending = deque(itertools.islice(submitted, ahead))
+            while pending:
+                result, error = ray.get(pending.popleft())
+                if error:
+                    raise TokenloomError(error)
+                pending.extend(itertools.islice(submitted, 1))
+                yield result
+
+    def _unfinished(self, job: Job, tasks: list[Task]) -> list[Task]:
+        """As `unfinished`. That takes a request for each task, so workers make them where there are many."""
+        distinct: dict[str, Task] = {}
+        for task in tasks:
+            distinct.setdefault(task.key, task)
+        keys = list(distinct)
+        runs = [keys[first : first + _KEYS_AT_ONCE] for first in range(0, len(keys), _KEYS_AT_ONCE)]
+        return [distinct[key] for found in self.spread(job, unfinished_keys, runs) for key in found]
+
+    def _for_cluster(self, job: Job) -> Job | None:
+        """Asks each job once, since it may check its map in a new process, or warn."""
+        if job not in self._sent:
+            self._sent[job] = job.for_cluster()
+        return self._sent[job]
+
+    @contextlib.contextmanager
+    def _sharing(self, job: Job, sent: Job) -> Iterator[SharedJob]:
+        """Connects if need be, and turns Ray's errors into messages."""
+        if self._ray is None:
+            self._ray = self.enter_context(session(self._address))
+        with job.cache.scratch(job.key) if job.cache.is_one_folder else contextlib.nullcontext() as marker:
             try:
-                return _Run(self._ray, shared, progress).finish(missing)
+                yield SharedJob(sent, marker, version(), patience())
             except self._ray.exceptions.RayError as error:
                 raise TokenloomError(_explained(self._ray, error)) from None
 

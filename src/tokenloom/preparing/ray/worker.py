@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import socket
 import time
+from collections.abc import Callable
 from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +16,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.preparing.build import build_shards
 from tokenloom.preparing.inputs import Input
 from tokenloom.preparing.job import Job
-from tokenloom.preparing.tasks import Task
+from tokenloom.preparing.tasks import Task, unfinished
 from tokenloom.storage.disk import appears
 
 # A task begins without the tracker's answer after this long, since the tracker may be starting on a new node.
@@ -111,18 +112,38 @@ def run_task(shared: SharedJob, task: Task, tracker: Any) -> Outcome:
     os.environ["TOKENLOOM_PATIENCE"] = str(shared.patience)
     try:
         reporter = _Reporter(tracker, task.key)
-        if len({shared.version, version()} - {None}) > 1:
-            raise TokenloomError(
-                f"The Ray worker on {host} has tokenloom {version()}, and this machine {shared.version}. "
-                "Install the same version on every node."
-            )
-        job = replace(shared.job, cache=_cache(shared, host))
+        job = _job_here(shared, host)
         task = replace(task, inputs=[_as_seen_here(item, host) for item in task.inputs])
         with job.cache.writing():
             built = build_shards(job, [task], cores=1, meter=reporter)
     except TokenloomError as error:
         return Outcome(host, error=str(error))
     return Outcome(host, built.shards, frozenset(built.engines))
+
+
+def run_step(shared: SharedJob, function: Callable[[Job, Any, Any], Any], item: Any, common: Any) -> tuple[Any, str]:
+    """One item of a step of assembling. Returns its result, or else the message of a TokenloomError."""
+    os.environ["TOKENLOOM_PATIENCE"] = str(shared.patience)
+    try:
+        job = _job_here(shared, socket.gethostname())
+        with job.cache.writing():
+            return function(job, item, common), ""
+    except TokenloomError as error:
+        return None, str(error)
+
+
+def unfinished_keys(job: Job, keys: list[str], _: None) -> list[str]:
+    """Those of these tasks that are not done."""
+    return [task.key for task in unfinished([Task(key, "", [], 0) for key in keys], job.cache)]
+
+
+def _job_here(shared: SharedJob, host: str) -> Job:
+    if len({shared.version, version()} - {None}) > 1:
+        raise TokenloomError(
+            f"The Ray worker on {host} has tokenloom {version()}, and this machine {shared.version}. "
+            "Install the same version on every node."
+        )
+    return replace(shared.job, cache=_cache(shared, host))
 
 
 @functools.cache
