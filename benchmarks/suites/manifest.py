@@ -104,8 +104,7 @@ def build(workspace: Workspace) -> Suite:
         runs[f"Alone, {name}, holdout"] = partial(alone, **sizes[name], holdout=0.001), setups[name]
     full = f"Driver, {FULL_SIZE:,} shards"
     runs[full] = partial(driver, shards=FULL_SIZE), setups["256 shards"]
-    part = FULL_SIZE // 12
-    runs[f"Driver, {part:,} shards, holdout"] = partial(driver, shards=part, holdout=0.001), setups["256 shards"]
+    runs[f"{full}, holdout"] = partial(driver, shards=FULL_SIZE, holdout=0.001), setups["256 shards"]
     contestants = [Contestant(name, run, setup, work=name) for name, (run, setup) in sorted(runs.items())]
     goals = [Goal("The driver's seconds at 15 trillion tokens", full, SECONDS, "at most", 300)]
     suite = Suite(contestants=contestants, metrics=[SECONDS, CPU, PEAK_MEMORY, REQUESTS], goals=goals)

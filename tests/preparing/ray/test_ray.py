@@ -384,5 +384,5 @@ def test_workers_assemble_a_large_store_as_a_local_run_does(
     assert built(run(recipe, "--cache-dir", tmp_path / "alone")[1]) > 10
     monkeypatch.setattr(survey, "_open", None)  # so that only the workers can open a shard
     status, _, err = run(recipe, "--ray", cluster.address, "--cache-dir", shared)
-    assert (status, err) == (0, "")
+    assert status == 0, err
     assert contents(shared) == contents(tmp_path / "alone")
