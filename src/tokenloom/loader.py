@@ -25,6 +25,7 @@ from tokenloom.order.history import History
 from tokenloom.order.past import past
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.sources.old_fingerprints import facts_for
 from tokenloom.sources.only import Only
 from tokenloom.sources.open_run import OpenRun
 from tokenloom.sources.prepared_ref import pinned
@@ -200,7 +201,7 @@ class Loader:
             with warnings.catch_warnings(action="ignore", category=TokenloomWarning):  # they were given at the start
                 run = OpenRun(recipe, run.split, False, run.augment, like=run, only=run.only, history=History())
         try:
-            step = run.restore(state)
+            step = run.restore(state, facts_for(run, state))
         except states.PastChanged as error:
             raise TokenloomError(f"{error}{hint_about_copies(run, state)}") from None
         if recipe is not self._recipe:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from tokenloom.errors import TokenloomError
+from tokenloom.store.fingerprint import recorded
 
 if TYPE_CHECKING:  # these bring numba, which preparing does not need
     from tokenloom.batch.objective import Objective
@@ -86,7 +87,7 @@ class RunSource:
     @property
     def facts(self) -> dict[str, Any]:
         """Every value that decides this source's rows. Saved states hold these, so their form may never change."""
-        facts = {"data": self.fingerprint[:16]} | self.options.facts | self.tables.facts
+        facts = {"data": recorded(self.fingerprint)} | self.options.facts | self.tables.facts
         if self.weighs_documents:
             facts["weigh"] = "documents"
         return facts if self.objective is None else facts | {"objective": self.objective_facts}

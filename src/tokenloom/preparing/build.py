@@ -11,6 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.pipeline import BuildContext, Meter, Piece, Pipeline, Stopped
 from tokenloom.preparing.progress import Progress
+from tokenloom.preparing.spread import Spread, in_this_process
 from tokenloom.preparing.tasks import Task, measure, unfinished
 from tokenloom.store.shard import Shard, ShardWriter
 
@@ -25,6 +26,8 @@ class Built:
     shards: int
     """The number that it wrote."""
     engines: set[str]
+    spread: Spread = in_this_process
+    """Where the store is to be assembled."""
 
 
 def build_shards(job: Job, tasks: list[Task], cores: int | None = None, meter: Meter | None = None) -> Built:

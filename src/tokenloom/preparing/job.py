@@ -105,7 +105,7 @@ class Job(ABC):
 
     @abstractmethod
     def token_facts(self, shards: list[tuple["Task", Shard]], engines: set[str]) -> TokenFacts:
-        """Describes the finished shards for the manifest, and publishes the tokenizer."""
+        """Describes the tokens for the manifest, and publishes the tokenizer. `shards` is `Survey.telling`."""
 
     @abstractmethod
     def for_cluster(self) -> "Job | None":

@@ -20,7 +20,7 @@ from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.rewrite import OF_THE_SHARD
-from tokenloom.store.shard import CONTENT, GROUP, HELD_OUT, TEXT_BYTES, Shard
+from tokenloom.store.shard import CONTENT, GROUP, HELD_OUT, TEXT_BYTES, Shard, ShardSums
 from tokenloom.store.vocabulary import NO_TOKENIZER
 from tokenloom.tokenizer import load
 
@@ -111,7 +111,8 @@ def _write_shard(shard: Shard, changed: dict[str, Array], folder: Path) -> None:
         else:
             array = changed[name] if name in changed else np.concatenate([shard.checked(name)] * 2)
             arrays[name] = npy.write(path, array, in_blocks=name in columns)
-    write_synced(folder / "shard.json", seal(msgspec.structs.replace(shard.info, arrays=arrays))[0])
+    sums = ShardSums.of_folder(folder, bool(columns))
+    write_synced(folder / "shard.json", seal(msgspec.structs.replace(shard.info, arrays=arrays, sums=sums))[0])
 
 
 def _link_or_copy(source: Location, target: Path) -> None:

@@ -11,7 +11,8 @@ class HashSet:
     """Says which of many hashes are among a few. A table of leading bits spares most of them the binary search."""
 
     def __init__(self, hashes: Array) -> None:
-        self.sorted = np.unique(hashes)
+        hashes = np.sort(hashes)  # np.unique builds a hash table first, which is many times slower
+        self.sorted = np.concatenate([hashes[:1], hashes[1:][hashes[1:] != hashes[:-1]]])
         self._shift = 64 - min(_MOST_BITS, len(self.sorted).bit_length() + 6)
         self._possible = np.zeros(1 << (64 - self._shift), bool)
         self._possible[self.sorted >> self._shift] = True

@@ -46,6 +46,10 @@ class Holdout(Selection):
     def splits(self, scope: Scope, names: list[str]) -> list[str]:
         return ["train"] if scope.source.holdout else []
 
+    def is_local(self, scope: Scope) -> bool:
+        keys = scope.source.holdout_keys
+        return bool(keys.fraction and (keys.by or not scope.kind.ungrouping_key(scope.source)))
+
     def choose(self, scope: Scope, candidates: Candidates) -> None:
         if scope.is_one_text:
             (part,) = candidates

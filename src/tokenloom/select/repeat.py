@@ -13,13 +13,14 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, scramble
 from tokenloom.cache.cache import Allocate, Cache
 from tokenloom.errors import TokenloomError
-from tokenloom.hashing import digest, key
+from tokenloom.hashing import key
 from tokenloom.read import Where
 from tokenloom.recipe.row_keys import MOST_REPEATS, RepeatBy
 from tokenloom.select.column_values import ColumnValues, refusal, require_column, shown
 from tokenloom.select.fates import ShardCandidates
 from tokenloom.select.opened import parts_of
 from tokenloom.select.selection import Scope
+from tokenloom.store.fingerprint import of_layers
 from tokenloom.store.manifest import FIRST_DOCUMENT, SHARD
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.shard import CONTENT
@@ -135,6 +136,6 @@ def _build(scope: Scope, allocate: Allocate) -> dict[str, Array]:
         "firsts": firsts,
         "layers": rows,
         "sizes": np.array([totals[0], totals[1], sum(info.bytes for info in infos), infos[0].documents]),
-        "fingerprint": np.frombuffer(bytes.fromhex(digest([info.fingerprint for info in infos])), np.uint8),
+        "fingerprint": np.frombuffer(bytes.fromhex(of_layers([info.fingerprint for info in infos])), np.uint8),
         "unused": np.array([spelled not in used for spelled in listed or ()] + [False]),
     }

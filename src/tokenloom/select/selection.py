@@ -85,6 +85,10 @@ class Selection(ABC):
         given = scope.source.given()
         return {name: given.get(name) for group in self.key_groups for name in group.model_fields}
 
+    def is_local(self, scope: Scope) -> bool:
+        """Whether it judges each training document alone, so that workers may run it on some shards each."""
+        return False
+
     def count(self, split: str) -> str:
         return self.counts[0]
 

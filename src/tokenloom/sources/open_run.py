@@ -15,6 +15,7 @@ from tokenloom.order import state as states
 from tokenloom.order.history import History
 from tokenloom.order.layout import Build, Cached, CachedArray, Layout, LayoutContext, TooLong
 from tokenloom.order.lengths import for_lengths
+from tokenloom.order.past import Facts
 from tokenloom.order.run import Run
 from tokenloom.order.shuffles import SHUFFLES
 from tokenloom.order.stream import Stream
@@ -143,15 +144,15 @@ class OpenRun:
             self.order.become(order)
         self.history = history
 
-    def restore(self, state: object) -> int:
-        """Checks a state and takes over its history. Returns its step."""
+    def restore(self, state: object, facts: Facts) -> int:
+        """Checks a state against the facts of its sources, and takes over its history. Returns its step."""
 
         def following(history: History) -> Run:
             return self.order if history == self.history else self.order_with(history)
 
         ended = strangers(self.recipe.phases, self.recipe)
         state = self.kind.upgrade_state(state, self.facts)
-        step, history, order = states.restore(self.order, self.facts, self.split, state, following, ended)
+        step, history, order = states.restore(self.order, facts, self.split, state, following, ended)
         self.follow(history, order)
         return step
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from tokenloom.order import state as states
 from tokenloom.recipe import Recipe
+from tokenloom.sources.old_fingerprints import as_in_state
 from tokenloom.sources.open_run import OpenRun
 
 
@@ -34,7 +35,7 @@ def _with_copies(open_run: OpenRun, state: object) -> list[str]:
         for name, opened in open_run.ungrouped.items()
         for removal in opened.removals
         if (removal.selection.key, removal.split) == ("held_out_copies", open_run.split)
-        and states.data_of(state, name) == removal.before.manifest.splits[removal.split].fingerprint[:16]
+        and states.data_of(state, name) == as_in_state(open_run, state, name, removal.before)
     ]
 
 

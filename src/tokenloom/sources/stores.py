@@ -196,7 +196,7 @@ class SourceStores:
             built = self._run(job, tasks)
             with self.cache.lock(job.key):
                 if not job.path.is_published():
-                    assemble(job, tasks, built.engines)
+                    assemble(job, tasks, built.engines, built.spread)
         return built.shards
 
     def build_part(self, job: Job, part: "Part") -> tuple[int, int, int]:
