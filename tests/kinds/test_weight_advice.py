@@ -3,20 +3,11 @@
 import re
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import yaml
 from chat_reference import CHATML, tokenizer_for
 
 import tokenloom as tl
-
-RECORDS = {
-    "text": lambda n: {"text": f"text {n}"},
-    "ids": lambda n: {"input_ids": [65, 66, 67 + n]},
-    "choices": lambda n: {"question": f"q{n}", "choices": ["a", "b"], "answer": 0},
-    "nested choices": lambda n: {"question": {"stem": f"q{n}", "choices": ["a", "b"]}, "answer": 0},
-}
 
 
 def says(role, content, **keys):
@@ -33,10 +24,6 @@ def weights(record, recipe=None, **keys):
     targets = np.asarray(batch["targets"])[0]
     found = np.asarray(batch["loss_weights"])[0] if "loss_weights" in batch else np.ones(len(targets))
     return {chr(target): weight for target, weight in zip(targets.tolist(), found.tolist(), strict=True) if target >= 0}
-
-
-def documents(**source):
-    return len(tl.prepare({"tokenizer": "bytes", "sources": {"s": source}})["s"]["train"])
 
 
 @pytest.mark.parametrize("named", [None, "is_correct"])
@@ -61,28 +48,6 @@ def test_leading_white_space_has_the_weight_of_its_block(weight):
     blocks = [{"type": "text", "text": "\tX", "weight": weight}, {"type": "text", "text": "Y", "weight": 0.5}]
     found = weights({"messages": [says("user", "?"), says("assistant", blocks)]})
     assert [found.get(letter, 0) for letter in "\tXY"] == [weight, weight, 0.5]
-
-
-@pytest.mark.parametrize("kind", RECORDS)
-@pytest.mark.parametrize("name", ["weight", "Sample_Weight"])
-def test_a_weight_that_is_not_applied_is_refused_and_each_remedy_works(kind, name):
-    records = [RECORDS[kind](n) | {name: weight} for n, weight in enumerate([1, 3, 0])]
-    with pytest.raises(tl.TokenloomError, match=f'"{name}" is 3') as error:
-        documents(records=records)
-    remedies = re.findall(r"set ((?:where|keep|fields): .*?[}\]])\.", str(error.value))
-    assert [documents(records=records, **yaml.safe_load(line)) for line in remedies] == [2, 3, 3]
-
-
-@pytest.mark.parametrize("kind", RECORDS)
-def test_ones_and_what_is_no_number_are_not_refused(kind):
-    assert documents(records=[RECORDS[kind](n) | {"weight": w} for n, w in enumerate([1, "1.0", "3 kg", None])]) == 4
-
-
-def test_a_late_weight_in_a_parquet_file_is_seen(tmp_path):
-    table = pa.table({"text": [f"text {n}" for n in range(500)], "lossWeight": [1] * 499 + [0]})
-    pq.write_table(table, tmp_path / "a.parquet")
-    with pytest.raises(tl.TokenloomError, match='"lossWeight" is 0'):
-        documents(files=str(tmp_path / "a.parquet"))
 
 
 def test_the_error_about_missing_control_tokens_lists_those_to_add(tmp_path):

@@ -5,9 +5,11 @@ from typing import Any, cast
 import torch
 
 from tokenloom.adapters.examples import Examples, WithExamples
+from tokenloom.adapters.weighted_loss import has_own_compute_loss
 from tokenloom.batch.batch import Batch
 from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.shape import HasClasses
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.loader import Loader
 from tokenloom.models.structure import Model
@@ -32,6 +34,8 @@ class WithClassifier(WithExamples):
                 )
             )
         _check_rows(loader)
+        if loader.cursor.builder.shape.weights is not None:
+            self._check_weighted_loss(model)
         check_size(model, loader.cursor.run.vocabulary)
         classes = _classes(loader)
         trained = self.train_dataset
@@ -42,6 +46,21 @@ class WithClassifier(WithExamples):
             )
         if model.inner is not None:
             _fit_config(model, classes)
+
+    @property
+    def _user_applies_weights(self) -> bool:
+        return bool(getattr(self, "applies_loss_weights", False))
+
+    def _check_weighted_loss(self, model: Model) -> None:
+        """Raises unless the loss is known to be cross-entropy, since it is worked out again from the logits."""
+        is_shipped = type(model.inner).__module__.startswith("transformers.")
+        is_stock = is_shipped and "_loss_function" not in vars(model.inner) and self.compute_loss_func is None
+        if not self._user_applies_weights and (not is_stock or has_own_compute_loss(self, self._base)):
+            raise TokenloomError(
+                "The recipe has weights, and a loss of your own may ignore them. In a compute_loss, return the mean of "
+                f'the rows\' losses as weighted by inputs["{LOSS_WEIGHTS}"], and set '
+                "trainer.applies_loss_weights = True."
+            )
 
     def _examples(self, micro: Batch) -> Examples:
         present = torch.as_tensor(micro["row_present"]).cpu()
@@ -59,18 +78,37 @@ class WithClassifier(WithExamples):
         examples = Examples(input_ids=ids[:, :width], attention_mask=mask[:, :width].long(), labels=labels)
         examples.rows = rows
         examples.scored = int((labels != IGNORE).sum())
+        if LOSS_WEIGHTS in micro:
+            weights = torch.as_tensor(micro[LOSS_WEIGHTS]).cpu()[present] if rows else torch.zeros(1)
+            examples[LOSS_WEIGHTS] = weights.masked_fill(labels == IGNORE, 0)
+            examples.scored = float(examples[LOSS_WEIGHTS].sum())
         return examples
 
     def _mean_loss(self, model: Any, inputs: Any, return_outputs: bool, examples: Examples) -> Any:
         labels = inputs["labels"]
         if not examples.scored:  # a mean over no answers is not a number, even with a weight of 0
             labels = torch.zeros_like(labels)
-        result = super()._mean_loss(model, inputs | {"labels": labels}, return_outputs, examples)
+            inputs = inputs | ({LOSS_WEIGHTS: torch.ones_like(inputs[LOSS_WEIGHTS])} if LOSS_WEIGHTS in inputs else {})
+        inputs = inputs | {"labels": labels}
+        if LOSS_WEIGHTS in inputs and not self._user_applies_weights:
+            weights = inputs.pop(LOSS_WEIGHTS)
+            _, outputs = super()._mean_loss(model, inputs, True, examples)
+            logits = outputs["logits"] if isinstance(outputs, dict) else next(o for o in outputs if o.ndim == 2)
+            loss = _weighted_mean(logits, labels, weights, self.args.label_smoothing_factor)
+            return (loss, outputs) if return_outputs else loss
+        result = super()._mean_loss(model, inputs, return_outputs, examples)
         loss = result[0] if return_outputs else result
         if loss.ndim:  # DataParallel gives a mean for each device, and their shares of the rows may differ
             counts = torch.stack([(part != IGNORE).sum() for part in labels.chunk(self.args.n_gpu)])
             loss = (loss.masked_fill(counts == 0, 0) * counts).sum() / counts.sum()
         return (loss, result[1]) if return_outputs else loss
+
+
+def _weighted_mean(logits: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor, smoothing: float) -> torch.Tensor:
+    losses = torch.nn.functional.cross_entropy(
+        logits.float(), labels.to(logits.device), reduction="none", label_smoothing=smoothing
+    )
+    return (losses * (weights / weights.sum()).to(logits.device)).sum()
 
 
 def _check_rows(loader: Loader) -> None:

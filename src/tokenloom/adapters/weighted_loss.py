@@ -19,6 +19,12 @@ _OWN_LOSS = (
 _KNOWN_LOSSES = ("transformers.trainer", "trl.trainer.sft_trainer")
 
 
+def has_own_compute_loss(trainer: Any, base: Any) -> bool:
+    """Whether it is the user's, above or below `with_loader`. `base` is the class that `with_loader` was given."""
+    outermost = next(owner for owner in type(trainer).__mro__ if "compute_loss" in vars(owner))
+    return not outermost.__module__.startswith("tokenloom.") or base.compute_loss.__module__ not in _KNOWN_LOSSES
+
+
 class WeightedLoss:
     """Weighs the loss that a model of transformers returns, or the `log_probs` that SFTTrainer sums."""
 
@@ -33,10 +39,7 @@ class WeightedLoss:
             raise TokenloomError("The recipe has weights, which context parallelism would not divide. Turn it off.")
         if getattr(trainer, "applies_loss_weights", False):
             return None
-        owners = (owner for owner in type(trainer).__mro__ if "compute_loss" in vars(owner))
-        outermost = next(owners)
-        is_overridden = not outermost.__module__.startswith("tokenloom.")
-        if is_overridden or base.compute_loss.__module__ not in _KNOWN_LOSSES:
+        if has_own_compute_loss(trainer, base):
             problem = f"{type(trainer).__name__}'s own compute_loss may ignore them"
         elif not model.has_stock_loss:
             problem = f"the loss of {model.name} may ignore them"

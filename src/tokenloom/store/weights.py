@@ -33,6 +33,16 @@ class StoredWeights:
         self._index = index
         self._runs_of = functools.lru_cache(_OPEN_SHARDS)(functools.partial(_open, index.files))
 
+    def at(self, positions: Ints) -> Array:
+        """The weight of the token at each position."""
+        weights = np.ones(len(positions))
+        shards, offsets, _ = self._index.place(positions)
+        for shard, at in groups(shards):
+            if len(runs := self._runs_of(shard)):
+                found = runs[np.searchsorted(runs[:, 0], offsets[at], "right") - 1]
+                weights[at] = np.where((found[:, 0] <= offsets[at]) & (offsets[at] < found[:, 1]), found[:, 2], 1)
+        return weights
+
     def within(self, positions: Ints, counts: Ints) -> WeightedRuns:
         """The parts of runs in these spans, each of which lies in one document. There is at least one span."""
         shards, offsets, _ = self._index.place(positions)

@@ -30,9 +30,8 @@ from tokenloom.kinds.choices.stored import (
 )
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, hash_tokens, id_type
 from tokenloom.kinds.map_advice import Reshape, all_content
+from tokenloom.kinds.record_weights import RecordWeights, without_weight
 from tokenloom.kinds.token_checks import UNKNOWN, count_unknown
-from tokenloom.kinds.unused_fields import fields_line
-from tokenloom.kinds.unused_weights import refuse_weights
 from tokenloom.store.shard import Encoded
 from tokenloom.tokenizer import Definition, load
 
@@ -49,6 +48,9 @@ class ChoicesEncoder:
     wanted: frozenset[str] | None = None
 
     def __init__(self, source: ChoiceSource, definition: Definition, first: list[Any]) -> None:
+        given = source
+        self._named_weight = (given.fields or {}).get("weight")
+        source = without_weight(source)
         self._source = source.model_copy(update={"records": None})
         self._definition = definition
         self._roles: dict[tuple[Any, ...], Roles] = {}
@@ -62,12 +64,20 @@ class ChoicesEncoder:
         self._schema = states.infer_schema(found, source.state_dtype)
         self._records_list_choices = any(self._roles_of(record).has_choices for record in first)
         self._minus_one_is_a_class = minus_one_is_a_class(self._labels(first))
-        self.detected: object = [self._schema, self._records_list_choices, self._minus_one_is_a_class]
+        # Beside a label or the input of a state_encoder, a weight may be one more fact about the thing to classify.
+        is_quiz = self._records_list_choices and source.state_encoder is None
+        self._weights = RecordWeights(given, first, bare_is_clear=is_quiz)
+        self.detected: object = [
+            self._schema,
+            self._records_list_choices,
+            self._minus_one_is_a_class,
+            self._weights.may_be_missing,
+        ]
         self._counts_from_zero = source.answer_as is not None or numbered_answers(first, self._answer_and_choices)[0]
         self._asks = not source.fields and source.state_encoder is None
-        self._taken = fields_in_use(source)
+        self._taken = fields_in_use(source) | self._weights.used
         self._reviewer = ChoicesReviewer(self._roles_of, self._taken, self._asks, first)
-        self.notes = []
+        self.notes = list(self._weights.notes)
         for roles in map(self._roles_of, first[:1]):
             about_labels = " The choices are the distinct labels." if self._choices_are_labels(roles) else ""
             self.notes.append(f"Takes {roles}.{about_labels}")
@@ -88,7 +98,6 @@ class ChoicesEncoder:
         return self._roles_of(record).get("answer", record), self._choices(record)
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        given = records
         records = self._flattened(records)
         if self._source.answer_as is None and (opening or not self._counts_from_zero):
             has_zero, beyond = numbered_answers(records, self._answer_and_choices)
@@ -98,18 +107,7 @@ class ChoicesEncoder:
                     "If they do, set answer_as: number. If they count from 0, set answer_as: index.",
                     beyond,
                 )
-        unused = [] if self._source.state_encoder else self._reviewer(records, opening)
-        if self._asks:
-            refuse_weights(given, self.kind, self._taken, lambda number: self._fields_line(given[number]))
-        return unused
-
-    def _fields_line(self, record: dict[str, Any]) -> str:
-        """The `fields` line that reads a record as it is read without one."""
-        flat = lifted(record)
-        paths = {} if flat is record else {key: f"question.{key}" for key in record["question"]}
-        paths |= {"question": "question.stem"} if paths else {}
-        specs = {role: paths.get(spec, spec) for role, spec in self._roles_of(flat).specs.items()}
-        return fields_line(specs or {"state": None})
+        return [] if self._source.state_encoder else self._reviewer(records, opening)
 
     def reshape(self, record: dict[str, Any]) -> Reshape | None:
         """For a record without a question and a state: its unused texts become the question."""
@@ -130,7 +128,8 @@ class ChoicesEncoder:
     def _roles_of(self, record: dict[str, Any]) -> Roles:
         names = tuple(record)
         if names not in self._roles:
-            self._roles[names] = find_roles(names, self._source.fields or {}, self._source.question is not None)
+            free = [name for name in names if name != self._named_weight]
+            self._roles[names] = find_roles(free, self._source.fields or {}, self._source.question is not None)
         return self._roles[names]
 
     def _choices_are_labels(self, roles: Roles) -> bool:
@@ -251,6 +250,9 @@ class ChoicesEncoder:
                 remarks.setdefault((MISSING, field.spec), str(error))
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        return self._weights.encode(records, self._encode)
+
+    def _encode(self, records: list[Any]) -> Iterator[Encoded]:
         # 1. Parse each record into a row, a problem or a drop.
         records = self._flattened(records)
         rows: list[ParsedRow] = []

@@ -27,7 +27,7 @@ class Choices(Kind):
     """A state, a question, some choices, and what is known of the answer."""
 
     name = "choices"
-    roles = tuple(field_names.CHOICES)
+    roles = (*field_names.CHOICES, "weight")
     key_groups = (ChoiceKeys, ChoiceRowKeys, ChoiceRunKeys)
     display = ChoiceDisplay()
     wins_over = ("chat", "pairs")

@@ -12,6 +12,7 @@ from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.shape import BatchShape, Formatter, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.unpacked import Unpacked
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.choices.dropout import ChoiceOptions, kept_choices
 from tokenloom.kinds.choices.keys import ChoiceRunKeys
@@ -41,7 +42,10 @@ class _Part:
 class ChoiceShape(BatchShape, Formatter):
     """Builds batches of choices. Widths fit the step's rows on all ranks before dropout, so ranks agree on them."""
 
-    answers = frozenset({"target", "row_present", *_SUPERVISION, *(f"{name}_present" for name in _SUPERVISION)})
+    answers = frozenset(
+        {"target", "row_present", LOSS_WEIGHTS, "num_items_in_batch"}
+        | {*_SUPERVISION, *(f"{name}_present" for name in _SUPERVISION)}
+    )
     rows_key = "row_present"
 
     def __init__(self, run: Run, sources: list[RunSource], vocabulary: Vocabulary | None) -> None:
@@ -77,7 +81,11 @@ class ChoiceShape(BatchShape, Formatter):
 
     def write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], None]:
         is_whole = stop - start == plan.steps.batch_size and plan.own is plan.steps.rows
-        return self._arrays(plan.own[start:stop], None if is_whole else plan.rows_of(step)), None
+        arrays = self._arrays(plan.own[start:stop], None if is_whole else plan.rows_of(step))
+        if self.weights is not None:
+            arrays[LOSS_WEIGHTS] = self.weights.of_whole_rows(plan, start, stop)
+            arrays["num_items_in_batch"] = plan.items[step - plan.steps.first]
+        return arrays, None
 
     def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
         raise TokenloomError("num_bytes and row_bytes count the text under targets, and choices have none.")

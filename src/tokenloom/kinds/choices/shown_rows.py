@@ -8,6 +8,7 @@ import numpy as np
 
 from tokenloom.arrays import Array
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.kinds.choices.shape import ChoiceShape
 from tokenloom.kinds.choices.tables.source import ChoiceTables
 from tokenloom.kinds.display import Line, RowDetail
@@ -46,6 +47,8 @@ class ShownChoices(RowDetail):
     question: str
     choices: list[ShownChoice]
     score: float | None
+    weight: float | None
+    """None where the recipe has no weights."""
 
     @property
     def summary(self) -> str:
@@ -64,6 +67,8 @@ class ShownChoices(RowDetail):
             yield Line("...", f"and {more:,} more, which --full prints")
         if self.score is not None:
             yield Line("score:", f"{self.score:.6g}")
+        if self.weight is not None:
+            yield Line("weight:", f"{self.weight:.4g}")
 
 
 def _numbers(array: Array, full: bool) -> str:
@@ -116,4 +121,6 @@ def shown_rows(batch: Batch, tokenizer: Tokenizer) -> Iterator[tuple[int, ShownC
             question = text(part.source, "question", int(part.rows.question[at]))
             segment = segments[row]
             score = known("score", row)
-            yield row, ShownChoices(segment.file, segment.line, segment.document, state, question, choices, score)
+            weight = float(batch[LOSS_WEIGHTS][row]) if LOSS_WEIGHTS in batch else None
+            origin = segment.file, segment.line, segment.document
+            yield row, ShownChoices(*origin, state, question, choices, score, weight)

@@ -11,9 +11,10 @@ import xxhash
 from tokenloom.arrays import Array, bounds
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.encoder import ID_LIMIT, LARGEST_IDS, fields_in_use, frame_id, stored_type, tokenizer_of
+from tokenloom.kinds.field_names import RECORD_WEIGHT
 from tokenloom.kinds.ids.sequence import Sequence, SequenceReader
+from tokenloom.kinds.record_weights import RecordWeights, without_weight
 from tokenloom.kinds.unused_fields import FIRST_VALUES, fields_line, looks_like_mask, quoted, words_of
-from tokenloom.kinds.unused_weights import refuse_weights
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import Encoded, GivenIds
@@ -39,35 +40,33 @@ class IdsEncoder:
         if source.special_tokens == "parse":
             raise TokenloomError('"special_tokens" means nothing to kind: ids, which tokenizes no text. Remove it.')
         self._definition = definition
+        self._weights = RecordWeights(source, first, bare_is_clear=True)
+        self._fields = dict(source.fields or {})
+        source = without_weight(source)
         self._reader = SequenceReader(source.fields or {})
         self._asks = not source.fields
         self._keeps = bool(source.keep)
-        self._taken = fields_in_use(source)
+        self._taken = fields_in_use(source) | self._weights.used
+        self._ignored = frozenset(map(squashed, RECORD_WEIGHT if "weight" in self._fields else ()))
         self.bos_id = None if source.bos is None else frame_id("bos", source.bos, definition)
         self._eos_id = None if source.eos is None else frame_id("eos", source.eos, definition)
         tokenizer = tokenizer_of(definition)
         self._token_bytes = tokenizer.token_bytes() if tokenizer else None
         self._limit = tokenizer.vocab_size if tokenizer else ID_LIMIT
         self.masked = any(map(self._reader.has_mask, first))
-        self.detected: object = self.masked
-        self.notes = []
+        self.detected: object = [self.masked, self._weights.may_be_missing]
+        self.notes = list(self._weights.notes)
         for record in filter(self._reader.has_mask, first):
             names = [name for role, name, _ in self._reader.values(record) if role in ("labels", "mask")]
             self.notes.append(f"What is trained is taken from {quoted(names)}.")
             break
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        """Refuses an unused field that may weigh or mark what is trained, or where packed documents end."""
-        if self._asks:
-            refuse_weights(records, self.kind, self._taken, lambda number: self._ids_line(records[number]))
+        """Refuses an unused field that may mark what is trained, or where packed documents end."""
         unused: dict[str, None] = {}
         for number, record in enumerate(records[: FIRST_VALUES if opening else 1]):
             self._review_record(number, record, unused)
         return list(unused)
-
-    def _ids_line(self, record: dict[str, Any]) -> str:
-        names = (name for role, name, _ in self._reader.values(record) if role == "input_ids")
-        return fields_line({"input_ids": next(names, "NAME")})
 
     def _review_record(self, number: int, record: dict[str, Any], unused: dict[str, None]) -> None:
         try:
@@ -79,8 +78,10 @@ class IdsEncoder:
             if name in specs or value is None or squashed(name) in self._taken:
                 continue
             unused[str(name)] = None
-            if self._asks and ids and (doubt := _doubt(str(name), value)):
-                raise BadFile(f"{doubt} To ignore it, set {fields_line({'input_ids': ids[0]})}.", number)
+            if self._asks and ids and squashed(name) not in self._ignored and (doubt := _doubt(str(name), value)):
+                raise BadFile(
+                    f"{doubt} To ignore it, set {fields_line({'input_ids': ids[0], **self._fields})}.", number
+                )
 
     def _framed(self, sequence: Sequence) -> Sequence:
         """Adds the BOS and EOS that the source asks for, unless they are there. EOS is trained like the last id."""
@@ -113,6 +114,9 @@ class IdsEncoder:
         return sequence
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        return self._weights.encode(records, self._encode)
+
+    def _encode(self, records: list[Any]) -> Iterator[Encoded]:
         # 1. Read each record, or note why it gives no document.
         documents: list[Array] = []
         masks: list[Array] = []

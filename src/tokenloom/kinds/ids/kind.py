@@ -16,7 +16,7 @@ class Ids(Kind):
     """Token ids as the records give them, of which labels or a mask may say which are trained."""
 
     name = "ids"
-    roles = tuple(field_names.IDS)
+    roles = (*field_names.IDS, "weight")
 
     def matcher(self, source: Source) -> Callable[[Any], bool]:
         return lambda record: squashed("input_ids") in map(squashed, record)

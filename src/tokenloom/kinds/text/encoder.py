@@ -14,9 +14,9 @@ from tokenloom.kinds.chat import advice
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, hash_pairs, hash_tokens, id_type
 from tokenloom.kinds.field_names import RECORD_WEIGHT, TEXT
 from tokenloom.kinds.map_advice import Reshape, all_content
+from tokenloom.kinds.record_weights import RecordWeights, without_weight
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
-from tokenloom.kinds.unused_fields import FIRST_VALUES, fields_line
-from tokenloom.kinds.unused_weights import refuse_weights
+from tokenloom.kinds.unused_fields import FIRST_VALUES
 from tokenloom.read import Field, LongText
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
@@ -38,6 +38,7 @@ def guess_field(record: Any) -> str | None:
     names = [name for name, value in record.items() if isinstance(name, str) and isinstance(value, str | LongText)]
     if Field("text", "text").present(record):
         return "text"
+    names = [name for name in names if squashed(name) not in map(squashed, RECORD_WEIGHT)]  # a table's cells are text
     usual = [name for name in names if name.strip().lower() in TEXT]
     if len(usual) == 1 and len(names) == 1:
         return usual[0]
@@ -60,16 +61,19 @@ class TextEncoder:
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)
+        self._weights = RecordWeights(source, first, bare_is_clear=False)
+        source = without_weight(source)
         given = (source.fields or {}).get("text")
         if source.fields and given is None:
             raise TokenloomError("fields: text is null, which leaves nothing to read. Name a field.")
         spec = (_agreed_field(first) or "text") if given is None else given
-        self.detected: object = spec
+        self.detected: object = [spec, self._weights.may_be_missing]
         self.notes = [] if given or spec == "text" else [f'The text is taken from the field "{spec}".']
         if self.notes and squashed(spec) == squashed("input_ids"):
             self.notes.append("Its digits are trained as text. If they are token ids, set kind: ids.")
+        self.notes += self._weights.notes
         self._field = Field(spec, "text")
-        self.wanted: frozenset[str] | None = self._field.roots.union(() if given else RECORD_WEIGHT)
+        self.wanted: frozenset[str] | None = self._field.roots | self._weights.roots
         self._definition = definition
         self._dtype = id_type(tokenizer.vocab_size)
         self._parse = source.special_tokens == "parse"
@@ -78,7 +82,7 @@ class TextEncoder:
         self._field_given = given is not None
         self._as_text = source.kind == "text"
         self._field_in_first_records = any(map(self._field.present, first))
-        self._used = fields_in_use(source).union(map(squashed, self._field.roots))
+        self._used = fields_in_use(source).union(map(squashed, self._field.roots), self._weights.used)
         self._controls = ControlStrings(tokenizer)
         self._eos_string = next((text for text, at in tokenizer.control_tokens.items() if at == self._eos_id), None)
         self._unk_string = next((text for text, at in tokenizer.control_tokens.items() if at == tokenizer.unk_id), None)
@@ -89,15 +93,16 @@ class TextEncoder:
                     self._control_bytes[number] = len(text.encode())
 
     def review(self, records: list[Any], opening: bool) -> list[str]:
-        """The other fields of a file's first records. Beside a text, only a weight is an error."""
-        if not self._field_given and self._field_in_first_records:
-            refuse_weights(records, self.kind, self._used, lambda _: fields_line({"text": self._field.spec}))
+        """The other fields of a file's first records. Beside a text, none is an error."""
         if not opening:
             return []
         seen = dict.fromkeys(name for record in records[:FIRST_VALUES] for name in record)
         return [str(name) for name in seen if squashed(name) not in self._used]
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]:
+        return self._weights.encode(records, self._encode)
+
+    def _encode(self, records: list[Any]) -> Iterator[Encoded]:
         plain = self._encode_uniform(records)
         return self._encode_each(records) if plain is None else iter([plain])
 

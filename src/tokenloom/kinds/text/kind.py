@@ -14,7 +14,7 @@ class Text(Kind):
     """Plain documents, of which every token is trained."""
 
     name = "text"
-    roles = ("text",)
+    roles = ("text", "weight")
     default_layout = "concat"
     default_overflow = "split"
 
