@@ -69,8 +69,8 @@ def test_offsets_that_lead_outside_the_tokens_are_refused(cache):
 
 def test_a_newer_format_asks_for_an_upgrade(cache):
     train(records=TEXTS)
-    only(cache, "stores/*/manifest.json").write_text('{"version": 2, "content": "anything"}')
-    with pytest.raises(tl.TokenloomError, match=r"store format 2.*Upgrade"):
+    only(cache, "stores/*/manifest.json").write_text('{"version": 3, "content": "anything"}')
+    with pytest.raises(tl.TokenloomError, match=r"store format 3.*Upgrade"):
         train(records=TEXTS)
 
 

@@ -23,8 +23,8 @@ class Examples(dict[str, Any]):
 
     rows: int = 0
     """The examples in it."""
-    scored: int = 0
-    """Those of them that have a loss."""
+    scored: float = 0
+    """Those of them that have a loss, or the sum of their weights."""
 
 
 class WithExamples(WithLoader):
@@ -81,9 +81,9 @@ class WithExamples(WithLoader):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: Any) -> Any:
         """For a step of examples: how many have a loss, as a mean over the ranks."""
         if batch_samples and isinstance(batch_samples[0], Examples) and self._current is None:
-            scored = torch.tensor([sum(micro.scored for micro in batch_samples)], device=device)
+            scored = torch.tensor([float(sum(micro.scored for micro in batch_samples))], device=device)
             counts = self.accelerator.gather(scored)
-            return max(1, int(counts.sum())) / len(counts)
+            return (float(counts.sum()) or 1) / len(counts)
         return None if self._current is not None else super()._get_num_items_in_batch(batch_samples, device)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:

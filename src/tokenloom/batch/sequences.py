@@ -9,7 +9,6 @@ from tokenloom.batch import fill, padding
 from tokenloom.batch.block_prefetch import BlockPrefetcher
 from tokenloom.batch.remote import RemoteReader
 from tokenloom.batch.run_source import RunSource
-from tokenloom.batch.segments import SegmentTable
 from tokenloom.batch.shape import BatchShape, Formatter, PlanAhead, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.text_bytes import TextBytes
@@ -74,7 +73,6 @@ class SequenceFormatter(Formatter):
         self._predicts_next = all(objective.predicts_next for objective in shape.objectives)
         if self._labels == "shifted" and not self._predicts_next:
             self._labels = "aligned"
-        self._sources = shape.sources
         self._weights = shape.weights
         if self._weights is not None and not presentation.applies_weights:
             self._labels = "none"
@@ -96,9 +94,8 @@ class SequenceFormatter(Formatter):
             rows = None
             arrays = self._arrays(located, start, stop, plan.widths[at], plan.items[at])
         if self._weights is not None:
-            table = SegmentTable.of_rows(self._sources, plan.own[start:stop]).in_unpacked(rows)
             targets = arrays["targets" if self._format == "shifted" else "shift_labels"]
-            arrays[LOSS_WEIGHTS] = self._weights.of_batch(table, targets, self._format == "flat")
+            arrays[LOSS_WEIGHTS] = self._weights.of_batch(plan, start, stop, targets, rows)
             arrays["num_items_in_batch"] = plan.items[at]
         return arrays, rows
 

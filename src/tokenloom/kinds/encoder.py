@@ -17,7 +17,7 @@ from tokenloom.store.vocabulary import NO_TOKENIZER
 from tokenloom.tokenizer import Definition, Tokenizer, load
 
 # Raise this when any encoder's output changes: every shard is then made anew.
-VERSION = 3
+VERSION = 4
 SURROGATE = "the text has a lone surrogate, which is half of a character and cannot be tokenized. Mend or remove it."
 ID_LIMIT = 1 << 32
 """Without a tokenizer, ids are below this."""

@@ -43,7 +43,9 @@ def assemble(job: Job, tasks: list[Task], engines: set[str], spread: Spread = in
         files = StoreFiles(job.path, job.cache.shared, draft, outside=job.external_tokens(draft))
         if (two := cut_in_two(job, files, number)) is not None:
             made_from.append(entries[number].name)
-            entries[number] = replace(entries[number], name=two.folder.name, checksum=two.checksum, documents=2)
+            entries[number] = replace(
+                entries[number], name=two.folder.name, checksum=two.checksum, documents=2, weights=two.rows(WEIGHTS)
+            )
 
     with job.cache.scratch(job.key) as folder, job.cache.scratch(job.key) as spill:
         # 3. Select each split's documents. One that takes only some gets a table of extents.
@@ -59,7 +61,7 @@ def assemble(job: Job, tasks: list[Task], engines: set[str], spread: Spread = in
             manifest.notes.append("The source is one document, so its end is held out.")
         for name, table in tables.items():
             os.rename(table, folder / extents_file(manifest, name))
-        write_synced(folder / "manifest.json", seal(manifest)[0])
+        write_synced(folder / "manifest.json", seal(manifest, manifest.format)[0])
         job.path.publish(folder)
 
 

@@ -10,6 +10,7 @@ from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
 from tokenloom.kinds.encoder import Encoder, tokenizer_of
+from tokenloom.kinds.field_names import RECORD_WEIGHT
 from tokenloom.kinds.map_advice import Advises, Misshapen, Reshape
 from tokenloom.preparing.kept_fields import KeptFields
 from tokenloom.preparing.record_map import RecordMap, Sample
@@ -145,7 +146,7 @@ class ChunkEncoder:
         """The map keeps the fields that other keys read."""
         if reshape is None:
             return ""
-        needed = set(map(squashed, self.kept.roots | self.split_field.named_roots))
+        needed = set(map(squashed, self.kept.roots | self.split_field.named_roots | set(RECORD_WEIGHT)))
         return reshape.advice([str(name) for name in record if squashed(name) in needed], self.map is not None)
 
     def _encode(self, records: list[Any], untyped: bool) -> list[Encoded]:

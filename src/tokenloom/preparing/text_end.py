@@ -11,6 +11,7 @@ import xxhash
 from tokenloom import read
 from tokenloom.arrays import Array
 from tokenloom.kinds.encoder import hash_pairs
+from tokenloom.kinds.record_weights import weighted_hashes
 from tokenloom.kinds.table import PLAIN
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.text_cut import Cut, LongDocument, ReadText
@@ -20,7 +21,7 @@ from tokenloom.store import npy
 from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.rewrite import OF_THE_SHARD
-from tokenloom.store.shard import CONTENT, GROUP, HELD_OUT, TEXT_BYTES, Shard, ShardSums
+from tokenloom.store.shard import CONTENT, GROUP, HELD_OUT, TEXT_BYTES, WEIGHTS, Shard, ShardSums
 from tokenloom.store.vocabulary import NO_TOKENIZER
 from tokenloom.tokenizer import load
 
@@ -58,6 +59,10 @@ def cut_in_two(job: Job, files: StoreFiles, number: int) -> Shard | None:
         whole = int(shard.checked(TEXT_BYTES)[0])
         before = whole * cut.bytes // max(1, size)
         changed[TEXT_BYTES] = np.array([before, whole - before])
+    if WEIGHTS in shard.info.arrays:
+        changed[WEIGHTS] = np.array([[0, cut.tokens, 0], [cut.tokens, entry.tokens, 0]], np.float64)
+        changed[WEIGHTS][:, 2] = shard.checked(WEIGHTS)[0, 2]
+        changed["hashes"] = weighted_hashes(changed["hashes"], changed[WEIGHTS][:, 2])
     target = job.cache.shard(f"{job.key}-0")
     with job.cache.scratch(job.key) as folder:
         _write_shard(shard, changed, folder)

@@ -11,6 +11,8 @@ from tokenloom.storage.location import Location
 from tokenloom.store.npy import Damaged, Unusable, unreadable
 
 FORMAT = 1
+WITH_WEIGHTS = 2
+"""The format of the manifest of a store with weights, which a reader of format 1 would pass over."""
 T = TypeVar("T")
 
 
@@ -22,11 +24,11 @@ class _Envelope(msgspec.Struct):
     content: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def seal(content: object) -> tuple[bytes, str]:
+def seal(content: object, version: int = FORMAT) -> tuple[bytes, str]:
     """Encodes `content`, and returns the file's bytes and the checksum in them."""
     raw = msgspec.json.encode(content, order="deterministic")
     checksum = xxhash.xxh3_128_hexdigest(raw)
-    return msgspec.json.encode(_Envelope(FORMAT, checksum, msgspec.Raw(raw))), checksum
+    return msgspec.json.encode(_Envelope(version, checksum, msgspec.Raw(raw))), checksum
 
 
 def has_checksum(data: bytes, checksum: str) -> bool:
@@ -43,10 +45,10 @@ def unseal(path: Location | Path, shape: type[T], read: Callable[[], bytes] | No
     """Reads and checks a file, and returns its content and its checksum. `read` takes the place of `read_bytes`."""
     try:
         envelope = msgspec.json.decode(read() if read else path.read_bytes(), type=_Envelope)
-        if envelope.version > FORMAT:
-            problem = f"has store format {envelope.version}, and this tokenloom reads up to {FORMAT}"
+        if envelope.version > WITH_WEIGHTS:
+            problem = f"has store format {envelope.version}, and this tokenloom reads up to {WITH_WEIGHTS}"
             raise Unusable(path, problem, "Upgrade it.")
-        if envelope.version != FORMAT or xxhash.xxh3_128_hexdigest(bytes(envelope.content)) != envelope.checksum:
+        if envelope.version < FORMAT or xxhash.xxh3_128_hexdigest(bytes(envelope.content)) != envelope.checksum:
             raise Damaged(path, "its content does not match its checksum")
         return msgspec.json.decode(envelope.content, type=shape), envelope.checksum
     except FileNotFoundError:

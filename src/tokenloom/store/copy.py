@@ -164,7 +164,7 @@ class _Copy:
             if info.documents < sum(entry.documents for entry in entries[slice(*info.shards)]):
                 extents = self._write_extents(name, draft / extents_file(manifest, name))
             splits[name] = replace(info, extents=extents)
-        write_synced(draft / "manifest.json", seal(replace(manifest, splits=splits))[0])
+        write_synced(draft / "manifest.json", seal(replace(manifest, splits=splits), manifest.format)[0])
 
     def _write_extents(self, split: str, path: Path) -> npy.ArrayInfo:
         """Writes the split's extents, each moved towards the start of its shard by what was removed before it."""

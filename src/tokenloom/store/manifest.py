@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tokenloom.storage.location import Location
-from tokenloom.store.checksummed_json import unseal
+from tokenloom.store.checksummed_json import FORMAT, WITH_WEIGHTS, unseal
 from tokenloom.store.kept_values import KeptType
 from tokenloom.store.npy import ArrayInfo, Damaged
 from tokenloom.store.serving import Serving
@@ -96,6 +96,11 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     def has_weights(self) -> bool:
         """Whether any trained token has a weight other than 1."""
         return any(shard.weights for shard in self.shards)
+
+    @property
+    def format(self) -> int:
+        """The oldest store format whose readers get all of it."""
+        return WITH_WEIGHTS if self.has_weights else FORMAT
 
 
 def extents_file(manifest: Manifest, split: str) -> str:
