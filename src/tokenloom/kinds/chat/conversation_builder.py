@@ -146,14 +146,16 @@ class ConversationBuilder(RoleFinder):
         else:
             other = values.get("chosen" if answer == "rejected" else "rejected")
             return [(self._side_without_prompt(values[answer], other), True)]
-        end = self._answer_messages(found, answer, turn_formats.all_text(start[-1][0]))
+        end = self._answer_messages(found, answer, start[-1][0])
         # An answer that is a whole conversation brings its own prompt.
         whole = len(end) > 1 and role_of(end[0]) in ("system", "user")
         return [(end, True)] if whole else [*start, (end, True)]
 
-    def _answer_messages(self, found: RoleValues, role: str, prompt: str) -> list[Any]:
+    def _answer_messages(self, found: RoleValues, role: str, before: list[Any]) -> list[Any]:
         """The messages in the field of an answer. Refuses a list or an object that could be read in two ways."""
         given = found.values[role]
+        if type(given) is list and len(given) == 1 and role_of(given[0]) == "assistant":  # as a rule, in pairs
+            return given
         asked = found.record.get(found.specs.get("prompt", ""))
         if not isinstance(given, str) and (cause := wrapping({"prompt": asked, role: given})):
             raise BadRecord(cause)  # a whole table, and no answer in JSON
@@ -161,6 +163,7 @@ class ConversationBuilder(RoleFinder):
         if is_conversation(value):
             # Asked for a dialogue in JSON, the assistant writes one. It does not replace the prompt.
             goes_on = role_of(value[0]) == "assistant" or found.has_message_list or role != "completion"
+            prompt = "" if goes_on else turn_formats.all_text(before)
             if (
                 goes_on
                 or turn_formats.all_text(value[:-1]).strip().endswith(prompt.strip())

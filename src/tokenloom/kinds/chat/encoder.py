@@ -24,7 +24,7 @@ from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormaliz
 from tokenloom.kinds.chat.renderer import Renderer, Sample
 from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
-from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
+from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer, utf8_size
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.chat.weights import Weighted
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
@@ -50,7 +50,7 @@ class RecordDropped(Exception):
     """Raised for a valid record that gives no document. The message is the reason that is reported."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draft:
     """A document before it is tokenized: its samples end to end, and the hashes for holdout and dedupe."""
 
@@ -265,7 +265,7 @@ class ChatEncoder:
             try:
                 found = self._builder.find(record)
                 made = self._drafts(found, own)
-                drafts += [(number, draft, sum(len(s.text.encode()) for s in draft.samples)) for draft in made]
+                drafts += [(number, draft, sum(utf8_size(s.text) for s in draft.samples)) for draft in made]
             except RecordDropped as error:
                 dropped.append((number, str(error)))
             except BAD_RECORD_ERRORS as error:

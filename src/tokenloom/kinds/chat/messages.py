@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.errors import BadRecord, printable
@@ -64,7 +64,8 @@ class Conversation:
     def upto(self, stop: int, first_trained: int = 0) -> "Conversation":
         """A copy with the first `stop` messages, in which none before `first_trained` is trained."""
         trained = [flag and number >= first_trained for number, flag in enumerate(self.trained[:stop])]
-        return replace(self, messages=self.messages[:stop], trained=trained)
+        fields: dict[str, Any] = {**vars(self), "messages": self.messages[:stop], "trained": trained}
+        return Conversation(**fields)  # faster than dataclasses.replace
 
     def put_first(self, message: Message) -> None:
         """Inserts an untrained message at the start."""
@@ -329,7 +330,9 @@ def _is_reasoning(key: str, value: Any) -> bool:
 
 def split_reasoning(message: Message) -> tuple[str, str]:
     """An answer's reasoning and its text, stripped. Templates take what comes before a `</think>` for reasoning."""
-    thought, _, answer = message["content"].rpartition("</think>")
+    content = message["content"]
+    # A search for one character is many times as fast.
+    thought, _, answer = content.rpartition("</think>") if "<" in content else ("", "", content)
     return (message.get("reasoning_content") or thought.partition("<think>")[2] or thought).strip(), answer.strip()
 
 

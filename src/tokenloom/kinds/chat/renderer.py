@@ -26,7 +26,7 @@ from tokenloom.tokenizer import Tokenizer
 DATE = datetime.date(2025, 1, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Sample:
     """A rendered conversation that is ready to be tokenized."""
 
@@ -58,6 +58,8 @@ class Renderer:
         # A control token of one character has no inside to put an escape in.
         controls = [token for token in tokenizer.control_tokens if len(token) > 1 and source.special_tokens == "text"]
         self._controls = any_of(controls)
+        # A search for one character is many times as fast as one for the pattern.
+        self._control_starts = {token[0] for token in controls}
         self._answer_controls = any_of([token for token in controls if "think" not in token.lower()])
         first = tokenizer.named_tokens.get("bos_token", "") if tokenizer.adds_bos and source.bos is None else ""
         variables = tokenizer.named_tokens | {"first_token": first} | (source.template_args or {})
@@ -155,7 +157,7 @@ class Renderer:
         everything = "\0".join(_collect_strings([*parts, conversation.tools, conversation.arguments or None], []))
         if not everything.isascii() and any(reserved in everything for reserved in (OPEN, CLOSE, ESCAPE)):
             raise BadRecord("the record holds one of U+FDD0 to U+FDD2, which are not characters. Remove it.")
-        if not self._controls.search(everything):
+        if not (any(map(everything.__contains__, self._control_starts)) and self._controls.search(everything)):
             return conversation
         messages = [
             _escape(message, self._answer_controls if message["role"] == "assistant" else self._controls)

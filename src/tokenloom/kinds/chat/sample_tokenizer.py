@@ -65,7 +65,7 @@ class SampleTokenizer:
     def trained_bytes(self, sample: Sample) -> int:
         """The UTF-8 size of the sample's trained text, without its control tokens."""
         text = self._controls.sub("", ESCAPE.join([sample.text[start:stop] for start, stop in sample.spans]))
-        return len(text.replace(ESCAPE, "").encode())
+        return utf8_size(text.replace(ESCAPE, ""))
 
     def _tokenize_with_offsets(self, sample: Sample) -> tuple[Array, Runs]:
         """The ids and the runs of one sample, from the character offsets that the tokenizer gives."""
@@ -105,6 +105,11 @@ class SampleTokenizer:
             elif start < stop:
                 runs.append((start, stop))
         return ids, runs, weighted
+
+
+def utf8_size(text: str) -> int:
+    """Raises UnicodeEncodeError for a text with a surrogate."""
+    return len(text) if text.isascii() else len(text.encode())
 
 
 def _byte_offsets(text: str, places: list[int]) -> list[int]:

@@ -11,7 +11,7 @@ import jinja2
 import jinja2.ext
 from jinja2 import nodes
 from jinja2.compiler import CodeGenerator, Frame
-from jinja2.runtime import LoopContext, Macro
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
@@ -42,11 +42,31 @@ class _GenerationTag(jinja2.ext.Extension):
 class _CountingCodeGenerator(CodeGenerator):
     """Generates code that counts the results of `+` and `~` against the render's limits.
 
-    The test for a small text is written inline, since a call would cost more.
+    The test for a small text is written inline, since a call would cost more. So is the look-up of a message's key.
     """
 
     _OPEN = "(built if type(built := "
     _CLOSE = f") is str and len(built) < {SMALL} else environment.count_value(built))"
+
+    def visit_Getitem(self, node: nodes.Getitem, frame: Frame) -> None:
+        if isinstance(node.arg, nodes.Const) and type(node.arg.value) is str and isinstance(node.node, nodes.Name):
+            self._look_up(node.node, node.arg.value, "getitem", frame)
+        else:
+            super().visit_Getitem(node, frame)
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if node.attr not in _DICT_ATTRIBUTES and isinstance(node.node, nodes.Name):
+            self._look_up(node.node, node.attr, "getattr", frame)
+        else:
+            super().visit_Getattr(node, frame)
+
+    def _look_up(self, name: nodes.Name, key: str, method: str, frame: Frame) -> None:
+        """Takes a key that a plain dict has, and leaves all else to this method of the environment."""
+        variable = frame.symbols.ref(name.name)
+        self.write(f"({variable}[{key!r}] if type({variable}) is dict and {key!r} in {variable} else ")
+        self.write(f"environment.{method}(")
+        self.visit(name, frame)
+        self.write(f", {key!r}))")
 
     def visit_Add(self, node: nodes.Expr, frame: Frame) -> None:
         terms: list[nodes.Expr] = []
@@ -211,8 +231,8 @@ def render(source: str, variables: dict[str, Any], date: datetime.date) -> str:
     """Renders a template's text. Raises whatever the template does. `date` is what it takes for today."""
     template = compiled(source)
     budget = Budget(variables)
-    functions = {"range": budget.range, "strftime_now": lambda form: date.strftime(form)}
-    context = template.new_context({**template.globals, **variables, **functions}, shared=True)
+    names = {**template.globals, **variables, "range": budget.range, "strftime_now": lambda form: date.strftime(form)}
+    context = Context(template.environment, names, template.name, template.blocks)
     parts = []
     size = 0
     token = render_limits.current.set(budget)

@@ -18,7 +18,7 @@ ESCAPE = "\ufdd2"
 OTHER_TEMPLATE = "Set template to one that takes it, such as template: builtin."
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class MarkedText:
     """A rendered conversation, and where the text of each marked message lies in it."""
 
@@ -49,11 +49,16 @@ class Template:
         messages = conversation.messages if messages is None else messages
         if self.blocks or self.string_arguments or self.null_content:
             messages = [self.adapt(message) for message in messages]
-        given = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": prompt}
+        variables = {
+            "documents": None,
+            **self.variables,
+            **conversation.arguments,
+            "messages": messages,
+            "tools": conversation.tools,
+            "add_generation_prompt": prompt,
+        }
         try:
-            return sandbox.render(
-                self.source, {"documents": None} | self.variables | conversation.arguments | given, self.date
-            )
+            return sandbox.render(self.source, variables, self.date)
         except Exception as error:  # a template can fail in any way that Python can
             cause = printable(str(error)[:300].rstrip(".") or type(error).__name__)
             raise BadRecord(f"{self.name} refuses this conversation: {cause}. {OTHER_TEMPLATE}") from None
@@ -79,10 +84,12 @@ class Template:
         messages = list(conversation.messages)
         expected = {}
         for number, message in enumerate(messages):
+            if message["role"] == "assistant" and number != answer:
+                continue
             content = message["content"]
             core = content.strip()
             # Templates tell an empty system message from any other, and it has nothing to protect.
-            if (message["role"] != "assistant" or number == answer) and (core or message["role"] in ("user", "tool")):
+            if core or message["role"] in ("user", "tool"):
                 lead = len(content) - len(content.lstrip())
                 marked = f"{content[:lead]}{OPEN}{number}{CLOSE}{core}{CLOSE}{content[lead + len(core) :]}"
                 messages[number] = message | {"content": marked}

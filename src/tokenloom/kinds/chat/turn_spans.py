@@ -16,7 +16,7 @@ from tokenloom.kinds.chat.template_probe import Opening, TurnFormat
 _WITH_TOOLS = "Set template to one that has tools, such as template: builtin."
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Turns:
     """A rendered conversation, and where the assistant's turns lie in it."""
 
@@ -75,7 +75,7 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
         # 2. Its reasoning, its text and its calls must all be there.
         finder = _PartFinder(text, start, limit, deferred)
         reasoning, answer = split_reasoning(message)
-        if not finder.find_text(reasoning) and conversation.trained[number]:
+        if reasoning and not finder.find_text(reasoning) and conversation.trained[number]:
             if next_role is None:
                 raise BadRecord(
                     f"{name} drops the reasoning of message {number + 1}. Set template to one that has reasoning, such "
@@ -98,7 +98,8 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
             raise BadRecord(f"{name} does not show where message {number + 1} (assistant) ends. {OTHER_TEMPLATE}")
         cursor = stop or (limit if limit == len(text) else finder.end)
         spans[number] = start, cursor
-    return Turns(text, spans, lost, _other_spans(conversation, turn_format, marked))
+    others = _other_spans(conversation, turn_format, marked) if conversation.other_weights else {}
+    return Turns(text, spans, lost, others)
 
 
 def _other_spans(conversation: Conversation, turn_format: TurnFormat, marked: MarkedText) -> dict[int, tuple[int, int]]:
@@ -145,6 +146,8 @@ def _same_weight_follows(conversation: Conversation, number: int) -> bool:
 def _start_after_prompt(text: str, cursor: int, limit: int, before: Message, turn_format: TurnFormat) -> int | None:
     """Where an answer to a user or a tool starts."""
     if opening := turn_format.after.get(before["role"]):
+        if not before["content"][-1:].isspace() and text.startswith(opening.always, cursor, limit):  # as a rule
+            return _opening_end(opening, text, cursor, limit)
         # The white space at the end of a message lies outside its markers, and may have been trimmed or quoted.
         space = before["content"][len(before["content"].rstrip()) :]
         for skipped in (space, "", json.dumps(space)[1:-1]):
@@ -188,6 +191,8 @@ def _opening_end(opening: Opening, text: str, found: int, limit: int) -> int:
 
 def _stop_end(text: str, start: int, limit: int, turn_format: TurnFormat, calls: bool) -> int | None:
     """The end of the first stop in text[start:limit], or None. Of two at one place, the longer counts."""
+    if turn_format.stops and text.startswith(longest := max(turn_format.stops, key=len), start, limit):  # as a rule
+        return start + len(longest)
     for stops in (turn_format.stops, turn_format.call_stops if calls else ()):
         if found := [(at, -len(stop)) for stop in stops if (at := text.find(stop, start, limit)) >= 0]:
             at, length = min(found)
@@ -203,7 +208,7 @@ class _PartFinder:
         self._start = start
         self._limit = limit
         self.end = self._last_call_end = start
-        self.found_deferred = self.find_text(deferred)
+        self.found_deferred = not deferred or self.find_text(deferred)
 
     def find_text(self, part: str) -> bool:
         """Whether the part is there. It is looked for after the parts so far, and then from the start."""
