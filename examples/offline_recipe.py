@@ -8,13 +8,17 @@ from typing import Any
 SEQ_LEN = 128
 
 
+def summaries() -> dict[str, str]:
+    """By the name of a built-in, the first line of its docstring, where that is short."""
+    lines = {name: (getattr(builtins, name).__doc__ or "").split("\n")[0] for name in dir(builtins)}
+    return {name: line for name, line in lines.items() if 0 < len(line) < 50 and not name.startswith("_")}
+
+
 def recipe(folder: Path, steps: int) -> dict[str, Any]:
     paragraphs = [paragraph for text in topics.values() for paragraph in text.split("\n\n") if paragraph.strip()]
-    answers = {name: (getattr(builtins, name).__doc__ or "").split("\n")[0] for name in dir(builtins)}
     chats = [
         {"messages": [{"role": "user", "content": f"{name}?"}, {"role": "assistant", "content": answer}]}
-        for name, answer in answers.items()
-        if 0 < len(answer) < 50 and not name.startswith("_")
+        for name, answer in summaries().items()
     ]
     return {
         "tokenizer": "bytes",

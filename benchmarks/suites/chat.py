@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -116,20 +117,27 @@ def with_trl(workspace: Workspace, num_proc: int | None) -> Sample:
     return watch.sample(pyarrow.compute.sum(lengths).as_py(), conversations=len(records))
 
 
-def build(workspace: Workspace) -> Suite:
-    setup = [write_conversations]
-    ours = Contestant("tokenloom", with_tokenloom, [*setup, compile_kernels])
+def against_trl(
+    workspace: Workspace, file: str, ours: Contestant, trl: Callable[..., Sample], unit: str, least: float
+) -> Suite:
+    """`trl` takes `num_proc`, and needs only the first of our set-ups. Both sides count a figure named `unit`."""
     peers = [
-        Contestant(f"TRL, num_proc={num_proc}", partial(with_trl, num_proc=num_proc), setup)
+        Contestant(f"TRL, num_proc={num_proc}", partial(trl, num_proc=num_proc), ours.setup[:1])
         for num_proc in (None, workspace.cores)
     ]
-    rate = Metric("conversations/s", lambda _, sample: sample.figures["conversations"] / sample.seconds, max)
-    found = workspace.data is not None and (workspace.data / FILE).is_file()
+    rate = Metric(f"{unit}/s", lambda _, sample: sample.figures[unit] / sample.seconds, max)
+    found = workspace.data is not None and (workspace.data / file).is_file()
     if found:
         fetch_tokenizer(workspace)
+    names = [peer.name for peer in peers]
     return Suite(
         contestants=[ours, *peers],
         metrics=[rate, SECONDS, PEAK_MEMORY],
-        goals=[Goal("Speed against TRL at its best num_proc", ours.name, rate, "at least", 6, [p.name for p in peers])],
-        skipped=None if found else f"it needs {FILE}. Name the folder that has it with --data, or DATA= for make.",
+        goals=[Goal("Speed against TRL at its best num_proc", ours.name, rate, "at least", least, names)],
+        skipped=None if found else f"it needs {file}. Name the folder that has it with --data, or DATA= for make.",
     )
+
+
+def build(workspace: Workspace) -> Suite:
+    ours = Contestant("tokenloom", with_tokenloom, [write_conversations, compile_kernels])
+    return against_trl(workspace, FILE, ours, with_trl, "conversations", least=6)

@@ -9,13 +9,12 @@ import json
 import os
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.stopwatch import Sample, Stopwatch
-from benchmarks.suite import PEAK_MEMORY, SECONDS, Contestant, Goal, Metric, Suite
-from benchmarks.suites.chat import LAZY_IMPORTS, fetch_tokenizer, tokenizer_folder
+from benchmarks.suite import Contestant, Suite
+from benchmarks.suites.chat import LAZY_IMPORTS, against_trl, tokenizer_folder
 from benchmarks.workspace import Workspace
 
 FILE = "dpo_en_demo.json"
@@ -113,19 +112,5 @@ def with_trl(workspace: Workspace, num_proc: int | None) -> Sample:
 
 
 def build(workspace: Workspace) -> Suite:
-    setup = [write_pairs]
-    ours = Contestant("tokenloom", with_tokenloom, [*setup, compile_kernels])
-    peers = [
-        Contestant(f"TRL, num_proc={num_proc}", partial(with_trl, num_proc=num_proc), setup)
-        for num_proc in (None, workspace.cores)
-    ]
-    rate = Metric("pairs/s", lambda _, sample: sample.figures["pairs"] / sample.seconds, max)
-    found = workspace.data is not None and (workspace.data / FILE).is_file()
-    if found:
-        fetch_tokenizer(workspace)
-    return Suite(
-        contestants=[ours, *peers],
-        metrics=[rate, SECONDS, PEAK_MEMORY],
-        goals=[Goal("Speed against TRL at its best num_proc", ours.name, rate, "at least", 8, [p.name for p in peers])],
-        skipped=None if found else f"it needs {FILE}. Name the folder that has it with --data, or DATA= for make.",
-    )
+    ours = Contestant("tokenloom", with_tokenloom, [write_pairs, compile_kernels])
+    return against_trl(workspace, FILE, ours, with_trl, "pairs", least=8)

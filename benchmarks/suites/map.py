@@ -4,7 +4,6 @@ tokenloom's time includes starting the function's process, sending it the record
 """
 
 import importlib
-import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from benchmarks.gpt2 import EOS_ID
 from benchmarks.stopwatch import Sample, Stopwatch
 from benchmarks.suite import PEAK_MEMORY, SECONDS, Contestant, Goal, Metric, Suite
-from benchmarks.suites.prepare import DOCUMENTS_PER_CALL, LAZY_IMPORTS, compile_kernels, with_tokenloom
+from benchmarks.suites.prepare import LAZY_IMPORTS, compile_kernels, time_datasets_map, with_tokenloom
 from benchmarks.workspace import Workspace
 
 CLEAN = 'def strip(record):\n    return record | {"text": record["text"].strip()}\n'
@@ -34,12 +33,8 @@ def with_map(workspace: Workspace) -> Sample:
 
 def with_datasets(workspace: Workspace, num_proc: int | None) -> Sample:
     """The function runs inside the batched `map` that tokenizes, which spares a second copy of the text."""
-    import datasets
-    import pyarrow.compute
     import tokenizers
 
-    datasets.disable_progress_bars()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false" if num_proc else "true"
     path = str(workspace.gpt2 / "tokenizer.json")
     loaded: dict[str, Any] = {}
 
@@ -52,18 +47,7 @@ def with_datasets(workspace: Workspace, num_proc: int | None) -> Sample:
         encodings = loaded["tokenizer"].encode_batch_fast(list(filter(None, stripped)), add_special_tokens=False)
         return {"ids": [np.array([*encoding.ids, EOS_ID], np.uint16) for encoding in encodings]}
 
-    with Stopwatch() as watch:
-        records = datasets.Dataset.from_json(str(workspace.corpus), cache_dir="cache")
-        encoded = records.map(
-            encode,
-            input_columns="text",
-            remove_columns=records.column_names,
-            features=datasets.Features(ids=datasets.List(datasets.Value("uint16"))),
-            batched=True,
-            batch_size=DOCUMENTS_PER_CALL,
-            num_proc=num_proc,
-        )
-    return watch.sample(pyarrow.compute.sum(pyarrow.compute.list_value_length(encoded.data["ids"])).as_py())
+    return time_datasets_map(workspace, encode, num_proc)
 
 
 def build(workspace: Workspace) -> Suite:

@@ -5,7 +5,7 @@ Loading the tokenizer is timed, except for the engine alone. The input is in the
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -109,6 +109,27 @@ def with_tiktoken(workspace: Workspace) -> Sample:
     return watch.sample(output.stat().st_size // 2)
 
 
+def time_datasets_map(workspace: Workspace, encode: Callable[[list[str]], Any], num_proc: int | None) -> Sample:
+    """Times reading the corpus and a batched `map` of its texts to the column `ids`."""
+    import datasets
+    import pyarrow.compute
+
+    datasets.disable_progress_bars()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false" if num_proc else "true"
+    with Stopwatch() as watch:
+        records = datasets.Dataset.from_json(str(workspace.corpus), cache_dir="cache")
+        encoded = records.map(
+            encode,
+            input_columns="text",
+            remove_columns=records.column_names,
+            features=datasets.Features(ids=datasets.List(datasets.Value("uint16"))),
+            batched=True,
+            batch_size=DOCUMENTS_PER_CALL,
+            num_proc=num_proc,
+        )
+    return watch.sample(pyarrow.compute.sum(pyarrow.compute.list_value_length(encoded.data["ids"])).as_py())
+
+
 def with_datasets(workspace: Workspace, engine: Literal["tokenizers", "fastokens"], num_proc: int | None) -> Sample:
     """A batched `map` to a uint16 column. It first copies the text into Arrow files, and syncs nothing.
 
@@ -116,12 +137,7 @@ def with_datasets(workspace: Workspace, engine: Literal["tokenizers", "fastokens
     uses the engine's threads and several use one thread each. The variant on fastokens is not what its guides
     teach: it shows how much of the gap is the engine.
     """
-    import datasets
-    import pyarrow.compute
-
     library = importlib.import_module(engine)
-    datasets.disable_progress_bars()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false" if num_proc else "true"
     path = str(workspace.gpt2 / "tokenizer.json")
     loaded: dict[str, Any] = {}
 
@@ -140,18 +156,8 @@ def with_datasets(workspace: Workspace, engine: Literal["tokenizers", "fastokens
         tokens = np.insert(np.frombuffer(ids, np.uint32).astype(np.uint16), ends, EOS_ID)
         return {"ids": np.split(tokens, ends + np.arange(1, len(ends) + 1))[:-1]}
 
-    with Stopwatch() as watch:
-        records = datasets.Dataset.from_json(str(workspace.corpus), cache_dir="cache")
-        encoded = records.map(
-            encode_with_tokenizers if engine == "tokenizers" else encode_with_fastokens,
-            input_columns="text",
-            remove_columns=records.column_names,
-            features=datasets.Features(ids=datasets.List(datasets.Value("uint16"))),
-            batched=True,
-            batch_size=DOCUMENTS_PER_CALL,
-            num_proc=num_proc,
-        )
-    return watch.sample(pyarrow.compute.sum(pyarrow.compute.list_value_length(encoded.data["ids"])).as_py())
+    encode = encode_with_tokenizers if engine == "tokenizers" else encode_with_fastokens
+    return time_datasets_map(workspace, encode, num_proc)
 
 
 def write_a_file_per_core(workspace: Workspace) -> None:
