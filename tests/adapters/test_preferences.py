@@ -115,6 +115,14 @@ def test_reference_columns_train_as_a_reference_model_does(tmp_path):
         make("dpo", tmp_path, data)
 
 
+def test_beside_reference_columns_a_dataset_may_have_its_own(tmp_path):
+    data = recipe("dpo", tmp_path, with_reference(records("dpo")), keep=REFERENCE)
+    row = {"prompt": "a", "chosen": "b", "rejected": "c", "ref_chosen_logps": -30.0, "ref_rejected_logps": -1.0}
+    trainer = make("dpo", tmp_path, data, {"ref_model": None, "eval_dataset": datasets.Dataset.from_list([row])})
+    found = trainer.evaluate()
+    assert found["eval_rewards/chosen"] == pytest.approx(trainer.beta * (found["eval_logps/chosen"] + 30), abs=1e-5)
+
+
 def test_lora_needs_no_reference_model(tmp_path):
     peft = pytest.importorskip("peft")
     given = {"ref_model": None, "peft_config": peft.LoraConfig(target_modules="all-linear"), "optimizers": (None, None)}

@@ -54,6 +54,8 @@ class WithDPO(WithPairs):
     def _precompute_ref_logps(self, dataset: Any, *positional: Any, **named: Any) -> Any:
         if isinstance(dataset, Loader) or dataset is getattr(self, "_placeholder_dataset", None):
             return dataset
+        if set(getattr(dataset, "column_names", None) or ()).issuperset(_REFERENCE):  # TRL would fail to add them again
+            return dataset
         return super()._precompute_ref_logps(dataset, *positional, **named)
 
     def evaluate(self, eval_dataset: Any = None, *positional: Any, **named: Any) -> Any:
