@@ -135,7 +135,6 @@ def test_show_prints_the_template_even_where_the_data_is_bad(command):
 
 def test_left_out_lists_changed_records(command):
     messages = chat("u:A", {"role": "assistant", "content": "B", "thinking": "Hm"}, *TURNS)
-    listed = command(
-        "prepare", [{"messages": TURNS}, {"messages": messages}], "--left-out", template=CHATML, per_turn=False
-    )
+    keys = {"template": CHATML, "eos": False, "per_turn": False}
+    listed = command("prepare", [{"messages": TURNS}, {"messages": messages}], "--left-out", **keys)
     assert "chat.jsonl:2: changed: the template leaves out the reasoning" in listed

@@ -16,11 +16,12 @@ from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe, tags_in
-from tokenloom.kinds.chat.template_source import find_template
+from tokenloom.kinds.chat.template_source import builtin, find_template
 from tokenloom.kinds.chat.turn_spans import Turns, find_turns, whole_answers
 from tokenloom.kinds.chat.weights import Weighted, divide_spans, storable
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
+from tokenloom.tokenizer.added_tokens import with_tokens
 
 # A template that asks for today's date gets this one unless the source sets `date`: batches may not depend on a clock.
 DATE = datetime.date(2025, 1, 1)
@@ -89,15 +90,13 @@ class Renderer:
         """Makes sure that every answer ends in a token at which generation can stop, or refuses."""
         turn_format = self.turn_formats["default"]
         tags = [stop for stop in turn_format.stops[-1:] if is_tag(stop)]
-        if tags and tokenizer.eos_id is not None and _lacks(tokenizer, tags[0]):
-            written = tags_in(" ".join([turn_format.example, *turn_format.stops, *turn_format.call_stops]))
-            missing = json.dumps([tag for tag in written if _lacks(tokenizer, tag)], ensure_ascii=False)
-            raise TokenloomError(
-                f"{template} ends an answer with {tags[0]}, and {tokenizer.definition.name} lacks the template's "
-                "control tokens, so they would be trained as plain text, with no token to stop at. To add them, put "
-                f"add_tokens: {missing} beside tokenizer, after any that it lists already. Or use the tokenizer "
-                "that the template was written for, or template: builtin. To train them as text all the same, set "
-                "eos: true, which ends each conversation with the tokenizer's own stop, or eos: false."
+        if tags and _lacks(tokenizer, tags[0]):
+            if turn_format.template.source != builtin().sources["default"]:
+                raise TokenloomError(_missing_tags_message(turn_format, tokenizer))
+            # This one is the default, and has to work with any tokenizer.
+            self.notes.append(
+                f"The tokenizer has no EOS, so answers end with the text {tags[0]}. Stop generating at that text."
+                + _advise_adding(tags, tokenizer)
             )
         if turn_format.ends_open and tags:
             self.closes_last_turn = True
@@ -167,8 +166,32 @@ class Renderer:
         return replace(conversation, messages=messages, tools=tools, arguments=arguments)
 
 
+def _missing_tags_message(turn_format: TurnFormat, tokenizer: Tokenizer) -> str:
+    written = tags_in(" ".join([turn_format.example, *turn_format.stops, *turn_format.call_stops]))
+    adding = _advise_adding([tag for tag in written if _lacks(tokenizer, tag)], tokenizer)
+    as_text = "eos: false"
+    if tokenizer.eos_id is not None:
+        as_text = "eos: true, which ends each conversation with the tokenizer's own stop, or eos: false"
+    return (
+        f"{turn_format.template.name} ends an answer with {turn_format.stops[-1]}, and {tokenizer.definition.name} "
+        "lacks the template's control tokens, so they would be trained as plain text, with no token to stop at."
+        f"{adding} You can use the tokenizer that the template was written for, or template: builtin. To train them as "
+        f"text all the same, set {as_text}."
+    )
+
+
+def _advise_adding(tags: list[str], tokenizer: Tokenizer) -> str:
+    """The sentence with the `add_tokens` line for these tags. Empty for a tokenizer that cannot take them."""
+    try:
+        with_tokens(tokenizer.definition, tags)
+    except TokenloomError:
+        return ""
+    listed = json.dumps(tags, ensure_ascii=False)
+    return f" To add what is missing, put add_tokens: {listed} beside tokenizer, after any that it lists already."
+
+
 def _lacks(tokenizer: Tokenizer, tag: str) -> bool:
-    return len(tokenizer.encode(tag, True)) > 1 + _adds_space(tokenizer)
+    return tag not in tokenizer.control_tokens and len(tokenizer.encode(tag, True)) > 1 + _adds_space(tokenizer)
 
 
 def _adds_space(tokenizer: Tokenizer) -> bool:
