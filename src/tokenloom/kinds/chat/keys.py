@@ -9,7 +9,7 @@ from tokenloom.recipe.values import Text
 
 
 class ConversationKeys(KeyGroup):
-    """How a conversation is rendered and masked. Pairs have these too."""
+    """How a conversation is rendered, masked and held out. Pairs have these too."""
 
     stage: ClassVar[Stage] = "encode"
 
@@ -20,15 +20,15 @@ class ConversationKeys(KeyGroup):
     loss: Literal["assistant", "last", "all"] = "assistant"
     images: Literal["error", "drop"] = "error"
     reasoning: Literal["keep", "drop"] = "keep"
+    holdout_by: Literal["prompt", "conversation"] = "prompt"
 
 
 class ChatKeys(KeyGroup):
-    """How conversations are divided into documents and splits."""
+    """How conversations are divided into documents."""
 
     stage: ClassVar[Stage] = "encode"
 
     per_turn: bool = False
-    holdout_by: Literal["prompt", "conversation"] = "prompt"
 
 
 class ChatSource(Source, ChatKeys, ConversationKeys):

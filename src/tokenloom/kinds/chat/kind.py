@@ -58,7 +58,7 @@ class Chat(Kind):
         return found
 
     def ungrouping_key(self, source: Source) -> str | None:
-        return "holdout_by: conversation" if ChatKeys.read(source).holdout_by == "prompt" else None
+        return "holdout_by: conversation" if ConversationKeys.read(source).holdout_by == "prompt" else None
 
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         chosen = find_template(ConversationKeys.read(source).template, definition, base)

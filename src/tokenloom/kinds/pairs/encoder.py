@@ -7,7 +7,7 @@ from collections import Counter
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds.chat import advice
-from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, content_hash, is_empty
+from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, content_hash, is_empty, prompt_hash
 from tokenloom.kinds.chat.roles import RoleValues
 
 
@@ -52,7 +52,9 @@ class PairsEncoder(ChatEncoder):
                 "the template leaves out the reasoning of an earlier turn of an answer. Set loss: last to compare only "
                 "the last turns, or reasoning: drop."
             )
-        # Pairs with one prompt go to the same split.
-        group = content_hash(chosen.messages[:prompt], chosen.tools)
+        if self._source.holdout_by == "prompt":  # as chat has it, so that no stage trains on what another holds out
+            group = prompt_hash(chosen) or content_hash(chosen.messages, chosen.tools)
+        else:
+            group = content_hash(chosen.messages[:prompt], chosen.tools)
         content = content_hash(chosen.messages, rejected.messages, chosen.arguments)
         return [Draft(tuple(samples), group, content, self._count_controls(samples, chosen))]

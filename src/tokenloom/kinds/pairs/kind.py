@@ -68,6 +68,9 @@ class Pairs(Kind):
             encoder.notes.append("The records are read as pairs. To train on the chosen side alone, set kind: chat.")
         return encoder
 
+    def ungrouping_key(self, source: Source) -> str | None:
+        return Chat().ungrouping_key(source)
+
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         return Chat().templates(source, definition, base)
 
