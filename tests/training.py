@@ -32,7 +32,7 @@ def trained(records=None, split="train", **keys):
     """Each document with what is trained in ⟦ ⟧. A pair is a tuple, and a row of choices a dict."""
     source = keys | ({} if records is None else {"records": records})
     kind = tl.prepare(recipe(**source))["s"][split]._files.manifest.kind
-    source |= {"template": TEMPLATE} if kind in ("chat", "pairs") else {}
+    source |= {"template": TEMPLATE, "eos": False} if kind in ("chat", "pairs") else {}
     source |= {"layout": "windows"} if kind in ("text", "chat") else {}
     found = []
     for batch in (loader := tl.Loader(recipe(**source), split=split, tensors="numpy")):
