@@ -52,7 +52,7 @@ def positions(spans, rows):
     return found
 
 
-@pytest.mark.parametrize("shuffle", [True])
+@pytest.mark.parametrize("shuffle", [True, "documents"])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("isolated", [False, True])
 def test_parts_and_their_inverse_agree_with_whole_rows(isolated, masked, shuffle):

@@ -12,9 +12,11 @@ IGNORE = -100
 # The columns of a table of pieces. A piece is some tokens that lie together in one shard and go together in one row.
 # Its last target is the token at NEXT_OFFSET in NEXT_SHARD. POSITION is that of its first token, so 0 begins a
 # segment. Where FIRST is not negative, it takes the place of the first input. Where it is BLANK, the piece reads no
-# token, and only continues its segment with positions for an objective to write.
+# token, and only continues its segment with positions for an objective to write. Where it is PADDING, it reads
+# none either, and continues its segment with the padding of `align`.
 SHARD, OFFSET, COUNT, NEXT_SHARD, NEXT_OFFSET, POSITION, FIRST = range(7)
 BLANK = -2
+PADDING = -3
 # The columns of a table of shards. RUNS is negative where there is no mask.
 ITEMSIZE, RUNS = range(2)
 # The arrays of the result, and what the last one holds.
@@ -37,6 +39,37 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
         table[i, NEXT_OFFSET] = offsets[i] + counts[i]
         table[i, POSITION] = positions[i]
         table[i, FIRST] = -1
+    return table
+
+
+@kernel
+def join(pieces: Ints, rows: Ints, relink: bool) -> None:
+    """Makes the pieces of each row one segment. With `relink`, each one's last target is the next one's first input."""
+    for i in range(1, len(pieces)):
+        if rows[i] == rows[i - 1]:
+            pieces[i, POSITION] = pieces[i - 1, POSITION] + pieces[i - 1, COUNT]
+            if relink:
+                pieces[i - 1, NEXT_SHARD] = pieces[i, SHARD]
+                pieces[i - 1, NEXT_OFFSET] = pieces[i, OFFSET]
+
+
+@kernel
+def extend(pieces: Ints, counts: Ints, marker: int) -> Ints:
+    """Puts a piece of BLANK or PADDING after each piece whose entry in `counts` is not 0.
+
+    It names the shards of the piece before it, so that it needs no other to be open.
+    """
+    table = np.empty((len(pieces) + np.count_nonzero(counts), pieces.shape[1]), np.int64)
+    done = 0
+    for at in range(len(pieces)):
+        for _ in range(2 if counts[at] else 1):
+            for column in range(pieces.shape[1]):
+                table[done, column] = pieces[at, column]
+            done += 1
+        if counts[at]:
+            table[done - 1, POSITION] += pieces[at, COUNT]
+            table[done - 1, COUNT] = counts[at]
+            table[done - 1, FIRST] = marker
     return table
 
 
@@ -138,13 +171,13 @@ def fill(
                 return NOT_OPEN
             if not 0 < count <= width - done:
                 return OVERFLOW
-            if pieces[at, FIRST] == BLANK:
+            if pieces[at, FIRST] <= BLANK:
                 _blank(start + done * 8, stride, count, position, segment, extra)
                 done += count
                 continue
             # 2. Find the next piece's bytes, to prefetch them during the copy.
             next_piece = min(at + 1, len(pieces) - 1)
-            if pieces[next_piece, FIRST] == BLANK:
+            if pieces[next_piece, FIRST] <= BLANK:
                 next_piece = min(at + 2, len(pieces) - 1)
             size = shards[pieces[next_piece, SHARD], ITEMSIZE]
             ahead = addresses[2 * pieces[next_piece, SHARD]] + pieces[next_piece, OFFSET] * size
@@ -185,8 +218,10 @@ def fill(
 
 @inlined
 def _blank(out: int, stride: int, count: int, position: int, segment: int, extra: int) -> None:
-    """Writes the positions and segment ids of a blank piece."""
+    """Writes a piece that reads no token as padding that continues its segment."""
     for i in range(count):
+        int64s(out)[i] = 0
+        int64s(out + stride)[i] = IGNORE
         int64s(out + 2 * stride)[i] = position + i
         if extra == SEGMENTS:
             int64s(out + 3 * stride)[i] = segment

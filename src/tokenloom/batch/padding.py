@@ -1,23 +1,35 @@
-"""Kernels for the formats that transformers reads: the pad id, the attention mask and the bounds of sequences."""
+"""Padding and what goes with it: that of `align`, the pad id, the attention mask and the bounds of sequences."""
 
 from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints
-from tokenloom.batch.fill import COUNT, INPUTS, POSITION, POSITIONS
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.batch.fill import COUNT, FIRST, INPUTS, PADDING, POSITION, POSITIONS, extend
 from tokenloom.compiled import kernel
+
+
+def aligned(pieces: Ints, align: int) -> tuple[Ints, Ints]:
+    """Adds a piece of padding to each segment whose length is no multiple of `align`.
+
+    Returns the new table, and the place in it of each piece, followed by its length.
+    """
+    ends_segment = np.roll(pieces[:, POSITION] == 0, -1)
+    missing = np.where(ends_segment, -(pieces[:, POSITION] + pieces[:, COUNT]) % align, 0)
+    return extend(pieces, missing, PADDING), bounds(1 + (missing > 0))
 
 
 @kernel
 def pad(result: Ints, pieces: Ints, edges: Ints, first: int, pad_id: int, masked: bool) -> None:
-    """Writes the pad id after each filled row. With `masked`, the attention mask takes the place of the positions.
+    """Writes the pad id over all padding. With `masked`, the attention mask takes the place of the positions.
 
     An empty row attends to its first position, since a softmax over nothing is not a number.
     """
     for row in range(result.shape[1]):
         done = 0
         for at in range(edges[first + row], edges[first + row + 1]):
+            if pieces[at, FIRST] == PADDING:
+                result[INPUTS, row, done : done + pieces[at, COUNT]] = pad_id
             done += pieces[at, COUNT]
         for i in range(done, result.shape[2]):
             result[INPUTS, row, i] = pad_id

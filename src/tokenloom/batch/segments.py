@@ -7,6 +7,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, expand, groups
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.unpacked import Unpacked
+from tokenloom.order.layout import Spans
 from tokenloom.order.stream import EMPTY, Rows
 
 
@@ -14,7 +15,8 @@ from tokenloom.order.stream import EMPTY, Rows
 class Segment:
     """Inputs `store[document][start:start + count]` of a row, with targets one further on.
 
-    An objective rewrites these tokens, and they then take `count + added` positions.
+    An objective rewrites these tokens, and they then take `count + added` positions. `align` puts `padding`
+    more after those.
     """
 
     row: int
@@ -25,6 +27,7 @@ class Segment:
     file: str | None
     line: int | None
     added: int = 0
+    padding: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,11 @@ class SegmentTable:
     """Of its first input, in its source."""
     count: Ints
     size: Ints
-    """The positions that it takes: `count`, and those that an objective adds."""
+    """The positions that it takes: `count`, those that an objective adds, and `padding`."""
+    padding: Ints
+    """The positions that `align` adds at its end."""
+    last_target: Ints
+    """The position of its last target in its source. It is in another document where a row runs on into that."""
 
     @classmethod
     def of_rows(cls, sources: list[RunSource], rows: Rows) -> "SegmentTable":
@@ -65,7 +72,10 @@ class SegmentTable:
             begin = np.maximum(starts, begin)
             counts = np.minimum(starts + lengths, end) - begin
             sizes = spans.size if layout.isolated else counts
-            parts.append(cls(row, np.full(len(row), source_id), documents, begin - starts, begin, counts, sizes))
+            padding = layout.padding(row, sizes)
+            last_targets = Spans(row, begin, counts, last_target=spans.last_target).last_targets(index.tokens)
+            place = row, np.full(len(row), source_id), documents, begin - starts, begin
+            parts.append(cls(*place, counts, sizes + padding, padding, last_targets))
         if len(parts) == 1:
             return parts[0]
         joined = cls(*(np.concatenate([np.zeros(0, np.int64), *(vars(p)[f.name] for p in parts)]) for f in fields(cls)))
@@ -76,6 +86,11 @@ class SegmentTable:
 
     def __getitem__(self, at: Array | slice) -> "SegmentTable":
         return SegmentTable(*(values[at] for values in vars(self).values()))
+
+    def is_padding(self) -> Array:
+        """For each position of the segments, end to end, whether `align` added it."""
+        runs = np.column_stack([self.size - self.padding, self.padding]).reshape(-1)
+        return np.tile([False, True], len(self)).repeat(runs)
 
     def in_unpacked(self, unpacked: Unpacked | None) -> "SegmentTable":
         """In the format `padded`: with the batch's own row numbers, and without those of other micro-batches."""
@@ -91,9 +106,10 @@ def list_segments(sources: list[RunSource], table: SegmentTable) -> list[Segment
         source = sources[source_id]
         own = table[at]
         documents = source.index.numbers_in_store(own.document)
-        columns = [np.arange(len(table))[at], own.row, documents, own.start, own.count, own.size - own.count]
-        for (place, row, document, start, count, added), origin in zip(
+        columns = [np.arange(len(table))[at], own.row, documents, own.start, own.count]
+        columns += [own.size - own.count - own.padding, own.padding]
+        for (place, row, document, start, count, added, padding), origin in zip(
             np.column_stack(columns).tolist(), source.index.origins(own.document), strict=True
         ):
-            found[place] = Segment(row, source.name, document, start, count, *origin, added)
+            found[place] = Segment(row, source.name, document, start, count, *origin, added, padding)
     return [found[place] for place in range(len(table))]

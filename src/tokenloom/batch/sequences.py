@@ -103,7 +103,7 @@ class SequenceFormatter(Formatter):
         return self._bounds(plan.located, start, stop, width) if self._has_row_bounds else {}
 
     def _unpack(self, pieces: Ints, edges: Ints) -> tuple[Unpacked, Ints]:
-        return Unpacked.of_documents(pieces, edges)
+        return Unpacked.of_documents(pieces, edges, self._reader.align)
 
     def _bounds(self, located: Located, start: int, stop: int, width: int) -> dict[str, Any]:
         return padding.row_bounds(located.pieces, located.edges, start, stop, width)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, groups
-from tokenloom.batch import fill, objective
+from tokenloom.batch import fill, objective, padding
 from tokenloom.batch.buffers import Buffers
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError
@@ -44,6 +44,7 @@ class TokenReader:
     def __init__(self, sources: list[RunSource]) -> None:
         self._sources = sources
         self._objectives = [source.objective for source in sources]
+        self.align = sources[0].layout.setting.align
         self._buffers = Buffers()
         self._bases = bases = bounds([len(source.index.sizes) for source in sources]).tolist()
         self._shards = np.empty((bases[-1], 2), np.int64)
@@ -94,7 +95,13 @@ class TokenReader:
         frames: dict[int, Ints] = {}
         if framed:
             table, row, frames = objective.with_frames(table, row, framed, rows.source)
-        located = self._with_files(table, bounds(np.bincount(row, minlength=len(rows))))
+        edges = bounds(np.bincount(row, minlength=len(rows)))
+        if self.align > 1:
+            table, moved = padding.aligned(table, self.align)
+            edges = moved[edges]
+            for own in frames.values():
+                own[:, objective.AT] = moved[own[:, objective.AT]]
+        located = self._with_files(table, edges)
         return replace(located, frames=frames) if frames else located
 
     def _with_files(self, pieces: Ints, edges: Ints) -> Located:
@@ -123,6 +130,7 @@ class TokenReader:
         1. Take from every unfinished span as much as its current shard holds.
         2. Where a piece reaches the shard's end, point its last target at the next shard.
         3. Repeat with the spans that have tokens left, then sort the pieces back into span order.
+        4. Unless spans are isolated, join those of each row.
         """
         index = self._sources[source_id].index
         layout = self._sources[source_id].layout
@@ -130,9 +138,6 @@ class TokenReader:
         start = spans.start
         left = spans.count
         position = np.zeros_like(left)
-        if not layout.isolated:  # only the end of the ring divides such a row
-            before = np.flatnonzero(spans.row[1:] == spans.row[:-1])
-            position[before + 1] = left[before]
         owners = []
         tables = []
         while len(span):
@@ -163,6 +168,13 @@ class TokenReader:
             span = span[order]
             table = np.concatenate(tables).take(order, axis=0)
         row = spans.row[span]
+        if not layout.isolated:
+            fill.join(table, row, spans.last_target is not None)
+        if spans.last_target is not None:
+            lasts = np.flatnonzero(np.diff(row, append=-1))
+            shard, offset, _ = self._place(source_id, spans.last_target[span[lasts]])
+            table[lasts, fill.NEXT_SHARD] = shard + self._bases[source_id]
+            table[lasts, fill.NEXT_OFFSET] = offset
         if layout.first_input is not None:
             table[np.flatnonzero(np.diff(row, prepend=-1)), fill.FIRST] = layout.first_input
         return row, table
@@ -178,7 +190,7 @@ class TokenReader:
         rows = stop - start
         if width == FLAT:  # a rank without rows still needs something to run its model on
             rows = 1
-            width = max(1, int(pieces[edges[start] : edges[stop], fill.COUNT].sum()))
+            width = int(pieces[edges[start] : edges[stop], fill.COUNT].sum()) or self.align
         _check_batch_size(rows * width)
         result = self._buffers.take((3 if extra == fill.NOTHING else 4, rows, width))
         if self._files:

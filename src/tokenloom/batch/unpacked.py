@@ -26,14 +26,14 @@ class Unpacked:
     """The positions that it needs: its length, or that of its longest side."""
 
     @classmethod
-    def of_documents(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":
+    def of_documents(cls, pieces: Ints, edges: Ints, align: int = 1) -> "tuple[Unpacked, Ints]":
         """Makes a row of each document. Also returns the new rows' edges among the pieces.
 
-        Packed row r has pieces edges[r]:edges[r + 1].
+        Packed row r has pieces edges[r]:edges[r + 1]. With `align`, an empty row needs that many positions.
         """
         table = _list_documents(pieces, edges)
         rows, places, lengths = table[:_CUTS, :-1]
-        return cls(rows, places, lengths, lengths), table[_CUTS]
+        return cls(rows, places, lengths, lengths if align == 1 else np.maximum(lengths, align)), table[_CUTS]
 
     @classmethod
     def of_whole_rows(cls, pieces: Ints, edges: Ints) -> "tuple[Unpacked, Ints]":

@@ -7,9 +7,15 @@ from dataclasses import replace
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, expand
-from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans
+from tokenloom.errors import TokenloomError
+from tokenloom.order.document_order import DocumentOrder, MaskedOrder, PermutedOrder
+from tokenloom.order.document_ring import DocumentRing
+from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans, round_up
 from tokenloom.order.permutations import turn
 from tokenloom.order.ring import Ring
+
+MOST_PERMUTED = 500_000_000
+"""The documents of one source under `shuffle: documents`. Each pass begins by reading the lengths of all."""
 
 
 class Concat(Layout):
@@ -18,24 +24,31 @@ class Concat(Layout):
     With a loss mask every pass starts at offset 0, since another would change the number of rows that have a target.
     """
 
+    can_align = True
+
     def __init__(self, setting: LayoutContext, isolated: bool) -> None:
         super().__init__(setting)
         self.isolated = isolated
-        self._ring = Ring(setting.documents, isolated)
-        self.many_spans = isolated
+        order = _document_order(setting, isolated)
+        self._unit = setting.align if isolated else 1
+        """Rows start at multiples of this on the ring, so that they cut no document's padding off its inputs."""
+        is_plain = self._unit == 1 and not order.varies
+        self._ring = Ring(setting.documents, isolated) if is_plain else DocumentRing(setting, isolated, order)
+        self.many_spans = isolated or order.varies
         self._key = setting.key("turn") if setting.varies and not self.documents.masked else None
         self._kept: CachedArray | None = None
         self.rows = -(-self._ring.size // setting.seq_len)
-        if not self.documents.masked:
+        if not self.documents.masked and self._unit == 1:
             self.even = setting.seq_len, self._ring.size - (self.rows - 1) * setting.seq_len
-        elif self.rows:
-            kept = setting.cached(["concat", setting.seq_len, isolated], self._rows_with_targets)["rows"]
+        elif self.documents.masked and self.rows:
+            name = setting.index_name("concat of permuted documents" if order.varies else "concat", isolated)
+            kept = setting.cached(name, self._rows_with_targets)["rows"]
             self.losses["rows_without_targets"] = self.rows - len(kept)
             self.rows = len(kept)
             self._kept = kept
 
     def _rows_with_targets(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        """Builds the cached list of the rows that have a target."""
+        """Builds the cached list of the rows that have a target, which are the same in every pass."""
         every = self._with_all_rows()  # a damaged index is built again when this layout has left rows out already
         count = -(-self._ring.size // self.setting.seq_len)
         kept = allocate(count)
@@ -59,7 +72,8 @@ class Concat(Layout):
     def spans_within(self, passes: Ints, rows: Ints, starts: Ints, counts: Ints) -> Spans:
         """The spans of inputs starts:starts + counts of each row, as if those were a row of their own.
 
-        They are clipped to the row's length. A part that starts beyond it has no span.
+        They are clipped to the row's length. A part that starts beyond it has no span. With `align`, starts and counts
+        are multiples of it, and count its padding.
         """
         offsets, lengths = self._extents(rows)
         counts = np.minimum(counts, lengths - starts)
@@ -73,9 +87,16 @@ class Concat(Layout):
         return offsets, np.minimum(self.setting.seq_len, self._ring.size - offsets)
 
     def _spans_at(self, passes: Ints, offsets: Ints, counts: Ints) -> Spans:
-        if self._key is not None:
-            offsets = turn(offsets, self._ring.size, self._key, passes)
-        return self._ring.spans(offsets, counts)
+        return self._ring.spans(passes, self._turned(passes, offsets), counts)
+
+    def _turned(self, passes: Ints, offsets: Ints) -> Ints:
+        """Where on the ring these offsets from the start of a pass lie."""
+        if self._key is None:
+            return offsets
+        if self._unit == 1:
+            return turn(offsets, self._ring.size, self._key, passes)
+        units, rest = np.divmod(offsets, self._unit)
+        return turn(units, self._ring.size // self._unit, self._key, passes) * self._unit + rest
 
     def inputs_holding(self, number: int, start: int, stop: int) -> Ints:
         """Where pass `number` has the inputs among positions start:stop, which lie in one document.
@@ -84,11 +105,10 @@ class Concat(Layout):
         """
         size = self._ring.size
         seq_len = self.setting.seq_len
-        offset, count = self._ring.arc(start, stop)
+        offset, count = self._ring.arc(number, start, stop)
         if count <= 0:
             return np.zeros((0, 3), np.int64)
-        if self._key is not None:
-            offset = (offset - int(turn(np.array([0]), size, self._key, np.array([number]))[0])) % size
+        offset = (offset - int(self._turned(np.array([number]), np.array([0]))[0])) % size
         # The inputs may wrap around the ring's end, which makes a second arc.
         lows = np.array([0, offset])
         highs = np.array([max(0, offset + count - size), min(offset + count, size)])
@@ -106,4 +126,16 @@ class Concat(Layout):
         if self.even is None:
             return super().measure(passes, rows)
         counts = np.where(rows == self.rows - 1, self.even[1], self.even[0])
-        return counts, counts
+        return round_up(counts, self.setting.align), counts
+
+
+def _document_order(setting: LayoutContext, isolated: bool) -> DocumentOrder:
+    documents = setting.documents
+    if setting.shuffle != "documents" or not setting.varies or documents.count == 1:
+        return DocumentOrder()
+    if documents.count > MOST_PERMUTED:
+        raise TokenloomError(
+            f'Source "{setting.name}": shuffle: documents takes at most {MOST_PERMUTED:,} documents in a source, and '
+            f"this has {documents.count:,}. Divide its files among several sources, or set shuffle: true."
+        )
+    return MaskedOrder(setting, isolated) if documents.masked else PermutedOrder(setting)

@@ -4,11 +4,13 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.order.layout import Build, CachedArray, Cut, Layout, LayoutContext, Spans
+from tokenloom.errors import TokenloomError
+from tokenloom.order.layout import Build, CachedArray, Cut, Layout, LayoutContext, Spans, round_up
 from tokenloom.order.permutations import draw
 from tokenloom.order.seeds import row_seeds
 from tokenloom.order.stream import Rows
@@ -57,6 +59,9 @@ class DrawnPieces:
 class Framing(ABC):
     """What the order knows of an objective. It reads no token, so shares and seeks stay exact."""
 
+    name: ClassVar[str]
+    predicts_next: ClassVar[bool] = True
+    """Whether each target is the next input. If not, it is about its own position, and `labels` are not shifted."""
     cut: Cut
     steady = True
     """Whether a piece's number of targets is the same in every draw."""
@@ -87,11 +92,17 @@ class FramedLayout(Layout):
     """A layout of isolated pieces, cut and measured as an objective says."""
 
     framing: Framing
+    can_align = True
 
     def __init__(self, setting: LayoutContext, framing: Framing, make: Callable[[LayoutContext], Layout]) -> None:
         def cached(what: object, build: Build) -> Mapping[str, CachedArray]:
             return setting.cached([what, astuple(framing.cut)], build)
 
+        if setting.align > 1 and not framing.predicts_next:
+            raise TokenloomError(
+                f'Source "{setting.name}": with objective: {framing.name} a token attends to later ones, so the '
+                "padding of align would change the loss. Remove one of the two."
+            )
         super().__init__(replace(setting, cut=framing.cut, cached=cached))
         self.framing = framing
         self._inner = inner = make(self.setting)
@@ -112,4 +123,5 @@ class FramedLayout(Layout):
     def _measure_spans(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         pieces = DrawnPieces(self._inner, passes, rows)
         inputs, targets = self.framing.measure(pieces)
-        return np.add.reduceat(inputs, pieces.edges[:-1]), np.add.reduceat(targets, pieces.edges[:-1])
+        lengths = round_up(inputs, self.setting.align)
+        return np.add.reduceat(lengths, pieces.edges[:-1]), np.add.reduceat(targets, pieces.edges[:-1])

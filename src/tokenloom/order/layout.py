@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, slices
+from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
 
 Build = Callable[[Callable[[int], Array]], dict[str, Array]]
@@ -96,6 +97,12 @@ class LayoutContext:
     """Whether rows may differ from pass to pass. False outside training, and with `shuffle: false`."""
     cached: Cached
     cut: Cut = Cut()
+    align: int = 1
+    """Each sequence in a row is padded to a multiple of this, which divides `seq_len`."""
+
+    def index_name(self, what: str, choice: object) -> list[object]:
+        """The name in the cache of a table that depends on `seq_len`, on `align` and on one more choice."""
+        return [what, self.seq_len, choice, *([self.align] if self.align > 1 else [])]
 
     def key(self, purpose: str) -> int:
         """The random key of this source for one purpose: K(purpose) in docs/order.md."""
@@ -113,11 +120,18 @@ class Spans:
     """The place of the row among those asked for."""
     start: Ints
     count: Ints
+    last_target: Ints | None = field(default=None, kw_only=True)
+    """Where documents are joined in another order than the stored one: the position of each span's last target.
+    Every span then lies in one document."""
 
     @property
     def size(self) -> Ints:
-        """The positions that each takes in its row. An objective may add to its tokens."""
+        """The positions that each fills in its row, before any padding. An objective may add to its tokens."""
         return self.count
+
+    def last_targets(self, tokens: int) -> Ints:
+        """The position of each span's last target, in a source of so many tokens."""
+        return (self.start + self.count) % tokens if self.last_target is None else self.last_target
 
 
 class TooLong(Exception):
@@ -143,8 +157,15 @@ class Layout(ABC):
     """Where all rows but the last have the same number of targets: that number, and the last row's."""
     framing: object = None
     """The objective by which its pieces are cut and measured, if there is one."""
+    can_align = False
+    """Whether its rows have room for the padding of `align`, and `measure` counts that."""
 
     def __init__(self, setting: LayoutContext) -> None:
+        if setting.align > 1 and not self.can_align:
+            raise TokenloomError(
+                f'Source "{setting.name}": align pads the sequences of text, chat and ids, and the rows of this kind '
+                "are built otherwise. Remove align."
+            )
         self.setting = setting
         self.documents = setting.documents
         self.losses: dict[str, int] = {}
@@ -167,7 +188,7 @@ class Layout(ABC):
         return max(1, _TOKENS_AT_ONCE // self.setting.seq_len) if self.many_spans else _TOKENS_AT_ONCE
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
-        """The number of inputs and the number of targets in each of these rows."""
+        """The length of each of these rows, which is its inputs and the padding of `align`, and its targets."""
         if len(rows) <= (size := self.rows_at_once):
             return self._measure_spans(passes, rows)
         inputs = np.empty_like(rows)
@@ -181,7 +202,31 @@ class Layout(ABC):
         spans = self.spans(passes, rows)
         firsts = np.searchsorted(spans.row, np.arange(len(rows)))
         targets = count_targets(self.documents, spans.start, spans.count)
-        return np.add.reduceat(spans.count, firsts), np.add.reduceat(targets, firsts)
+        sizes = spans.count + self.padding(spans.row, spans.count) if self.setting.align > 1 else spans.count
+        return np.add.reduceat(sizes, firsts), np.add.reduceat(targets, firsts)
+
+    def padding(self, row: Ints, sizes: Ints) -> Ints:
+        """The positions that `align` adds after each span of whole rows. A row that is not isolated is one sequence."""
+        if self.setting.align == 1:
+            return np.zeros_like(sizes)
+        if self.isolated:
+            return -sizes % self.setting.align
+        padding = np.zeros_like(sizes)
+        lasts = np.flatnonzero(np.diff(row, append=-1))
+        padding[lasts] = -np.diff(np.cumsum(sizes)[lasts], prepend=0) % self.setting.align
+        return padding
+
+    def total_padding(self, passes: Ints, rows: Ints) -> int:
+        """The positions that `align` adds to these rows in all."""
+        total = 0
+        for at in slices(len(rows) if self.setting.align > 1 else 0, self.rows_at_once):
+            spans = self.spans(passes[at], rows[at])
+            total += int(self.padding(spans.row, spans.size).sum())
+        return total
+
+
+def round_up(sizes: Any, multiple: int) -> Any:
+    return sizes if multiple == 1 else sizes + -sizes % multiple
 
 
 def count_targets(documents: Documents, start: Ints, count: Ints) -> Ints:

@@ -9,9 +9,9 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
 from tokenloom.compiled import kernel
 from tokenloom.order.best_fit import Patterns, best_fit
-from tokenloom.order.layout import Layout, LayoutContext, Spans
+from tokenloom.order.layout import Layout, LayoutContext, Spans, round_up
 from tokenloom.order.permutations import permute
-from tokenloom.order.pieces import Cutter, named_losses
+from tokenloom.order.pieces import Cutter, Pieces, named_losses
 
 BLOCK = 4096
 """How many consecutive documents PackInBlocks packs together."""
@@ -20,19 +20,22 @@ BLOCK = 4096
 class Pack(Layout):
     """Packs the whole source at once, for `shuffle: true`.
 
+    A piece's *length* is the positions that it takes: its inputs, an objective's room, and the padding of `align`.
     Pieces of equal length are interchangeable, so each pass fills the same patterns in a new keyed order.
     """
 
     many_spans = True
+    can_align = True
 
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
         self._room = setting.cut.room
         self._key = setting.key("pack")
-        plan = setting.cached(["pack", setting.seq_len, overflow], self._plan)
+        plan = setting.cached(setting.index_name("pack", overflow), self._plan)
         self._patterns = Patterns(*(plan[field.name][:] for field in dataclasses.fields(Patterns)))
         self._starts = plan["start"]
+        self._counts = plan["count"] if setting.align > 1 else None
         self._histogram = plan["histogram"][:]
         self._length_edges = bounds(self._histogram)
         self._pattern_inputs = np.diff(bounds(self._patterns.length)[self._patterns.slots])
@@ -40,27 +43,34 @@ class Pack(Layout):
         self.losses = named_losses(plan["losses"])
 
     def _plan(self, allocate: Callable[[int], Array]) -> dict[str, Array]:
-        """Builds the cached plan: the patterns, and the pieces' starts sorted by length, which includes their room."""
+        """Builds the cached plan: the patterns, and the pieces' starts sorted by length.
+
+        With `align` a length does not give a piece's number of inputs, so those are listed too.
+        """
         # A counting sort in two passes over the documents, so that only the result grows with their number.
         histogram = np.zeros(self.setting.seq_len + 1, np.int64)
         for pieces in self._cutter.chunks():
-            histogram += np.bincount(pieces.count + self._room, minlength=len(histogram))
+            histogram += np.bincount(_lengths(pieces, self.setting), minlength=len(histogram))
         places = bounds(histogram)
-        starts = allocate(int(places[-1]))
+        names = ["start", "count"] if self.setting.align > 1 else ["start"]
+        columns = {name: allocate(int(places[-1])) for name in names}
+        free = {name: places.copy() for name in names}
         for pieces in self._cutter.chunks():
-            _sort_by_length(pieces.start, pieces.count + self._room, places, starts)
-        return vars(best_fit(histogram)) | {"start": starts, "histogram": histogram, "losses": self._cutter.losses}
+            for name, column in columns.items():
+                _sort_by_length(getattr(pieces, name), _lengths(pieces, self.setting), free[name], column)
+        return vars(best_fit(histogram)) | columns | {"histogram": histogram, "losses": self._cutter.losses}
 
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         row, lengths, numbers = self._patterns.pieces(rows)
         # A length is at most 2**26, so this gives each length of each pass a permutation of its own.
         numbers = permute(numbers, self._histogram[lengths], self._key, (passes[row] << 27) + lengths)
-        return Spans(row, self._starts[self._length_edges[lengths] + numbers], lengths - self._room)
+        at = self._length_edges[lengths] + numbers
+        return Spans(row, self._starts[at], lengths - self._room if self._counts is None else self._counts[at])
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
         pieces = self._cutter.pieces_holding(start, stop)
         rows = [np.zeros(0, np.int64)]
-        for length, at in groups(pieces.count + self._room):
+        for length, at in groups(_lengths(pieces, self.setting)):
             alike = self._starts[self._length_edges[length] : self._length_edges[length + 1]]
             numbers = np.searchsorted(alike, pieces.start[at])
             slots = permute(numbers, len(alike), self._key, np.full(len(numbers), (number << 27) + length), True)
@@ -68,7 +78,7 @@ class Pack(Layout):
         return np.unique(np.concatenate(rows))
 
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
-        if self.documents.masked:
+        if self.documents.masked or self._counts is not None:
             return super().measure(passes, rows)
         inputs = self._pattern_inputs[np.searchsorted(self._patterns.rows, rows, "right") - 1]
         return inputs, inputs
@@ -78,11 +88,12 @@ class PackInBlocks(Layout):
     """Packs BLOCK documents at a time, the same way in each pass. Rows, and pieces in a row, are in stored order."""
 
     many_spans = True
+    can_align = True
 
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
         self._cutter = Cutter(setting, overflow)
-        plan = setting.cached(["pack in blocks", setting.seq_len, overflow], self._plan)
+        plan = setting.cached(setting.index_name("pack in blocks", overflow), self._plan)
         self._starts = plan["start"]
         self._counts = plan["count"]
         self._edges = plan["edges"]
@@ -99,10 +110,11 @@ class PackInBlocks(Layout):
             if not len(pieces.count):
                 continue
             # 1. Pack the block's lengths, and give the slots of each length its pieces in stored order.
-            histogram = np.bincount(pieces.count + self.setting.cut.room, minlength=self.setting.seq_len + 1)
+            taken = _lengths(pieces, self.setting)
+            histogram = np.bincount(taken, minlength=self.setting.seq_len + 1)
             patterns = best_fit(histogram)
             row, lengths, numbers = patterns.pieces(np.arange(patterns.rows[-1]))
-            piece = np.argsort(pieces.count, kind="stable")[bounds(histogram)[lengths] + numbers]
+            piece = np.argsort(taken, kind="stable")[bounds(histogram)[lengths] + numbers]
             # 2. Sort the rows by their earliest piece, and the pieces within each row.
             earliest = np.minimum.reduceat(piece, bounds(np.bincount(row))[:-1])
             piece = piece[np.lexsort((piece, earliest[row]))]
@@ -136,9 +148,15 @@ class PackInBlocks(Layout):
         return np.unique(self._edges.searchsorted(pieces, "right") - 1)
 
 
+def _lengths(pieces: Pieces, setting: LayoutContext) -> Ints:
+    """The positions that are set aside for each piece."""
+    lengths: Ints = round_up(pieces.count + setting.cut.room, setting.align)
+    return lengths
+
+
 @kernel
-def _sort_by_length(starts: Ints, lengths: Ints, places: Ints, result: Ints) -> None:
+def _sort_by_length(values: Ints, lengths: Ints, places: Ints, result: Ints) -> None:
     """One chunk of a counting sort. `places` has the next free place for each length."""
     for i, length in enumerate(lengths):
-        result[places[length]] = starts[i]
+        result[places[length]] = values[i]
         places[length] += 1

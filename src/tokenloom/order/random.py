@@ -5,8 +5,9 @@ import itertools
 import numpy as np
 
 from tokenloom.arrays import Ints
+from tokenloom.errors import TokenloomError
 from tokenloom.hashing import key
-from tokenloom.order.layout import Layout, LayoutContext, Spans, count_targets
+from tokenloom.order.layout import Layout, LayoutContext, Spans, count_targets, round_up
 from tokenloom.order.permutations import draw
 from tokenloom.order.ring import Ring
 
@@ -16,8 +17,15 @@ _ATTEMPTS = 16
 class Random(Layout):
     """Draws each row's offset on the ring anew in each pass, and puts BOS in place of its first input."""
 
+    can_align = True
+
     def __init__(self, setting: LayoutContext, isolated: bool, bos_id: int) -> None:
         super().__init__(setting)
+        if isolated and setting.align > 1:
+            raise TokenloomError(
+                f'Source "{setting.name}": layout: random with isolate: true leaves no room for the padding of align. '
+                "Set layout: concat or pack, or remove align."
+            )
         self.isolated = isolated
         self.first_input = bos_id
         self._ring = Ring(setting.documents, isolated)
@@ -40,14 +48,14 @@ class Random(Layout):
         redraw = np.arange(len(rows) if self.documents.masked else 0)
         for attempt in itertools.count(1):
             if len(redraw):
-                spans = self._ring.spans(offsets[redraw], counts[redraw])
+                spans = self._ring.spans(passes[redraw], offsets[redraw], counts[redraw])
                 has_target = count_targets(self.documents, spans.start, spans.count) > 0
                 redraw = np.delete(redraw, spans.row[has_target])
             if not len(redraw):
                 break
             place = self._offsets if attempt < _ATTEMPTS else self._offsets_ending_on_target
             offsets[redraw] = place(passes[redraw], rows[redraw], key(self._key, attempt))
-        return self._ring.spans(offsets, counts)
+        return self._ring.spans(passes, offsets, counts)
 
     def _offsets(self, passes: Ints, rows: Ints, key: int) -> Ints:
         """Uniform offsets, each moved on to the next document's start if that is less than a row away."""
@@ -72,4 +80,4 @@ class Random(Layout):
     def measure(self, passes: Ints, rows: Ints) -> tuple[Ints, Ints]:
         if self.even is None:
             return super().measure(passes, rows)
-        return np.full(len(rows), self._count), np.full(len(rows), self._count)
+        return np.full(len(rows), round_up(self._count, self.setting.align)), np.full(len(rows), self._count)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans, count_targets, overlapping
+from tokenloom.order.layout import CachedArray, Layout, LayoutContext, Spans, count_targets, overlapping, round_up
 from tokenloom.order.permutations import draw, draw_threshold
 from tokenloom.order.pieces import Cutter, named_losses
 from tokenloom.recipe import Crop
@@ -13,6 +13,8 @@ from tokenloom.recipe import Crop
 
 class Windows(Layout):
     """Row r is piece r. With `crop`, each pass cuts a keyed number of inputs off some documents' first pieces."""
+
+    can_align = True
 
     def __init__(self, setting: LayoutContext, overflow: str, crop: Crop | None) -> None:
         super().__init__(setting)
@@ -90,4 +92,4 @@ class Windows(Layout):
         if self.documents.masked:
             return super().measure(passes, rows)
         counts, cuts = self.cuts(passes, rows)
-        return counts - cuts, counts - cuts
+        return round_up(counts - cuts, self.setting.align), counts - cuts
