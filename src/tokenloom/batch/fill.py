@@ -26,12 +26,20 @@ NOTHING, SEGMENTS, LABELS = range(3)
 NOT_OPEN = 1
 OVERFLOW = 2
 _LINE_BYTES = 64
+# A piece this short is copied sooner than memory answers, so the starts of several are then fetched at once.
+_SHORT = 256
+_PIECES_AHEAD = 16
+
+
+def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: Ints) -> Ints:
+    """A table of pieces whose last targets lie right after them. `base` is added to each shard."""
+    table = np.empty((len(shards), 7), np.int64)  # numpy asks for huge pages, and a kernel would not
+    _tabulate(table, shards, base, offsets, counts, positions)
+    return table
 
 
 @kernel
-def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: Ints) -> Ints:
-    """A table of pieces whose last targets lie right after them. `base` is added to each shard."""
-    table = np.empty((len(shards), 7), np.int64)
+def _tabulate(table: Ints, shards: Ints, base: int, offsets: Ints, counts: Ints, positions: Ints) -> None:
     for i in range(len(shards)):
         table[i, SHARD] = table[i, NEXT_SHARD] = base + shards[i]
         table[i, OFFSET] = offsets[i]
@@ -39,7 +47,6 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
         table[i, NEXT_OFFSET] = offsets[i] + counts[i]
         table[i, POSITION] = positions[i]
         table[i, FIRST] = -1
-    return table
 
 
 @kernel
@@ -153,6 +160,7 @@ def fill(
     _, rows, width = result.shape
     stride = result.strides[0]
     base = int(np.int64(result.ctypes.data))
+    fetched = 0
     for row in range(rows):
         done = 0
         segment = 0
@@ -183,6 +191,9 @@ def fill(
             ahead = addresses[2 * pieces[next_piece, SHARD]] + pieces[next_piece, OFFSET] * size
             ahead_end = ahead + pieces[next_piece, COUNT] * size
             pace = _LINE_BYTES // size
+            if count < _SHORT and fetched <= at + 1:
+                fetched = min(at + _PIECES_AHEAD, len(pieces))
+                _prefetch_starts(pieces, shards, addresses, at + 1, fetched)
             # 3. Copy the tokens, with a loop compiled for their width.
             out = start + done * 8
             address = address + offset * itemsize
@@ -214,6 +225,16 @@ def fill(
         # 5. Pad the rest of the row.
         _pad_row(start, stride, done, width, extra)
     return 0
+
+
+@inlined
+def _prefetch_starts(pieces: Ints, shards: Ints, addresses: Ints, first: int, stop: int) -> None:
+    """Asks for the first two lines of each of these pieces, so that the waits for them overlap."""
+    for at in range(first, stop):
+        shard = pieces[at, SHARD]
+        begin = addresses[2 * shard] + pieces[at, OFFSET] * shards[shard, ITEMSIZE]
+        prefetch(begin)
+        prefetch(begin + _LINE_BYTES)
 
 
 @inlined

@@ -171,7 +171,7 @@ class TokenReader:
         if not layout.isolated:
             fill.join(table, row, spans.last_target is not None)
         if spans.last_target is not None:
-            lasts = np.flatnonzero(np.diff(row, append=-1))
+            lasts = np.append(np.flatnonzero(row[1:] != row[:-1]), len(row) - 1)
             shard, offset, _ = self._place(source_id, spans.last_target[span[lasts]])
             table[lasts, fill.NEXT_SHARD] = shard + self._bases[source_id]
             table[lasts, fill.NEXT_OFFSET] = offset

@@ -1,11 +1,13 @@
 """The order in which `concat` joins a source's documents in each pass. A *place* counts documents in that order."""
 
 import bisect
+import warnings
 from collections.abc import Callable
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, slices
+from tokenloom.errors import TokenloomWarning, printable
 from tokenloom.order.layout import LayoutContext, count_targets, round_up
 from tokenloom.order.permutations import permute
 
@@ -67,6 +69,13 @@ class MaskedOrder(PermutedOrder):
         self._dense = int(table["dense"][0])
         self._permuted = max(0, self._dense - 1)
         self.identity = [self._key, setting.seq_len]
+        if (count := setting.documents.count) > 2 * self._dense:
+            message = (
+                f'Source "{setting.name}": shuffle: documents leaves {count - self._dense:,} of {count:,} documents in '
+                "stored order, since they have no target, or half a row or more of untrained tokens. Set layout: pack, "
+                "or raise seq_len."
+            )
+            warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
 
     def _is_dense(self, numbers: Ints) -> Array:
         setting = self._setting
