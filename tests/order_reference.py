@@ -44,6 +44,7 @@ class Step(NamedTuple):
 
 
 EMPTY = Row(None, [])
+PADDING = Cell(0, IGNORE, -1, -1)
 
 
 def key(*parts):
@@ -109,15 +110,19 @@ class Source:
             self.layout = "concat"
         if self.layout == "pack" and len(documents) == 1:
             self.layout = "windows"
-        self.rows = functools.cache(getattr(self, self.layout))
+        self.align = recipe.get("align", 1)
+        self.rows = functools.cache(lambda p: [list(map(self.aligned, row)) for row in getattr(self, self.layout)(p)])
+
+    def aligned(self, cells):
+        return cells + [PADDING] * (-len(cells) % self.align)
 
     def key(self, purpose):
         return key(self.seed, self.name, purpose)
 
-    def cells(self, number, joined=False):
-        """A document's inputs. Joined, its last token is one too."""
+    def cells(self, number, following=None):
+        """A document's inputs. Where another document follows it, its last token is one too."""
         document = self.documents[number]
-        targets = document[1:] + (self.documents[(number + 1) % len(self.documents)][:1] if joined else [])
+        targets = document[1:] + ([] if following is None else self.documents[following][:1])
         return [
             Cell(document[at][0], token if trained else IGNORE, number, at)
             for at, (token, trained) in enumerate(targets)
@@ -125,7 +130,26 @@ class Source:
 
     @functools.cached_property
     def ring(self):
-        return [cell for number in range(len(self.documents)) for cell in self.cells(number, not self.isolate)]
+        return self.joined(list(range(len(self.documents))))
+
+    def joined(self, numbers):
+        if self.isolate:
+            return [cell for number in numbers for cell in self.aligned(self.cells(number))]
+        return [cell for pair in itertools.pairwise(numbers + numbers[:1]) for cell in self.cells(*pair)]
+
+    def is_dense(self, number):
+        cells = self.joined([number])
+        return has_target(cells) and 2 * sum(cell.target == IGNORE for cell in cells) < self.seq_len
+
+    def document_order(self, number):
+        moved = numbers = list(range(len(self.documents)))
+        if self.shuffle != "documents" or not self.training:
+            return numbers
+        rest = []
+        if self.masked:
+            dense = list(filter(self.is_dense, numbers))
+            moved, rest = dense[:-1], dense[-1:] + [other for other in numbers if other not in dense]
+        return [moved[permute(self.key("documents"), number, len(moved), at)] for at in range(len(moved))] + rest
 
     def arc(self, offset, count):
         return [self.ring[(offset + at) % len(self.ring)] for at in range(count)]
@@ -140,7 +164,9 @@ class Source:
 
     def concat(self, number):
         turns = self.training and self.shuffle and not self.masked and self.ring
-        cells = self.arc(draw(self.key("turn"), number, 0) if turns else 0, len(self.ring))
+        ring, unit = self.joined(self.document_order(number)), self.align if self.isolate else 1
+        turn = draw(self.key("turn"), number, 0) % (len(ring) // unit) * unit if turns else 0
+        cells = ring[turn:] + ring[:turn]
         return [self.sequences(row) for row in cut(cells, self.seq_len) if has_target(row)]
 
     def random(self, number):
@@ -180,13 +206,14 @@ class Source:
 
     def pack(self, number):
         numbers = range(len(self.documents))
-        if self.shuffle is True:
+        if self.shuffle in (True, "documents"):
             return self.packed(self.pieces(numbers), number)
         rows = [row for block in cut(numbers, PACK_BLOCK) for row in self.packed(self.pieces(block), None)]
         rows = [sorted(row, key=lambda piece: piece[0][2:]) for row in rows]
         return sorted(rows, key=lambda row: row[0][0][2:])
 
     def packed(self, pieces, number):
+        pieces = list(map(self.aligned, pieces))
         waiting = {}
         for length in set(map(len, pieces)):
             same = [piece for piece in pieces if len(piece) == length]
@@ -276,7 +303,11 @@ def grouped(batches, epochs, first, recipe, seed):
         number = first + len(steps)
         for at in range(len(group)):
             rows = by_length[permute(key(seed, "bucket"), number, len(group), at)]
-            width = next(width for width in itertools.count(8, 8) if width >= len(rows[-1].cells))
+            width = next(
+                width
+                for width in itertools.count(8, 8)
+                if width >= len(rows[-1].cells) and width % recipe.get("align", 1) == 0
+            )
             steps.append(Step(rows, min(width, recipe["seq_len"]), epochs[len(steps)]))
     return steps
 
@@ -336,11 +367,11 @@ def padded(sequences, width):
     return [list(plane) for plane in zip(*columns, strict=True)]
 
 
-def batch(step, rank, world_size, format, segmented):
+def batch(step, rank, world_size, format, segmented, align=1):
     rows, width = [row.sequences for row in rows_of_rank(step, rank, world_size)], step.width
     if format == "flat":
         rows = [list(itertools.chain(*rows))]
-        lengths = list(map(len, rows[0])) or [1]
+        lengths = list(map(len, rows[0])) or [align]
         width = sum(lengths)
     inputs, targets, positions, segments = map(list, zip(*(padded(row, width) for row in rows), strict=True))
     if format == "shifted":
@@ -369,7 +400,7 @@ def segments(rows):
             for at, cell in enumerate(sequence):
                 if not at or cell.offset == 0:
                     found.append([number, row.source, cell.document, cell.offset, 0])
-                found[-1][-1] += 1
+                found[-1][-1] += cell != PADDING
     return list(map(tuple, found))
 
 

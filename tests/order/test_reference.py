@@ -7,7 +7,7 @@ import pytest
 from counting import BOS, plain
 
 import tokenloom as tl
-from tokenloom.order import mix, pack, shuffles, totals
+from tokenloom.order import document_ring, mix, pack, shuffles, totals
 
 pytestmark = [pytest.mark.slow_except(20), pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")]
 
@@ -48,7 +48,7 @@ def compare(corpora, seed, recipe=None):
         for batch in [*jumps, *loader]:
             step = steps[batch.step]
             rows = reference.rows_of_rank(step, rank, world_size)
-            assert plain(batch) == reference.batch(step, rank, world_size, format, segmented)
+            assert plain(batch) == reference.batch(step, rank, world_size, format, segmented, recipe.get("align", 1))
             assert batch.epoch == step.epoch
             assert batch.num_targets == sum(row.targets for row in step.rows)
             assert batch.sources == [row.source for row in rows]
@@ -66,6 +66,29 @@ def test_batches_equal_the_reference(corpora, seed):
 @pytest.mark.parametrize("seed", range(1000, 1110))
 def test_batches_equal_the_reference_across_blocks_and_laps(corpora, small_blocks, seed):
     compare(corpora, seed)
+
+
+@pytest.mark.parametrize("seed", range(2005, 2025))
+def test_permuted_documents_equal_the_reference(corpora, monkeypatch, seed):
+    monkeypatch.setattr(document_ring, "_FEW_DOCUMENTS", 1000 if seed % 2 else 0)
+    recipe = corpora.random_recipe(seed) | {"shuffle": "documents"}
+    for source in list(recipe["sources"].values())[:2]:
+        source.pop("crop", None)
+        source |= {"layout": "concat", "isolate": seed % 3 == 0, "overflow": "split"}
+    compare(corpora, seed, recipe)
+
+
+@pytest.mark.parametrize("seed", range(3000, 3020))
+def test_aligned_batches_equal_the_reference(corpora, small_blocks, seed):
+    recipe = corpora.random_recipe(seed)
+    align = 2 + seed % 5
+    recipe |= {"align": align, "seq_len": -(-recipe["seq_len"] // align) * align}
+    if seed % 4 == 0:
+        recipe["shuffle"] = "documents"
+    for source in recipe["sources"].values():
+        if source["layout"] == "random" and source["isolate"]:
+            source["layout"] = "concat"
+    compare(corpora, seed, recipe)
 
 
 @pytest.mark.parametrize("order_version", [1, 2])

@@ -54,7 +54,7 @@ class SourceLosses:
         ids = batch.source_ids
         assert batch.place is not None
         if batch.place.builder.presentation.format == "flat":
-            owners = np.repeat(ids, batch.lengths) if batch.lengths.any() else ids[:1]
+            owners = np.repeat(ids, batch.lengths) if batch.lengths.any() else ids[:1].repeat(len(losses))
         else:
             owners = np.repeat(ids, batch["shift_labels"].shape[1])
         if len(owners) != len(losses):

@@ -71,7 +71,9 @@ class RunColumns:
         starts = bounds(table.size)[:-1]
         for index, at in self._having(name, table):
             segment, nth = expand(table.count[at])
-            shards, offsets, _ = index.place((table.position[at][segment] + nth + 1) % index.tokens)
+            targets = table.position[at][segment] + nth + 1
+            targets[bounds(table.count[at])[1:] - 1] = table.last_target[at]
+            shards, offsets, _ = index.place(targets)
             found[starts[at][segment] + nth] = index.kept.numbers(name, shards, offsets)
         return found
 

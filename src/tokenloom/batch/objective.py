@@ -19,9 +19,6 @@ AT, COUNT, INPUTS, TARGETS, SEED, IS_FIRST, IS_LAST = range(7)
 class Objective(Framing):
     """What a source's rows train, where that is not simply the next token of each document."""
 
-    name: ClassVar[str]
-    predicts_next: ClassVar[bool] = True
-    """Whether each target is the next input. If not, it is about its own position, and `labels` are not shifted."""
     default_format: ClassVar[str | None] = None
     """For a loader that is given none."""
     keeps_targets: ClassVar[bool] = False
@@ -65,24 +62,7 @@ def with_frames(
         at = moved[firsts[own[source_id]]]
         columns = [at, found.count, found.inputs, found.targets, drawn.seed, drawn.is_first, drawn.is_last]
         frames[source_id] = np.column_stack(columns)
-    return _insert_blanks(pieces, blanks, int(copies.sum())), rows.repeat(copies), frames
-
-
-@kernel
-def _insert_blanks(pieces: Ints, blanks: Ints, total: int) -> Ints:
-    """A blank names the shards of the piece before it, so that it needs no other to be open."""
-    table = np.empty((total, pieces.shape[1]), np.int64)
-    done = 0
-    for at in range(len(pieces)):
-        for _ in range(2 if blanks[at] else 1):
-            for column in range(pieces.shape[1]):
-                table[done, column] = pieces[at, column]
-            done += 1
-        if blanks[at]:
-            table[done - 1, fill.POSITION] += pieces[at, fill.COUNT]
-            table[done - 1, fill.COUNT] = blanks[at]
-            table[done - 1, fill.FIRST] = fill.BLANK
-    return table
+    return fill.extend(pieces, blanks, fill.BLANK), rows.repeat(copies), frames
 
 
 @kernel

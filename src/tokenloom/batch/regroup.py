@@ -39,12 +39,13 @@ def part_of(batch: dict[str, Any], place: BatchPlace, taken: Ints) -> tuple[dict
     """The values and the place of a micro-batch of these rows. Without any, it has one empty row."""
     shape = place.builder.shape
     widths = row_widths(place)
-    needed = max(1, int(widths[taken].max(initial=0)))
+    least = shape.run.recipe.align
+    needed = max(least, int(widths[taken].max(initial=0)))
     width = slicing.width_of(batch, shape) or needed
     needed = min(needed, width)
     if not len(taken):
-        values = _without_loss(slicing.padded_part(batch, len(widths), np.array([0]), width, 1), batch, place)
-        return values, _place_of(place, Rows.empty(1), Unpacked(*np.zeros((4, 1), np.int64)))
+        values = _without_loss(slicing.padded_part(batch, len(widths), np.array([0]), width, least), batch, place)
+        return values, _place_of(place, Rows.empty(1), Unpacked(*np.array([[0], [0], [0], [least]])))
     values = slicing.padded_part(batch, len(widths), taken, width, needed)
     if place.unpacked is not None:
         return values, replace(place, unpacked=place.unpacked[taken])

@@ -88,6 +88,8 @@ class RunSource:
     def facts(self) -> dict[str, Any]:
         """Every value that decides this source's rows. Saved states hold these, so their form may never change."""
         facts = {"data": recorded(self.fingerprint)} | self.options.facts | self.tables.facts
+        if self.layout.setting.align > 1:
+            facts["align"] = self.layout.setting.align
         if self.weighs_documents:
             facts["weigh"] = "documents"
         return facts if self.objective is None else facts | {"objective": self.objective_facts}

@@ -78,7 +78,8 @@ def flat_parts(
     # 1. Check that each side still has the total width of its parts.
     widths = {side: [micro[f"{side}input_ids"].shape[1] for micro in micros] for side in sides}
     totals = {
-        side: max(1, sum(w for w, is_empty in zip(widths[side], empty, strict=True) if not is_empty)) for side in sides
+        side: sum(w for w, is_empty in zip(widths[side], empty, strict=True) if not is_empty) or widths[side][0]
+        for side in sides
     }
     for side in sides:
         if (ids := batch.get(f"{side}input_ids")) is not None and tuple(ids.shape) != (1, totals[side]):

@@ -39,16 +39,18 @@ class TextBytes:
                 continue
             source = self._sources[source_id]
             spans = source.layout.spans(rows.passes[at], rows.row[at])
-            ring = source.index.tokens
-            # Targets lie one further on than inputs, and that of the ring's last token is its first.
+            lasts = spans.last_targets(source.index.tokens)
+            # Targets lie one further on than inputs, but a span's last may lie elsewhere.
             starts = spans.start + 1
             stops = spans.start + spans.count + 1
-            wraps = np.flatnonzero(stops > ring)
+            wraps = np.flatnonzero(lasts != stops - 1)
             owners = np.arange(len(rows))[at][spans.row]
-            owners = owners if unpacked is None else unpacked.find(owners, spans.size)
+            if unpacked is not None:
+                owners = unpacked.find(owners, spans.size + source.layout.padding(owners, spans.size))
             owners = np.append(owners, owners[wraps])
-            starts = np.append(starts, np.zeros_like(wraps))
-            stops = np.append(np.minimum(stops, ring), stops[wraps] - ring)
+            starts = np.append(starts, lasts[wraps])
+            stops[wraps] -= 1
+            stops = np.append(stops, lasts[wraps] + 1)
             if (some := (starts < stops) & (owners >= 0)).any():
                 np.add.at(result, owners[some], self._between(source_id, starts[some], stops[some]))
         return result

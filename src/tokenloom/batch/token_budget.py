@@ -77,7 +77,7 @@ def _sizes(place: BatchPlace, rows: Rows) -> tuple[Ints, Ints]:
         sizes = np.concatenate([table.size, sizes[~is_unpacked]])
         owners = np.concatenate([owners[is_unpacked][table.row], owners[~is_unpacked]])
     order = np.argsort(owners, kind="stable")
-    return owners[order], np.maximum(sizes[order], sides)  # an empty row has one position
+    return owners[order], np.maximum(sizes[order], sides * shape.run.recipe.align)  # an empty row has positions too
 
 
 def _reach(sizes: Ints, budget: int, is_flat: bool) -> Ints:

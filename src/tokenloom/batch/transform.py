@@ -215,7 +215,7 @@ def _inputs_mask(batch: Batch) -> Array:
     lengths = batch.lengths
     if place.builder.presentation.format == "flat":
         lengths = lengths.sum(keepdims=True)
-        width = max(1, int(lengths[0]))
+        width = int(lengths[0]) or place.builder.shape.run.recipe.align
     elif place.unpacked is not None:
         width = place.unpacked.width
     else:

@@ -83,7 +83,7 @@ class SourceWeights:
         if not index.masked:
             scales = self._at(starts)
             crosses = own < table.count
-            spills[crosses] = self._at((starts + lengths)[crosses] % index.tokens)
+            spills[crosses] = self._at(table.last_target[crosses])
         if not source.weighs_documents:
             return own, spills, scales
         targets = count_targets(index, starts, lengths - 1)
@@ -93,7 +93,7 @@ class SourceWeights:
             targets = np.where(is_alone, count_targets(index, table.position, own), targets)
         elif not (source.layout.isolated or index.masked):
             targets = lengths
-            spills /= index.spans((table.document + 1) % index.count)[1]
+            spills /= index.spans(index.locate(table.last_target))[1]
         return own, spills, scales / np.maximum(targets, 1)
 
 

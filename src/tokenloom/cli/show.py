@@ -106,6 +106,8 @@ def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str
             numbers = f"document {segment.document}, start {segment.start}, count {segment.count}"
             if segment.added:
                 numbers += f", {segment.added} added"
+            if segment.padding:
+                numbers += f", {segment.padding} padding"
             yield from style.heading(f"{side}{place}  {numbers}", "  ")
             yield from _column_lines(segment.columns, style)
             yield from style.passages(segment.passages, "  | ")

@@ -74,6 +74,9 @@ class Tallies:
                 assert isinstance(layout, Windows)
                 cuts = layout.cuts(rows.passes[at], own)[1]
                 tally[source, [CROPPED_ROWS, CROPPED_TOKENS]] = np.count_nonzero(cuts), cuts.sum()
+        for source, at in groups(rows.source) if self._run.recipe.align > 1 else ():
+            if source != EMPTY:
+                tally[source, INPUTS] -= self._run.layouts[source].total_padding(rows.passes[at], rows.row[at])
         self._progress(len(rows))
         return tally
 

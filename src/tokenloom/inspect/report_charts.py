@@ -149,6 +149,7 @@ def mask(row: ShownRow) -> Markup:
             classes = "trained" if passage.trained else "untrained"
             parts.append(tag("rect", classes, x=f"{at / width:.3%}", width=f"{size / width:.3%}", height="100%"))
             at += size
+        at += segment.padding
         if start:
             parts.append(tag("line", "gap", x1=f"{start / width:.3%}", x2=f"{start / width:.3%}", y1=0, y2="100%"))
     return tag("svg", "bar mask", parts, role="img", aria_label="The row's loss mask")

@@ -62,6 +62,8 @@ class ShownSegment:
     """Where targets are about their own positions: the text of each. The passages then hold the inputs alone."""
     weights: list[tuple[float, int]] = field(default_factory=list)
     """Where the recipe has weights: each weight of its targets in turn, and how many consecutive targets have it."""
+    padding: int = 0
+    """The positions that `align` adds after it."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ def _segments(
         answers = []
         if source.objective is None or source.objective.predicts_next:
             trained = [bool(positions[at] and targets[at - 1] != IGNORE), *has_target[:-1].tolist()]
-            continues = number + 1 < len(parts) and positions[end] != 0
+            continues = number + 1 < len(parts) and positions[end + part.padding] != 0
             if not continues and has_target[-1]:
                 ids.append(int(targets[end - 1]))
                 trained.append(True)
@@ -203,8 +205,8 @@ def _segments(
         passages = [Passage(text, trained[a], ids[a:b]) for text, (a, b) in zip(texts, spans, strict=True)]
         columns = _columns(source, part.document)
         place = part.source, part.file, part.line, part.document, part.start, part.count
-        yield ShownSegment(*place, side, passages, columns, part.added, answers)
-        at = end
+        yield ShownSegment(*place, side, passages, columns, part.added, answers, padding=part.padding)
+        at = end + part.padding
 
 
 def _with_weights(segments: list[ShownSegment], weights: Array) -> Iterator[ShownSegment]:
@@ -212,7 +214,7 @@ def _with_weights(segments: list[ShownSegment], weights: Array) -> Iterator[Show
     at = 0
     for segment in segments:
         own = weights[at : at + segment.count + segment.added]
-        at += len(own)
+        at += len(own) + segment.padding
         runs = itertools.groupby(own[own > 0].tolist())
         yield replace(segment, weights=[(weight, len(list(run))) for weight, run in runs])
 

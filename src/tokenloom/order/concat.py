@@ -66,6 +66,11 @@ class Concat(Layout):
         layout._kept = None
         return layout
 
+    @property
+    def last_length(self) -> int:
+        """The places of the ring that its last row takes."""
+        return int(self._extents(np.array([self.rows - 1]))[1][0])
+
     def spans(self, passes: Ints, rows: Ints) -> Spans:
         return self._spans_at(passes, *self._extents(rows))
 

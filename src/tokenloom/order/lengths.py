@@ -10,7 +10,7 @@ import numpy as np
 from tokenloom.arrays import Ints, expand
 from tokenloom.errors import TokenloomError
 from tokenloom.order.concat import Concat
-from tokenloom.order.layout import Layout, Spans
+from tokenloom.order.layout import Layout, Spans, round_up
 from tokenloom.order.timetable import Length
 
 _ROW_BITS = 55
@@ -24,6 +24,8 @@ class Parts(Layout):
     With a loss mask a part may have no target.
     """
 
+    can_align = True
+
     def __init__(self, long: Concat, seq_len: int) -> None:
         super().__init__(replace(long.setting, seq_len=seq_len))
         self.long = long
@@ -34,7 +36,7 @@ class Parts(Layout):
         self.losses = long.losses
         self.rows = 0
         if long.rows:
-            self._last = int(long.measure(np.array([0]), np.array([long.rows - 1]))[0][0])
+            self._last = long.last_length
             self.rows = (long.rows - 1) * self.parts - (-self._last // seq_len)
         if long.even and long.rows:
             self.even = seq_len, (self._last - 1) % seq_len + 1
@@ -58,7 +60,7 @@ class Parts(Layout):
         if self.even is None:
             return super().measure(passes, rows)
         counts = self._extents(rows)[2]
-        return counts, counts
+        return round_up(counts, self.setting.align), counts
 
     def rows_holding(self, number: int, start: int, stop: int) -> Ints:
         longs, lows, highs = self.long.inputs_holding(number, start, stop).T
@@ -69,6 +71,8 @@ class Parts(Layout):
 
 class AllLengths(Layout):
     """A source's layouts for all the lengths of a run. The rows that it is asked for at once have one length."""
+
+    can_align = True
 
     def __init__(self, layouts: list[Layout]) -> None:
         longest = max(layouts, key=lambda layout: layout.setting.seq_len)

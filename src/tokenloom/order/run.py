@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -295,6 +296,7 @@ class Run:
         sizes = np.minimum(self.bucket, end - first - group)
         served = group + permute(inside, sizes, key(self.seed, "bucket"), first + group)
         rows = rows[by_length.reshape(-1, size)[served].reshape(-1)]
-        # 4. A batch is as wide as its longest row, rounded up to a multiple of 8.
+        # 4. A batch is as wide as its longest row, rounded up to a multiple of 8 and of `align`.
+        unit = math.lcm(8, self.recipe.align)
         longest = rows.length.reshape(-1, size)[:, -1]
-        return Steps(first, size, rows, np.minimum(np.maximum(8, -(-longest // 8) * 8), stretch.seq_len))
+        return Steps(first, size, rows, np.minimum(np.maximum(unit, -(-longest // unit) * unit), stretch.seq_len))

@@ -84,3 +84,4 @@ class GroupShuffle(Shuffle):
 
 
 SHUFFLES: dict[bool | str, type[Shuffle]] = {False: Unshuffled, True: FullShuffle, "blocks": GroupShuffle}
+SHUFFLES["documents"] = FullShuffle  # `concat` also permutes the documents

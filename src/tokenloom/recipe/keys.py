@@ -108,6 +108,9 @@ class Recipe(RunKeys):
         for key in ("temperature", "max_passes"):
             if key in self.given() and not self._has_auto_share():
                 raise ValueError(f"{key} acts on sources with share: auto, and there are none. Set one, or remove it")
+        for length in (self.seq_len, self.max_seq_len, *(phase.seq_len for phase in self.phases)):
+            if length is not None and length % self.align:
+                raise ValueError(f"seq_len ({length}) must be a multiple of align ({self.align}). Change one of them")
         if "" in self.sources:
             raise ValueError("sources: a name is empty. Give each source a name")
         return self

@@ -34,7 +34,8 @@ class RunKeys(KeyGroup):
     steps: Count | Literal["forever"] | None = None
     total_tokens: Count | None = None
     drop_last: bool = False
-    shuffle: bool | Literal["blocks"] = True
+    shuffle: bool | Literal["blocks", "documents"] = True
+    align: Count = 1
     bucket: Count | None = None
     share_of: Literal["targets", "rows"] = "targets"
     temperature: Annotated[float, BeforeValidator(no_flag), Field(ge=0.01, le=1e6)] = 1

@@ -228,6 +228,7 @@ class OpenRun:
                 shuffle=self.recipe.shuffle,
                 varies=self.training and SHUFFLES[self.recipe.shuffle].varies,
                 cached=cached,
+                align=self.recipe.align,
             )
             try:
                 layout = options.make_layout(setting, bos_id)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
-from tokenloom.compiled import int64s, kernel
+from tokenloom.compiled import int64s, kernel, prefetch
 from tokenloom.store import npy
 from tokenloom.store.columns import ANSWER_COUNTS, ANSWER_ENDS
 from tokenloom.store.files import StoreFiles
@@ -264,6 +264,9 @@ def _spans(
 ) -> int:
     """Writes each document's position and length. Returns the number of a damaged shard, or -1."""
     for i, extent in enumerate(extents):
+        ahead = min(i + 16, len(extents) - 1)  # documents may come in any order, so a later one's offset is fetched now
+        later = documents[ahead] - table[extents[ahead], DOCUMENTS] + table[extents[ahead], FIRST_DOCUMENT]
+        prefetch(addresses[table[extents[ahead], SHARD]] + 8 * later)
         shard = table[extent, SHARD]
         offsets = int64s(addresses[shard])
         at = documents[i] - table[extent, DOCUMENTS] + table[extent, FIRST_DOCUMENT]
