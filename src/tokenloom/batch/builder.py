@@ -3,13 +3,16 @@
 import copy
 import weakref
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.blanking import Blanking, Marks, emptied
 from tokenloom.batch.edits import Edits
 from tokenloom.batch.place import BatchPlace
+from tokenloom.batch.sequences import Sequences
 from tokenloom.batch.shape import BatchShape, Presentation
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.batch.tensors import Tensors
@@ -40,6 +43,7 @@ class BatchBuilder:
         download_bytes: int,
         source_names: list[str],
         transform: Transform | None,
+        blanking: Blanking | None = None,
     ) -> None:
         """`source_names` are those of the whole recipe, of which the shape's run may have only some."""
         self.shape = shape
@@ -49,6 +53,7 @@ class BatchBuilder:
         self.formatter = shape.formatter(presentation)
         self._run = shape.run
         self._rank = rank
+        self._blanking = blanking
         numbers = {name: number for number, name in enumerate(source_names)}
         self._source_ids = np.array([*(numbers[name] for name in self._run.names), EMPTY], np.int64)
         self._lock = self._run.lock
@@ -95,7 +100,7 @@ class BatchBuilder:
         done = transform.apply(self._host.part(plan, step, start, start + plan.per_step))
         batch = done.batch
         if self.presentation.format != self._host.presentation.format:
-            arrays, unpacked = self.formatter.write(plan, step, start, start + plan.per_step)
+            arrays, unpacked = self._write(plan, step, start, start + plan.per_step)
             batch = Batch(arrays)
             batch.step = step
             batch.place = BatchPlace(self, plan, start, start + plan.per_step, unpacked)
@@ -153,12 +158,25 @@ class BatchBuilder:
 
     def part(self, plan: StepPlan, step: int, start: int, stop: int) -> Batch:
         """A batch of `plan.own[start:stop]`, which lie in this step."""
-        arrays, unpacked = self.formatter.write(plan, step, start, stop)
+        arrays, unpacked = self._write(plan, step, start, stop)
         batch = Batch(arrays)
         batch.step = step
         batch.place = BatchPlace(self, plan, start, stop, unpacked)
         self.tensors.stage(batch)
         return batch
+
+    def _write(self, plan: StepPlan, step: int, start: int, stop: int) -> tuple[dict[str, Any], Unpacked | None]:
+        arrays, unpacked = self.formatter.write(plan, step, start, stop)
+        if self._blanking and step in plan.blanked_steps:
+            marks = self._blanking.marks(plan.own[start:stop], step, unpacked)
+            self._blanking.write(arrays, marks, self.shape.sides, self.presentation)
+        return arrays, unpacked
+
+    def blank_marks(self, rows: Rows, step: int, unpacked: Unpacked | None = None) -> Marks | None:
+        """What a phase's `exclude` takes from each segment of these rows. None if no phase has begun to."""
+        if self._blanking is None or step < self._blanking.first_step:
+            return None
+        return self._blanking.marks(rows, step, unpacked)
 
     def deliver(self, batch: Batch) -> Batch:
         """Moves a batch to the loader's device."""
@@ -185,9 +203,15 @@ class BatchBuilder:
             else:
                 low = middle
 
-    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
+    def text_bytes(self, rows: Rows, step: int, unpacked: Unpacked | None = None) -> Ints:
+        """The bytes of text under the targets that each of these rows has at this step."""
         with self._lock:
-            return self.shape.text_bytes(rows, unpacked)
+            sizes = self.shape.text_bytes(rows, unpacked)
+            if self._blanking and (marks := self.blank_marks(rows, step, unpacked)):
+                assert isinstance(self.shape, Sequences)
+                for source_id, owners, starts, stops in self._blanking.lost_ranges(marks):
+                    np.subtract.at(sizes, owners, self.shape.bytes_between(source_id, starts, stops))
+            return sizes
 
     def close(self) -> None:
         if self._downloads:
@@ -217,16 +241,37 @@ class BatchBuilder:
         """Finds one rank's rows of these steps. The caller holds the lock."""
         ranks = self.assignment.world_size
         rows = self.assignment.rows_of(steps, rank)
-        targets = steps.rows.targets.reshape(-1, steps.batch_size).sum(axis=1)
-        totals = targets if self.shape.weights is None else self.shape.weights.of_steps(steps)
+        per_step = self.assignment.rows_per_rank(steps.batch_size)
+        # 1. Find what is blanked. A row that is no sequence goes whole, and `steps` keeps it for the batch's widths.
+        counted = steps
+        lost = self._blanking.losses(steps) if self._blanking and steps.end > self._blanking.first_step else None
+        if self._blanking and lost and not self.shape.sides:
+            own = self._blanking.marks(rows, steps.first + np.arange(len(rows)) // per_step)
+            rows = emptied(rows, own.table.row[own.is_blank])
+            counted = replace(steps, rows=emptied(steps.rows, np.flatnonzero(lost.targets)))
+            lost = None
+        # 2. Count each step's targets and their weights, on all ranks.
+        targets = _of_steps(counted.rows.targets, steps)
+        totals = targets if self.shape.weights is None else self.shape.weights.of_steps(counted)
+        blanked_steps = []
+        if lost:
+            targets = targets - _of_steps(lost.targets, steps)
+            totals = np.where(targets > 0, totals - _of_steps(lost.weights, steps), 0)
+            blanked_steps = (steps.first + np.flatnonzero(_of_steps(lost.inputs + lost.targets, steps))).tolist()
         return StepPlan(
             steps=steps,
             own=rows,
-            per_step=self.assignment.rows_per_rank(steps.batch_size),
+            per_step=per_step,
             located=self.shape.locate(rows),
             widths=steps.widths.tolist(),
             targets=targets.tolist(),
             items=(np.where(totals > 0, totals, 1) / ranks).tolist(),
             source_ids=self._source_ids,
             edition=self._run.edition,
+            blanked_steps=frozenset(blanked_steps),
         )
+
+
+def _of_steps(values: Array, steps: Steps) -> Array:
+    """Each step's sum of a value that each row has."""
+    return values.reshape(-1, steps.batch_size).sum(axis=1)

@@ -14,7 +14,7 @@ class StepPlan:
 
     steps: Steps
     own: Rows
-    """This rank's rows, `per_step` for each step."""
+    """This rank's rows, `per_step` for each step. A blanked row that is no sequence of tokens is an empty one."""
     per_step: int
     located: Any
     """The result of `BatchShape.locate` for `own`."""
@@ -27,6 +27,8 @@ class StepPlan:
     """For each `Rows.source`, its place among all the recipe's sources. EMPTY indexes the last entry, which is -1."""
     edition: int
     """That of the run when it was made."""
+    blanked_steps: frozenset[int] = frozenset()
+    """The steps whose sequences lose something to a phase's `exclude`, on any rank."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What batches have worked out for all its steps, when the first of them was asked."""
     epochs: dict[int, int] = field(default_factory=dict)

@@ -15,7 +15,13 @@ if TYPE_CHECKING:
     from tokenloom.inspect.find import Found, Match
     from tokenloom.recipe import Recipe
 
-_REMARKS = {"served": "", "skipped": "in skip_steps", "cropped": "cropped away", "drop_last": "lost to drop_last"}
+_REMARKS = {
+    "served": "",
+    "skipped": "in skip_steps",
+    "cropped": "cropped away",
+    "drop_last": "lost to drop_last",
+    "blanked": "blanked by exclude",
+}
 
 
 @takes_recipe

@@ -16,6 +16,7 @@ from tokenloom.errors import TokenloomError, nearest
 from tokenloom.inspect.find_record import LeftOut, SourceRecords, read_record
 from tokenloom.inspect.find_rows import Appearance, Tracer, Wanted
 from tokenloom.inspect.find_text import Searcher
+from tokenloom.order.blanks import NEVER
 from tokenloom.order.layout import Conversations
 from tokenloom.order.run import FOREVER
 from tokenloom.recipe import RecipeLike, load_recipe
@@ -40,6 +41,8 @@ class Match:
     """The text before an occurrence, itself, and the text after it."""
     left_out: LeftOut | None = None
     """Why no row of the searched steps has it, or why that cannot be determined."""
+    blanked_from: int | None = None
+    """The step from which a phase's `exclude` blanks the document."""
     notes: list[str] = field(default_factory=list)
     rows: list[Appearance] = field(default_factory=list)
     more_rows: bool = False
@@ -99,7 +102,7 @@ class Finder:
         `file` is a path, a name as `show` prints it, or the last components of one.
         """
         recipe = self._open_run.recipe
-        named = {name: records.files_named(file, recipe.base) for name, records in self._records.items()}
+        named = {name: records.files_named(file) for name, records in self._records.items()}
         exact = [(name, number) for name in named for number in named[name][0]]
         by_suffix = [(name, number) for name in named for number in named[name][1]]
         if not (files := exact or by_suffix):
@@ -207,6 +210,12 @@ class Finder:
         copies = open_run.sources[source_id].index.copies_of(document)
         if not copies:
             return replace(match, left_out=LeftOut("not_repeated", "repeat serves it 0 times."))
+        match = self._trace_copies(match, source_id, copies)
+        # 3. Mark the rows in which a phase blanks it.
+        since = int(open_run.blanks[name].since(np.array([document]))[0]) if name in open_run.blanks else NEVER
+        return match if since == NEVER else _blanked(match, since, self._first)
+
+    def _trace_copies(self, match: Match, source_id: int, copies: list[int]) -> Match:
         traced = [self._trace_copy(match, source_id, copy) for copy in copies]
         if len(traced) == 1:
             return traced[0]
@@ -257,6 +266,18 @@ class Finder:
         steps = f"steps {self._first:,} to {self._end - 1:,}"
         left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")
         return replace(match, rows=rows, more_rows=more, notes=notes, left_out=left_out)
+
+
+def _blanked(match: Match, since: int, first_step: int) -> Match:
+    """The match of a document that is blanked from a step on. It keeps its rows, which then have none of its tokens."""
+    why = f"A phase excludes it, so it is not trained from step {since:,} on."
+    rows = [
+        replace(row, fate="blanked", inputs=0, targets=0) if row.step is not None and row.step >= since else row
+        for row in match.rows
+    ]
+    if match.left_out is not None and since <= first_step:  # which is certain also where the layout has no inverse
+        return replace(match, blanked_from=since, left_out=LeftOut("blanked", why))
+    return replace(match, blanked_from=since, rows=rows, notes=[*match.notes, why])
 
 
 def _in_order_of_the_run(row: Appearance) -> tuple[int, int]:

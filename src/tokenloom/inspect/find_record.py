@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from tokenloom import read
 from tokenloom.errors import BadRecord, printable
@@ -41,8 +40,9 @@ class SourceRecords:
         """The source itself, unless it has `group_by`."""
         self._index = functools.cache(DocumentIndex)
 
-    def files_named(self, name: str, base: Path) -> tuple[list[int], list[int]]:
+    def files_named(self, name: str) -> tuple[list[int], list[int]]:
         """The numbers of the files that have this name or path, and of those whose names end with it."""
+        base = self._scope.recipe.folder_of("tokens" if self.source.tokens else "files", self._scope.name)
         path = printable(os.path.abspath(os.path.expanduser(name)))
         name = printable(name)
         files = list(enumerate(self._manifest.files))

@@ -27,7 +27,7 @@ _ROWS_SEARCHED = 1 << 14
 class Appearance:
     """One row that has some of the tokens, or would have but for a crop."""
 
-    fate: Literal["served", "skipped", "cropped", "drop_last"]
+    fate: Literal["served", "skipped", "cropped", "drop_last", "blanked"]
     step: int | None
     """None, as the three below, for a row that `drop_last` leaves out."""
     global_row: int | None

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.recipe.keys import RUN_LENGTHS, Recipe
+from tokenloom.recipe.extends import EXTENDS, LENGTHS, Written, extended
+from tokenloom.recipe.keys import Recipe
 from tokenloom.recipe.paths import is_recipe, sources_at
 from tokenloom.recipe.source import Source
 from tokenloom.storage.locate import locate
@@ -17,37 +19,56 @@ _TEXT, _FLAG, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("str", "bool", 
 
 
 def load_recipe(recipe: RecipeLike, **overrides: Any) -> Recipe:
-    """Paths in a file are relative to that file. Overriding one of the RUN_LENGTHS clears the others.
+    """Paths in a file are relative to that file. Overriding one of the keys for the run's length clears the others.
 
     The path of data is a recipe of that one source, whose keys may then be among the overrides.
     """
-    base = Path.cwd()
-    file = None
     if isinstance(recipe, Recipe):
         keys = {key: getattr(recipe, key) for key in recipe.model_fields_set if recipe.wrote(key)}
-        base = recipe.base
-        file = recipe.file
+        written = Written(keys, recipe.base, recipe.file, dict(recipe.inherited))
+        if EXTENDS in overrides:
+            raise TokenloomError("A Recipe is complete, and extends no other. Give extends in a file or a dict.")
     elif isinstance(recipe, Mapping):
-        keys = dict(recipe)
+        written = Written({str(key): value for key, value in recipe.items()}, Path.cwd(), None)
     elif isinstance(recipe, str | os.PathLike) and not is_recipe(os.fspath(recipe), otherwise=True):
         own = {key: overrides.pop(key) for key in list(overrides) if key in Source.all_fields()}
         keys = {"sources": {name: source | own for name, source in sources_at([os.fspath(recipe)]).items()}}
+        written = Written(keys, Path.cwd(), None)
     elif isinstance(recipe, str | os.PathLike):
-        file = Path(os.path.expanduser(recipe))
-        keys = read_keys(file)
-        base = file.absolute().parent
+        written = read_file(recipe)
     else:
         raise TokenloomError(f"A recipe is a path, a dict or a Recipe (got {type(recipe).__name__}).")
+    if EXTENDS in overrides:
+        written.keys[EXTENDS] = overrides.pop(EXTENDS)
+    written = with_bases(written)
+    for key in overrides:
+        written.disown([key])
+    return checked(written, overrides)
 
-    if any(overrides.get(key) is not None for key in RUN_LENGTHS):
-        keys = {key: value for key, value in keys.items() if key not in RUN_LENGTHS}
+
+def read_file(path: str | os.PathLike[str]) -> Written:
+    """The keys of one file, as yet without those that it inherits."""
+    file = Path(os.path.expanduser(path))
+    return Written(read_keys(file), file.absolute().parent, file)
+
+
+def with_bases(written: Written) -> Written:
+    return extended(written, read_keys)
+
+
+def checked(written: Written, overrides: Mapping[str, Any]) -> Recipe:
+    """The Recipe of keys that extend nothing more. The caller has disowned what `overrides` replace."""
+    keys = dict(written.keys)
+    if any(overrides.get(key) is not None for key in LENGTHS):
+        keys = {key: value for key, value in keys.items() if key not in LENGTHS}
+    keys |= overrides
     if isinstance(overrides.get("cache_dir"), str | os.PathLike):
-        overrides["cache_dir"] = locate(overrides["cache_dir"], Path.cwd()).text
+        keys["cache_dir"] = locate(overrides["cache_dir"], Path.cwd()).text
     try:
-        result = Recipe(**{str(name): value for name, value in (keys | overrides).items()})
+        result = Recipe(**{str(name): value for name, value in keys.items()})
     except TokenloomError as error:
-        raise TokenloomError(f"{file or 'recipe'}: {error}") from None
-    return result.read_from(base, file)
+        raise TokenloomError(f"{replace(written, keys=keys).blame(error.__context__)}: {error}") from None
+    return result.read_from(written.base, written.file, written.inherited)
 
 
 def read_keys(file: Path) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def is_recipe(text: str, otherwise: bool) -> bool:
         return False
     sources = keys.get("sources")
     has_sources = isinstance(sources, dict) and all(isinstance(source, dict) for source in sources.values())
-    return has_sources or 2 * len(keys.keys() & Recipe.all_fields().keys()) > len(keys)
+    return has_sources or 2 * len(keys.keys() & {*Recipe.all_fields(), "extends"}) > len(keys)
 
 
 def _is_store(path: Path) -> bool:

@@ -61,7 +61,7 @@ def apply_selection(selection: Selection, scope: Scope, cache: Cache) -> tuple[S
         if found["removed"][0]:
             removals.append(_removal(selection, scope, split, found))
             narrowed = _apply(narrowed, removals[-1], found)
-    return narrowed, removals
+    return selection.listed(scope, narrowed) if removals else narrowed, removals
 
 
 def parts_of(files: StoreFiles, split: str) -> Iterator[ShardCandidates]:

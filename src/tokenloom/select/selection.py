@@ -96,6 +96,10 @@ class Selection(ABC):
         """A warning about what it took out when the recipe was opened. It raises where the user has to decide."""
         return None
 
+    def listed(self, scope: Scope, narrowed: StoreFiles) -> StoreFiles:
+        """May add what it took out of a source, when the recipe was opened, to that store's `left_out()`."""
+        return narrowed
+
     def remedy(self, scope: Scope) -> str:
         """What to do if it leaves nothing to train on."""
         return f"Change {self.key}."
