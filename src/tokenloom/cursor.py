@@ -59,6 +59,7 @@ class Cursor:
             run.cache.download_bytes,
             run.names,
             self.transform,
+            run.blanking,
         )
         self._open = run, builder
         # These outlast `close`.

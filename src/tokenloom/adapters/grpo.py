@@ -45,7 +45,8 @@ def _filled(examples: list[Example], size: int) -> list[Example]:
     if len(examples) < size:
         warnings.warn(
             f"An epoch's last step has {len(examples):,} of {size:,} prompts, so {size - len(examples):,} of its "
-            "groups repeat a prompt. To avoid that, set drop_last: true, or steps.",
+            "groups repeat a prompt. To avoid that, set drop_last: true, or steps. Prompts that a phase excludes are "
+            "made up for in the same way.",
             TokenloomWarning,
             stacklevel=2,
         )
@@ -88,6 +89,8 @@ class GenerationFeed(TrainingFeed):
         used = self._used
         loader.seek(self._rest.first)
         for batch in loader:
+            if not batch.num_targets:
+                raise TokenloomError(f"exclude blanks every prompt of step {batch.step:,}. Add it to skip_steps.")
             examples = _filled(_step_examples(loader, batch), size)
             yield from itertools.repeat(_rank_rows(loader, examples, self._generations), self._uses - used)
             used = 0

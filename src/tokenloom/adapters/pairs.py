@@ -7,6 +7,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 import torch
 
+from tokenloom.adapters.blanked import without_blanked_rows
 from tokenloom.adapters.examples import Examples, WithExamples
 from tokenloom.arrays import Ints, groups
 from tokenloom.batch.batch import Batch
@@ -128,6 +129,7 @@ class WithPairs(WithExamples):
         return Model.of(self.model).pad_id or 0
 
     def _examples(self, micro: Batch) -> Examples:
+        micro = without_blanked_rows(micro)
         names = [name for name in self._column_keys if name in micro.columns]
         rows = int(np.count_nonzero(micro.lengths))
         if rows:

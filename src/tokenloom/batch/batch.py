@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.batch import regroup, slicing, token_budget
 from tokenloom.batch.columns import Columns
 from tokenloom.batch.edits import Edits, divide_bounds
@@ -86,13 +86,13 @@ class Batch(dict[str, Any]):
     def num_bytes(self) -> int:
         """Bytes of text under those targets: of the whole step, also in a micro-batch. Reads the rows of all ranks."""
         place = self._require_stored_targets("num_bytes")
-        return int(place.builder.text_bytes(place.plan.rows_of(self.step)).sum())
+        return int(place.builder.text_bytes(place.plan.rows_of(self.step), self.step).sum())
 
     @property
     def row_bytes(self) -> Ints:
         """Bytes of text under the targets of each of these rows."""
         place = self._require_stored_targets("row_bytes")
-        return place.builder.text_bytes(place.rows, place.unpacked)
+        return place.builder.text_bytes(place.rows, self.step, place.unpacked)
 
     @property
     def lengths(self) -> Ints:
@@ -140,11 +140,18 @@ class Batch(dict[str, Any]):
         return list_segments(place.builder.shape.sources, place.segments())
 
     @property
+    def blanked(self) -> Array:
+        """For each of `segments`, whether a phase's `exclude` has blanked it."""
+        place = self._require_place("blanked")
+        marks = place.builder.blank_marks(place.rows, self.step, place.unpacked)
+        return np.zeros(len(place.segments()), bool) if marks is None else marks.is_blank
+
+    @property
     def columns(self) -> Mapping[str, Any]:
         """The columns of `keep`, with an entry for each of `segments`. One for each token lines up with the targets."""
         if (place := self.place) is None:
             return self._kept["columns"]
-        return Columns(place.builder.shape.columns.types, lambda name: place.column(name, self))
+        return Columns(place.builder.shape.columns.types, lambda name: place.column(name, self, self.step))
 
     def spread(self, values: Any, missing: float | None = None) -> Any:
         """Turns one value for each of `segments` into one for each position, with 0 in the padding.

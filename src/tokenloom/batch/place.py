@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tokenloom.arrays import Ints, expand
+from tokenloom.batch.blanking import Marks
 from tokenloom.batch.columns import PlanColumns, laid_out, positions_of
 from tokenloom.batch.segments import SegmentTable
 from tokenloom.batch.shape import BatchShape, Formatter, Presentation
@@ -29,7 +30,8 @@ class Builder(Protocol):
 
     def part(self, plan: StepPlan, step: int, start: int, stop: int) -> dict[str, Any]: ...
     def epoch_in(self, plan: StepPlan, step: int) -> int: ...
-    def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints: ...
+    def text_bytes(self, rows: Rows, step: int, unpacked: Unpacked | None = None) -> Ints: ...
+    def blank_marks(self, rows: Rows, step: int, unpacked: Unpacked | None = None) -> Marks | None: ...
 
 
 @dataclass(slots=True)
@@ -50,7 +52,7 @@ class BatchPlace:
     def segments(self) -> SegmentTable:
         return SegmentTable.of_rows(self.builder.shape.sources, self.rows).in_unpacked(self.unpacked)
 
-    def column(self, name: str, batch: Mapping[str, Any]) -> Any:
+    def column(self, name: str, batch: Mapping[str, Any], step: int) -> Any:
         """A kept column of the batch that lies here."""
         columns = self.builder.shape.columns
         kept = columns.types[name]
@@ -58,7 +60,11 @@ class BatchPlace:
         if kept.per == "token":
 
             def of_side(table: SegmentTable, numbers: Ints, positions: Ints, shape: tuple[int, int]) -> Any:
-                return hand_over(laid_out(columns.of_targets(name, table), positions, shape))
+                values = laid_out(columns.of_targets(name, table), positions, shape)
+                if marks := self.builder.blank_marks(self.rows, step, self.unpacked):
+                    lost = marks[numbers].positions(shape, self.builder.presentation.format == "flat")[1]
+                    values[np.unravel_index(lost, shape)] = 0
+                return hand_over(values)
 
             return self._by_side(batch, of_side)
         if kept.dtype == "json" or kept.shape or self.unpacked is not None:

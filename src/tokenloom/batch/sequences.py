@@ -50,6 +50,10 @@ class Sequences(BatchShape):
     def text_bytes(self, rows: Rows, unpacked: Unpacked | None = None) -> Ints:
         return self._text_bytes.of_rows(rows, unpacked)
 
+    def bytes_between(self, source_id: int, starts: Ints, stops: Ints) -> Ints:
+        """The bytes of text under the targets in each range of a source's positions."""
+        return self._text_bytes.between(source_id, starts, stops)
+
     @functools.cached_property
     def _text_bytes(self) -> TextBytes:
         for objective in self.objectives:

@@ -52,10 +52,10 @@ class TextBytes:
             stops[wraps] -= 1
             stops = np.append(stops, lasts[wraps] + 1)
             if (some := (starts < stops) & (owners >= 0)).any():
-                np.add.at(result, owners[some], self._between(source_id, starts[some], stops[some]))
+                np.add.at(result, owners[some], self.between(source_id, starts[some], stops[some]))
         return result
 
-    def _between(self, source_id: int, starts: Ints, stops: Ints) -> Ints:
+    def between(self, source_id: int, starts: Ints, stops: Ints) -> Ints:
         """The bytes of text under each range of token positions."""
         source = self._sources[source_id]
         index = source.index

@@ -170,6 +170,9 @@ def _say_left_out(plan: "Plan") -> None:
             tokens = count(part.served.cropped_tokens, "token")
             rows = count(part.served.cropped_rows, "row")
             lines.append(f"{name}, by crop: {tokens} off {rows}")
+        if source.blanked_inputs or source.blanked_targets:
+            inputs = count(source.blanked_inputs, "input")
+            lines.append(f"{name}, blanked by exclude: {inputs} and {count(source.blanked_targets, 'target')}")
         for key, counts in (("drop_last", source.drop_last), ("skip_steps", source.skip_steps)):
             if counts.rows:
                 lines.append(f"{name}, by {key}: {count(counts.rows, 'row')} with {count(counts.targets, 'target')}")

@@ -9,9 +9,10 @@ import yaml
 
 from tokenloom.cli.remote_stores import stores_at
 from tokenloom.errors import TokenloomError, nearest
-from tokenloom.recipe import Recipe, Source, load_recipe
+from tokenloom.recipe import Recipe, Source
+from tokenloom.recipe.extends import EXTENDS, Written
 from tokenloom.recipe.keys import written_out
-from tokenloom.recipe.load import read_keys
+from tokenloom.recipe.load import checked, read_file, with_bases
 from tokenloom.recipe.paths import is_recipe, sources_at
 
 
@@ -20,10 +21,7 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
     recipes = [path for path in paths if is_recipe(path, otherwise=False)]
     if recipes and len(paths) > 1:
         raise TokenloomError(f"{recipes[0]} is a recipe, and comes alone. Give one recipe, or only data files.")
-    keys = read_keys(Path(recipes[0]).expanduser()) if recipes else {"sources": _sources(paths)}
-    if "sources" in keys:
-        keys["sources"] = written_out(keys["sources"])
-
+    written = read_file(recipes[0]) if recipes else Written({"sources": _sources(paths)}, Path.cwd(), None)
     edits = [([key], value) for key, value in flags.items()]
     edits += [(["fields", role], spec) for role, spec in (_pair("--field", "text=body", item) for item in fields)]
     for key, text in (_pair("--set", "sources.web.limit=10", item) for item in settings):
@@ -31,6 +29,12 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
             edits.append((key.split("."), yaml.safe_load(text)))
         except (yaml.YAMLError, ValueError, RecursionError):
             raise TokenloomError(f"--set {key}: {text} is not valid YAML. Put text in quotes.") from None
+    written.keys |= {path[0]: value for path, value in edits if path == [EXTENDS]}
+    edits = [(path, value) for path, value in edits if path != [EXTENDS]]
+    written = with_bases(written)
+    keys = written.keys
+    if "sources" in keys:
+        keys["sources"] = written_out(keys["sources"])
     for path, value in edits:
         if path == ["tokenizer"] and recipes and isinstance(value, str) and value != "bytes" and os.path.exists(value):
             value = os.path.abspath(value)
@@ -38,11 +42,12 @@ def make_recipe(paths: list[str], flags: dict[str, Any], fields: list[str], sett
             value = os.path.abspath(os.path.expanduser(value))
         for place in _places(keys, path):
             keys = _with_value(keys, place, value)
+            written.disown(place)
     # Only what was edited is an override, so that --steps clears the recipe's epochs.
     edited = {"sources" if _is_source_key(path) else path[0] for path, _ in edits}
     if "recipe" in edited:
         raise TokenloomError(f'--set: unknown key "recipe". {nearest("recipe", Recipe.all_fields())}')
-    return load_recipe(recipes[0] if recipes else keys, **{key: keys[key] for key in edited if key in keys})
+    return checked(written, {key: keys[key] for key in edited if key in keys})
 
 
 def _sources(paths: list[str]) -> dict[str, Any]:

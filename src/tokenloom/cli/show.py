@@ -108,6 +108,9 @@ def _lines(shown: "ShownStep", style: Style, legend: str | None) -> Iterator[str
                 numbers += f", {segment.added} added"
             if segment.padding:
                 numbers += f", {segment.padding} padding"
+            if segment.blanked:
+                yield from style.heading(f"{side}{place}  {numbers}, blanked by exclude", "  ")
+                continue
             yield from style.heading(f"{side}{place}  {numbers}", "  ")
             yield from _column_lines(segment.columns, style)
             yield from style.passages(segment.passages, "  | ")

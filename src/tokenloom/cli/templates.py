@@ -23,7 +23,8 @@ def show_templates(recipe: "Recipe", as_json: bool) -> None:
     for name, source in recipe.ordered():
         if definition is not None and (source.files is not None or source.records is not None):
             kinds = [KINDS[source.kind]] if source.kind else KINDS.values()
-            if found := next(filter(None, (kind.templates(source, definition, recipe.base) for kind in kinds)), None):
+            folder = recipe.folder_of("template", name)
+            if found := next(filter(None, (kind.templates(source, definition, folder) for kind in kinds)), None):
                 templates[name] = found
     if not templates:
         raise TokenloomError("No source reads conversations from files or records, so there is no template to show.")

@@ -12,9 +12,10 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
+from tokenloom.inspect.blanked import about_blanks, tally_blanks
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
-from tokenloom.inspect.plan_tally import ROWS, TARGETS, Progress, Tallies
+from tokenloom.inspect.plan_tally import INPUTS, ROWS, TARGETS, Progress, Tallies
 from tokenloom.order.run import FOREVER, Run
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
@@ -50,6 +51,7 @@ def make_plan(
     served = tallies.zero()
     skipped = tallies.zero()
     dropped = tallies.zero()
+    blanked = tallies.zero()
     phases = []
     timeline = []
     passes = np.zeros(len(run.names))
@@ -58,6 +60,9 @@ def make_plan(
         left_out = tallies.zero()
         for first, last in _periods(run, stage.from_step, end, periods):
             whole, missing = _count(tallies, first, last, skips)
+            blank = tally_blanks(open_run, tallies.zero(), first, last, progress)
+            blanked = blanked + blank
+            whole = whole - blank
             drawn = drawn + whole
             left_out = left_out + missing
             if periods:
@@ -79,7 +84,7 @@ def make_plan(
         seq_len=run.stages[0].length.seq_len,
         share_of=run.recipe.share_of,
         epoch_steps=list(map(len, run.steps_of_epochs())) if run.by_epochs else [],
-        sources={name: _source(open_run, name, dropped, skipped) for name, _ in open_run.recipe.ordered()},
+        sources={name: _source(open_run, name, dropped, skipped, blanked) for name, _ in open_run.recipe.ordered()},
         run=total,
         phases=phases,
         timeline=timeline,
@@ -190,7 +195,7 @@ def _new_passes(run: Run, stage: Stage) -> dict[str, float]:
     return found
 
 
-def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> SourcePlan:
+def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints, blanked: Ints) -> SourcePlan:
     source = open_run.recipe.sources[name]
     files = open_run.files.get(name)
     synthetic = source.synthetic_keys.splits if source.synthetic_keys else {}
@@ -218,6 +223,8 @@ def _source(open_run: OpenRun, name: str, dropped: Ints, skipped: Ints) -> Sourc
         cut_per_pass=_cut(run_source) if run_source else {},
         drop_last=_counts(np.zeros_like(dropped[0]) if source_id is None else dropped[source_id]),
         skip_steps=_counts(np.zeros_like(skipped[0]) if source_id is None else skipped[source_id]),
+        blanked_inputs=0 if source_id is None else int(blanked[source_id, INPUTS]),
+        blanked_targets=0 if source_id is None else int(blanked[source_id, TARGETS]),
     )
 
 
@@ -253,6 +260,7 @@ def _warnings(open_run: OpenRun, total: Period, overlaps: list[Overlap]) -> Iter
     for stage in run.stages:
         if stage.from_step >= run.steps:
             yield f"The phase from step {stage.from_step:,} never starts: the run has {run.steps:,} steps."
+    yield from about_blanks(open_run)
     for overlap in overlaps:
         where = ", ".join(f'{count:,} in "{name}"' for name, count in overlap.by_source.items())
         yield (

@@ -89,6 +89,9 @@ class SourcePlan:
     """What the layout cuts or leaves out, crops aside."""
     drop_last: Counts
     skip_steps: Counts
+    blanked_inputs: int = 0
+    blanked_targets: int = 0
+    """What the phases' `exclude` takes from the served steps. The other figures count those inputs as padding."""
 
 
 @dataclass(frozen=True, kw_only=True)

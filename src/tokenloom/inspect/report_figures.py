@@ -197,8 +197,9 @@ def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
         name, "Without a target", untargeted, max(untargeted, source.splits["train"].documents), "documents, or parts"
     )
     yield Loss(name, "Cropped", served.cropped_tokens, served.inputs + served.cropped_tokens, "inputs")
-    drawn = served.targets + source.drop_last.targets + source.skip_steps.targets
+    drawn = served.targets + source.drop_last.targets + source.skip_steps.targets + source.blanked_targets
     yield Loss(name, "drop_last", source.drop_last.targets, drawn, "targets")
     yield Loss(name, "skip_steps", source.skip_steps.targets, drawn, "targets")
+    yield Loss(name, "Blanked by exclude", source.blanked_targets, drawn, "targets")
     yield Loss(name, "Masked: read, but no loss", served.inputs - served.targets, served.positions, "positions")
     yield Loss(name, "Padding", served.padding, served.positions, "positions")

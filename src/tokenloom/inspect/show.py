@@ -64,6 +64,8 @@ class ShownSegment:
     """Where the recipe has weights: each weight of its targets in turn, and how many consecutive targets have it."""
     padding: int = 0
     """The positions that `align` adds after it."""
+    blanked: bool = False
+    """Whether a phase's `exclude` has made its inputs padding. It then has no passages."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,8 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
     sides = loader.cursor.builder.shape.sides
     by_row = {row: list(found) for row, found in itertools.groupby(batch.segments, lambda segment: segment.row)}
 
+    blanked = {(one.source, one.document) for one in itertools.compress(batch.segments, batch.blanked)}
+
     assert batch.place is not None
     details = loader.cursor.run.kind.display.details(batch, tokenizer)
     places = loader.cursor.builder.assignment.places(batch.place.plan.steps.batch_size, loader.rank).tolist()
@@ -137,6 +141,8 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
             length += sum(part.count + part.added for part in parts)
             trained += int(np.count_nonzero(targets != IGNORE))
             width += len(inputs)
+        segments = [replace(s, passages=[], blanked=True) if (s.source, s.document) in blanked else s for s in segments]
+        length -= sum(one.count + one.added for one in segments if one.blanked)
         global_row = None if places[row] < 0 else places[row]
         detail = details.get(row)
         columns = _columns(by_name[source_name], detail.document) if detail and source_name else {}

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom.hashing import digest
+from tokenloom.order.blanks import facts_before
 from tokenloom.order.run import Run
 from tokenloom.order.schedule import ONE, POOL, Stage
 
@@ -31,7 +32,7 @@ def past(run: Run, facts: Facts, step: int) -> dict[str, Any]:
         "bucket": recipe.bucket,
     }
     for name in run.sources_served(step):
-        found |= {f'{fact} of source "{name}"': value for fact, value in facts[name].items()}
+        found |= {f'{fact} of source "{name}"': value for fact, value in facts_before(facts[name], step).items()}
     return found | past_since(run, run.anchor.step if run.anchor else 0, step)
 
 

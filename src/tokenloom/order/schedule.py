@@ -209,7 +209,7 @@ class Schedule:
 def _by_step(recipe: Recipe, joins: dict[str, int]) -> dict[int, list[Phase]]:
     """The phases that start at each step at which a stage does: 0, a phase's, or that of a source which joins."""
     found: dict[int, list[Phase]] = {step: [] for step in [0, *joins.values()]}
-    for phase in recipe.phases:
+    for phase in (phase for phase in recipe.phases if phase.shapes_order):
         for name in _early(phase, joins):
             raise TokenloomError(
                 f'phases: "{name}" gets a share at step {phase.step}, and its from_step is {joins[name]}. Remove one.'

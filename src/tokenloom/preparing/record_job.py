@@ -5,6 +5,7 @@ import functools
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
@@ -67,7 +68,7 @@ class RecordJob(Job):
             raise TokenloomError(f'Source "{name}": {error}') from None
         notes: list[str] = []
         with hub_memory(cache).in_use():
-            found = list_inputs(source, recipe.base, reader, notes)
+            found = list_inputs(source, recipe.folder_of("files", name), reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if definition is None:
@@ -78,7 +79,8 @@ class RecordJob(Job):
             load(definition).warm_up()
         inputs = identify(found, source, reader, FileMemo(cache))
         check_splits(name, source, {split: items[0].name for split, items in inputs.items()})
-        encoding = settings(source, definition, recipe.base) | {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
+        encoding = settings(source, definition, recipe.folder_of("template", name))
+        encoding |= {"shard_bytes": recipe.shard_bytes, "store": FORMAT}
         encoding |= keep_settings(source)
         if source.where:
             encoding["where"] = _ordered_json(source.where)
@@ -97,6 +99,10 @@ class RecordJob(Job):
     @property
     def kind(self) -> Kind:
         return KINDS[self._detected.chunk_encoder.encoder.kind]
+
+    @property
+    def _template_folder(self) -> Path:
+        return self.recipe.folder_of("template", self.name)
 
     def plan_tasks(self) -> list["Task"]:
         from tokenloom.preparing.tasks import divide
@@ -132,7 +138,7 @@ class RecordJob(Job):
             tokenizer=info,
             engine=engine,
             notes=notes,
-            serving=self.kind.serving(self.source, self.definition, self.recipe.base) if tokenizer else None,
+            serving=self.kind.serving(self.source, self.definition, self._template_folder) if tokenizer else None,
         )
 
     def _vocabulary_in_use(self, shards: list[tuple["Task", Shard]]) -> TokenizerInfo:
@@ -169,7 +175,7 @@ class RecordJob(Job):
             return check.can_be_sent
 
     def _encoder(self, first: list[Any]) -> Encoder:
-        return make_encoder(self.source, self.definition, self.recipe.base, first)
+        return make_encoder(self.source, self.definition, self._template_folder, first)
 
     @functools.cached_property
     def _detected(self) -> Detected:

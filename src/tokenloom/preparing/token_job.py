@@ -79,7 +79,7 @@ class TokenJob(Job):
         assert keys is not None
         cache = replace(cache, shared_dir=None)
         definition = definition or NO_TOKENIZER
-        found = find_token_files(keys.files, recipe.base)
+        found = find_token_files(keys.files, recipe.folder_of("tokens", name))
         opened = [read_token_file(file, keys.format, keys.dtype) for files in found.values() for file in files]
         _require_alike(opened)
         separator = _separator(name, keys, opened[0], definition)

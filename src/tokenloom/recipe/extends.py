@@ -9,16 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenloom.errors import TokenloomError, nearest
-from tokenloom.recipe.input_keys import InputKeys
+from tokenloom.recipe.input_keys import RUN_LENGTHS, InputKeys
 from tokenloom.recipe.keys import Recipe, written_out
 from tokenloom.recipe.source import Source
 from tokenloom.storage.urls import is_url
 
 EXTENDS = "extends"
-LENGTHS = ("epochs", "steps", "total_tokens")
-"""Each gives the length of the run, so a later one clears the others."""
-Place = tuple[str, ...]
-"""Where a key stands: (KEY,), or ("sources", NAME, KEY)."""
+
 
 
 @dataclass
@@ -83,9 +80,9 @@ def _lay_over(merged: Written, keys: dict[str, Any]) -> None:
     """Puts a recipe's own keys in the place of the inherited ones."""
     sources = merged.keys.get("sources")
     if not (isinstance(sources, dict) and isinstance(keys.get("sources"), dict)):
-        _replace(merged, merged.keys, keys, (), LENGTHS, Recipe)
+        _replace(merged, merged.keys, keys, (), RUN_LENGTHS, Recipe)
         return
-    _replace(merged, merged.keys, {key: value for key, value in keys.items() if key != "sources"}, (), LENGTHS, Recipe)
+    _replace(merged, merged.keys, {key: value for key, value in keys.items() if key != "sources"}, (), RUN_LENGTHS, Recipe)
     for name, source in keys["sources"].items():
         if isinstance(source, dict) and isinstance(sources.setdefault(name, {}), dict):
             _replace(merged, sources[name], source, ("sources", name), tuple(InputKeys.model_fields), Source)

@@ -47,6 +47,7 @@ class Recipe(RunKeys):
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
     _file: Path | None = PrivateAttr(default=None)
+    _inherited: dict[tuple[str, ...], Path] = PrivateAttr(default_factory=dict)
 
     def __init__(self, /, **keys: Any) -> None:
         try:
@@ -64,16 +65,29 @@ class Recipe(RunKeys):
         """The file that it was read from."""
         return self._file
 
-    def read_from(self, base: Path, file: Path | None) -> Self:
+    @property
+    def inherited(self) -> dict[tuple[str, ...], Path]:
+        """The file of each key that came through `extends`, under (KEY,) or ("sources", NAME, KEY)."""
+        return self._inherited
+
+    def folder_of(self, key: str, source: str | None = None) -> Path:
+        """The folder to which the paths in a key of the run, or of a source, are relative."""
+        file = self._inherited.get((key,) if source is None else ("sources", source, key))
+        return self._base if file is None else file.parent
+
+    def read_from(self, base: Path, file: Path | None, inherited: dict[tuple[str, ...], Path]) -> Self:
         """Notes where it was written, and returns itself."""
         self._base = base
         self._file = file
+        self._inherited = inherited
         return self
 
     @classmethod
     def advice(cls, name: str, value: object) -> str | None:
         if name in cls.all_fields():
             return None
+        if name == "extends":
+            return "extends is read from a file or a dict. Give one of those in place of a Recipe"
         moved = f'"{name}" is a key of a source. Move it under sources: {{NAME: ...}}'
         if name in Source.all_fields():
             return moved if isinstance(value, dict) else our_name(name, at_top=True) or moved
@@ -91,7 +105,7 @@ class Recipe(RunKeys):
         if len(given := [key for key in RUN_LENGTHS if getattr(self, key) is not None]) > 1:
             raise ValueError(f"{given[0]} and {given[1]} both give the length of the run. Keep one")
         has_end = isinstance(self.steps, int) or self.total_tokens is not None
-        if self.phases and not has_end and self.steps is None:
+        if any(phase.shapes_order for phase in self.phases) and not has_end and self.steps is None:
             raise ValueError("phases need steps or total_tokens. Set one to a number, or steps to forever")
         if not has_end and any(phase.from_part or isinstance(phase.ramp, str) for phase in self.phases):
             raise ValueError("phases: a percentage needs a run that ends. Set steps or total_tokens to a number")

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenloom.errors import TokenloomError
-from tokenloom.recipe.extends import EXTENDS, LENGTHS, Written, extended
-from tokenloom.recipe.keys import Recipe
+from tokenloom.recipe.extends import EXTENDS, Written, extended
+from tokenloom.recipe.keys import RUN_LENGTHS, Recipe
 from tokenloom.recipe.paths import is_recipe, sources_at
 from tokenloom.recipe.source import Source
 from tokenloom.storage.locate import locate
@@ -59,8 +59,8 @@ def with_bases(written: Written) -> Written:
 def checked(written: Written, overrides: Mapping[str, Any]) -> Recipe:
     """The Recipe of keys that extend nothing more. The caller has disowned what `overrides` replace."""
     keys = dict(written.keys)
-    if any(overrides.get(key) is not None for key in LENGTHS):
-        keys = {key: value for key, value in keys.items() if key not in LENGTHS}
+    if any(overrides.get(key) is not None for key in RUN_LENGTHS):
+        keys = {key: value for key, value in keys.items() if key not in RUN_LENGTHS}
     keys |= overrides
     if isinstance(overrides.get("cache_dir"), str | os.PathLike):
         keys["cache_dir"] = locate(overrides["cache_dir"], Path.cwd()).text

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
+from tokenloom.recipe.exclude_keys import Excluded
 from tokenloom.recipe.key_groups import Keys
 from tokenloom.recipe.values import Count, SeqLen, ShareOrAuto, Whole
 
@@ -40,7 +41,7 @@ def _ramp(value: object) -> object:
 
 
 class Phase(Keys):
-    """A change of shares, batch size or length, from one step on."""
+    """A change of shares, batch size, length or excluded documents, from one step on."""
 
     from_step: Whole | None = None
     from_tokens: Whole | None = None
@@ -51,6 +52,7 @@ class Phase(Keys):
     batch_multiple: Count = 1
     seq_len: SeqLen | None = None
     restart: bool = False
+    exclude: Excluded = None
 
     @classmethod
     def all_fields(cls) -> dict[str, Any]:
@@ -61,6 +63,11 @@ class Phase(Keys):
         """Its first step, in a recipe that order/timetable.py has put in steps."""
         assert self.from_step is not None
         return self.from_step
+
+    @property
+    def shapes_order(self) -> bool:
+        """Whether it is a stage of the order. One that only excludes is not, so that it moves no row."""
+        return self.exclude is None or bool(self.given().keys() - {*STARTS, "exclude"})
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:

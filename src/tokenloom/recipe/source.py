@@ -67,7 +67,7 @@ class Source(RowKeys, SelectionKeys, RecordKeys, FileKeys, InputKeys):
                 raise ValueError(f'"{name}" has no effect on token files, which are read as they are. Remove it')
             if self.synthetic is not None:
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
-        for name in ("select", "repeat", "group_by") if self.synthetic is not None else ():
+        for name in ("select", "repeat", "group_by", "exclude") if self.synthetic is not None else ():
             if self.wrote(name):
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
         if self.tokens is not None and self.holdout_keys.by is not None:

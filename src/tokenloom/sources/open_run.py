@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tokenloom.batch.blanking import Blanking
 from tokenloom.batch.run_source import RunSource, Tables
 from tokenloom.errors import TokenloomError, TokenloomWarning, nearest, printable
 from tokenloom.kinds.detect import misfit
@@ -26,6 +27,7 @@ from tokenloom.recipe.key_groups import key_names
 from tokenloom.recipe.row_keys import RepeatBy
 from tokenloom.select.opened import scope_of
 from tokenloom.select.repeat import repeated_layers
+from tokenloom.sources.blanks import blanks_of
 from tokenloom.sources.edited_order import edited_order, strangers
 from tokenloom.sources.groups import for_groups, in_groups
 from tokenloom.sources.only import Only
@@ -110,6 +112,10 @@ class OpenRun:
         self.sources = [self._lay_out(name) for name in served]
         warn_of_mixed_weighing(self.sources)
         self.facts = {source.name: source.facts for source in self.sources}
+        phases = self.recipe.phases if self.training else ()
+        self.blanks = blanks_of(self.stores.recipe, phases, self.ungrouped, self.opened)
+        self.blanking = Blanking(self.sources, self.blanks) if self.blanks else None
+        self.facts |= {name: self.facts[name] | own.facts for name, own in self.blanks.items()}
         self._layouts = {source.name: source.layout for source in self.sources}
         self._streams = Streams(self.recipe, self._layouts, self._lengths, self.training, self._cached_totals)
         self.history = history or History()

@@ -65,9 +65,10 @@ class SourceStores:
     @functools.cached_property
     def definition(self) -> Definition | None:
         given = self.recipe.tokenizer
-        if names_code(given, self.recipe.base):
+        base = self.recipe.folder_of("tokenizer")
+        if names_code(given, base):
             require_trusted(self.recipe, "tokenizer")
-        found = None if given is None else define(given, self.recipe.base, self.cache.root / "reads")
+        found = None if given is None else define(given, base, self.cache.root / "reads")
         return with_tokens(found, self.recipe.add_tokens)
 
     def stored(self) -> list[str]:

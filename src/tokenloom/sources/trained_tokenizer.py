@@ -82,7 +82,9 @@ def _serving_of(run: OpenRun, name: str) -> list[Serving]:
     source = recipe.sources[name]
     if source.tokens is not None:
         return []
-    found = kind_named(files.manifest.kind).serving(source, vocabulary.load().definition, recipe.base)
+    found = kind_named(files.manifest.kind).serving(
+        source, vocabulary.load().definition, recipe.folder_of("template", name)
+    )
     if found is not None and found.templates and source.store is not None:
         raise NotWritable(
             printable(f'Source "{name}": its store does not record its chat template. Prepare it again from its data.')

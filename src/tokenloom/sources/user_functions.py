@@ -46,7 +46,7 @@ def with_user_functions(recipe: Recipe, name: str, cache: Cache) -> Recipe:
             )
         require_trusted(recipe, key)
         items = spec if isinstance(spec, list) else [spec]
-        loaded = tuple(UserFunction(item, key, recipe.base, cache.root / "reads") for item in items)
+        loaded = tuple(UserFunction(item, key, recipe.folder_of(key, name), cache.root / "reads") for item in items)
         functions[key] = Chain(loaded) if key in RecordKeys.functions else loaded[0]
     return recipe.model_copy(update={"sources": recipe.sources | {name: source.model_copy(update=functions)}})
 

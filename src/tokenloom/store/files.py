@@ -50,6 +50,8 @@ class StoreFiles:
     """The extents of the splits that lost such copies."""
     definition: Definition | None = None
     """Its tokenizer with the object, where that is a user's own and the recipe gives it."""
+    removed: tuple[Callable[[], Iterator[tuple[str, int, str]]], ...] = ()
+    """Each lists records that a selection took out when the recipe was opened, for `left_out`."""
     _contained: set[int] = field(default_factory=set)
     """The shards whose links have been looked at."""
 
@@ -176,7 +178,7 @@ class StoreFiles:
     @property
     def whole(self) -> "StoreFiles":
         """The same store with its splits as they are on disk, copies of held-out documents included."""
-        return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={})
+        return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={}, removed=())
 
     def table(self, split: str) -> IndexArray:
         """As `extents`, for a reader of some rows: a large table from the cache is checked as it is read."""
@@ -238,3 +240,5 @@ class StoreFiles:
                 if not 0 <= entry.file + file < len(self.manifest.files):
                     raise npy.Damaged(self.shard_path(number), "it names a file that the manifest lacks")
                 yield self.manifest.files[entry.file + file], entry.line + line, why
+        for listed in self.removed if name == "left_out" else ():
+            yield from listed()

@@ -93,5 +93,7 @@ class Choices(Kind):
         keys = ChoiceRunKeys.read(request.recipe).encoder
         if keys is not None and "encoder" not in request.shared:
             progress = functools.partial(request.progress, "encoder", in_bytes=False)
-            request.shared["encoder"] = FrozenEncoder(keys, request.recipe.base, request.cache.root / "reads", progress)
+            request.shared["encoder"] = FrozenEncoder(
+                keys, request.recipe.folder_of("encoder"), request.cache.root / "reads", progress
+            )
         return ChoiceTables(request, request.shared.get("encoder"))
