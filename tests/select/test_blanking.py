@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from corpora import jsonl
 from counting import BOS, corpora, plain  # noqa: F401
-from objective_cases import make_recipe
+from objective_cases import counting_texts, make_recipe
 
 import tokenloom as tl
 from tokenloom.inspect.find import Finder
@@ -45,7 +45,8 @@ def expected_of(twin, format, is_blank, following=lambda segment: None, pad_id=0
         for segment in twin.segments[number :: len(sides)]:
             row = 0 if format == "flat" else segment.row
             start = ends.get(row, 0)
-            ends[row] = stop = start + segment.count + segment.added
+            stop = start + segment.count + segment.added
+            ends[row] = stop + segment.padding
             if is_blank(segment.source, segment.document):
                 ids[row, start:stop] = pad_id
                 targets[row, start:stop] = -100
@@ -75,6 +76,8 @@ def test_a_run_equals_its_twin_but_for_the_blanked_documents(corpora, seed):  # 
     recipe = corpora.random_recipe(seed) | {"order_version": rng.choice([1, 2])}
     for source in recipe["sources"].values():
         source |= rng.choice([{}, {}, {"repeat": 2}, {"weigh": "documents"}])
+    if all(source["layout"] != "random" for source in recipe["sources"].values()):
+        recipe["align"] = rng.choice([n for n in (1, 2, 3, 4) if recipe["seq_len"] % n == 0])
     recipe["skip_steps"] = [rng.randrange(8)]
     try:
         steps = min(12, len(loader(recipe)))
@@ -131,9 +134,10 @@ def test_a_run_equals_its_twin_but_for_the_blanked_documents(corpora, seed):  # 
 
 
 @pytest.mark.parametrize("layout", ["concat", "random", "pack"])
-def test_no_token_of_a_blanked_document_is_left_and_no_other_is_lost(corpora, layout):  # noqa: F811
+@pytest.mark.parametrize("shuffle", [True, "documents"])
+def test_no_token_of_a_blanked_document_is_left_and_no_other_is_lost(corpora, layout, shuffle):  # noqa: F811
     source = corpora.source([5, 9, 1, 7, 20, 3], layout=layout, **({"bos": BOS} if layout == "random" else {}))
-    recipe = corpora.recipe({"a": source}, epochs=3)
+    recipe = corpora.recipe({"a": source}, epochs=3, shuffle=shuffle if layout == "concat" else True)
     gone = {*range(10, 15), 24, *range(32, 52)}
     twins, batches = (list(loader(one)) for one in (recipe, excluding(recipe, {0: at_lines(source["files"], 1, 3, 5)})))
     for key in ("input_ids", "targets"):
@@ -227,6 +231,17 @@ def test_bytes_are_those_of_the_targets_that_are_left(tmp_path, keys, format):
         letters = ((targets >= 97) & (targets < 123)).sum(axis=1)
         assert batch.row_bytes.tolist() == letters.tolist()
         assert batch.num_bytes == letters.sum()
+
+
+@pytest.mark.parametrize("keys", [{}, {"objective": "mlm"}])
+@pytest.mark.parametrize("shuffle", [True, "documents"])
+def test_record_weights_add_up_to_what_is_left(tmp_path, keys, shuffle):
+    texts = [{"text": text, "weight": 1 + n / 4} for n, text in enumerate(counting_texts(range(3, 20)))]
+    recipe = make_recipe(tmp_path, keys.get("objective"), texts, fields={"weight": "weight"}, align=1 if keys else 4)
+    recipe["shuffle"] = True if keys else shuffle
+    for batch in loader(excluding(recipe, {0: at_lines("s.jsonl", 2, 5, 6, 11)}), format="hf"):
+        assert batch["num_items_in_batch"] == pytest.approx(float(batch["loss_weights"].sum()) or 1)
+        assert batch.num_targets == count_targets(batch)
 
 
 def test_a_step_in_which_everything_is_blanked_divides_by_no_zero(tmp_path):

@@ -44,7 +44,7 @@ class Marks:
     def positions(self, shape: tuple[int, int], is_flat: bool) -> tuple[Ints, Ints]:
         """The places in a flattened array of the inputs that go, and of the targets that go."""
         places = positions_of(self.table, shape, is_flat)
-        inputs = places[np.repeat(self.is_blank, self.table.size)]
+        inputs = places[np.repeat(self.is_blank, self.table.size) & ~self.table.is_padding()]
         lasts = bounds(self.table.size)[:-1] + self.table.count - 1
         return inputs, np.concatenate([inputs, places[lasts[self.loses_last]]])
 
@@ -103,7 +103,7 @@ class Blanking:
             own = marks[hit]
             table = own.table
             # 1. Count the inputs and the targets of each segment that loses any.
-            sizes = table.size
+            sizes = table.size - table.padding
             if isinstance(source.layout, Single):
                 sizes = targets = np.ones_like(hit)
             elif source.objective is not None:  # its spans are isolated, so each is one segment
@@ -117,7 +117,7 @@ class Blanking:
             # 2. Weigh them. A last target weighs what its segment does, less the segment without it.
             weights = targets
             if with_weights and number in self._weights and not isinstance(source.layout, Single):
-                weights = self._weights[number].sums(table)
+                weights = self._weights[number].sums(table, targets)
                 if len(short := np.flatnonzero(own.loses_last & (table.count > 1))):
                     weights[short] -= self._weights[number].sums(replace(table, count=table.count - 1)[short])
             np.add.at(lost.weights, places[table.row], weights)
@@ -183,4 +183,4 @@ def _following(source: RunSource, table: SegmentTable) -> Ints:
     if source.layout.isolated or index.masked:
         return np.full(len(table), -1)
     is_last = table.start + table.count == index.spans(table.document)[1]
-    return np.where(is_last, (table.document + 1) % index.count, -1)
+    return np.where(is_last, index.locate(table.last_target), -1)

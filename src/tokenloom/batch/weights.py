@@ -56,12 +56,19 @@ class SourceWeights:
             spans = cast(FramedSpans, layout.spans(rows.passes, rows.row))
             return np.bincount(spans.row, spans.targets * self._at(spans.start), len(rows))
         table = SegmentTable.of_rows(sources, rows)
+        return np.bincount(table.row, self.sums(table), len(rows))
+
+    def sums(self, table: SegmentTable, targets: Ints | None = None) -> Array:
+        """The sum of the weights of each segment's targets. With an objective, `targets` has their numbers."""
+        if self._source.objective is not None:
+            assert targets is not None
+            return targets * self._at(table.position)
         own, spills, scales = self._parts(table)
         sums = count_targets(self._index, table.position, own).astype(np.float64)
         if (runs := self._runs_in_mask(table, own)) is not None:
             sums -= np.bincount(runs.span, runs.count, len(table))
             sums += np.bincount(runs.span, runs.count * runs.weight, len(table))
-        return np.bincount(table.row, sums * scales + spills, len(rows))
+        return sums * scales + spills
 
     def _at(self, positions: Ints) -> Array:
         return np.ones(len(positions)) if self._stored is None else self._stored.at(positions)

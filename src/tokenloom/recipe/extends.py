@@ -17,7 +17,6 @@ from tokenloom.storage.urls import is_url
 EXTENDS = "extends"
 
 
-
 @dataclass
 class Written:
     """The keys of a recipe before they are checked, with those that it inherits."""
@@ -82,7 +81,9 @@ def _lay_over(merged: Written, keys: dict[str, Any]) -> None:
     if not (isinstance(sources, dict) and isinstance(keys.get("sources"), dict)):
         _replace(merged, merged.keys, keys, (), RUN_LENGTHS, Recipe)
         return
-    _replace(merged, merged.keys, {key: value for key, value in keys.items() if key != "sources"}, (), RUN_LENGTHS, Recipe)
+    _replace(
+        merged, merged.keys, {key: value for key, value in keys.items() if key != "sources"}, (), RUN_LENGTHS, Recipe
+    )
     for name, source in keys["sources"].items():
         if isinstance(source, dict) and isinstance(sources.setdefault(name, {}), dict):
             _replace(merged, sources[name], source, ("sources", name), tuple(InputKeys.model_fields), Source)
