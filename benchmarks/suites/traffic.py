@@ -1,8 +1,8 @@
-"""What one epoch of `shuffle: blocks` fetches of a remote store of 1 GB, counted at each read of each rank.
+"""What one epoch fetches of a remote store of 1 GB, counted at each read of each rank, for each byte that is used.
 
-A machine is a new cache, and its ranks are processes that run at the same time. Eight machines run one after another.
-Each takes every eighth row, and so needs nearly every block. A block is fetched twice where two windows of the order
-share it and it has left the cache in between.
+A machine is a new cache, and its ranks are processes that run at the same time. Eight machines run one after another,
+with steps of 256 rows. With `shuffle: blocks` each takes every eighth row, and so needs nearly every block. A block is
+fetched twice where two windows of the order share it and it has left the cache in between.
 """
 
 import multiprocessing
@@ -21,7 +21,7 @@ from benchmarks.suites.remote import STORE, upload_store, with_server
 from benchmarks.workspace import Workspace
 
 FETCHED = counted("MB fetched", "megabytes", min, digits=0)
-TIMES = counted("times the store", "times", min, digits=2)
+TIMES = counted("bytes for each byte used", "times", min, digits=2)
 TWICE = counted("blocks fetched twice", "twice", min, digits=0)
 READS = counted("ranged requests", "reads", min, digits=0)
 
@@ -47,7 +47,7 @@ def run_rank(recipe: dict[str, Any], world_size: int, rank: int) -> tuple[int, l
 def count(workspace: Workspace, machines: int, ranks: int, **keys: Any) -> Sample:
     from tokenloom.store.npy import BLOCK
 
-    recipe = many_tokens.recipe(STORE, shuffle="blocks", **keys)
+    recipe = many_tokens.recipe(STORE, **keys)
     tokens = size = twice = reads = 0
     with Stopwatch() as watch, ProcessPoolExecutor(ranks, multiprocessing.get_context("spawn")) as pool:
         for first in range(0, machines * ranks, ranks):
@@ -62,11 +62,22 @@ def count(workspace: Workspace, machines: int, ranks: int, **keys: Any) -> Sampl
 
 
 def build(workspace: Workspace) -> Suite:
+    eight = {"machines": 8, "ranks": 1, "batch_size": 256}
     cases = {
-        "1 machine of 2 ranks, with room for the store": partial(count, machines=1, ranks=2),
-        "1 machine of 1 rank, with room for half": partial(count, machines=1, ranks=1, download_bytes=512 << 20),
-        "8 machines of 1 rank, with room for the store": partial(count, machines=8, ranks=1),
+        "lanes, 8 machines of 1 rank": {"shuffle": "lanes", **eight},
+        "blocks, 8 machines of 1 rank": {"shuffle": "blocks", **eight},
+        "blocks, 1 machine of 2 ranks": {"shuffle": "blocks", "machines": 1, "ranks": 2},
+        "blocks, 1 machine of 1 rank, with room for half": {
+            "shuffle": "blocks",
+            "machines": 1,
+            "ranks": 1,
+            "download_bytes": 512 << 20,
+        },
     }
-    contestants = [Contestant(name, run, [many_tokens.write, upload_store]) for name, run in cases.items()]
-    goals = [Goal(f"Fetched twice by {each.name}", each.name, TWICE, "at most", 0) for each in contestants]
+    setup = [many_tokens.write, upload_store]
+    contestants = [Contestant(name, partial(count, **keys), setup) for name, keys in cases.items()]
+    goals = [
+        Goal("Bytes fetched for each byte used, with lanes on 8 machines", contestants[0].name, TIMES, "at most", 1.3),
+        *(Goal(f"Fetched twice with {each.name}", each.name, TWICE, "at most", 0) for each in contestants),
+    ]
     return with_server(Suite(contestants=contestants, metrics=[FETCHED, TIMES, TWICE, READS], goals=goals))

@@ -6,6 +6,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.batch.background import Queue
+from tokenloom.batch.live_blocks import LiveBlocks
 from tokenloom.batch.remote import LocatedUnits, RemoteReader
 from tokenloom.batch.step_plan import StepPlan
 from tokenloom.order.run import Run
@@ -22,7 +23,7 @@ def _blocks(plan: StepPlan) -> Ints:
 
 
 class BlockPrefetcher:
-    """Plans steps ahead on a thread, requests their blocks, and hands the plans to the builder.
+    """Plans steps ahead on a thread, requests the blocks of this rank's rows, and hands the plans to the builder.
 
     Looking ahead requests at most half of `room`, the download cache's size in bytes.
     """
@@ -37,6 +38,7 @@ class BlockPrefetcher:
         self._plans: list[StepPlan] = []
         """The plan being served, then the plans made ahead of it."""
         self._queue = Queue(1)
+        self._live = None if run.streams[0].shuffle.reuse_distance is None else LiveBlocks(run.streams)
 
     def growth(self, plan: StepPlan) -> int:
         """The factor by which the next plan may grow. A plan keeps all its blocks mapped, so it must need few."""
@@ -53,7 +55,9 @@ class BlockPrefetcher:
         # Even for a plan made ahead: its blocks may have been over the limit, or be the next to be evicted.
         self._reader.request(_blocks(plan), urgent=not any(other is plan for other in known))
         shuffle = self._run.streams[0].shuffle
-        if shuffle.is_local and shuffle.varies:
+        if self._live is not None:
+            self._reader.keep_live(self._live, _blocks(plan), plan.steps.rows, 2 * self._max_blocks)
+        elif shuffle.is_local and shuffle.varies:
             self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._max_blocks)
         if onward:
             later = [other for other in known if other.steps.end > plan.steps.end and other.edition == plan.edition]
@@ -66,10 +70,8 @@ class BlockPrefetcher:
         while plans := self._plans:
             last = plans[-1]
             requested = np.unique(np.concatenate([_blocks(plan) for plan in plans]))
-            rows = sum(len(plan.steps.rows) for plan in plans[1:])
-            enough = (
-                rows * self._run.seq_len >= _LOOKAHEAD_TOKENS or len(requested) >= self._max_blocks or len(plans) > 256
-            )
+            tokens = sum(plan.steps.batch_size * sum(plan.widths) for plan in plans[1:])
+            enough = tokens >= _LOOKAHEAD_TOKENS or len(requested) >= self._max_blocks or len(plans) > 256
             if enough or last.steps.end >= self._run.steps:
                 return
             if (plan := self._plan_ahead(last.steps.end, last)) is None:

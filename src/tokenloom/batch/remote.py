@@ -12,6 +12,7 @@ from tokenloom.arrays import Array, Ints, groups
 from tokenloom.batch import fill
 from tokenloom.batch.background import Queue
 from tokenloom.batch.boundary_blocks import BoundaryBlocks
+from tokenloom.batch.live_blocks import LiveBlocks
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.tokens import Located, TokenReader
 from tokenloom.order.stream import EMPTY, Rows
@@ -95,9 +96,26 @@ class RemoteReader(TokenReader):
         self._new_blocks += self._boundaries.see(units >> _BITS, units & ((1 << _BITS) - 1), passes)
         if self._new_blocks >= room // 16:
             self._new_blocks = 0
-            shards, blocks = (part[: room // 4] for part in self._boundaries.open())
-            jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
-            self._queue.add([*jobs], urgent=True)
+            self._touch(*(part[: room // 4] for part in self._boundaries.open()))
+
+    def keep_live(self, live: LiveBlocks, units: Ints, rows: Rows, room: int) -> None:
+        """Marks units as read by `rows` of all ranks, and at intervals touches the blocks that are not used up.
+
+        `room` is the download cache's size in blocks.
+        """
+        if self._boundaries.total <= room // 2:
+            return
+        self._new_blocks += live.see(units, np.searchsorted(self._bases, units >> _BITS, "right") - 1, rows)
+        # Often enough that eight ranks add at most a quarter of the cache in between.
+        if self._new_blocks >= room // 32:
+            self._new_blocks = 0
+            kept = live.blocks[len(units) :][: room // 2]  # `request` has touched the first
+            self._touch(kept >> _BITS, kept & ((1 << _BITS) - 1))
+
+    def _touch(self, shards: Ints, blocks: Ints) -> None:
+        """Has these blocks marked as used just now, so that they are evicted last."""
+        jobs = [functools.partial(_touch, self._blocks, shard, blocks[at]) for shard, at in groups(shards)]
+        self._queue.add([*jobs], urgent=True)
 
     def _write(self, result: Ints, located: Located, start: int, stop: int, extra: int) -> int:
         assert isinstance(located, LocatedUnits)

@@ -52,7 +52,7 @@ def _too_long(place: BatchPlace, step: int, size: int, max_tokens: int) -> str:
 def _sizes_on_each_rank(place: BatchPlace, step: int) -> list[Ints]:
     assignment = place.builder.assignment
     rows = place.plan.rows_of(step)
-    places = np.concatenate([assignment.places(len(rows), rank) for rank in range(assignment.world_size)])
+    places = assignment.places(place.plan.steps, step).reshape(-1)
     owners, sizes = _sizes(place, Rows.join([rows, Rows.empty(1)])[places])
     firsts = np.arange(1, assignment.world_size) * assignment.rows_per_rank(len(rows))
     return np.split(sizes, np.searchsorted(owners, firsts))
