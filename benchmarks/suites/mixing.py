@@ -1,7 +1,8 @@
 """How evenly each shuffle spreads the languages of a corpus that is sorted by language over its steps.
 
 The corpus is world.jsonl, from the folder of --corpus: manual pages in four languages, each named by the start of its
-`id`. A step's spread is the share of its tokens that would have to change language for it to have the corpus's mix.
+`id`. Each language is a source of the pool, so that the rows of a pass are sorted by language before the shuffle. A
+step's spread is the share of its tokens that would have to change language for it to have the corpus's mix.
 The figure is the mean over the full steps of one epoch and over 5 seeds, at 2,048 tokens a row.
 
 The corpus is smaller than one window of `blocks`, which then shuffles it whole. So the same is counted for a corpus in

@@ -91,15 +91,15 @@ def test_a_block_of_a_small_share_is_kept_until_it_is_used_up(s3, tmp_path, cach
 
 
 def test_a_block_ages_by_the_rows_of_its_own_stream(monkeypatch):
-    monkeypatch.setattr(shuffles.LaneShuffle, "reuse_distance", 10)
+    monkeypatch.setattr(shuffles.LaneShuffle, "reuse_distance", 10 * 8)
     sources = {"a": {"synthetic": 1000}, "b": {"synthetic": 1000, "share": 0.1}}
     run = tl.Loader(
         {"seq_len": 8, "batch_size": 10, "steps": 99, "shuffle": "lanes", "sources": sources}
     ).cursor.run.order
     live = LiveBlocks(run.streams)
-    assert live.see(np.array([7, 8, 9]), np.array([0, 0, 1]), run.plan(0, 0).rows) == 3
+    assert live.see(np.array([7, 8, 9]), np.array([0, 0, 1]), run.plan(0, 0)) == 3
     seen = []
     for step in range(1, 13):
-        assert live.see(np.array([7]), np.array([0]), run.plan(step, 0).rows) == 0
+        assert live.see(np.array([7]), np.array([0]), run.plan(step, 0)) == 0
         seen.append(live.blocks.tolist())
     assert seen == [[7, 8, 9]] * 2 + [[7, 9]] * 8 + [[7]] * 2

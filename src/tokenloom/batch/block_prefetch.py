@@ -56,7 +56,7 @@ class BlockPrefetcher:
         self._reader.request(_blocks(plan), urgent=not any(other is plan for other in known))
         shuffle = self._run.streams[0].shuffle
         if self._live is not None:
-            self._reader.keep_live(self._live, _blocks(plan), plan.steps.rows, 2 * self._max_blocks)
+            self._reader.keep_live(self._live, _blocks(plan), plan.steps, 2 * self._max_blocks)
         elif shuffle.is_local and shuffle.varies:
             self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._max_blocks)
         if onward:

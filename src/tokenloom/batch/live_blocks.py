@@ -7,7 +7,8 @@ the others have read a great deal, so here a block's age is counted in the rows 
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.order.stream import EMPTY, Rows, Stream
+from tokenloom.order.run import Steps
+from tokenloom.order.stream import EMPTY, Stream
 
 
 class LiveBlocks:
@@ -20,20 +21,19 @@ class LiveBlocks:
             self._stream_of[stream.sources] = number
         self._distances = np.array([stream.shuffle.reuse_distance for stream in streams])
         self._served = np.zeros(len(streams), np.int64)
+        """Each stream's rows so far, times their width, so that the count holds where `seq_len` changes."""
         self.blocks = np.zeros(0, np.int64)
         """The blocks that are not used up, from the one read last."""
         self._streams = np.zeros(0, np.int64)
         self._ends = np.zeros(0, np.int64)
-        """For each of `blocks`, the count of its stream's rows served at which it is used up."""
+        """For each of `blocks`, the value of its stream's `_served` at which it is used up."""
 
-    def see(self, blocks: Ints, sources: Ints, rows: Rows) -> int:
-        """Notes that some steps read these distinct blocks, of these sources, and returns how many are new.
-
-        `rows` are those of the steps on all ranks.
-        """
+    def see(self, blocks: Ints, sources: Ints, steps: Steps) -> int:
+        """Notes the distinct blocks that this rank reads in some steps, each with its source. Counts the new ones."""
         is_read_again = np.isin(self.blocks, blocks)
         kept = ~is_read_again & (self._ends > self._served[self._streams])
-        self._served += np.bincount(self._stream_of[rows.source[rows.source != EMPTY]], minlength=len(self._served))
+        served = self._stream_of[steps.rows.source[steps.rows.source != EMPTY]]
+        self._served += np.bincount(served, minlength=len(self._served)) * steps.widths.max()
         streams = self._stream_of[sources]
         self.blocks = np.concatenate([blocks, self.blocks[kept]])
         self._streams = np.concatenate([streams, self._streams[kept]])

@@ -15,6 +15,7 @@ from tokenloom.batch.boundary_blocks import BoundaryBlocks
 from tokenloom.batch.live_blocks import LiveBlocks
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.tokens import Located, TokenReader
+from tokenloom.order.run import Steps
 from tokenloom.order.stream import EMPTY, Rows
 from tokenloom.store import npy
 from tokenloom.store.blocks import GROUP, Blocks
@@ -98,14 +99,14 @@ class RemoteReader(TokenReader):
             self._new_blocks = 0
             self._touch(*(part[: room // 4] for part in self._boundaries.open()))
 
-    def keep_live(self, live: LiveBlocks, units: Ints, rows: Rows, room: int) -> None:
-        """Marks units as read by `rows` of all ranks, and at intervals touches the blocks that are not used up.
+    def keep_live(self, live: LiveBlocks, units: Ints, steps: Steps, room: int) -> None:
+        """Marks units as read in these steps, and at intervals touches the blocks that are not used up.
 
         `room` is the download cache's size in blocks.
         """
         if self._boundaries.total <= room // 2:
             return
-        self._new_blocks += live.see(units, np.searchsorted(self._bases, units >> _BITS, "right") - 1, rows)
+        self._new_blocks += live.see(units, np.searchsorted(self._bases, units >> _BITS, "right") - 1, steps)
         # Often enough that eight ranks add at most a quarter of the cache in between.
         if self._new_blocks >= room // 32:
             self._new_blocks = 0

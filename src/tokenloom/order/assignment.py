@@ -37,9 +37,14 @@ class Assignment:
     def rows_per_rank(self, batch_size: int) -> int:
         return -(-batch_size // self.world_size) * self.repeats
 
+    def seats(self, steps: Steps) -> Ints:
+        """For each step and rank, the place in the step of each of the rank's rows, or -1 for one that tops it up."""
+        seats = self._seating(self._run, steps, self.world_size)
+        return seats if self.repeats == 1 else seats.repeat(self.repeats, axis=2)
+
     def places(self, steps: Steps, step: int) -> Ints:
-        """For each rank, the place of each of its rows in one of these steps, or -1 for one that only tops it up."""
-        return self._seating(self._run, steps.part(step, 1), self.world_size)[0].repeat(self.repeats, axis=1)
+        """The `seats` of one of these steps, by rank."""
+        return self.seats(steps.part(step, 1))[0]
 
     def seat(self, step: int, place: int) -> tuple[int, int]:
         """The inverse of `places`: the rank that has this place of a step, and its first row there."""
@@ -52,7 +57,7 @@ class Assignment:
         """A rank's rows of each step, one step after the other."""
         if self._seating is _interleave and self.world_size == 1 and self.repeats == 1:
             return steps.rows
-        inside = self._seating(self._run, steps, self.world_size)[:, rank].repeat(self.repeats, axis=1)
+        inside = self.seats(steps)[:, rank]
         starts = steps.batch_size * np.arange(len(steps.widths))
         places = np.where(inside < 0, -1, inside + starts[:, None])
         return Rows.join([steps.rows, Rows.empty(1)])[places.reshape(-1)]
@@ -74,7 +79,7 @@ def _nearby(run: Run, steps: Steps, ranks: int) -> Ints:
     size = steps.batch_size
     # 1. Sort each step's places by address, with empty rows last.
     addresses = np.full(len(steps.rows), np.iinfo(np.int64).max)
-    for stream in run.streams:
+    for stream in run.streams_at(steps.first):
         at = np.flatnonzero(np.isin(steps.rows.source, stream.sources))
         addresses[at] = stream.addresses(steps.rows[at])
     by_address = np.argsort(addresses.reshape(-1, size), axis=1, kind="stable")

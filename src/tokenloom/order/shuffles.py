@@ -53,7 +53,7 @@ class Shuffle(ABC):
 
     @property
     def reuse_distance(self) -> int | None:
-        """After so many places of the stream without a read, a block is used up. None if the shuffle cannot tell."""
+        """A block is used up once the stream has gone on for so many positions without it. None if that is unknown."""
         return None
 
     def _key(self, purpose: str) -> int:
@@ -135,7 +135,7 @@ class LaneShuffle(Shuffle):
     @property
     def reuse_distance(self) -> int:
         # Two rows of one block lie in one window or in two that follow each other, or else were packed together.
-        return len(self._reversed) * (2 * self._window + self._rows_packed_together)
+        return len(self._reversed) * (2 * self._window + self._rows_packed_together) * self.seq_len
 
     @cached_property
     def _reversed(self) -> Ints:
