@@ -11,6 +11,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
+import lanes_reference
 import xxhash
 
 GROUP_TOKENS, GROUPS_AT_ONCE, PACK_BLOCK = 2**20, 64, 4096
@@ -27,6 +28,7 @@ class Cell(NamedTuple):
 class Row(NamedTuple):
     source: str | None
     sequences: list
+    address: int = 0
 
     @property
     def cells(self):
@@ -232,6 +234,8 @@ class Stream:
     def shuffled(self, number, place):
         first = self.sources[0]
         rows_key, blocks_key = key(first.seed, self.name, "rows"), key(first.seed, self.name, "blocks")
+        if first.shuffle == "lanes":
+            return lanes_reference.row_at(self, number, place, key, draw, permute, PACK_BLOCK)
         if first.shuffle != "blocks":
             return permute(rows_key, number, self.size, place) if first.shuffle else place
         block = max(1, GROUP_TOKENS // first.seq_len)
@@ -246,9 +250,10 @@ class Stream:
     def peek(self):
         number, place = divmod(self.place, self.size)
         row = self.shuffled(number, place)
+        address = lanes_reference.address(self, place, row, key)
         for source in self.sources:
             if row < len(source.rows(number)):
-                return Row(source.name, source.rows(number)[row])
+                return Row(source.name, source.rows(number)[row], address)
             row -= len(source.rows(number))
         raise AssertionError
 

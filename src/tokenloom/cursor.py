@@ -49,7 +49,7 @@ class Cursor:
         """Serves this run from now on."""
         self.close()
         shape = run.kind.shape()(run.order, run.sources, run.vocabulary)
-        assignment = Assignment(self.ranks.world_size, run.kind.repeats(run.recipe))
+        assignment = Assignment(run.order, self.ranks.world_size, run.kind.repeats(run.recipe))
         builder = BatchBuilder(
             shape,
             assignment,

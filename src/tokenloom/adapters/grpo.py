@@ -34,10 +34,13 @@ def _step_examples(loader: Loader, batch: Batch) -> list[Example]:
     """The distinct prompts of the batch's step, over all ranks and in the step's order. Every rank has to call it."""
     present = batch["row_present"].tolist()
     lists = {key: values for key, values in batch.items() if key != "row_present"}
-    rows = range(0, len(present), loader.cursor.builder.assignment.repeats)
-    own = [{key: values[row] for key, values in lists.items()} for row in rows if present[row]]
-    of_ranks = gather_object([own]) if loader.world_size > 1 else [own]
-    return [example for turn in itertools.zip_longest(*of_ranks) for example in turn if example is not None]
+    assert batch.place is not None
+    assignment = loader.cursor.builder.assignment
+    places = assignment.places(batch.place.plan.steps, batch.step)[loader.rank].tolist()
+    rows = range(0, len(present), assignment.repeats)
+    own = [(places[row], {key: values[row] for key, values in lists.items()}) for row in rows if present[row]]
+    by_place = dict(gather_object(own) if loader.world_size > 1 else own)
+    return [by_place[place] for place in sorted(by_place)]
 
 
 def _filled(examples: list[Example], size: int) -> list[Example]:

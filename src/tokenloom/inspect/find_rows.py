@@ -63,7 +63,7 @@ class Tracer:
         self._run = run
         self._first = first
         self._end = end
-        self._assignment = Assignment(world_size, repeats)
+        self._assignment = Assignment(run, world_size, repeats)
         self._skipped = run.recipe.skip_steps if run.training else frozenset()
         self._places = functools.cache(lambda mix, row: mix.places(row))
 
@@ -182,7 +182,7 @@ class Tracer:
         if step is None:
             unplaced: dict[str, None] = dict.fromkeys(("step", "global_row", "rank", "row"))
             return Appearance(fate="drop_last", **unplaced, source_pass=pass_number, inputs=inputs, targets=targets)
-        rank, own_row = self._assignment.seat(place)
+        rank, own_row = self._assignment.seat(step, place)
         fate: Literal["served", "skipped", "cropped"] = "served"
         if cropped:
             fate = "cropped"

@@ -123,7 +123,7 @@ def show_step(loader: Loader, step: int, rows: Iterable[int] | None = None) -> S
 
     assert batch.place is not None
     details = loader.cursor.run.kind.display.details(batch, tokenizer)
-    places = loader.cursor.builder.assignment.places(batch.place.plan.steps.batch_size, loader.rank).tolist()
+    places = loader.cursor.builder.assignment.places(batch.place.plan.steps, batch.step)[loader.rank].tolist()
     shown = []
     for row in dict.fromkeys(wanted):
         source_name = sources[row]

@@ -79,9 +79,9 @@ def _nearby(run: Run, steps: Steps, ranks: int) -> Ints:
     size = steps.batch_size
     # 1. Sort each step's places by address, with empty rows last.
     addresses = np.full(len(steps.rows), np.iinfo(np.int64).max)
-    for stream in run.streams_at(steps.first):
-        at = np.flatnonzero(np.isin(steps.rows.source, stream.sources))
-        addresses[at] = stream.addresses(steps.rows[at])
+    for course in run.stretch(steps.first).mix.origin.courses.values():
+        at = np.flatnonzero(np.isin(steps.rows.source, course.stream.sources))
+        addresses[at] = course.addresses(steps.rows[at])
     by_address = np.argsort(addresses.reshape(-1, size), axis=1, kind="stable")
     # 2. Divide the rows that are not empty as evenly as can be. The first ranks get one more.
     each, rest = np.divmod(np.count_nonzero(steps.rows.source.reshape(-1, size) != EMPTY, axis=1)[:, None], ranks)

@@ -159,6 +159,14 @@ class Course:
         before = self.before(place)
         return place, before, self.before(place + 1) - before
 
+    def addresses(self, rows: Rows) -> Ints:
+        """The address of each of its rows, in the shuffle that has served it."""
+        addresses = self.stream.addresses(rows)
+        for leg in self._legs:
+            at = np.flatnonzero((rows.passes == self.start.number) & np.isin(rows.source, leg.stream.sources))
+            addresses[at] = leg.stream.addresses(rows[at])
+        return addresses
+
     def pass_at(self, place: int) -> int:
         """The number of the pass that has this place."""
         return self.start.number if place < self._head else self._number + (place - self._head) // self.stream.size

@@ -108,6 +108,7 @@ class FramedLayout(Layout):
         self._inner = inner = make(self.setting)
         self.rows = inner.rows
         self.many_spans = inner.many_spans
+        self.packed_together = inner.packed_together
         self.losses = inner.losses
         self.steady = framing.steady
 

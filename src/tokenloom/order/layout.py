@@ -149,6 +149,8 @@ class Layout(ABC):
     """Whether positions restart at each span. If not, a span may run across documents."""
     many_spans = False
     """Whether a row has a span for each of its documents, of which there may be any number."""
+    packed_together = 0
+    """Where rows take their pieces from anywhere among some consecutive documents: how many those are."""
     first_input: int | None = None
     """A token that takes the place of each row's first input."""
     steady = True

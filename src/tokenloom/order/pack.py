@@ -92,6 +92,7 @@ class PackInBlocks(Layout):
 
     def __init__(self, setting: LayoutContext, overflow: str) -> None:
         super().__init__(setting)
+        self.packed_together = BLOCK
         self._cutter = Cutter(setting, overflow)
         plan = setting.cached(setting.index_name("pack in blocks", overflow), self._plan)
         self._starts = plan["start"]

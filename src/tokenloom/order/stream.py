@@ -68,21 +68,22 @@ class Stream:
         self._long_edges = bounds(-(-np.diff(self.edges) // self.parts))
         self._lacking = -np.diff(self.edges) % self.parts
         """The parts that the last long row of each source lacks."""
-        self.shuffle = SHUFFLES[shuffle](name, int(self._long_edges[-1]), self.seq_len * self.parts, seed)
+        long = [layout.long if isinstance(layout, Parts) else layout for layout in self.layouts]
+        self.shuffle = SHUFFLES[shuffle](name, int(self._long_edges[-1]), self.seq_len * self.parts, seed, long)
 
     def order(self, passes: Ints, places: Ints, inverse: bool = False) -> Ints:
         """The row, among those of all its sources, at each place of a pass. `inverse` gives the place of each row."""
         if self.parts == 1:
             return self.shuffle.order(passes, places, inverse)
         if inverse:
-            longs, parts = self.long_rows(places)
+            longs, parts = self._long_rows(places)
             return self._first_places(passes, self.shuffle.order(passes, longs, True)) + parts
         longs, parts = self._long_places(passes, places)
         longs = self.shuffle.order(passes, longs)
         members = np.searchsorted(self._long_edges, longs, "right") - 1
         return self.edges[members] + (longs - self._long_edges[members]) * self.parts + parts
 
-    def long_rows(self, rows: Ints) -> tuple[Ints, Ints]:
+    def _long_rows(self, rows: Ints) -> tuple[Ints, Ints]:
         """For some rows of all its sources: the long row that the shuffle orders, and which part of it each is."""
         members = np.searchsorted(self.edges, rows, "right") - 1
         longs, parts = np.divmod(rows - self.edges[members], self.parts)
@@ -125,6 +126,14 @@ class Stream:
         number, inside = divmod(place, self.size)
         longs, parts = self._long_places(np.array([number]), np.array([inside]))
         return int(longs[0]), int(parts[0]) * self.seq_len
+
+    def addresses(self, rows: Rows) -> Ints:
+        """The address of each of these rows of the stream, by which `assign: nearby` sorts a step."""
+        members = np.searchsorted(self.sources, rows.source)
+        own = rows.row - self._base
+        past_end = own - np.diff(self.edges)[members]  # see `Parts.end_of`
+        own = np.where(past_end < 0, own, past_end // self.seq_len)
+        return self.shuffle.addresses(rows.passes, self._long_edges[members] + own // self.parts)
 
     def rows(self, start: int, stop: int, shuffled: bool = True) -> Rows:
         """The rows at places start:stop, with their lengths and targets."""

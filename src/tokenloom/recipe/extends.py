@@ -15,6 +15,8 @@ from tokenloom.recipe.source import Source
 from tokenloom.storage.urls import is_url
 
 EXTENDS = "extends"
+Place = tuple[str, ...]
+"""Where a key stands: (KEY,), or ("sources", NAME, KEY)."""
 
 
 @dataclass

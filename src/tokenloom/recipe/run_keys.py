@@ -34,7 +34,8 @@ class RunKeys(KeyGroup):
     steps: Count | Literal["forever"] | None = None
     total_tokens: Count | None = None
     drop_last: bool = False
-    shuffle: bool | Literal["blocks", "documents"] = True
+    shuffle: bool | Literal["blocks", "documents", "lanes"] = True
+    assign: Literal["interleave", "balanced", "nearby"] | None = None
     align: Count = 1
     bucket: Count | None = None
     share_of: Literal["targets", "rows"] = "targets"

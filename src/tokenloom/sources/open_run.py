@@ -322,7 +322,7 @@ class OpenRun:
         if not SHUFFLES[self.recipe.shuffle].is_local and size > self.cache.download_bytes:
             message = (
                 f"The remote sources have {size / 1e6:,.0f} MB of tokens, more than download_bytes, so shuffling all "
-                "of them fetches the same blocks again and again. Set shuffle: blocks."
+                "of them fetches the same blocks again and again. Set shuffle: blocks, or lanes on several machines."
             )
             warnings.warn(message, TokenloomWarning, stacklevel=4)
 
