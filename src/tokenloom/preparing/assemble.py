@@ -25,7 +25,7 @@ from tokenloom.store.checksummed_json import seal
 from tokenloom.store.files import StoreFiles
 from tokenloom.store.kept_values import KeptType, common_type
 from tokenloom.store.manifest import BY_FIELD, Manifest, ShardEntry, SplitInfo, extents_file
-from tokenloom.store.shard import WEIGHTS, GROUP, Shard
+from tokenloom.store.shard import GROUP, WEIGHTS, Shard
 from tokenloom.store.split import Tally, describe
 
 
