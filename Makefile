@@ -29,9 +29,10 @@ bench: .venv-bench/.installed
 	@.venv-bench/bin/python -m benchmarks $(if $(CORPUS),--corpus "$(CORPUS)") $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 # Tests import few of the installed modules, and Python compiles those on first use.
-.venv/.installed: pyproject.toml
+.venv/.installed: pyproject.toml .ci/torchtitan.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile -e ".[dev]"
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D)/torchtitan -r .ci/torchtitan.txt
 	touch $@
 
 .venv-lowest/.installed: pyproject.toml .ci/lowest_versions.py
