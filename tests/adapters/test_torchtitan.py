@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import titan_runs
 import torch
-from titan_runs import GROWING, MISTAKES, PARALLEL, SAVED, STEPS
+from titan_runs import GROWING, LONGER, MISTAKES, PARALLEL, SAVED, STEPS
 
 import tokenloom as tl
 
@@ -63,6 +63,14 @@ def test_accumulation_follows_a_growing_batch_size(pair):
         assert [len(rows) for rows in seen.values()] == [2, 4, 4, 4]
         expected = steps_of(pair.recipe, rank, 2, **GROWING)
         assert [with_targets(rows) for rows in seen.values()] == [with_targets(rows) for rows in expected.values()]
+
+
+def test_a_phase_lengthens_the_rows_and_the_held_out_ones_keep_their_loss(pair):
+    for rank, found in enumerate(pair.ranks):
+        seen = found["longer"]
+        assert [len(rows[0][0]) for rows in seen["rows"].values()] == [192, 256]
+        assert seen["rows"] == steps_of(pair.recipe, rank, 2, **LONGER)
+        assert seen["validation"][2] == pytest.approx(seen["alone"], rel=1e-5)
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)

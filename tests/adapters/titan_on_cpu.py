@@ -1,8 +1,8 @@
 """Lets torchtitan's own trainer run on the CPU. Import it before torchtitan.
 
 It replaces what needs a GPU: the device's memory figures, the kernels for experts, and FlexAttention's kernel, which
-has no backward pass on the CPU. The dense attention in its place takes torchtitan's own mask. It also adds two calls that
-torchtitan expects of a later torch than 2.13.
+has no backward pass on the CPU. The dense attention in its place takes torchtitan's own mask. It also adds two calls
+that torchtitan expects of a later torch than 2.13.
 """
 
 import os

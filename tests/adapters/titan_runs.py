@@ -27,12 +27,14 @@ GROWING = {
     "batch_size": 2,
     "phases": [{"from_step": 1, "batch_size": 5}, {"from_step": 2, "batch_size": 8}],
 }
+LONGER = {"steps": 2, "skip_steps": [], "seq_len": 192, "phases": [{"from_step": 1, "seq_len": SEQ_LEN}]}
 # For each mistake: the command line, the recipe's keys, and what the error says.
 MISTAKES = {
     "batch size": (["--training.global_batch_size=16"], {}, "training.global_batch_size is 16"),
     "local batch size": (["--training.local_batch_size=3"], {}, "training.local_batch_size is 3"),
     "one batch size": (["--training.global_batch_size=8", "--training.steps=4"], GROWING, "batch_size is 2 at step 1"),
     "length": (["--training.seq_len=64"], {}, "training.seq_len is 64"),
+    "two lengths": (["--training.steps=2", *PARALLEL["pipeline"]], LONGER, "all rows need one length"),
     "steps": (["--training.steps=5"], {}, "Set training.steps to 4"),
     "vocabulary": ([], {"tokenizer": "bytes"}, "vocab_size is 32"),
     "dataset": (["--dataloader.dataset=c4"], {}, "dataloader.dataset has no effect"),
@@ -120,12 +122,12 @@ def train(*flags, **keys):
 
 
 @torch.no_grad()
-def loss_of_documents_alone(trainer):
+def loss_of_documents_alone(trainer, **keys):
     """The validation loss of the trainer's model, with each document in a row of its own."""
     (model,) = trainer.model_parts
     model._skip_lm_head = False
     total, targets = 0.0, 0
-    for batch in tl.Loader("recipe.yaml", split="validation", format="padded", rank=0, world_size=1):
+    for batch in tl.Loader("recipe.yaml", split="validation", format="padded", rank=0, world_size=1, **keys):
         positions = torch.arange(batch["input_ids"].shape[1]).repeat(len(batch["input_ids"]), 1)
         with trainer.train_context():
             logits = model(
@@ -150,6 +152,8 @@ def run_rank(rank):
     for name, flags in PARALLEL.items():
         found[name] = train(*resuming, *flags)[1]
     found["growing"] = train("--training.steps=4", **GROWING)[1]
+    trainer, found["longer"] = train("--training.steps=2", "--validator.enable", "--validator.freq=2", **LONGER)
+    found["longer"]["alone"] = loss_of_documents_alone(trainer, **LONGER)
     for name, (flags, keys, _) in MISTAKES.items():
         try:
             train(*flags, **keys)

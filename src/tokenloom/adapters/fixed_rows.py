@@ -2,9 +2,10 @@
 
 import bisect
 import collections
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -151,11 +152,17 @@ class FixedRows:
         """The micro-batches left of the step under way, or else those of the next step. 0 at the end of the data."""
         if not self._waiting:
             if self._batches is None:
-                self._batches = iter(self.loader)
+                self._batches = self._loop()
             if (batch := next(self._batches, None)) is not None:
                 self._step = batch.step
                 self._waiting.extend(self._divide(batch))
         return len(self._waiting)
+
+    def _loop(self) -> Iterator[Batch]:
+        batches = cast(Generator[Batch, None, None], iter(self.loader))
+        # Trainers never ask past their last step, and a loop cannot end its thread once Python has begun to shut down.
+        weakref.finalize(self, batches.close)
+        return batches
 
     @property
     def is_between_steps(self) -> bool:

@@ -39,7 +39,7 @@ def with_recipe(config: Any, recipe: str | os.PathLike[str], **arguments: Any) -
     values = {one.name: copy.copy(getattr(config, one.name)) for one in fields(config) if one.init}
     values["dataloader"] = TitanDataLoader.Config(recipe=os.fspath(recipe), arguments=arguments)
     values["validator"].dataloader = TitanDataLoader.Config(split="validation")
-    return _config_class(type(config))(**values)
+    return _config_class(config.__class__)(**values)
 
 
 @functools.cache
