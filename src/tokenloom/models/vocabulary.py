@@ -60,8 +60,8 @@ def check_size(model: Model, vocabulary: Vocabulary | None) -> None:
     )
 
 
-def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
-    """Compares the recipe's tokenizer with `processor`, a trainer's `processing_class`.
+def check_tokenizer(processor: Any, vocabulary: Vocabulary | None, setting: str = "processing_class") -> None:
+    """Compares the recipe's tokenizer with `processor`, which a trainer has from this `setting`.
 
     Raises if their vocabularies differ, and warns if they only split text differently.
     """
@@ -72,7 +72,7 @@ def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
     if not ours.decodes:
         return
     name = theirs.name_or_path or type(theirs).__name__
-    named = f"The recipe's tokenizer ({vocabulary.name}) and the trainer's processing_class ({name})"
+    named = f"The recipe's tokenizer ({vocabulary.name}) and the trainer's {setting} ({name})"
     special = set(theirs.all_special_ids) | set(ours.control_tokens.values())
     shared = min(ours.vocab_size, len(theirs))
     ids = sorted(set(np.linspace(0, shared - 1, _COMPARED, dtype=int).tolist()) - special)
@@ -91,7 +91,7 @@ def check_tokenizer(processor: Any, vocabulary: Vocabulary | None) -> None:
             split = [[ours.decode([token]) for token in tokens[at : at + 3]] for tokens in (one, other)]
             message = (
                 f"{named} have one vocabulary, and split text differently: {split[0]} and {split[1]}. To train on the "
-                "ids that the processing_class gives, pass it to the loader as tokenizer."
+                f"ids that the {setting} gives, pass it to the loader as tokenizer."
             )
             warnings.warn(printable(message), TokenloomWarning, stacklevel=2)
             return
