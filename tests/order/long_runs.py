@@ -24,12 +24,15 @@ def random_recipe(corpora, seed):
         "seq_len": rng.choice(lengths),
         "batch_size": rng.randint(1, 6),
         "seed": rng.randrange(3),
-        "shuffle": rng.choice([True, True, False, "blocks"]),
+        "shuffle": rng.choice([True, True, False, "blocks", "documents", "lanes"]),
+        "assign": "interleave",
         "share_of": rng.choice(["targets", "targets", "rows"]),
         "order_version": rng.choice([2, 2, 2, 1]),
     }
     if len(lengths) == 4 or rng.random() < 0.3:
         keys["max_seq_len"] = lengths[-1] * rng.choice([1, 2])
+    if 3 not in lengths and rng.random() < 0.25:
+        keys["align"] = 2
     if rng.random() < 0.2:
         keys["bucket"] = rng.randint(2, 4)
     if any(source.get("share") == "auto" for source in sources.values()):

@@ -50,7 +50,8 @@ def test_no_chain_of_edits_and_resumes_repeats_or_loses_a_target(corpora, three,
     rng = random.Random(seed)
     sources = {"web": three["web"], "maths": three["maths"] | {"share": 0.2}}
     keys = {"seq_len": 4, "max_seq_len": 24, "batch_size": 3, "steps": "forever", "phases": [], "seed": seed}
-    keys["shuffle"] = rng.choice([True, False, "blocks"])
+    keys["shuffle"] = rng.choice([True, False, "blocks", "documents", "lanes"])
+    keys["assign"] = "interleave"  # so that the ranks' rows can be put back in order
     state = None
     rows = []
     for turn in range(9):

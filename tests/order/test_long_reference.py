@@ -55,7 +55,7 @@ def test_batches_equal_the_reference_over_resumes_on_other_numbers_of_ranks(corp
 
 @pytest.mark.parametrize("seed", SEEDS[:30])
 def test_plan_and_find_agree_with_the_batches(corpora, seed):
-    recipe = random_recipe(corpora, seed) | {"skip_steps": ["3-5"]}
+    recipe = random_recipe(corpora, seed) | {"skip_steps": ["3-5"], "assign": "nearby" if seed % 2 else None}
     loader = tl.Loader(recipe, tensors="numpy")
     batches = list(loader)
     plan = make_plan(recipe, periods=4)

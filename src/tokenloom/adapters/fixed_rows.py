@@ -124,9 +124,7 @@ def step_shapes(loader: Loader, done: int = 0) -> list[StepShape]:
     for stretch in order.stretches:
         first, end = (bisect.bisect_left(numbers, step, key=served.step) for step in (stretch.first, stretch.end))
         if first < end:
-            shapes.append(
-                StepShape(done + first, done + end, stretch.batch_size, getattr(stretch, "seq_len", order.seq_len))
-            )
+            shapes.append(StepShape(done + first, done + end, stretch.batch_size, stretch.seq_len))
     return shapes
 
 

@@ -64,7 +64,7 @@ def check_rows(args: Any, loader: Loader) -> None:
             "micro-batches of one row. Set it to 1, or use layout: windows, or concat without isolate."
         )
     parts = 2 * args.context_parallel_size
-    if args.context_parallel_size > 1 and getattr(run.recipe, "align", 1) % parts:
+    if args.context_parallel_size > 1 and run.recipe.align % parts:
         raise TokenloomError(
             f"--context-parallel-size {args.context_parallel_size} cuts each packed document into {parts} equal parts. "
             f"Set align: {parts} in the recipe, or a multiple of that."

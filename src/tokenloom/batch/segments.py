@@ -8,6 +8,7 @@ from tokenloom.arrays import Array, Ints, expand, groups
 from tokenloom.batch.run_source import RunSource
 from tokenloom.batch.unpacked import Unpacked
 from tokenloom.order.layout import Spans
+from tokenloom.order.lengths import layout_of
 from tokenloom.order.stream import EMPTY, Rows
 
 
@@ -49,6 +50,8 @@ class SegmentTable:
     """The positions that `align` adds at its end."""
     last_target: Ints
     """The position of its last target in its source. It is in another document where a row runs on into that."""
+    seq_len: Ints
+    """The length at which its row was laid out."""
 
     @classmethod
     def of_rows(cls, sources: list[RunSource], rows: Rows) -> "SegmentTable":
@@ -74,8 +77,9 @@ class SegmentTable:
             sizes = spans.size if layout.isolated else counts
             padding = layout.padding(row, sizes)
             last_targets = Spans(row, begin, counts, last_target=spans.last_target).last_targets(index.tokens)
+            seq_len = layout_of(layout, rows.row[at])[0].setting.seq_len
             place = row, np.full(len(row), source_id), documents, begin - starts, begin
-            parts.append(cls(*place, counts, sizes + padding, padding, last_targets))
+            parts.append(cls(*place, counts, sizes + padding, padding, last_targets, np.full(len(row), seq_len)))
         if len(parts) == 1:
             return parts[0]
         joined = cls(*(np.concatenate([np.zeros(0, np.int64), *(vars(p)[f.name] for p in parts)]) for f in fields(cls)))

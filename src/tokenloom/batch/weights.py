@@ -96,7 +96,7 @@ class SourceWeights:
         targets = count_targets(index, starts, lengths - 1)
         if source.options.layout in ("pack", "windows"):
             # A document that gives one segment is as long as that, whatever was cut off or cropped.
-            is_alone = (lengths <= source.layout.setting.seq_len + 1) | (source.options.overflow != "split")
+            is_alone = (lengths <= table.seq_len + 1) | (source.options.overflow != "split")
             targets = np.where(is_alone, count_targets(index, table.position, own), targets)
         elif not (source.layout.isolated or index.masked):
             targets = lengths

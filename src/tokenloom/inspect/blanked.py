@@ -36,5 +36,5 @@ def about_blanks(open_run: OpenRun) -> Iterator[str]:
     """Yields a warning for each phase of only an `exclude` that lies beyond the run's end."""
     steps = open_run.order.steps
     for phase in open_run.recipe.phases:
-        if not phase.shapes_order and phase.from_step >= steps:
-            yield f"The phase from step {phase.from_step:,} never starts: the run has {steps:,} steps."
+        if not phase.shapes_order and phase.step >= steps:
+            yield f"The phase from step {phase.step:,} never starts: the run has {steps:,} steps."

@@ -25,13 +25,13 @@ def blanks_of(
     for phase in phases:
         if phase.exclude is None:
             continue
-        where = f"phases: exclude from step {phase.from_step:,}"
+        where = f"phases: exclude from step {phase.step:,}"
         named = named_documents(phase.exclude, recipe, stores, where)
         total = sum(len(rows) for own in named.values() for rows in own.values())
         untrained = total
         for name, one in opened.items():
             if len(documents := _training_numbers(one.folder, named[one.group_of or name])):
-                found[name][phase.from_step] = documents
+                found[name][phase.step] = documents
                 untrained -= len(documents)
         if untrained:
             message = (
