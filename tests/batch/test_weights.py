@@ -185,7 +185,7 @@ def test_an_edited_weight_is_edited_data():
         (turns({"content": "a", "loss": 2.3}), {}, "Use 0 or 1"),
         (turns({"content": "a", "weight": 2, "loss_weight": 3}), {}, "the weights 2 and 3"),
         (turns({"content": [{"type": "thinking", "text": "b", "weight": 2}, "a"]}), {}, "weighs only its reasoning"),
-        ({"prompt": "?", "chosen": "a", "rejected": "b", "weight": 2}, {}, "only kind: chat applies weights"),
+        ({"prompt": "?", "chosen": "a", "rejected": "b", "weight": 2}, {}, "pairs and prompts have no weights"),
         ({"prompt": "?", "chosen": turns({"content": "a", "weight": 2})["messages"], "rejected": "b"}, {}, "a pair's"),
         ({"prompt": "?", "chosen": "a", "rejected": "b"}, {"weigh": "documents"}, "nothing to kind: pairs"),
     ],

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from tokenloom.errors import TokenloomError, nearest
-from tokenloom.recipe.input_keys import RUN_LENGTHS, InputKeys
-from tokenloom.recipe.keys import Recipe, written_out
+from tokenloom.recipe.input_keys import InputKeys
+from tokenloom.recipe.keys import RUN_LENGTHS, Recipe, written_out
 from tokenloom.recipe.source import Source
 from tokenloom.storage.urls import is_url
 

@@ -216,7 +216,7 @@ class RoleFinder:
         """For a kind whose records all count the same: False for one of weight 0. Refuses all but 0 and 1."""
         if (weight := self.weight(found)) not in (0, 1):
             raise BadRecord(
-                f'its "{printable(found.specs["weight"])}" is {weight:g}, and only kind: chat applies weights. '
+                f'its "{printable(found.specs["weight"])}" is {weight:g}, and pairs and prompts have no weights. '
                 f"Use 0 or 1. To go without it, set {self.suggest_fields(found, weight=None)}, and keep it as a column "
                 "if your own loss needs it."
             )
