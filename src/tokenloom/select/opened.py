@@ -21,6 +21,7 @@ from tokenloom.store.split import describe, edges_of
 
 _KEPT = 0
 _FIGURE = "figure_"
+_ARRAY = "array_"
 
 
 def scope_of(name: str, recipe: Recipe, stores: Mapping[str, StoreFiles]) -> Scope:
@@ -61,6 +62,8 @@ def apply_selection(selection: Selection, scope: Scope, cache: Cache) -> tuple[S
         if found["removed"][0]:
             removals.append(_removal(selection, scope, split, found))
             narrowed = _apply(narrowed, removals[-1], found)
+            reasons = functools.partial(selection.reasons, scope, removals[-1])
+            narrowed = replace(narrowed, removed=(*narrowed.removed, reasons))
     return selection.listed(scope, narrowed) if removals else narrowed, removals
 
 
@@ -104,12 +107,14 @@ def _choose(selection: Selection, scope: Scope, split: str, allocate: Allocate) 
 
     info = describe(shards, numbers.start, (values == _KEPT for values in fates.of_shards()), append)
     file, line, _ = shards[removed[1] - numbers.start].checked("origins")[removed[2]].tolist()
+    arrays = {_ARRAY + name: value for name, value in figures.items() if isinstance(value, np.ndarray)}
+    arrays |= {_FIGURE + name: np.array([value]) for name, value in figures.items() if _ARRAY + name not in arrays}
     return {
         "removed": np.array([removed[0], removed[1], file, line]),
         "extents": extents,
         "sizes": np.array([info.documents, info.tokens, info.bytes]),
         "fingerprint": np.frombuffer(bytes.fromhex(info.fingerprint), np.uint8),
-    } | {_FIGURE + name: np.array([figure]) for name, figure in figures.items()}
+    } | arrays
 
 
 def _removal(selection: Selection, scope: Scope, split: str, found: Mapping[str, IndexArray]) -> Removal:
@@ -124,6 +129,7 @@ def _removal(selection: Selection, scope: Scope, split: str, found: Mapping[str,
         file=before.manifest.files[entry.file + file],
         line=entry.line + line,
         figures={name.removeprefix(_FIGURE): int(found[name][0]) for name in found if name.startswith(_FIGURE)},
+        arrays={name.removeprefix(_ARRAY): found[name] for name in found if name.startswith(_ARRAY)},
     )
 
 

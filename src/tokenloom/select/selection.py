@@ -1,16 +1,26 @@
 """What a selection is: a rule that takes documents out of a split, and can say why it took each."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from tokenloom.arrays import Array
+from tokenloom.cache.cache import Cache
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.key_groups import KeyGroup
 from tokenloom.select.fates import Candidates
 from tokenloom.store.files import StoreFiles
+from tokenloom.store.paged import IndexArray
+from tokenloom.store.vocabulary import Vocabulary
+from tokenloom.tokenizer import Definition, define
+from tokenloom.tokenizer.added_tokens import with_tokens
+
+if TYPE_CHECKING:
+    from tokenloom.words import StoreWords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +41,38 @@ class Scope:
     def source(self) -> Source:
         return self.recipe.sources[self.name]
 
+    @functools.cached_property
+    def cache(self) -> Cache:
+        return Cache.at(self.recipe.cache_dir, self.recipe.base, self.recipe.download_bytes)
+
+    def lent_tokenizer(self, name: str) -> Definition | None:
+        """The recipe's tokenizer, for a source whose store has none of its own."""
+        recipe = self.recipe
+        if recipe.tokenizer is None or Vocabulary.of_store(name, self.stores[name]).has_tokenizer:
+            return None
+        found = define(recipe.tokenizer, recipe.folder_of("tokenizer"), self.cache.root / "reads")
+        return with_tokens(found, recipe.add_tokens)
+
+    def words(self, name: str) -> "StoreWords":
+        """The words of a source's documents. Each call sets them up anew, so keep the result."""
+        from tokenloom.words import StoreWords  # brings numba, which a warm start does not need
+
+        return StoreWords(self.stores[name], self.lent_tokenizer(name))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """A document that a selection took out, beside what it matched."""
+
+    file: str
+    line: int
+    text: str
+    other_file: str
+    other_line: int
+    other_text: str
+    score: float
+    """How well they match, from 0 to 1."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Removal:
@@ -45,7 +87,9 @@ class Removal:
     line: int
     """Where the first of them came from."""
     figures: dict[str, int]
-    """What `choose` returned."""
+    """The numbers that `choose` returned."""
+    arrays: Mapping[str, IndexArray] = field(default_factory=dict)
+    """The arrays that `choose` returned. Index or slice them to read them."""
 
     @property
     def total(self) -> int:
@@ -73,8 +117,8 @@ class Selection(ABC):
         """Those of the source's splits that it acts on. None of them if the source does not ask for it."""
 
     @abstractmethod
-    def choose(self, scope: Scope, candidates: Candidates) -> Mapping[str, int] | None:
-        """Calls `candidates.take_out`. It may return figures for `review`."""
+    def choose(self, scope: Scope, candidates: Candidates) -> Mapping[str, int | Array] | None:
+        """Calls `candidates.take_out`. It may return numbers and arrays, which are cached for its `Removal`."""
 
     @abstractmethod
     def why(self, scope: Scope, split: str, shard: int, row: int) -> str | None:
@@ -95,6 +139,18 @@ class Selection(ABC):
     def review(self, scope: Scope, removal: Removal) -> str | None:
         """A warning about what it took out when the recipe was opened. It raises where the user has to decide."""
         return None
+
+    def explain(self, scope: Scope, removal: Removal, shard: int, row: int) -> str | None:
+        """As `why`, for a selection that needs what `choose` returned."""
+        return self.why(scope, removal.split, shard, row)
+
+    def reasons(self, scope: Scope, removal: Removal) -> Iterator[tuple[str, int, str]]:
+        """(file, line, why) of what it took out when the recipe was opened, for `left_out()`. By default, nothing."""
+        return iter(())
+
+    def examples(self, scope: Scope, removal: Removal, most: int) -> list[Example]:
+        """Some of the documents that it took out, each with what it matched. By default, none."""
+        return []
 
     def listed(self, scope: Scope, narrowed: StoreFiles) -> StoreFiles:
         """May add what it took out of a source, when the recipe was opened, to that store's `left_out()`."""
