@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenloom.batch.run_source import Tables
+from tokenloom.kinds.content import Content
 from tokenloom.kinds.display import Display
 from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.key_groups import KeyGroup
@@ -85,6 +86,10 @@ class Kind(ABC):
     def compact(self, shard: "Shard", kept: "Array") -> "dict[str, Array]":
         """For the flagged documents: its arrays that neither are listed columns nor have a row for each document."""
         return {}
+
+    def content(self, shard: "Shard", shared: bool) -> Content:
+        """Where its documents' text lies. Unless `shared`, without what documents have in common by design."""
+        return Content.of_all_tokens(shard.checked("offsets"))
 
     def templates(self, source: Source, definition: "Definition", base: Path) -> tuple[str, dict[str, str]] | None:
         """If it renders records: the name of the template, and its text for each use."""

@@ -106,6 +106,13 @@ class Tokenizer(ABC):
     def token_bytes(self) -> NDArray[np.int32]:
         """For each id, the bytes of UTF-8 text that it stands for; 0 for control tokens and unused ids."""
 
+    def spellings(self) -> list[bytes] | None:
+        """For each id, its UTF-8 with any space that divides it from other words. A control token is a space.
+
+        None where a token's text may depend on its neighbours, so that only `decode` can tell it.
+        """
+        return None
+
     def token_weights(self) -> NDArray[np.int32]:
         """For each id, its weight where the known bytes of a document are divided among its tokens."""
         return self.token_bytes()

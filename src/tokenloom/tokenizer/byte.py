@@ -53,5 +53,8 @@ class ByteTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return np.array([1] * _BOS_ID + [0], np.int32)
 
+    def spellings(self) -> list[bytes]:
+        return [*(bytes([byte]) for byte in range(_BOS_ID)), b" "]
+
     def _find_cuts(self) -> Cuts:
         return Cuts(re.compile(""), lambda before, after: True, (_BOS,))

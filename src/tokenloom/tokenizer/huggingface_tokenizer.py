@@ -25,6 +25,8 @@ from tokenloom.tokenizer.pipeline import AddedToken, Pipeline
 from tokenloom.tokenizer.reference_engine import ReferenceEngine, hidden_name, invalid_file, without_controls
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# A byte-level vocabulary writes a byte that Latin-1 cannot show as a character from U+0100 on.
+_HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()), 256))
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -119,6 +121,35 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def token_bytes(self) -> NDArray[np.int32]:
         return self._token_bytes
+
+    def spellings(self) -> list[bytes]:
+        pipeline = self._pipeline
+        byte_level = pipeline.byte_level
+        found = [b" "] * self.vocab_size
+        for piece, index in pipeline.vocab.items():
+            found[index] = self._spell(piece, byte_level)
+        for token, index in self._added.items():
+            if token in self.control_tokens:
+                found[index] = b" "
+            elif token not in pipeline.vocab:
+                found[index] = token.encode() if byte_level else self._spell(token, False)
+        if self.unk_id is not None:
+            found[self.unk_id] = b" "
+        return found
+
+    def _spell(self, piece: str, byte_level: bool) -> bytes:
+        model = self._pipeline.model
+        if model.get("byte_fallback") and _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(piece[3:5])
+        if prefix := model.get("continuing_subword_prefix"):
+            piece = piece.removeprefix(prefix) if piece.startswith(prefix) else " " + piece
+        if (suffix := model.get("end_of_word_suffix")) and piece.endswith(suffix):
+            piece = piece.removesuffix(suffix) + " "
+        if model["type"] == "WordLevel" and not byte_level:
+            piece = " " + piece
+        if byte_level:
+            return piece.translate(_HIDDEN_BYTES).encode("latin-1", errors="replace")
+        return piece.replace("▁", " ").encode()
 
     def _find_cuts(self) -> Cuts | None:
         return self._pipeline.safe_cuts()

@@ -129,6 +129,14 @@ class SentencePieceTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return self._sizes
 
+    def spellings(self) -> list[bytes]:
+        found = [piece.replace("▁", " ").encode() for piece in self._pieces]
+        for index in np.flatnonzero(self._is_byte).tolist():
+            found[index] = bytes.fromhex(self._pieces[index][3:5])
+        for index in self.control_tokens.values():
+            found[index] = b" "
+        return found
+
     @cached_property
     def _is_byte(self) -> NDArray[np.bool_]:
         return np.array(self._processor.is_byte(list(range(self.vocab_size))), bool)

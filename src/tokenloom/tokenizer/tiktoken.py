@@ -121,6 +121,12 @@ class TiktokenTokenizer(Tokenizer):
     def token_bytes(self) -> NDArray[np.int32]:
         return self._sizes
 
+    def spellings(self) -> list[bytes]:
+        found = [b" "] * self.vocab_size
+        for token, index in self._ranks.items():
+            found[index] = token
+        return found
+
     def _find_cuts(self) -> cuts.Cuts | None:
         return cuts.at_word_edges(self.control_tokens) if self._pattern in _FAST_PATTERNS else None
 
