@@ -206,7 +206,7 @@ def test_a_holdout_overlaps_only_with_another_source_that_keeps_its_copies():
 
 @pytest.mark.parametrize("steps", ["forever", 1 << 61])
 def test_a_run_too_long_to_count_asks_for_steps(steps):
-    with pytest.raises(tl.TokenloomError, match="--steps N"):
+    with pytest.raises(tl.TokenloomError, match="--until N"):
         make_plan(recipe_of({"a": {"synthetic": 99}}, steps=steps))
 
 

@@ -29,6 +29,7 @@ def find(
     recipe: "Recipe",
     record: Annotated[str | None, typer.Option(metavar="FILE:LINE", help="Find the record on this line.")] = None,
     text: Annotated[str | None, typer.Option(metavar="STRING", help="Find every place that has this text.")] = None,
+    trained: Annotated[bool, typer.Option("--trained", help="Leave out the matches that are not trained.")] = False,
     split: Annotated[str, typer.Option("--split", metavar="NAME", help="The split.")] = "train",
     world_size: Annotated[int, typer.Option(metavar="W", min=1, help="Name the rank, among so many.")] = 1,
     from_step: Annotated[int, typer.Option(metavar="N", min=0, help="The first step to look at.")] = 0,
@@ -56,11 +57,15 @@ def find(
         until_step=until_step,
         max_matches=max_matches,
         max_rows=max_rows,
+        trained=trained,
     )
     with counted("searched {:,} tokens") as progress:
         found = finder.record(place[1], int(place[2])) if place else finder.text(text or "", progress)
     if as_json:
         say_json(found)
+    elif trained and not found.matches:
+        steps = f"steps {found.first_step:,} to {found.end_step - 1:,} of {found.split}"
+        _say_wrapped(Style.of_stdout(False), f"It is in no row that {steps} serve. To see why, leave out --trained.")
     else:
         _say_found(found, Style.of_stdout(False))
     return 0 if found.matches else FOUND

@@ -5,17 +5,21 @@ from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.cells import cell_len, set_cell_size
 
 from tokenloom.cli.options import Json, takes_recipe
 from tokenloom.cli.output import count, one_line, say, say_json, say_table
 
 if TYPE_CHECKING:
-    from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan
+    from tokenloom.inspect.plan_figures import Counts, Ledger, Period, PhasePlan, Plan, Removed
     from tokenloom.recipe import Recipe
 
 _WIDTH = 80
 _NAME_WIDTH = 16
 _MOST_PERIODS = 10_000
+_MOST_VALUES = 30
+_VALUE_WIDTH = 32
+_EXAMPLES = 2
 
 
 @takes_recipe
@@ -24,14 +28,26 @@ def plan(
     periods: Annotated[
         int, typer.Option(metavar="N", min=0, max=_MOST_PERIODS, help="Also count the run in about N equal periods.")
     ] = 0,
+    until: Annotated[
+        int | None, typer.Option(metavar="N", help="Count only the steps before this one, of the run as it is.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Count the targets for each value of this kept column.")
+    ] = None,
+    examples: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, max=1000, help="Examples of each removal. Default: 2, or with --by none."),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Count what the run will train on, before it starts."""
     from tokenloom.cli.counting import counted
     from tokenloom.inspect.plan import make_plan
 
+    if examples is None:
+        examples = _EXAMPLES if by is None else 0
     with counted("counted {:,} rows") as progress:
-        result = make_plan(recipe, periods=periods, progress=progress)
+        result = make_plan(recipe, periods=periods, until=until, by=by, examples=examples, progress=progress)
     if as_json:
         say_json(result)
         return
@@ -40,10 +56,14 @@ def plan(
     for phase in result.phases:
         _say_phase(result, phase)
     if len(result.phases) > 1:
-        _say_period(result, "The whole run", result.run)
+        _say_period(result, "The whole run" if result.steps == result.run_steps else "All these steps", result.run)
     for period in result.timeline:
         _say_period(result, _steps(period), period)
     _say_left_out(result)
+    for removed in result.removals:
+        _say_removed(removed)
+    if result.ledger is not None:
+        _say_ledger(result, result.ledger)
     if result.warnings:
         say()
     for warning in result.warnings:
@@ -66,11 +86,11 @@ def _number(value: int) -> str:
     return f"{value:,}"
 
 
-def _name(name: str) -> str:
-    """Shortens a source's name to its column, keeping both ends."""
+def _name(name: str, width: int = _NAME_WIDTH) -> str:
+    """Shortens a name to its column, keeping both ends."""
     name = one_line(name)
-    half = _NAME_WIDTH // 2 - 1
-    return name if len(name) <= _NAME_WIDTH else f"{name[:half]}..{name[-half:]}"
+    half = width // 2 - 1
+    return name if len(name) <= width else f"{name[:half]}..{name[-half:]}"
 
 
 def _share(share: float) -> str:
@@ -88,8 +108,11 @@ def _steps(period: "Period") -> str:
 def _say_summary(plan: "Plan") -> None:
     served = plan.run.served
     skipped = f" ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else ""
+    steps = count(plan.steps, "step")
+    if plan.steps != plan.run_steps:
+        steps = f"The first {steps} of {'an endless run' if plan.run_steps is None else f'{plan.run_steps:,}'}"
     _say_wrapped(
-        f"{count(plan.steps, 'step')}{skipped}, {count(served.targets, 'target')}, {_padding(served)} padding. "
+        f"{steps}{skipped}, {count(served.targets, 'target')}, {_padding(served)} padding. "
         f"Shares count {plan.share_of}."
     )
 
@@ -125,10 +148,16 @@ def _say_phase(plan: "Plan", phase: "PhasePlan") -> None:
         notes.append(f"{count(len(plan.epoch_steps), 'epoch')} of {steps}.")
     elif phase.steps_per_epoch is not None:
         notes.append(f"An epoch takes about {phase.steps_per_epoch:,.1f} steps.")
-    notes += [f"The ramp of {what} takes {count(steps, 'step')}." for what, steps in phase.ramp.items()]
+    ends = {"batch_size": f", it ends at {phase.batch_size:,}" if phase.batch_sizes[1] != phase.batch_size else ""}
+    ends["shares"] = "".join(
+        f", {name} from {_share(old)} to {_share(new)}" for name, (old, new) in phase.shares_moved.items()
+    )
+    for what, length in phase.ramp.items():
+        notes.append(f"The ramp of {what} takes {count(length, 'step')}{ends[what].replace(',', ':', 1)}.")
     for name, left in phase.new_passes.items():
         notes.append(f"{name} starts a new pass, which leaves {_share(left)} of the last one unserved.")
-    size = kind_of_batches(plan.kind).display.batch_size(f"{phase.batch_size:,}", phase.seq_len)
+    sizes = " to ".join(f"{rows:,}" for rows in dict.fromkeys(phase.batch_sizes))
+    size = kind_of_batches(plan.kind).display.batch_size(sizes, phase.seq_len)
     _say_period(plan, f"{_steps(phase)}, in batches of {size}", phase)
     for note in notes:
         _say_wrapped(note, "  ")
@@ -180,6 +209,61 @@ def _say_left_out(plan: "Plan") -> None:
     say("Cut or left out" if lines else "Cut or left out: nothing")
     for line in lines:
         _say_wrapped(line, "  ")
+
+
+def _say_removed(removed: "Removed") -> None:
+    from tokenloom.inspect.plan_removals import in_words
+
+    say()
+    _say_wrapped(f"Removed from {removed.source} by {removed.key}: {in_words(removed)}")
+    for example in removed.examples:
+        _say_wrapped(f"{example.file}:{example.line}{f'  {example.why}' if example.why else ''}", "  ")
+        _say_quoted(example.text)
+        if example.other_file is not None:
+            score = "" if example.score is None else f" ({example.score:.0%})"
+            _say_wrapped(f"matches {example.other_file}:{example.other_line}{score}", "    ")
+            _say_quoted(example.other_text or "")
+
+
+def _say_quoted(text: str) -> None:
+    """Prints the start of a user's text on one line."""
+    line = "    | " + one_line(text.replace("\\", "\\\\"))
+    if text:
+        say(line if cell_len(line) <= _WIDTH else set_cell_size(line, _WIDTH - 3) + "...")
+
+
+def _say_ledger(plan: "Plan", ledger: "Ledger") -> None:
+    total = max(1, plan.run.served.targets)
+    rows = [[_name(ledger.column, _VALUE_WIDTH), "source", "targets", "part"]]
+
+    def add(label: str, sources: dict[str, int]) -> None:
+        """A line for all the sources, and under it one for each if there are several."""
+        lines = [(_name(name), targets) for name, targets in sources.items()]
+        if len(lines) > 1:
+            lines.insert(0, ("(all)", sum(sources.values())))
+        for number, (source, targets) in enumerate(lines):
+            rows.append(["" if number else label, source, f"{targets:,}", _share(targets / total)])
+
+    # Null is always shown, since it stands for data of unknown origin.
+    values = [line for line in ledger.values if line.value is not None]
+    for line in values[:_MOST_VALUES]:
+        add(_name(line.value or '""', _VALUE_WIDTH), line.sources)
+    others: Counter[str] = Counter()
+    for line in values[_MOST_VALUES:]:
+        others.update(line.sources)
+    if others:
+        add(f"({count(len(values) - _MOST_VALUES, 'other value')})", others)
+    for line in ledger.values:
+        if line.value is None:
+            add("(null)", line.sources)
+    if ledger.without_column:
+        add("(no such column)", ledger.without_column)
+    rows.append(["(all)", "", f"{plan.run.served.targets:,}", _share(plan.run.served.targets / total)])
+    say()
+    _say_wrapped(f"Targets before step {plan.steps:,}, by {ledger.column}")
+    say_table(rows, "<<>>", "  ")
+    if others:
+        say("  --json lists every value.")
 
 
 def _listed(counts: dict[str, int]) -> str:

@@ -21,6 +21,9 @@ def report(
     recipe: "Recipe",
     out: Annotated[Path | None, _OUT] = None,
     step: Annotated[int | None, typer.Option(metavar="N", help="Take the rows of this step as the samples.")] = None,
+    until: Annotated[
+        int | None, typer.Option(metavar="N", help="Count only the steps before this one, of the run as it is.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Write one page that shows what the run trains on."""
@@ -36,7 +39,7 @@ def report(
         if not out.parent.is_dir():
             raise TokenloomError(f"{out.parent}: there is no such folder. Make it, or choose another.")
     with counted("counted {:,} rows") as progress:
-        figures = make_report(recipe, step=step, progress=progress)
+        figures = make_report(recipe, step=step, until=until, progress=progress)
     written = 0 if out is None else out.write_bytes(render(figures).encode())
     if as_json:
         say_json(figures)

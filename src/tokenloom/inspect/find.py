@@ -3,6 +3,7 @@
 All text here is the user's own and is not escaped. Whoever prints it does that.
 """
 
+import functools
 import itertools
 import unicodedata
 from collections.abc import Callable, Iterator
@@ -24,6 +25,10 @@ from tokenloom.sources.open_run import OpenRun
 
 # How many steps of an endless run are searched by default.
 HORIZON = 1_000_000
+# So many rows of a match are traced where none of those that are shown is served.
+_ROWS_TO_TELL = 1024
+# The order of a text's matches: with a target, then read without loss or not known, then not trained.
+_WITH_LOSS, _WITHOUT_LOSS, _UNTRAINED = range(3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,8 @@ class Match:
     """Why no row of the searched steps has it, or why that cannot be determined."""
     blanked_from: int | None = None
     """The step from which a phase's `exclude` blanks the document."""
+    trained: bool | None = False
+    """Whether a served row of the searched steps has it, with or without loss. None where that cannot be told."""
     notes: list[str] = field(default_factory=list)
     rows: list[Appearance] = field(default_factory=list)
     more_rows: bool = False
@@ -62,7 +69,10 @@ class Found:
 
 
 class Finder:
-    """Searches steps from_step:until_step of one split. `overrides` replace keys of the recipe."""
+    """Searches steps from_step:until_step of one split. `overrides` replace keys of the recipe.
+
+    `trained` leaves out the matches that are known not to be trained in those steps.
+    """
 
     def __init__(
         self,
@@ -74,6 +84,7 @@ class Finder:
         until_step: int | None = None,
         max_matches: int = 10,
         max_rows: int = 20,
+        trained: bool = False,
         prepare: bool = True,
         **overrides: Any,
     ) -> None:
@@ -93,6 +104,7 @@ class Finder:
         self._world_size = world_size
         self._max_matches = max_matches
         self._max_rows = max_rows
+        self._only_trained = trained
         self._tracer = Tracer(run, self._first, self._end, world_size, open_run.kind.repeats(open_run.recipe))
         self._records = {name: SourceRecords(open_run, name) for name in open_run.ungrouped}
 
@@ -111,13 +123,19 @@ class Finder:
             is_cut = any(source.limit for source in recipe.sources.values())
             cut = " Files after a source's limit are not read." if is_cut else ""
             raise TokenloomError(f'No source has a file "{file}".{cut} {hint:.300}')
-        found = self._result(match for name, number in files for match in self._matches_at_line(name, number, line))
-        if not found.matches:
+        matches = (match for name, number in files for match in self._matches_at_line(name, number, line))
+        if (first := next(matches, None)) is None:
             raise TokenloomError(f"{file}:{line}: no record is there. Lines count from 1 to the end of the file.")
-        return found
+        matches = (
+            one for one in itertools.chain([first], matches) if one.trained is not False or not self._only_trained
+        )
+        return self._result(matches)
 
     def text(self, text: str, progress: Callable[[int], object] = int) -> Found:
-        """Finds a text in the decoded documents. `progress` is called with each count of tokens searched."""
+        """Finds a text in the decoded documents. Trained matches come first, and among them those with loss.
+
+        `progress` is called with each count of tokens searched.
+        """
         if not text or text != text.encode(errors="replace").decode():
             raise TokenloomError("The text to find is empty or is not valid Unicode. Give some of a record's text.")
         if not self._records or self._open_run.vocabulary is None:
@@ -131,20 +149,62 @@ class Finder:
                 "recipe's tokenizer, or find by file and line."
             )
         searcher = Searcher(tokenizer, progress)
-
-        def matches(text: str) -> Iterator[Match]:
-            for name, records in self._records.items():
-                for occurrence in searcher.search(records.files, text):
-                    match = self._trace_document(name, occurrence.shard, occurrence.row, occurrence.tokens)
-                    yield replace(match, context=occurrence.context)
-
-        found = self._result(matches(text))
+        found = self._result(self._best_matches(searcher, text))
         if not found.matches:
             # A tokenizer may change case, accents or spaces.
             decoded = tokenizer.decode(tokenizer.encode(text)).strip()
             if decoded and decoded != text.strip() and _normalised(decoded) == _normalised(text):
-                return self._result(matches(decoded))
+                return self._result(self._best_matches(searcher, decoded))
         return found
+
+    def _best_matches(self, searcher: Searcher, text: str) -> Iterator[Match]:
+        """The first matches of each rank, best rank first. The search ends once no later one could be shown."""
+        most = self._max_matches + 1
+        ranks: list[list[Match]] = [[], [], []]
+
+        def has_room(rank: int) -> bool:
+            return sum(map(len, ranks[: rank + 1])) < most and not (self._only_trained and rank == _UNTRAINED)
+
+        def is_wanted(name: str, shard: int, row: int, tokens: tuple[int, int] | None = None) -> bool:
+            return has_room(_UNTRAINED) or has_room(self._best_rank(name, shard, row, tokens))
+
+        for name, records in self._records.items():
+            for one in searcher.search(records.files, text, functools.partial(is_wanted, name)):
+                if not is_wanted(name, one.shard, one.row, one.tokens):
+                    continue
+                match, rank = self._ranked_match(name, one.shard, one.row, one.tokens)
+                if has_room(rank):
+                    ranks[rank].append(replace(match, context=one.context))
+                if len(ranks[_WITH_LOSS]) >= self._max_matches and sum(map(len, ranks)) >= most:
+                    return itertools.chain(*ranks)
+        return itertools.chain(*ranks)
+
+    def _best_rank(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> int:
+        """The best rank that a match there can have. It is found without tracing."""
+        open_run = self._open_run
+        place = self._records[name].place_of(shard, row)
+        if place is None or place[1] != open_run.split:
+            return _UNTRAINED
+        source = open_run.sources[open_run.order.names.index(place[0])]
+        if not (copies := source.index.copies_of(place[2])):
+            return _UNTRAINED
+        if source.index.masked and tokens is not None:
+            before, after = source.index.trained(source.index.spans(np.array(copies[:1]))[0] + np.array(tokens))
+            if before == after:
+                return _WITHOUT_LOSS
+        return _WITH_LOSS
+
+    def _ranked_match(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> tuple[Match, int]:
+        """Traces some tokens of a stored document, and says whether they are trained."""
+        match = whole = self._trace_document(name, shard, row, tokens, self._max_rows)
+        if _is_undecided(match) and self._max_rows < _ROWS_TO_TELL:
+            whole = self._trace_document(name, shard, row, tokens, _ROWS_TO_TELL)
+        if served := [one for one in whole.rows if one.fate == "served"]:
+            has_loss = any(one.targets != 0 for one in served)
+            return replace(match, trained=True), _WITH_LOSS if has_loss else _WITHOUT_LOSS
+        if _is_undecided(whole) or (whole.left_out is not None and whole.left_out.cause == "no_inverse"):
+            return replace(match, trained=None), _WITHOUT_LOSS
+        return match, _UNTRAINED
 
     def _result(self, matches: Iterator[Match]) -> Found:
         first = list(itertools.islice(matches, self._max_matches + 1))
@@ -165,7 +225,7 @@ class Finder:
         def stored(line: int, notes: list[str]) -> Iterator[Match]:
             notes = notes + [f"It is not kept whole: {why}" for why in records.listed(file, line, "changed")]
             for shard, row in records.documents(file, line):
-                match = self._trace_document(name, shard, row, None)
+                match, _ = self._ranked_match(name, shard, row, None)
                 yield replace(match, notes=notes + match.notes)
             for why in records.listed(file, line, "left_out"):
                 yield replace(blank, line=line, left_out=LeftOut("unusable", why.rstrip(".") + "."), notes=notes)
@@ -190,8 +250,8 @@ class Finder:
 
         return or_else(stored(line, []), from_raw_file)
 
-    def _trace_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None) -> Match:
-        """Follows some tokens of a stored document, or all of them, to the rows that have them."""
+    def _trace_document(self, name: str, shard: int, row: int, tokens: tuple[int, int] | None, most: int) -> Match:
+        """Follows some tokens of a stored document, or all of them, to the first `most` rows that have them."""
         open_run = self._open_run
         records = self._records[name]
         file, line = records.files.origin(shard, row)
@@ -210,25 +270,25 @@ class Finder:
         copies = open_run.sources[source_id].index.copies_of(document)
         if not copies:
             return replace(match, left_out=LeftOut("not_repeated", "repeat serves it 0 times."))
-        match = self._trace_copies(match, source_id, copies)
+        match = self._trace_copies(match, source_id, copies, most)
         # 3. Mark the rows in which a phase blanks it.
         since = int(open_run.blanks[name].since(np.array([document]))[0]) if name in open_run.blanks else NEVER
         return match if since == NEVER else _blanked(match, since, self._first)
 
-    def _trace_copies(self, match: Match, source_id: int, copies: list[int]) -> Match:
-        traced = [self._trace_copy(match, source_id, copy) for copy in copies]
+    def _trace_copies(self, match: Match, source_id: int, copies: list[int], most: int) -> Match:
+        traced = [self._trace_copy(match, source_id, copy, most) for copy in copies]
         if len(traced) == 1:
             return traced[0]
         rows = sorted((row for one in traced for row in one.rows), key=_in_order_of_the_run)
         return replace(
             traced[0],
-            rows=rows[: self._max_rows],
-            more_rows=len(rows) > self._max_rows or any(one.more_rows for one in traced),
+            rows=rows[:most],
+            more_rows=len(rows) > most or any(one.more_rows for one in traced),
             notes=[*traced[0].notes, f"repeat serves it {len(copies):,} times in each pass."],
             left_out=None if rows else traced[0].left_out,
         )
 
-    def _trace_copy(self, match: Match, source_id: int, document: int) -> Match:
+    def _trace_copy(self, match: Match, source_id: int, document: int, most: int) -> Match:
         """Adds the rows that have the match's tokens of a document, as the source's index numbers it."""
         open_run = self._open_run
         source = open_run.sources[source_id]
@@ -251,7 +311,7 @@ class Finder:
         if not len(held):
             return replace(match, left_out=_why_in_no_row(source, begin, length, longest))
         # 3. Trace those rows through the shuffle and the mix.
-        rows, more = self._tracer.appearances(wanted, self._max_rows)
+        rows, more = self._tracer.appearances(wanted, most)
         notes = []
         cut = source.layout.setting.cut
         fits = cut.longest(open_run.order.seq_len)
@@ -278,6 +338,11 @@ def _blanked(match: Match, since: int, first_step: int) -> Match:
     if match.left_out is not None and since <= first_step:  # which is certain also where the layout has no inverse
         return replace(match, blanked_from=since, left_out=LeftOut("blanked", why))
     return replace(match, blanked_from=since, rows=rows, notes=[*match.notes, why])
+
+
+def _is_undecided(match: Match) -> bool:
+    """Whether none of the rows that were traced is served, and a later one may be."""
+    return match.more_rows and not any(row.fate in ("served", "blanked") for row in match.rows)
 
 
 def _in_order_of_the_run(row: Appearance) -> tuple[int, int]:

@@ -85,16 +85,22 @@ class SourceRecords:
             entry = self._manifest.shards[number]
             yield from (why for f, at, why in shard.left_out(name) if (entry.file + f, entry.line + at) == (file, line))
 
-    def split_of(self, shard: int, row: int) -> tuple[str, str, int] | LeftOut:
-        """The source or group and the split that take this document, and its number there; or why none does."""
+    def place_of(self, shard: int, row: int) -> tuple[str, str, int] | None:
+        """The source or group and the split that take this document, and its number there."""
         for name, files in self._groups.items():
             for split in train_first(files.manifest.splits):
                 if (document := self._index(files, split).document_at(shard, row)) is not None:
                     return name, split, document
+        return None
+
+    def split_of(self, shard: int, row: int) -> tuple[str, str, int] | LeftOut:
+        """As `place_of`, or why no split takes the document."""
+        if place := self.place_of(shard, row):
+            return place
         # The last selection that found it in its split is the one that took it out.
         for removal in reversed(self._removals):
             if self._index(removal.before, removal.split).document_at(shard, row) is not None:
-                why = removal.selection.why(self._scope, removal.split, shard, row)
+                why = removal.selection.explain(self._scope, removal, shard, row)
                 return LeftOut(removal.selection.cause, why or f"{removal.selection.key} leaves it out.")
         # A store does not record which selection took a document out, so each that counted any is asked.
         candidate_splits = [

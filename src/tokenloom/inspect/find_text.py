@@ -27,6 +27,9 @@ WINDOW = 1 << 13
 TOKENS_PER_ID = 20
 _CONTEXT_LENGTH = 30
 
+Wanted = Callable[[int, int], bool]
+"""Takes a shard, and the number of a document in it."""
+
 
 @dataclass(frozen=True)
 class Occurrence:
@@ -50,8 +53,11 @@ class Searcher:
         self._progress = progress
         self._table: tuple[Array, Ints] | None = None
 
-    def search(self, files: StoreFiles, text: str) -> Iterator[Occurrence]:
-        """Yields occurrences in stored order, also in documents that no split takes. None spans two documents."""
+    def search(self, files: StoreFiles, text: str, is_wanted: Wanted = lambda shard, row: True) -> Iterator[Occurrence]:
+        """Yields occurrences in stored order, also in documents that no split takes. None spans two documents.
+
+        A document for which `is_wanted` is false may be passed over without being decoded.
+        """
         entries = files.manifest.shards
         kind = kind_named(files.manifest.kind)
         if self._table is None and sum(e.tokens for e in entries) > TOKENS_PER_ID * self._tokenizer.vocab_size:
@@ -60,7 +66,7 @@ class Searcher:
             if entry.documents:
                 shard = files.shard(number)
                 tokens = files.array(number, "tokens", files.manifest.dtype, entry.tokens)
-                found = self._in_tokens(number, tokens, shard.array("offsets"), text)
+                found = self._in_tokens(number, tokens, shard.array("offsets"), text, is_wanted)
                 yield from found if kind.shape().sides else _in_whole_rows(kind.display, number, shard, text, found)
 
     def _skeleton_table(self) -> tuple[Array, Ints]:
@@ -71,7 +77,9 @@ class Searcher:
         parts = [_skeleton(self._decode([*lead, token]))[known:] for token in range(self._tokenizer.vocab_size)]
         return np.frombuffer(b"".join(parts), np.uint8), bounds(list(map(len, parts)))
 
-    def _in_tokens(self, number: int, tokens: Array, offsets: Ints, text: str) -> Iterator[Occurrence]:
+    def _in_tokens(
+        self, number: int, tokens: Array, offsets: Ints, text: str, is_wanted: Wanted
+    ) -> Iterator[Occurrence]:
         """Searches one shard, a window at a time.
 
         1. Widen the window, so that it holds any match that starts in it, with context.
@@ -91,6 +99,8 @@ class Searcher:
             ):
                 continue
             for row in range(bisect.bisect_right(offsets, start) - 1, bisect.bisect_left(offsets, stop)):
+                if not is_wanted(number, row):
+                    continue
                 begin, end = offsets[row : row + 2].tolist()
                 at = max(begin, low)
                 for first, last, context in self._in_ids(tokens[at : min(end, high)], text, at > begin, high < end):

@@ -1,7 +1,7 @@
 """The plan of a run: what its batches will hold, counted exactly and without reading a token."""
 
-import bisect
 import itertools
+import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -12,10 +12,14 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
-from tokenloom.inspect.blanked import about_blanks, tally_blanks
+from tokenloom.inspect.blanked import BlankedRows, about_blanks
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
+from tokenloom.inspect.plan_ledger import make_ledger
+from tokenloom.inspect.plan_places import skipped_ranges
+from tokenloom.inspect.plan_removals import list_removals
 from tokenloom.inspect.plan_tally import INPUTS, ROWS, TARGETS, Progress, Tallies
+from tokenloom.inspect.plan_values import numbered_values
 from tokenloom.order.run import FOREVER, Run
 from tokenloom.order.schedule import ONE, POOL, Stage
 from tokenloom.order.stream import EMPTY
@@ -28,26 +32,42 @@ from tokenloom.store.store import stores_of
 
 
 def make_plan(
-    recipe: RecipeLike, *, prepare: bool = True, periods: int = 0, progress: Progress = int, **overrides: Any
+    recipe: RecipeLike,
+    *,
+    prepare: bool = True,
+    periods: int = 0,
+    until: int | None = None,
+    by: str | None = None,
+    examples: int = 0,
+    progress: Progress = int,
+    **overrides: Any,
 ) -> Plan:
     """Counts what a run trains on. The figures equal those of the batches that a loop serves to a single rank.
 
-    `overrides` replace keys of the recipe. The timeline gets about `periods` entries. Warnings are not raised but
-    listed in the plan.
+    `until` counts only the steps before that one, and changes nothing in the run. `by` names a kept column, and adds
+    the ledger of its values. The timeline gets about `periods` entries, and each removal up to `examples` examples,
+    whose tokens alone are read. `overrides` replace keys of the recipe. Warnings are not raised but listed in the plan.
     """
     recipe = load_recipe(recipe, **overrides)
-    if recipe.steps == "forever":
-        raise TokenloomError("A run with steps: forever has no totals. Say how many steps to plan, with --steps N.")
+    if until is not None and until < 1:
+        raise TokenloomError(f"until is at least 1 (got {until}). Before step 0, nothing is trained.")
+    if recipe.steps == "forever" and until is None:
+        raise TokenloomError("A run with steps: forever has no totals. Say how many steps to count, with --until N.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", TokenloomWarning)
         open_run = OpenRun(recipe, "train", prepare, True)
     run = open_run.order
-    if run.steps * max(run.batch_sizes) * run.seq_len >= FOREVER:
-        raise TokenloomError(f"{run.steps:,} steps hold too many tokens to count. Plan fewer, with --steps N.")
+    steps = run.steps if until is None else until
+    if steps > run.steps and run.steps != FOREVER:
+        raise TokenloomError(f"--until {steps:,}: the run has {run.steps:,} steps. Give that many or fewer.")
+    if steps * max(run.batch_sizes) * run.seq_len >= FOREVER:
+        raise TokenloomError(f"{steps:,} steps hold too many tokens to count. Count fewer, with --until N.")
+    values = {} if by is None else numbered_values(open_run, by)
 
     # Tally each phase, period by period. `drawn` includes the skipped steps, and `served` does not.
     tallies = Tallies(run, len(open_run.kind.shape().sides) or 1, progress)
-    skips = sorted(step for step in recipe.skip_steps if step < run.steps)
+    skips = sorted(step for step in recipe.skip_steps if step < steps)
+    blanked_rows = BlankedRows(open_run, steps, progress)
     served = tallies.zero()
     skipped = tallies.zero()
     dropped = tallies.zero()
@@ -55,12 +75,12 @@ def make_plan(
     phases = []
     timeline = []
     passes = np.zeros(len(run.names))
-    for stage, end in _phases(run):
+    for stage, end in _phases(run, steps):
         drawn = tallies.zero()
         left_out = tallies.zero()
-        for first, last in _periods(run, stage.from_step, end, periods):
+        for first, last in _periods(run, stage.from_step, end, -(-steps // max(1, periods))):
             whole, missing = _count(tallies, first, last, skips)
-            blank = tally_blanks(open_run, tallies.zero(), first, last, progress)
+            blank = blanked_rows.tally(tallies.zero(), first, last)
             blanked = blanked + blank
             whole = whole - blank
             drawn = drawn + whole
@@ -72,46 +92,45 @@ def make_plan(
         passes += _passes(run, stage, drawn - left_out)
         phases.append(_phase(run, stage, end, drawn, drawn - left_out))
     if run.by_epochs:
-        dropped += sum(map(tallies.of_dropped, run.stretches))
+        dropped += sum(tallies.of_dropped(stretch) for stretch in run.stretches if stretch.end <= steps)
 
-    total = _period(run, 0, run.steps, served, passes)
+    total = _period(run, 0, steps, served, passes)
     overlaps = _overlaps(open_run, total)
+    epochs = run.steps_of_epochs() if run.by_epochs else []
     raised = [str(warning.message) for warning in caught if issubclass(warning.category, TokenloomWarning)]
     return Plan(
-        steps=run.steps,
+        steps=steps,
+        run_steps=None if run.steps == FOREVER else run.steps,
         skipped_steps=len(skips),
         kind=open_run.kind.batches,
         seq_len=run.stages[0].length.seq_len,
         share_of=run.recipe.share_of,
-        epoch_steps=list(map(len, run.steps_of_epochs())) if run.by_epochs else [],
+        epoch_steps=[len(epoch) for epoch in epochs if epoch.start < steps or until is None],
         sources={name: _source(open_run, name, dropped, skipped, blanked) for name, _ in open_run.recipe.ordered()},
         run=total,
         phases=phases,
         timeline=timeline,
+        ledger=None if by is None else make_ledger(open_run, by, values, total, blanked_rows, progress),
+        removals=list_removals(open_run, examples),
         overlaps=overlaps,
         warnings=[*raised, *map(printable, _warnings(open_run, total, overlaps))],
     )
 
 
-def _phases(run: Run) -> list[tuple[Stage, int]]:
-    """The phases that start before the run ends, each with the step after its last."""
-    begun = [stage for stage in run.stages if stage.from_step < run.steps]
-    return list(zip(begun, [*(stage.from_step for stage in begun[1:]), run.steps], strict=True))
+def _phases(run: Run, steps: int) -> list[tuple[Stage, int]]:
+    """The phases that start in the first `steps` steps, each with the step after its last among those."""
+    begun = [stage for stage in run.stages if stage.from_step < steps]
+    return list(zip(begun, [*(stage.from_step for stage in begun[1:]), steps], strict=True))
 
 
-def _periods(run: Run, first: int, end: int, periods: int) -> Iterator[tuple[int, int]]:
+def _periods(run: Run, first: int, end: int, size: int) -> Iterator[tuple[int, int]]:
     """Divides steps first:end into periods. Cuts lie between `bucket` groups, since shares do not hold inside one."""
-    inner = range(first, end, -(-run.steps // max(1, periods))) if periods else [first]
-    return itertools.pairwise(sorted({run.group(step).start for step in inner} | {end}))
+    return itertools.pairwise(sorted({run.group(step).start for step in range(first, end, size)} | {end}))
 
 
 def _count(tallies: Tallies, first: int, end: int, skips: list[int]) -> tuple[Ints, Ints]:
     """The tally of steps first:end, and that of the skipped ones among them."""
-    skipped = tallies.zero()
-    inside = skips[bisect.bisect_left(skips, first) : bisect.bisect_left(skips, end)]
-    for _, consecutive in itertools.groupby(enumerate(inside), lambda pair: pair[1] - pair[0]):
-        steps = [step for _, step in consecutive]
-        skipped += tallies.of_steps(steps[0], steps[-1] + 1)
+    skipped = sum((tallies.of_steps(*own) for own in skipped_ranges(skips, first, end)), tallies.zero())
     return tallies.of_steps(first, end), skipped
 
 
@@ -167,16 +186,32 @@ def _phase(run: Run, stage: Stage, end: int, drawn: Ints, served: Ints) -> Phase
         pool = run.all_streams.open(POOL, stage.length, stage.pool)[0]
         if rows := int(drawn[pool.sources, ROWS].sum()):
             steps_per_epoch = (end - stage.from_step) * pool.size / rows
+    moved = _shares_moved(run, stage)
+    ramped = ("shares", "batch_size") if moved else ("batch_size",)
     return PhasePlan(
         **vars(period),
         batch_size=stage.batch_size,
+        batch_sizes=(run.stretch(stage.from_step).batch_size, run.stretch(end - 1).batch_size),
         seq_len=stage.length.seq_len,
-        ramp={what: steps for what, steps in stage.ramps.items() if what in ("shares", "batch_size")},
+        shares_moved=moved,
+        ramp={what: steps for what, steps in stage.ramps.items() if what in ramped},
         new_passes=_new_passes(run, stage),
         pool_asked=_mean_shares(run, stage.from_step, end).get(POOL, 0.0),
         pool_reached=sum((part.share_reached for part in period.sources.values() if part.share_asked is None), 0.0),
         steps_per_epoch=steps_per_epoch,
     )
+
+
+def _shares_moved(run: Run, stage: Stage) -> dict[str, tuple[float, float]]:
+    """Both ends of a stage's ramp of shares, for each source that it moves."""
+    if "shares" not in stage.ramps:
+        return {}
+    before = dict(run.stretch(max(0, stage.from_step - 1)).shares)
+    if not stage.from_step:  # no step has the shares that the sources state
+        stated = {name: source.share for name, source in run.recipe.sources.items()}
+        before |= {name: round(share * ONE) for name, share in stated.items() if isinstance(share, int | float)}
+    ends = {name: (before.get(name, 0) / ONE, stage.shares.get(name, 0) / ONE) for name in run.names}
+    return {name: (old, new) for name, (old, new) in ends.items() if not math.isclose(old, new)}
 
 
 def _new_passes(run: Run, stage: Stage) -> dict[str, float]:
@@ -252,7 +287,7 @@ def _warnings(open_run: OpenRun, total: Period, overlaps: list[Overlap]) -> Iter
     run = open_run.order
     for source in open_run.sources:
         part = total.sources[source.name]
-        if not part.served.rows:
+        if not part.served.rows and total.end_step == run.steps:
             yield f'Source "{source.name}" gives no row in these steps. Raise its share or the steps, or remove it.'
         elif part.passes > MANY_PASSES and source.files is not None:
             remedy = "Shorten the run" if run.recipe.sources[source.name].share is None else "Lower its share"

@@ -49,7 +49,11 @@ class PhasePlan(Period):
 
     batch_size: int
     """At the end of its ramp, if it has one."""
+    batch_sizes: tuple[int, int]
+    """Those of its first and its last step."""
     seq_len: int
+    shares_moved: dict[str, tuple[float, float]]
+    """For each source whose share a ramp of this phase moves: the share before it, and the one that it leads to."""
     ramp: dict[str, int]
     """The steps over which it moves `shares` and `batch_size`, for those that it does not change at once."""
     new_passes: dict[str, float]
@@ -95,11 +99,68 @@ class SourcePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RemovedExample:
+    """The start of a removed document, and of what it matched, if anything."""
+
+    file: str
+    line: int
+    text: str
+    other_file: str | None
+    other_line: int | None
+    other_text: str | None
+    score: float | None
+    """How well they match, from 0 to 1."""
+    why: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Removed:
+    """What one selection has removed from one source."""
+
+    source: str
+    key: str
+    """The recipe key that asks for the selection."""
+    cause: str
+    """As `find` names it."""
+    split: str | None
+    """None, as `tokens`, for what was removed when the store was made, which is counted over all splits."""
+    documents: int
+    of_documents: int
+    """How many the earlier selections had left."""
+    tokens: int | None
+    examples: list[RemovedExample]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LedgerLine:
+    """The targets in the documents that have one value."""
+
+    value: str | None
+    """None for null."""
+    targets: int
+    sources: dict[str, int]
+    """The targets of each source that has such a training document."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    """The targets of the planned steps, by the values of a kept column."""
+
+    column: str
+    values: list[LedgerLine]
+    """Most targets first."""
+    without_column: dict[str, int]
+    """The targets of each source that does not keep the column."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """What a run trains on: in total, by source, by phase and by period."""
 
     steps: int
-    """With the skipped ones, as `len(loader)`."""
+    """Those that are counted, with the skipped ones. Without `until`, that is `len(loader)`."""
+    run_steps: int | None
+    """Those of the whole run. None for `steps: forever`."""
     skipped_steps: int
     kind: str
     """The name of its batches. A row that is no sequence of tokens counts as one position, input and target."""
@@ -107,11 +168,13 @@ class Plan:
     """That of its first phase."""
     share_of: str
     epoch_steps: list[int]
-    """The steps of each epoch. Empty for a run by `steps`."""
+    """The steps of each epoch that begins in the counted steps. Empty for a run by `steps`."""
     sources: dict[str, SourcePlan]
     run: Period
     phases: list[PhasePlan]
     timeline: list[Period]
     """The run in consecutive periods, if any were asked for. None of them straddles two phases."""
+    ledger: Ledger | None
+    removals: list[Removed]
     overlaps: list[Overlap]
     warnings: list[str]

@@ -4,12 +4,12 @@ A *tally* has a line for each source, a last one for empty rows, and the columns
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from tokenloom.arrays import Ints, groups
+from tokenloom.inspect.plan_places import Places, rows_of_mix, rows_of_mixes
 from tokenloom.order.layout import Layout
 from tokenloom.order.lengths import at_length, layout_of
 from tokenloom.order.run import Run, Stretch
@@ -43,15 +43,8 @@ class Tallies:
         if self._run.recipe.bucket is not None:
             return self._of_buckets(first, end)
         tally = self.zero()
-        stretches = self._run.stretches_of(first, end)
-        if not self._run.by_epochs:  # the stairs of a batch size take consecutive rows of one mix
-            mixes = (list(own) for _, own in itertools.groupby(stretches, lambda stretch: stretch.mix))
-        else:
-            mixes = ([stretch] for stretch in stretches)
-        for own in mixes:
-            last = own[-1]
-            stop = last.start + (min(end, last.end) - last.first) * last.batch_size
-            tally += self._of_mix(last, own[0].row_at(max(first, own[0].first)), min(stop, last.stop))
+        for last, start, stop in rows_of_mixes(self._run, first, end):
+            tally += self._of_mix(last, start, min(stop, last.stop))
             empty = max(0, stop - last.stop)
             tally[EMPTY, [ROWS, POSITIONS]] += empty, empty * last.seq_len * self._sides
         return tally
@@ -81,19 +74,13 @@ class Tallies:
         return tally
 
     def _of_mix(self, stretch: Stretch, start: int, stop: int) -> Ints:
-        """The tally of rows start:stop of a mix. It keeps each stream's order, so two seeks say which rows they are."""
+        """The tally of rows start:stop of a mix."""
         tally = self.zero()
-        if start >= stop:
-            return tally
-        mix = stretch.mix
-        starts = mix.places(start)
-        stops = mix.places(stop)
-        for number, course in mix.origin.courses.items():
-            for leg, low, high in course.legs(starts[number], stops[number]):
-                if leg.served and not low:  # only the end of its first row is left
-                    tally += self.of_rows(leg.rows(0, 1), stretch.seq_len)
-                    low = 1
-                tally += self._of_stream(leg.stream).between(leg.first + low, leg.first + high)
+        for part in rows_of_mix(stretch, start, stop):
+            if isinstance(part, Rows):
+                tally += self.of_rows(part, stretch.seq_len)
+            else:
+                tally += self._of_stream(part.stream).between(part.start, part.stop)
         return tally
 
     def _of_buckets(self, first: int, end: int) -> Ints:
@@ -122,17 +109,14 @@ class _StreamTallies:
 
     def between(self, start: int, stop: int) -> Ints:
         """The tally of places start:stop: a partial pass at each end, and the whole passes between them."""
-        size = self._stream.size
-        first = -(-start // size)
-        last = stop // size
-        if first > last:
-            return self._within_pass(start, stop)
-        tally = self._within_pass(start, first * size) + self._within_pass(last * size, stop)
-        if first == last:
+        whole, ends = Places(self._stream, start, stop).passes()
+        tally = sum((self._within_pass(end.start, end.stop) for end in ends), self._tallies.zero())
+        if not whole:
             return tally
         if self._steady:
-            return tally + (last - first) * self._whole_pass
-        return tally + self._replay(first * size, last * size, shuffled=False)
+            return tally + len(whole) * self._whole_pass
+        size = self._stream.size
+        return tally + self._replay(whole.start * size, whole.stop * size, shuffled=False)
 
     @functools.cached_property
     def _whole_pass(self) -> Ints:
@@ -140,8 +124,6 @@ class _StreamTallies:
         return self._of_even_rows(0, size) if self._even else self._replay(0, size, shuffled=False)
 
     def _within_pass(self, start: int, stop: int) -> Ints:
-        if start == stop:
-            return self._tallies.zero()
         return self._of_even_rows(start, stop) if self._even else self._replay(start, stop, shuffled=True)
 
     def _replay(self, start: int, stop: int, shuffled: bool) -> Ints:

@@ -47,7 +47,7 @@ def _ticks(end: float, most: int) -> list[float]:
 
 
 def histogram(lengths: Lengths, colour: str, low: int, high: int) -> Markup:
-    """Draws the lengths from `low` to `high` on a logarithmic axis, with a line at the limit."""
+    """Draws the lengths from `low` to `high` on a logarithmic axis, with a line at each limit."""
     left = 38
     right = 332
     top = 22
@@ -73,10 +73,13 @@ def histogram(lengths: Lengths, colour: str, low: int, high: int) -> Markup:
         ticks = sorted(n * 10**power for power in range(19) for n in (1, 2, 5) if low <= n * 10**power <= high)
     for tick in ticks[:: -(-len(ticks) // 8) or 1]:
         parts += [_line("axis", x(tick), bottom, x(tick), bottom + 4), _text(short(tick), x(tick), bottom + 16)]
-    at = x(lengths.fits)
-    label = f"{lengths.limit_key} {lengths.limit:,}"
-    anchor = "end" if at > right - 50 else "start" if at < left + 50 else "middle"
-    parts += [_line("axis", left, bottom, right, bottom), _line("mark", at, top - 6, at, bottom)]
+    parts.append(_line("axis", left, bottom, right, bottom))
+    limits = sorted(lengths.limits, key=lambda one: one.fits)
+    parts += [_line("mark", x(one.fits), top - 6, x(one.fits), bottom) for one in limits]
+    at = (x(limits[0].fits) + x(limits[-1].fits)) / 2
+    label = f"{lengths.limit_key} {' | '.join(f'{one.limit:,}' for one in limits)}"
+    reach = max(50, 3.2 * len(label))
+    anchor = "end" if at > right - reach else "start" if at < left + reach else "middle"
     parts.append(_text(label, at, top - 10, anchor, "strong"))
     return _svg(340, 146, f"Lengths in tokens against {label}", parts)
 
@@ -120,9 +123,13 @@ def mix(plan: Plan, colours: dict[str, str]) -> Markup:
     label_end = -math.inf
     for step, label in marks if len(marks) <= 40 else ():
         parts.append(_line("mark", x(step), top - 6, x(step), bottom))
-        if x(step) - 3.5 * len(label) > label_end:
-            parts.append(_text(label, min(x(step), 690 - 3.5 * len(label)), top - 10, "middle", "strong"))
-            label_end = x(step) + 3.5 * len(label)
+        # A label that would touch the last one is cut to its number, and is left out if that would too.
+        for text in (label, label.split()[-1]):
+            middle = min(max(x(step), label_end + 3.5 * len(text)), 690 - 3.5 * len(text))
+            if label_end <= middle - 3.5 * len(text) + 0.01 <= x(step):
+                parts.append(_text(text, middle, top - 10, "middle", "strong"))
+                label_end = middle + 3.5 * len(text)
+                break
     return _svg(690, 262, f"The share of each source in the {plan.share_of} over the run", parts)
 
 

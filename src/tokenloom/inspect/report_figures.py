@@ -5,7 +5,7 @@ All text here is the user's own and is not escaped. Whoever prints it does that.
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,19 @@ from tokenloom.select.table import SELECTIONS
 from tokenloom.sources.open_run import OpenRun
 
 PERIODS = 60
+EXAMPLES = 3
 CHUNK = 1 << 16
 _BINS_PER_DOUBLING = 3
 _LEFT_OUT_RECORDS = {"filtered": "Filtered by where", "skipped": "Bad records", "dropped": "Gave no document"}
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Another limit on a source's lengths, with the same figures as `Lengths` has for its first."""
+
+    limit: int
+    fits: int
+    too_long: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +57,12 @@ class Lengths:
     mean: float
     longest: int
     too_long: int
+    later: list[Limit] = field(default_factory=list)
+    """The other lengths of the run's phases."""
+
+    @property
+    def limits(self) -> list[Limit]:
+        return [Limit(self.limit, self.fits, self.too_long), *self.later]
 
 
 @dataclass(frozen=True)
@@ -82,11 +98,20 @@ class Report:
 
 
 def make_report(
-    recipe: RecipeLike, *, step: int | None = None, prepare: bool = True, progress: Progress = int, **overrides: Any
+    recipe: RecipeLike,
+    *,
+    step: int | None = None,
+    until: int | None = None,
+    prepare: bool = True,
+    progress: Progress = int,
+    **overrides: Any,
 ) -> Report:
-    """Collects the report of a run. Its samples are the rows of `step`, or else an early row of each source."""
+    """Collects the report of a run. Its samples are the rows of `step`, or else an early row of each source.
+
+    `until` counts only the steps before that one.
+    """
     recipe = load_recipe(recipe, **overrides)
-    plan = make_plan(recipe, prepare=prepare, periods=PERIODS, progress=progress)
+    plan = make_plan(recipe, prepare=prepare, periods=PERIODS, until=until, examples=EXAMPLES, progress=progress)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", TokenloomWarning)  # the plan lists them
         loader = Loader(recipe, rank=0, world_size=1, format="shifted", tensors="numpy", prepare=prepare)
@@ -103,20 +128,22 @@ def make_report(
             tokenizer=public_name(open_run.vocabulary.name) if open_run.vocabulary else None,
             plan=plan,
             lengths={
-                source.name: _lengths(open_run.kind, source, plan.seq_len)
+                source.name: _against_each_length(open_run.kind, source, plan)
                 for source in open_run.sources
                 if source.files is not None
             },
             losses=[loss for name in plan.sources for loss in _losses(open_run, plan, name) if loss.amount],
             samples=[SampleRow(shown.step, row) for shown in steps for row in shown.rows if row.source is not None],
         )
-        files = sorted({name for store_files in open_run.files.values() for name in store_files.manifest.files})
+        named = {name for store_files in open_run.files.values() for name in store_files.manifest.files}
+        named |= {one.other_file for removed in plan.removals for one in removed.examples if one.other_file}
+        files = sorted(named)
         return _with_public_names(
             report, {old: new for old, new in zip(files, public_names(files), strict=True) if old != new}
         )
 
 
-def _with_public_names(value: Any, names: dict[str, str], field: str = "") -> Any:
+def _with_public_names(value: Any, names: dict[str, str], name: str = "") -> Any:
     """The report with the public names of files, wherever it names one. The text of samples stays as it is."""
     if not names:
         return value
@@ -125,11 +152,17 @@ def _with_public_names(value: Any, names: dict[str, str], field: str = "") -> An
             value, **{own.name: _with_public_names(getattr(value, own.name), names, own.name) for own in fields(value)}
         )
     if isinstance(value, list):
-        return [_with_public_names(item, names, field) for item in value]
-    if field == "warnings":
+        return [_with_public_names(item, names, name) for item in value]
+    if name in ("warnings", "why") and value is not None:
         for old in sorted((old for old in names if old in value), key=len, reverse=True):
             value = value.replace(old, names[old])
-    return names.get(value, value) if field == "file" else value
+    return names.get(value, value) if name in ("file", "other_file") else value
+
+
+def _against_each_length(kind: Kind, source: RunSource, plan: Plan) -> Lengths:
+    seq_lens = dict.fromkeys(phase.seq_len for phase in plan.phases)
+    first, *later = (_lengths(kind, source, seq_len) for seq_len in seq_lens)
+    return replace(first, later=[Limit(one.limit, one.fits, one.too_long) for one in later])
 
 
 def _lengths(kind: Kind, source: RunSource, seq_len: int) -> Lengths:

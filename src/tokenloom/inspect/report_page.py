@@ -2,12 +2,14 @@
 
 import base64
 import hashlib
+import itertools
 from collections.abc import Iterator
 from importlib import resources
 
 from tokenloom.inspect import report_charts as charts
 from tokenloom.inspect.markup import Content, Markup, tag
-from tokenloom.inspect.plan_figures import Plan
+from tokenloom.inspect.plan_figures import Plan, RemovedExample
+from tokenloom.inspect.plan_removals import in_words
 from tokenloom.inspect.report_charts import percent, short
 from tokenloom.inspect.report_figures import Report, SampleRow
 from tokenloom.inspect.show import ShownSegment
@@ -42,6 +44,7 @@ def render(report: Report) -> str:
         tag("div", "beside", _mix(plan, colours), _passes(plan, colours)),
         _lengths(report, colours),
         _losses(report, colours),
+        _removals(plan, colours),
         _samples(report, colours),
     ]
     return f"<!doctype html>\n{tag('html', '', tag('head', '', head), tag('body', '', body), lang='en')}\n"
@@ -69,11 +72,18 @@ def _table(columns: dict[str, str], rows: list[list[Content]]) -> Markup:
 def _summary(report: Report) -> Markup:
     plan = report.plan
     served = report.plan.run.served
-    sizes = " or ".join(f"{size:,}" for size in dict.fromkeys(phase.batch_size for phase in plan.phases))
-    lengths = dict.fromkeys(phase.seq_len for phase in plan.phases)
-    lead = f"Batches of {sizes} {', then '.join(map(kind_of_batches(plan.kind).display.rows, lengths))}"
+    rows = kind_of_batches(plan.kind).display.rows
+    shapes = []
+    for seq_len, phases in itertools.groupby(plan.phases, lambda phase: phase.seq_len):
+        sizes = itertools.groupby(size for phase in phases for size in phase.batch_sizes)
+        shapes.append(f"{' to '.join(f'{size:,}' for size, _ in sizes)} {rows(seq_len)}")
+    lead = f"Batches of {', then '.join(shapes)}"
+    of_run = (
+        "" if plan.steps == plan.run_steps else f" of {f'{plan.run_steps:,}' if plan.run_steps else 'an endless run'}"
+    )
+    skipped = f" ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else ""
     figures = {
-        f"steps ({plan.skipped_steps:,} skipped)" if plan.skipped_steps else "steps": f"{plan.steps:,}",
+        f"steps{of_run}{skipped}": f"{plan.steps:,}",
         "rows": short(served.rows - plan.run.empty_rows),
     }
     if _has_tokens(plan):
@@ -106,33 +116,31 @@ def _passes(plan: Plan, colours: dict[str, str]) -> Markup:
         row: list[Content] = [_source(name, colours), short(getattr(plan.sources[name].splits["train"], unit))]
         rows.append([*row, percent(part.share_reached), passes, charts.bar(part.passes / most, colour, 1 / most)])
     columns = {"source": "", unit: "number", "share": "number", "passes": "number", "": "wide"}
-    return _section("Passes per source", "Over the whole run. The line is one pass.", _table(columns, rows))
+    steps = "the whole run" if plan.steps == plan.run_steps else "these steps"
+    return _section("Passes per source", f"Over {steps}. The line is one pass.", _table(columns, rows))
 
 
 def _lengths(report: Report, colours: dict[str, str]) -> Markup | None:
     if not report.lengths:
         return None
-    low = min(min(lengths.edges[0], lengths.fits // 2) for lengths in report.lengths.values())
-    high = max(max(lengths.edges[-1], lengths.fits * 2) for lengths in report.lengths.values())
+    fits = [one.fits for lengths in report.lengths.values() for one in lengths.limits]
+    low = min(min(fits) // 2, *(lengths.edges[0] for lengths in report.lengths.values()))
+    high = max(max(fits) * 2, *(lengths.edges[-1] for lengths in report.lengths.values()))
     figures = []
     for name in filter(report.lengths.__contains__, colours):
         lengths = report.lengths[name]
         count = sum(lengths.counts)
         facts = f"{count:,} {lengths.of}: mean {lengths.mean:,.0f}, longest {lengths.longest:,}"
-        over = f"{lengths.too_long:,} ({percent(lengths.too_long / count)})" if lengths.too_long else "None"
+        overs = []
+        for one in lengths.limits:
+            over = f"{one.too_long:,} ({percent(one.too_long / count)})" if one.too_long else "None"
+            limit = f"{lengths.limit_key} {one.limit:,}" if lengths.later else lengths.limit_key
+            overs.append(tag("div", "", f"{over} over {limit}"))
         source = report.plan.sources[name]
         objective = source.objective and f", objective {source.objective['name']}"
         title = tag("h3", "", _source(name, colours), tag("small", "", source.layout, objective))
         chart = charts.histogram(lengths, colours[name], low, high)
-        figures.append(
-            tag(
-                "figure",
-                "",
-                title,
-                chart,
-                tag("figcaption", "", facts, tag("div", "", f"{over} over {lengths.limit_key}")),
-            )
-        )
+        figures.append(tag("figure", "", title, chart, tag("figcaption", "", facts, overs)))
     lead = "In tokens, on a logarithmic axis. What lies right of the line does not fit in one row."
     return _section("Lengths", lead, tag("div", "multiples", figures))
 
@@ -155,6 +163,29 @@ def _losses(report: Report, colours: dict[str, str]) -> Markup:
     columns = {"source": "", "cause": "", "amount": "number", "of": "dim", "part": "number", "": "wide"}
     lead = "From the raw files to the batches: what is left out, and which positions carry no loss."
     return _section("Where tokens were lost", lead, _table(columns, rows) if rows else tag("p", "", "Nowhere."))
+
+
+def _removals(plan: Plan, colours: dict[str, str]) -> Markup | None:
+    if not plan.removals:
+        return None
+    articles = []
+    for removed in plan.removals:
+        facts = tag("small", "", f"{removed.key}: {in_words(removed)}")
+        title = tag("h3", "", _source(removed.source, colours), facts)
+        articles.append(tag("article", "", title, map(_removed_example, removed.examples)))
+    lead = "In the order in which they act. Each example has the start of a removed document, and of what it matched."
+    return _section("What selections removed", lead, articles)
+
+
+def _removed_example(example: RemovedExample) -> Markup:
+    why = example.why and tag("small", "", example.why)
+    place = tag("p", "place", "removed: ", tag("bdi", "", f"{example.file}:{example.line}"), why)
+    sides = [tag("div", "segment", place, tag("div", "text", example.text))]
+    if example.other_file is not None:
+        score = None if example.score is None else tag("small", "", f"score {example.score:.2f}")
+        place = tag("p", "place", "matches: ", tag("bdi", "", f"{example.other_file}:{example.other_line}"), score)
+        sides.append(tag("div", "segment", place, tag("div", "text", example.other_text)))
+    return tag("div", "segments", sides)
 
 
 def _samples(report: Report, colours: dict[str, str]) -> Markup:
