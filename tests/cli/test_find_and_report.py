@@ -25,7 +25,8 @@ def test_caps_say_that_there_is_more(run, web):
 def test_held_out_text_is_found_in_its_split(run, web):
     def causes(*more):
         matches = run("find", web, "--text", "document", "--max-matches", 99, "--json", *more).json["matches"]
-        return [match["left_out"] and match["left_out"]["cause"] for match in matches]
+        by_line = sorted(matches, key=lambda match: match["line"])
+        return [match["left_out"] and match["left_out"]["cause"] for match in by_line]
 
     assert set(zip(causes(), causes("--split", "validation"), strict=True)) == {
         ("held_out", None),
@@ -71,7 +72,7 @@ def test_report_writes_a_page_or_prints_its_figures(run, web, tmp_path):
         ("find --text a --from-step 3 --until-step 3", "No step lies"),
         ("report -o a.jsonl", "ends in .html"),
         ("report -o nowhere/report.html", "no such folder"),
-        ("report --steps forever", "--steps N"),
+        ("report --steps forever", "--until N"),
         ("report --step 999", "There is no step 999"),
     ],
 )

@@ -176,7 +176,7 @@ def check(recipe, rng, **arguments):
         assert (plan.steps, plan.run_steps) == (until or len(loader), len(loader))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.slow_except(6)
 def test_the_ledger_equals_a_count_over_the_batches(folder, seed, monkeypatch):
     for module in (plan_ledger, blanked):

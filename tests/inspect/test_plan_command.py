@@ -50,9 +50,11 @@ def test_a_huge_run_with_long_and_unsafe_names_fits_in_80_columns(write_recipe, 
 def test_an_endless_run_needs_a_number_of_steps(write_recipe, capsys):
     recipe = write_recipe(steps="forever")
     assert main(["plan", recipe]) != 0
-    assert "--steps N" in capsys.readouterr().err
+    assert "--until N" in capsys.readouterr().err
     assert main(["plan", recipe, "--steps", "12"]) == 0
     assert capsys.readouterr().out.startswith("12 steps")
+    assert main(["plan", recipe, "--until", "12"]) == 0
+    assert capsys.readouterr().out.startswith("The first 12 steps of an endless run")
 
 
 @pytest.mark.parametrize("record", [{"prompt": "a", "completion": "b"}, {"question": "a", "choices": ["b", "c"]}])

@@ -67,7 +67,7 @@ class BlankedRows:
             return
         for number in range(places.start // stream.size, -(-places.stop // stream.size)):
             found, rows = self._traced(stream, number)
-            inside = rows[(places.start <= found) & (found < places.stop)]
+            inside = rows[np.flatnonzero((places.start <= found) & (found < places.stop))]
             yield from (inside[at] for at in slices(len(inside), CHUNK))
 
     def _blanked_members(self, stream: Stream) -> list[tuple[int, Layout]]:
