@@ -25,7 +25,7 @@ def test_caps_say_that_there_is_more(run, web):
 def test_held_out_text_is_found_in_its_split(run, web):
     def causes(*more):
         matches = run("find", web, "--text", "document", "--max-matches", 99, "--json", *more).json["matches"]
-        by_line = sorted(matches, key=lambda match: match["line"])
+        by_line = sorted(matches, key=lambda match: (match["file"], match["line"]))
         return [match["left_out"] and match["left_out"]["cause"] for match in by_line]
 
     assert set(zip(causes(), causes("--split", "validation"), strict=True)) == {

@@ -68,7 +68,7 @@ def test_a_stored_copy_lists_what_was_removed_before_it_was_written(recipe, run,
 
 def test_users_text_stays_text(recipe, run):
     out = run("plan", recipe).out
-    assert "Removed from web by dedupe: 3 of 10 documents (30.00%)" in out
+    assert "Removed from web by select: 1 of 6 train documents (16.67%), with 5 tokens" in out
     assert "| <script>alert(1)</script> " in out
     assert "\x1b" not in out
     assert "\nwarning: [bold]" not in out

@@ -212,15 +212,15 @@ def _say_left_out(plan: "Plan") -> None:
 
 
 def _say_removed(removed: "Removed") -> None:
-    from tokenloom.inspect.plan_removals import in_words
+    from tokenloom.inspect.plan_removals import in_words, score_in_words
 
     say()
-    _say_wrapped(f"Removed from {removed.source} by {removed.key}: {in_words(removed)}")
+    _say_wrapped(f"Removed from {removed.source} by {in_words(removed)}")
     for example in removed.examples:
         _say_wrapped(f"{example.file}:{example.line}{f'  {example.why}' if example.why else ''}", "  ")
         _say_quoted(example.text)
         if example.other_file is not None:
-            score = "" if example.score is None else f" ({example.score:.0%})"
+            score = "" if example.score is None else f", {score_in_words(example.score)}"
             _say_wrapped(f"matches {example.other_file}:{example.other_line}{score}", "    ")
             _say_quoted(example.other_text or "")
 

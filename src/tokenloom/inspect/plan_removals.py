@@ -6,7 +6,7 @@ All text here is the user's own and is not escaped. Whoever prints it does that.
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
@@ -34,16 +34,37 @@ def list_removals(open_run: OpenRun, examples: int) -> list[Removed]:
         for number, removal in enumerate(one.removals):
             later = (own.before for own in one.removals[number + 1 :] if own.split == removal.split)
             found.append(lister.of_removal(removal, next(later, one.folder)))
-    return found
+    alike = itertools.groupby(found, lambda removed: (removed.source, removed.cause, removed.split))
+    return [_as_one(list(own), examples) for _, own in alike]
+
+
+def _as_one(parts: list[Removed], examples: int) -> Removed:
+    """Joins consecutive removals with one cause, such as the exact and the near copies of another source."""
+    if len(parts) == 1:
+        return parts[0]
+    in_turns = itertools.chain(*itertools.zip_longest(*(part.examples for part in parts)))
+    return replace(
+        parts[0],
+        documents=sum(part.documents for part in parts),
+        tokens=sum(part.tokens or 0 for part in parts),
+        examples=[example for example in in_turns if example is not None][:examples],
+    )
 
 
 def in_words(removed: Removed) -> str:
-    """How much was removed, as in "12 of 400 train documents (3.00%), with 900 tokens"."""
+    """What removed how much, as in "select: 12 of 400 train documents (3.00%), with 900 tokens"."""
+    causes = {selection.cause for selection in SELECTIONS.values() if selection.key == removed.key}
+    by = removed.key if len(causes) == 1 else f"{removed.key} ({removed.cause.replace('_', ' ')})"
     split = f"{removed.split} " if removed.split else ""
     part = removed.documents / removed.of_documents
     share = "under 0.01%" if part < 0.0001 else f"{part:.2%}"
     tokens = "" if removed.tokens is None else f", with {removed.tokens:,} tokens"
-    return f"{removed.documents:,} of {removed.of_documents:,} {split}documents ({share}){tokens}"
+    return f"{by}: {removed.documents:,} of {removed.of_documents:,} {split}documents ({share}){tokens}"
+
+
+def score_in_words(score: float) -> str:
+    """Only a full match reads 1.00."""
+    return f"score {score if score >= 1 else min(score, 0.99):.2f}"
 
 
 class _Lister:
@@ -59,7 +80,8 @@ class _Lister:
         name = self._scope.name
         files = self._scope.stores[name].whole
         counted = files.manifest.counts
-        removing = (selection for selection in SELECTIONS.values() if not selection.moves_to)
+        # Selections that count under the same names are listed once.
+        removing = {one.counts: one for one in SELECTIONS.values() if not one.moves_to}.values()
         counts = {selection: sum(counted.get(what, 0) for what in selection.counts) for selection in removing}
         left = sum(split.documents for split in files.manifest.splits.values()) + sum(counts.values())
         for selection, count in counts.items():

@@ -206,9 +206,8 @@ def _losses(open_run: OpenRun, plan: Plan, name: str) -> Iterator[Loss]:
     if files is not None and open_run.speaks_for_its_store(name):
         splits = open_run.ungrouped[whole].folder.manifest.splits
         stored = sum(shard.tokens for shard in files.manifest.shards)
-        keys = ", ".join(
-            selection.key for selection in SELECTIONS.values() if any(map(source.preparing.get, selection.counts))
-        )
+        acting = (one.key for one in SELECTIONS.values() if any(map(source.preparing.get, one.counts)))
+        keys = ", ".join(dict.fromkeys(acting))
         unchosen = stored - sum(split.tokens for split in splits.values())
         yield Loss(whole, f"Removed by {keys}", unchosen, stored, "tokens")
         held_out = sum(split.tokens for split_name, split in splits.items() if split_name != "train")

@@ -9,7 +9,7 @@ from importlib import resources
 from tokenloom.inspect import report_charts as charts
 from tokenloom.inspect.markup import Content, Markup, tag
 from tokenloom.inspect.plan_figures import Plan, RemovedExample
-from tokenloom.inspect.plan_removals import in_words
+from tokenloom.inspect.plan_removals import in_words, score_in_words
 from tokenloom.inspect.report_charts import percent, short
 from tokenloom.inspect.report_figures import Report, SampleRow
 from tokenloom.inspect.show import ShownSegment
@@ -170,10 +170,10 @@ def _removals(plan: Plan, colours: dict[str, str]) -> Markup | None:
         return None
     articles = []
     for removed in plan.removals:
-        facts = tag("small", "", f"{removed.key}: {in_words(removed)}")
+        facts = tag("small", "", in_words(removed))
         title = tag("h3", "", _source(removed.source, colours), facts)
         articles.append(tag("article", "", title, map(_removed_example, removed.examples)))
-    lead = "In the order in which they act. Each example has the start of a removed document, and of what it matched."
+    lead = "In the order in which they act. Each example quotes a removed document, and what it matched."
     return _section("What selections removed", lead, articles)
 
 
@@ -182,7 +182,7 @@ def _removed_example(example: RemovedExample) -> Markup:
     place = tag("p", "place", "removed: ", tag("bdi", "", f"{example.file}:{example.line}"), why)
     sides = [tag("div", "segment", place, tag("div", "text", example.text))]
     if example.other_file is not None:
-        score = None if example.score is None else tag("small", "", f"score {example.score:.2f}")
+        score = None if example.score is None else tag("small", "", score_in_words(example.score))
         place = tag("p", "place", "matches: ", tag("bdi", "", f"{example.other_file}:{example.other_line}"), score)
         sides.append(tag("div", "segment", place, tag("div", "text", example.other_text)))
     return tag("div", "segments", sides)
