@@ -120,7 +120,7 @@ def scan(
             if (flag & _OTHER) | partial == 0:
                 has_letters = flag >> 1
                 opens = has_letters & (flag | (mode != _IN_LETTERS))
-                count += opens  # type: ignore[assignment]
+                count += opens
                 word = (word & np.uint64(opens - 1)) * steps[token, 0] + steps[token, 1]
                 sums[np.uint64(count)] = word
                 mode = has_letters | (_after_space(mode) & (has_letters - 1))

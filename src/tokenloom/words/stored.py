@@ -99,14 +99,29 @@ class StoreWords:
     ) -> Words:
         def parts() -> Iterator[tuple[Array, bool]]:
             for start, stop in spans.tolist():
-                for at in range(start, stop, BATCH_TOKENS):
-                    ids = tokens.read(at, min(stop, at + BATCH_TOKENS))
-                    if hasher is None:  # `decode` cannot go on where it stopped, so this may cut a word in two
-                        yield np.frombuffer(utf8(self._decode(ids)), np.uint8), True
-                    else:
-                        yield ids, at == start
+                pieces = (tokens.read(at, min(stop, at + BATCH_TOKENS)) for at in range(start, stop, BATCH_TOKENS))
+                for number, piece in enumerate(pieces if hasher else self._decode_pieces(pieces)):
+                    yield piece, number == 0
 
         return (hasher or byte_hasher()).of_long_document(parts()).followed_by(words_of_texts(strings or [""]))
+
+    def _decode_pieces(self, pieces: Iterator[Array]) -> Iterator[Array]:
+        """The UTF-8 of consecutive tokens. A piece is decoded after the last, on which its spaces may depend."""
+        before = held = np.zeros(0, np.uint32)
+        for piece in pieces:
+            ids = np.concatenate([held, piece])
+            # Up to three tokens wait for the rest of their character.
+            ends = range(len(ids), max(-1, len(ids) - 4), -1)
+            whole = (end for end in ends if not self._decode(ids[:end]).endswith("\ufffd"))
+            end = next(whole, len(ids))
+            yield self._decode_after(before, ids[:end])
+            before = ids[:end]
+            held = ids[end:]
+        yield self._decode_after(before, held)
+
+    def _decode_after(self, before: Array, ids: Array) -> Array:
+        text = self._decode(np.concatenate([before, ids]))[len(self._decode(before)) :]
+        return np.frombuffer(utf8(text), np.uint8)
 
     def _decode(self, ids: Array) -> str:
         """The text of some tokens, with a space for each control token."""

@@ -26,7 +26,7 @@ def with_answer_ends(encoded: Encoded, samples: list[Sample], tokenize: SampleTo
         if (sample.spans, sample.trains_end) != (sample.answers, sample.ends_with_answer)
     }
     marked: dict[int, Runs] = {
-        number: found[1] for number, found in zip(others, tokenize(list(others.values())), strict=True)
+        number: found.runs for number, found in zip(others, tokenize(list(others.values())), strict=True)
     }
     # 2. An answer ends where its run does.
     starts = np.cumsum(encoded.lengths) - encoded.lengths

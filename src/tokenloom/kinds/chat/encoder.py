@@ -16,7 +16,7 @@ import xxhash
 
 from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
-from tokenloom.kinds import field_names
+from tokenloom.kinds import field_names, own_spans
 from tokenloom.kinds.chat.answer_ends import with_answer_ends
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
 from tokenloom.kinds.chat.keys import ChatSource
@@ -24,7 +24,7 @@ from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormaliz
 from tokenloom.kinds.chat.renderer import Renderer, Sample
 from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
-from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer, utf8_size
+from tokenloom.kinds.chat.sample_tokenizer import Runs, SampleTokenizer, utf8_size
 from tokenloom.kinds.chat.template import ESCAPE
 from tokenloom.kinds.chat.weights import Weighted
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
@@ -287,15 +287,18 @@ class ChatEncoder:
         rows = []
         hashes = []
         stored: list[Sample] = []
+        spans: list[Runs] = []
         size = 0
         for number, draft, text_size in drafts:
             sides = [next(tokenized) for _ in draft.samples]
-            if not all(side_runs for _, side_runs, _ in sides):
+            if not all(side.runs for side in sides):
                 dropped.append((number, NO_TARGET))
                 continue
             token_hash = xxhash.xxh3_64()
             start = size
-            for ids, side_runs, weighted in sides:
+            spans.append([])
+            for ids, side_runs, weighted, said in sides:
+                spans[-1] += [(size - start + first, size - start + stop) for first, stop in said]
                 token_hash.update(ids.astype("<u4").tobytes() + repr(side_runs).encode())
                 runs += [(size + first, size + stop) for first, stop in side_runs]
                 if weighted:
@@ -304,12 +307,13 @@ class ChatEncoder:
                 pieces.append(ids)
                 size += len(ids)
             trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
-            rows.append((size - start, number, text_size, len(sides[0][0]), trained_bytes))
+            rows.append((size - start, number, text_size, len(sides[0].ids), trained_bytes))
             hashes.append((draft.group, draft.content, token_hash.intdigest()))
             stored.append(draft.samples[0])
         lengths, numbers, sizes, divides, text_bytes = np.array(rows, np.int64).reshape(-1, 5).T
         tokens = np.concatenate(pieces).astype(self._dtype)
         counts[UNKNOWN] = count_unknown(tokens, load(self._definition))
+        extras = {TEXT_BYTES: text_bytes, **own_spans.as_arrays(spans)}
         encoded = Encoded(
             tokens,
             lengths,
@@ -318,7 +322,7 @@ class ChatEncoder:
             sizes,
             runs=np.array(runs, np.int64).reshape(-1, 2),
             weights=np.array(weights, np.float64) if weights else None,
-            extras={TEXT_BYTES: text_bytes} | ({"divide": divides} if self.kind == "pairs" else {}),
+            extras=extras | ({"divide": divides} if self.kind == "pairs" else {}),
             problems=problems,
             dropped=dropped,
             changed=changed,

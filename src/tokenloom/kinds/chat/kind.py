@@ -4,16 +4,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
+from tokenloom.arrays import Array
 from tokenloom.hashing import digest
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat.keys import ChatKeys, ChatSource, ConversationKeys
 from tokenloom.kinds.chat.template_source import find_template
+from tokenloom.kinds.content import Content
 from tokenloom.kinds.display import Display
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Source
 from tokenloom.recipe.key_groups import KeyGroup
 from tokenloom.store.serving import Serving
+from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Definition, load
 
 if TYPE_CHECKING:
@@ -59,6 +64,19 @@ class Chat(Kind):
 
     def ungrouping_key(self, source: Source) -> str | None:
         return "holdout_by: conversation" if ConversationKeys.read(source).holdout_by == "prompt" else None
+
+    def compact(self, shard: Shard, kept: Array) -> dict[str, Array]:
+        from tokenloom.kinds import own_spans
+
+        return own_spans.compact(shard, kept)
+
+    def content(self, shard: Shard, shared: bool) -> Content:
+        from tokenloom.kinds import own_spans
+
+        if shared:
+            return super().content(shard, shared)
+        spans, edges = own_spans.read(shard)
+        return Content(spans + np.repeat(shard.checked("offsets")[:-1], np.diff(edges))[:, None], edges)
 
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         chosen = find_template(ConversationKeys.read(source).template, definition, base)

@@ -17,7 +17,7 @@ from tokenloom.kinds.chat.messages import Conversation, Span
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe, tags_in
 from tokenloom.kinds.chat.template_source import builtin, find_template
-from tokenloom.kinds.chat.turn_spans import Turns, find_turns, whole_answers
+from tokenloom.kinds.chat.turn_spans import SHARED_ROLES, Turns, find_turns, whole_answers
 from tokenloom.kinds.chat.weights import Weighted, divide_spans, storable
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
@@ -40,6 +40,8 @@ class Sample:
     answers: list[Span] = field(default_factory=list, kw_only=True)
     """For `overflow: turns`: spans that each end where a trained answer does."""
     ends_with_answer: bool = field(default=False, kw_only=True)
+    own: list[Span] = field(default_factory=list, kw_only=True)
+    """The characters that are no system prompt, list of tools or text of the template. Their starts rise."""
     lost_reasoning: int | None = None
     """The last trained message whose reasoning the template left out."""
     weights: list[float] | None = None
@@ -143,7 +145,7 @@ class Renderer:
             spans = [(0, len(turns.text))]
             trains_end = len(weighted) - 1 not in turns.spans or weighted[-1]
         spans = _subtract_spans(spans, left_out)
-        sample = Sample(turns.text, spans, trains_end and not ends_untrained, turns.lost_reasoning)
+        sample = Sample(turns.text, spans, trains_end and not ends_untrained, turns.lost_reasoning, own=turns.own)
         if self._finds_answers:
             answers = whole_answers(turns, conversation)
             sample = replace(sample, answers=answers, ends_with_answer=turns.spans.get(last) in answers[-1:])
@@ -290,11 +292,14 @@ def _render_plain(conversation: Conversation) -> Turns:
         raise BadRecord(f"template: none has no place for tools or reasoning. {OTHER_TEMPLATE}")
     spans = {}
     others = {}
+    own = []
     size = 0
     for number, message in enumerate(conversation.messages):
         if message["role"] == "assistant":
             spans[number] = size, size + len(message["content"])
         elif number in conversation.other_weights:
             others[number] = size, size + len(message["content"])
+        if message["role"] not in SHARED_ROLES:
+            own.append((size, size + len(message["content"])))
         size += len(message["content"])
-    return Turns("".join(message["content"] for message in conversation.messages), spans, None, others)
+    return Turns("".join(message["content"] for message in conversation.messages), spans, None, others, own)

@@ -1,6 +1,7 @@
 """Tokenizes samples whole, and maps their trained characters to tokens. A token is trained if any of its text is."""
 
 import itertools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,18 @@ from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Definition, load
 
 Runs = list[tuple[int, int]]
+
+
+class Tokenized(NamedTuple):
+    """A sample as tokens."""
+
+    ids: Array
+    runs: Runs
+    """Those that are trained."""
+    weighted: list[Weighted]
+    """The parts of those runs whose weight is not 1."""
+    own: Runs
+    """Those that spell the sample's `own` characters. They rise, and none is empty."""
 
 
 class SampleTokenizer:
@@ -35,8 +48,7 @@ class SampleTokenizer:
         self._adds_up = int(self._sizes[tokenizer.encode(example, True)].sum()) == len(example.encode())
         self._adds_up &= tokenizer.sizes_give_offsets
 
-    def __call__(self, samples: list[Sample]) -> list[tuple[Array, Runs, list[Weighted]]]:
-        """The ids of each sample, its trained runs of them, and the parts of those whose weight is not 1."""
+    def __call__(self, samples: list[Sample]) -> list[Tokenized]:
         # 1. Tokenize, in one batch, the samples whose offsets may follow from the tokens' sizes.
         by_sizes = [self._adds_up and ESCAPE not in sample.text for sample in samples]
         texts = [sample.text if flag else "" for sample, flag in zip(samples, by_sizes, strict=True)]
@@ -46,7 +58,7 @@ class SampleTokenizer:
         bases = edges[offsets].tolist()
         places = list[int]()
         for number, sample in enumerate(samples):
-            *inside, size = _byte_offsets(sample.text, [*itertools.chain(*sample.spans), len(sample.text)])
+            *inside, size = _byte_offsets(sample.text, [*itertools.chain(*sample.spans, *sample.own), len(sample.text)])
             by_sizes[number] &= size == bases[number + 1] - bases[number]
             places += [bases[number] + place for place in inside]
         # 3. Find the tokens at those offsets.
@@ -55,7 +67,7 @@ class SampleTokenizer:
         # 4. Tokenize the other samples one by one, and add BOS and EOS to all.
         result = []
         for sample, flag, (first, end) in zip(samples, by_sizes, itertools.pairwise(offsets.tolist()), strict=True):
-            runs = [(next(starts) - first, next(stops) - first) for _ in sample.spans]
+            runs = [(next(starts) - first, next(stops) - first) for _ in (*sample.spans, *sample.own)]
             if flag:
                 result.append(self._add_bos_and_eos(sample, ids[first:end], runs))
             else:
@@ -76,15 +88,19 @@ class SampleTokenizer:
             ids, offsets = tokenizer.encode_parts([part.replace(ESCAPE, "") for part in self._controls.split(text)])
         else:
             ids, offsets = tokenizer.encode_offsets(text, True)
-        spans = [[edge - text.count(ESCAPE, 0, edge) for edge in span] for span in sample.spans]
+        spans = [[edge - text.count(ESCAPE, 0, edge) for edge in span] for span in (*sample.spans, *sample.own)]
         begins, ends = np.maximum.accumulate(offsets).T
         # A token of no width, such as a space that the tokenizer adds, goes with the text after it.
         ends = np.maximum(ends, begins + 1)
         return ids, [(int(np.searchsorted(ends, a, "right")), int(np.searchsorted(begins, b))) for a, b in spans]
 
-    def _add_bos_and_eos(self, sample: Sample, ids: Array, found: Runs) -> tuple[Array, Runs, list[Weighted]]:
-        """Adds BOS and EOS where they are missing, and merges the runs that touch."""
-        found = [run for run, (start, stop) in zip(found, sample.spans, strict=True) if start < stop]
+    def _add_bos_and_eos(self, sample: Sample, ids: Array, found: Runs) -> Tokenized:
+        """Adds BOS and EOS where they are missing, and merges the runs that touch.
+
+        `found` has a run for each of the sample's `spans`, and then for each of its `own`.
+        """
+        said = [run for run, (start, stop) in zip(found[len(sample.spans) :], sample.own, strict=True) if start < stop]
+        found = [run for run, (start, stop) in zip(found, sample.spans, strict=False) if start < stop]
         if self._eos_id is not None and not (len(ids) and ids[-1] == self._eos_id):
             if sample.trains_end:
                 found.append((len(ids), len(ids) + 1))
@@ -104,7 +120,12 @@ class SampleTokenizer:
                 runs[-1] = runs[-1][0], max(stop, runs[-1][1])
             elif start < stop:
                 runs.append((start, stop))
-        return ids, runs, weighted
+        own: Runs = []
+        for start, stop in said:
+            start = max(start + shift, own[-1][1] if own else 0)  # two spans may share a token
+            if start < stop + shift:
+                own.append((start, stop + shift))
+        return Tokenized(ids, runs, weighted, own)
 
 
 def utf8_size(text: str) -> int:
@@ -113,7 +134,10 @@ def utf8_size(text: str) -> int:
 
 
 def _byte_offsets(text: str, places: list[int]) -> list[int]:
-    """Rising character offsets as UTF-8 offsets."""
+    """Character offsets as UTF-8 offsets."""
     if text.isascii():
         return places
-    return list(itertools.accumulate(len(text[a:b].encode()) for a, b in itertools.pairwise([0, *places])))
+    rising = sorted(set(places))
+    sizes = (len(text[a:b].encode()) for a, b in itertools.pairwise([0, *rising]))
+    offsets = dict(zip(rising, itertools.accumulate(sizes), strict=True))
+    return [offsets[place] for place in places]

@@ -13,6 +13,8 @@ from tokenloom.kinds.chat.messages import Conversation, Message, split_reasoning
 from tokenloom.kinds.chat.template import OTHER_TEMPLATE, MarkedText
 from tokenloom.kinds.chat.template_probe import Opening, TurnFormat
 
+SHARED_ROLES = ("system", "developer")
+"""What these say is the same in many conversations."""
 _WITH_TOOLS = "Set template to one that has tools, such as template: builtin."
 
 
@@ -27,6 +29,8 @@ class Turns:
     """The last earlier turn that is trained and whose reasoning the template left out."""
     others: dict[int, tuple[int, int]]
     """The characters of each message in the conversation's `other_weights`, with the stop that follows it."""
+    own: list[tuple[int, int]]
+    """The characters of what the user, the assistant and the tools said, in rising order."""
 
 
 def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
@@ -38,6 +42,7 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
     if conversation.tools and not _has_tools(conversation, turn_format, marked):
         raise BadRecord(f"{name} drops the tools. {_WITH_TOOLS}")
     spans: dict[int, tuple[int, int]] = {}
+    own = [place for number, place in marked.places.items() if messages[number]["role"] not in SHARED_ROLES]
     cursor = 0  # the end of the last text that was located
     lost = None
     deferred = ""  # the text of an earlier answer that the template has yet to write
@@ -98,8 +103,13 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
             raise BadRecord(f"{name} does not show where message {number + 1} (assistant) ends. {OTHER_TEMPLATE}")
         cursor = stop or (limit if limit == len(text) else finder.end)
         spans[number] = start, cursor
+        own += finder.texts
+        if calls:  # a template writes arguments in its own way, so all from the first name to the stop is taken
+            stops = (*turn_format.stops, *turn_format.call_stops)
+            ending = max((len(each) for each in stops if text.endswith(each, 0, cursor)), default=0)
+            own.append((finder.first_call, cursor - ending))
     others = _other_spans(conversation, turn_format, marked) if conversation.other_weights else {}
-    return Turns(text, spans, lost, others)
+    return Turns(text, spans, lost, others, sorted(own))
 
 
 def _other_spans(conversation: Conversation, turn_format: TurnFormat, marked: MarkedText) -> dict[int, tuple[int, int]]:
@@ -208,15 +218,21 @@ class _PartFinder:
         self._start = start
         self._limit = limit
         self.end = self._last_call_end = start
+        self.texts: list[tuple[int, int]] = []
+        """Where each text was found."""
+        self.first_call = start
+        """Where the name of the first call starts."""
         self.found_deferred = not deferred or self.find_text(deferred)
 
     def find_text(self, part: str) -> bool:
         """Whether the part is there. It is looked for after the parts so far, and then from the start."""
         if self._text.startswith(part, self.end, self._limit):  # as a rule; a search for a long text is slow to start
+            self.texts.append((self.end, self.end + len(part)))
             self.end += len(part)
             return True
         for start in (self.end, self._start):
             if (at := self._text.find(part, start, self._limit)) >= 0:
+                self.texts.append((at, at + len(part)))
                 self.end = max(self.end, at + len(part))
                 return True
         return False
@@ -229,6 +245,8 @@ class _PartFinder:
                 break
         else:
             return False
+        if first:
+            self.first_call = at
         self._last_call_end = at + len(function["name"])
         self.end = max(self.end, self._last_call_end)
         arguments = function["arguments"] if isinstance(function["arguments"], dict) else {}

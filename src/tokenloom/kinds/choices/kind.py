@@ -11,6 +11,7 @@ from tokenloom.errors import TokenloomError
 from tokenloom.kinds import field_names
 from tokenloom.kinds.choices.display import ChoiceDisplay
 from tokenloom.kinds.choices.keys import ChoiceKeys, ChoiceRowKeys, ChoiceRunKeys, ChoiceSource
+from tokenloom.kinds.content import Content
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind, TableRequest
 from tokenloom.recipe import Recipe, Source
@@ -56,6 +57,11 @@ class Choices(Kind):
         from tokenloom.kinds.choices.compact import compact
 
         return compact(shard, kept)
+
+    def content(self, shard: Shard, shared: bool) -> Content:
+        from tokenloom.kinds.choices.content import content
+
+        return content(shard, shared)
 
     def shape(self) -> "type[BatchShape]":
         from tokenloom.kinds.choices.shape import ChoiceShape

@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tokenloom.arrays import Ints
+from tokenloom.arrays import Array, Ints
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds import field_names
 from tokenloom.kinds.chat.keys import ChatSource, ConversationKeys
 from tokenloom.kinds.chat.kind import Chat, role_finder
+from tokenloom.kinds.content import Content
 from tokenloom.kinds.display import Display
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Recipe, Source
 from tokenloom.store.serving import Serving
+from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Definition
 
 if TYPE_CHECKING:
@@ -70,6 +72,16 @@ class Pairs(Kind):
 
     def ungrouping_key(self, source: Source) -> str | None:
         return Chat().ungrouping_key(source)
+
+    def compact(self, shard: Shard, kept: Array) -> dict[str, Array]:
+        return Chat().compact(shard, kept)
+
+    def content(self, shard: Shard, shared: bool) -> Content:
+        if not shared:
+            return Chat().content(shard, shared)
+        offsets = shard.checked("offsets")
+        chosen = shard.checked("divide")
+        return Content.of_parts(offsets, np.column_stack([chosen, np.diff(offsets) - chosen]))
 
     def templates(self, source: Source, definition: Definition, base: Path) -> tuple[str, dict[str, str]]:
         return Chat().templates(source, definition, base)

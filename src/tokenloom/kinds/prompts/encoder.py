@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from tokenloom.errors import BadFile, BadRecord, printable
-from tokenloom.kinds import field_names
+from tokenloom.kinds import field_names, own_spans
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
 from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, content_hash, is_empty, prompt_hash, why_bad
@@ -25,6 +25,7 @@ from tokenloom.kinds.chat.tools import read_tools
 from tokenloom.kinds.chat.weights import read_weight
 from tokenloom.kinds.encoder import fields_in_use, id_type
 from tokenloom.kinds.prompts.checks import ends_with_answer, lacks, option_fields
+from tokenloom.kinds.prompts.content import BETWEEN_MESSAGES, own_characters
 from tokenloom.kinds.prompts.keys import PromptSource
 from tokenloom.kinds.prompts.stored import ANSWER_REMOVED, AS_TEXT, PROMPTS, SIZES
 from tokenloom.kinds.unused_fields import (
@@ -267,6 +268,7 @@ class PromptsEncoder:
         numbers: list[int] = []
         texts: list[str] = []
         stored: list[bytes] = []
+        spans: list[list[tuple[int, int]]] = []
         hashes: list[tuple[int, int, int]] = []
         problems: list[tuple[int, str]] = []
         dropped: list[tuple[int, str]] = []
@@ -278,7 +280,7 @@ class PromptsEncoder:
                 found = self._builder.find(record)
                 prompt = self._prompt(found, own)
                 messages = prompt.messages
-                text = "\n\n".join(message["content"] for message in messages)
+                text = BETWEEN_MESSAGES.join(message["content"] for message in messages)
                 if self._as_text and any(message["role"] not in ("system", "user") for message in messages):
                     raise BadRecord("the prompt has several turns, which one text cannot hold. Remove prompt_as.")
                 data = msgspec.json.encode(text if self._as_text else messages)
@@ -291,6 +293,7 @@ class PromptsEncoder:
                 numbers.append(number)
                 texts.append(text)
                 stored.append(data)
+                spans.append(own_characters(messages))
                 hashes.append((prompt.group, content, content))
                 counts.update(own)
                 if prompt.lost_ending:
@@ -312,6 +315,7 @@ class PromptsEncoder:
             extras={
                 SIZES.array: np.array(list(map(len, stored)), np.int64).reshape(-1, 1),
                 PROMPTS.array: np.frombuffer(b"".join(stored), np.uint8),
+                **(own_spans.as_arrays(spans) if self._as_text else {}),
             },
             columns=(SIZES, PROMPTS),
             problems=problems,

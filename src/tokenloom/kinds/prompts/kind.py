@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenloom.arrays import Array
 from tokenloom.batch.run_source import Tables
 from tokenloom.errors import TokenloomError
+from tokenloom.kinds.content import Content
 from tokenloom.kinds.encoder import Encoder
 from tokenloom.kinds.kind import Kind, TableRequest
 from tokenloom.kinds.prompts.display import PromptDisplay
 from tokenloom.kinds.prompts.keys import PromptKeys, PromptRunKeys, PromptSource
 from tokenloom.recipe import Recipe, Source
+from tokenloom.store.shard import Shard
 from tokenloom.tokenizer import Definition
 
 if TYPE_CHECKING:
@@ -55,6 +58,16 @@ class Prompts(Kind):
             if kept.per != "document":
                 raise TokenloomError(f'keep: "{name}" has per: {kept.per}, and prompts have no positions. Remove per.')
         return PromptsEncoder(PromptSource.read(source), definition)
+
+    def compact(self, shard: Shard, kept: Array) -> dict[str, Array]:
+        from tokenloom.kinds import own_spans
+
+        return own_spans.compact(shard, kept)
+
+    def content(self, shard: Shard, shared: bool) -> Content:
+        from tokenloom.kinds.prompts.content import content
+
+        return content(shard, shared)
 
     def shape(self) -> "type[BatchShape]":
         from tokenloom.kinds.prompts.shape import PromptShape
