@@ -20,7 +20,10 @@ OLD_STORES = Path(__file__).parents[1] / "promises" / "fixtures" / "store1-state
 _rng = random.Random(0)
 TEXTS = ["x" + "".join(_rng.choices([*"as1 '中é", "the "], k=_rng.randrange(200))) for _ in range(60)]
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecasts rain.", "parameters": {}}}]
-CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Zürich"}}}
+CALL = {
+    "type": "function",
+    "function": {"name": "weather", "arguments": {"city": "Zürich", "days": [1, 25], "hourly": True}},
+}
 
 
 class Shifted:
@@ -163,8 +166,7 @@ def test_calls_and_results_count_and_the_list_of_tools_does_not(name):
     record = {"tools": TOOLS, "messages": chat("s:Be kind.", "u:Is it wet?", call, "t:Heavy snow", "a:Take boots.")}
     files = from_records([record], tokenizer_for(shipped().get(name)))
     (own,) = words_of(files)
-    assert holds(own, "Is it wet? weather") and holds(own, "city Zürich") and holds(own, "Heavy snow Take boots.")
-    assert not any(holds(own, word) for word in ("kind", "forecasts", "assistant", "user"))
+    assert [own] == expected("Is it wet? weather city Zürich days 1 25 hourly true Heavy snow Take boots.")
     assert holds(words_of(files, shared=True)[0], "Forecasts rain")
 
 

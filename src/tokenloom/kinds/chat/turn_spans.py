@@ -9,6 +9,7 @@ import json
 from dataclasses import dataclass, replace
 
 from tokenloom.errors import BadRecord, printable
+from tokenloom.kinds.chat.call_spans import call_spans
 from tokenloom.kinds.chat.messages import Conversation, Message, split_reasoning
 from tokenloom.kinds.chat.template import OTHER_TEMPLATE, MarkedText
 from tokenloom.kinds.chat.template_probe import Opening, TurnFormat
@@ -104,10 +105,10 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
         cursor = stop or (limit if limit == len(text) else finder.end)
         spans[number] = start, cursor
         own += finder.texts
-        if calls:  # a template writes arguments in its own way, so all from the first name to the stop is taken
+        if calls:
             stops = (*turn_format.stops, *turn_format.call_stops)
             ending = max((len(each) for each in stops if text.endswith(each, 0, cursor)), default=0)
-            own.append((finder.first_call, cursor - ending))
+            own += call_spans(text, finder.first_call, cursor - ending, calls)
     others = _other_spans(conversation, turn_format, marked) if conversation.other_weights else {}
     return Turns(text, spans, lost, others, sorted(own))
 
