@@ -28,6 +28,7 @@ Cached = Callable[[str, object, Callable[[Allocate], dict[str, Array]]], Mapping
 _APART = "Give each a source of its own."
 # The arrays in which the shards of one source may differ.
 _MAY_DIFFER = {"tokens", "left_out", "changed", "ids", HELD_OUT, HOLDOUT_KEYS, TEXT_BYTES, COLUMN_HASHES, WEIGHTS}
+_MAY_DIFFER |= {"own_spans", "own_counts"}  # stores of earlier releases lack these
 
 
 def join(parts: list[StoreFiles], cached: Cached) -> JoinedFiles:
