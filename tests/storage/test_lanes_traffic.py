@@ -69,6 +69,19 @@ def test_each_machine_fetches_its_own_part_of_the_store(s3, tmp_path, cache, fet
     assert fetched.total() < 1.5 * len(fetched)
 
 
+def test_no_block_is_fetched_for_skipped_steps_alone(s3, tmp_path, cache, fetched):
+    upload(s3, tmp_path, 2500)
+    skipped = [*range(8, 18), *range(30, 70)]
+    recipe = {"seq_len": 256, "batch_size": 8, "steps": 90, "shuffle": False, "sources": {"a": {"store": s3}}}
+    with tl.Loader(recipe | {"skip_steps": skipped}, tensors="numpy") as loader:
+        steps = [batch.step for batch in loader]
+        per_block = BLOCK // np.dtype(loader.cursor.run.sources[0].files.manifest.dtype).itemsize
+        needed = {(2048 * step + place) // per_block for step in steps for place in (0, 2048)}
+        assert len(fetched) == len(needed)
+        skipped_rows = loader[50]["input_ids"]
+    assert np.array_equal(skipped_rows, serve(recipe)[50])
+
+
 def test_a_block_of_a_small_share_is_kept_until_it_is_used_up(s3, tmp_path, cache, fetched, monkeypatch):
     """The large source reads more than the cache holds before the small one returns to a lane."""
     monkeypatch.setattr(shuffles, "ADDRESS_BITS", 2)

@@ -17,11 +17,6 @@ from tokenloom.store import npy
 _LOOKAHEAD_TOKENS = GROUP_TOKENS * GROUPS_AT_ONCE * 5 // 4
 
 
-def _blocks(plan: StepPlan) -> Ints:
-    assert isinstance(plan.located, LocatedUnits)
-    return plan.located.remote
-
-
 class BlockPrefetcher:
     """Plans steps ahead on a thread, requests the blocks of this rank's rows, and hands the plans to the builder.
 
@@ -40,9 +35,33 @@ class BlockPrefetcher:
         self._queue = Queue(1)
         self._live = None if run.streams[0].shuffle.reuse_distance is None else LiveBlocks(run.streams)
 
+    @property
+    def _skipped(self) -> frozenset[int]:
+        return self._run.recipe.skip_steps if self._run.training else frozenset()
+
+    def _served_from(self, step: int) -> int:
+        """The first step from this one on that a loop serves."""
+        skipped = self._skipped
+        while step in skipped:
+            step += 1
+        return step
+
+    def _blocks(self, plan: StepPlan) -> Ints:
+        """The blocks that a loop reads of a plan. Those of a skipped step are fetched only if it is asked for."""
+        located = plan.located
+        assert isinstance(located, LocatedUnits)
+        steps = range(plan.steps.first, plan.steps.end)
+        skipped = self._skipped
+        if not skipped or skipped.isdisjoint(steps):
+            return located.remote
+        if (blocks := plan.derived.get("blocks")) is None:
+            is_served = np.array([step not in skipped for step in steps]).repeat(plan.per_step)
+            blocks = plan.derived["blocks"] = located.remote_of(is_served)
+        return blocks
+
     def growth(self, plan: StepPlan) -> int:
         """The factor by which the next plan may grow. A plan keeps all its blocks mapped, so it must need few."""
-        return 2 if len(_blocks(plan)) < min(self._max_blocks, 4096) // 2 else 1
+        return 2 if len(self._blocks(plan)) < min(self._max_blocks, 4096) // 2 else 1
 
     def planned(self, step: int) -> StepPlan | None:
         """The plan made ahead that contains this step, if any."""
@@ -53,15 +72,15 @@ class BlockPrefetcher:
         """Requests the blocks of the plan now being served. If steps come in order (`onward`), also looks ahead."""
         known = self._plans
         # Even for a plan made ahead: its blocks may have been over the limit, or be the next to be evicted.
-        self._reader.request(_blocks(plan), urgent=not any(other is plan for other in known))
+        self._reader.request(self._blocks(plan), urgent=not any(other is plan for other in known))
         shuffle = self._run.streams[0].shuffle
         if self._live is not None:
-            self._reader.keep_live(self._live, _blocks(plan), plan.steps, 2 * self._max_blocks)
+            self._reader.keep_live(self._live, self._blocks(plan), plan.steps, 2 * self._max_blocks)
         elif shuffle.is_local and shuffle.varies:
-            self._reader.keep_boundaries(_blocks(plan), plan.own, 2 * self._max_blocks)
-        if onward:
+            self._reader.keep_boundaries(self._blocks(plan), plan.own, 2 * self._max_blocks)
+        if onward or (len(known) > 1 and known[1] is plan):  # many skipped steps may lie before it
             later = [other for other in known if other.steps.end > plan.steps.end and other.edition == plan.edition]
-            joined = bool(later) and later[0].steps.first <= plan.steps.end
+            joined = bool(later) and later[0].steps.first <= self._served_from(plan.steps.end)
             self._plans = [plan, *(later if joined else [])]
             self._queue.add([self._look_ahead])
 
@@ -69,16 +88,17 @@ class BlockPrefetcher:
         """Appends plans and requests their new blocks, until a limit or the end of the run is reached."""
         while plans := self._plans:
             last = plans[-1]
-            requested = np.unique(np.concatenate([_blocks(plan) for plan in plans]))
+            requested = np.unique(np.concatenate([self._blocks(plan) for plan in plans]))
             tokens = sum(plan.steps.batch_size * sum(plan.widths) for plan in plans[1:])
             enough = tokens >= _LOOKAHEAD_TOKENS or len(requested) >= self._max_blocks or len(plans) > 256
-            if enough or last.steps.end >= self._run.steps:
+            step = self._served_from(last.steps.end)
+            if enough or step >= self._run.steps:
                 return
-            if (plan := self._plan_ahead(last.steps.end, last)) is None:
+            if (plan := self._plan_ahead(step, last)) is None:
                 return
             if (now := self._plans) and now[-1] is last:
                 now.append(plan)
-                new = _blocks(plan)[~np.isin(_blocks(plan), requested)]
+                new = self._blocks(plan)[~np.isin(self._blocks(plan), requested)]
                 self._reader.request(new[: self._max_blocks - len(requested)])
 
     def close(self) -> None:

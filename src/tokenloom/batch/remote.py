@@ -39,6 +39,11 @@ class LocatedUnits(Located):
     remote: Ints
     """The remote units, in the order in which they are first needed."""
 
+    def remote_of(self, is_taken: Array) -> Ints:
+        """Those of `remote` that some rows read. `is_taken` has a flag for each row."""
+        pieces = self.pieces[is_taken.repeat(np.diff(self.edges))]
+        return self.remote[np.isin(self.remote, self.units[pieces[:, [fill.SHARD, fill.NEXT_SHARD]]])]
+
 
 class RemoteReader(TokenReader):
     """A TokenReader that downloads and maps remote shards a block at a time."""
