@@ -74,7 +74,7 @@ def compare(corpora, seed):
     recipe = corpora.random_recipe(seed)
     recipe |= {"shuffle": "lanes"} if seed % 3 else {}
     segmented = any(source.get("isolate", True) for source in recipe["sources"].values())
-    if assign := rng.choice([None, "interleave", "nearby", *["balanced"] * 2 * segmented]):
+    if assign := rng.choice([None, "interleave", "nearby", "balanced", "balanced"]):
         recipe["assign"] = assign
     if not (steps := reference.run(recipe, corpora.data(recipe), True, BOS)):
         with pytest.raises(tl.TokenloomError, match=r"gives no rows|leaves no step"):
@@ -232,9 +232,18 @@ def test_other_splits_are_interleaved(corpora):
     assert others == [first, first]
 
 
-def test_balanced_is_refused_where_all_rows_cost_the_same(corpora):
-    source = corpora.source([5, 9, 30])
-    with pytest.raises(tl.TokenloomError, match=r"assign: balanced would have no effect.*isolate: true"):
-        corpora.loader({"a": source}, assign="balanced")
-    for remedy in ({"isolate": True}, {"layout": "pack"}):
-        assert corpora.loader({"a": source | remedy}, assign="balanced")[0].num_targets
+def test_balanced_is_accepted_where_all_rows_cost_the_same(corpora):
+    """A base recipe may set it for variants with and without `isolate`."""
+    recipe = corpora.recipe({"a": corpora.source(range(2, 60))}, assign="balanced", batch_size=4)
+    whole = tl.Loader(recipe, tensors="numpy")[0]["input_ids"].tolist()
+    parts = [loader[0]["input_ids"].tolist() for loader in ranks_of(recipe, 2)]
+    assert len(parts[0]) == len(parts[1]) == 2
+    assert sorted(parts[0] + parts[1]) == sorted(whole)
+
+
+def test_balanced_is_refused_where_the_order_knows_no_lengths():
+    source = {"kind": "choices", "records": [{"text": "a" * (1 + n), "label": "xy"[n % 2]} for n in range(4)]}
+    recipe = {"tokenizer": "bytes", "batch_size": 2, "sources": {"a": source}}
+    with pytest.raises(tl.TokenloomError, match=r"assign: balanced .* no effect on rows of this kind.*interleave"):
+        tl.Loader(recipe | {"assign": "balanced"})
+    assert len(tl.Loader(recipe | {"assign": "interleave"})) == 2

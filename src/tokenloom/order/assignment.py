@@ -27,10 +27,10 @@ class Assignment:
         self._run = run
         # Trainers put the predictions of all ranks back in order by interleaving them.
         name = (run.recipe.assign or run.streams[0].shuffle.default_assign) if run.training else "interleave"
-        if name == "balanced" and all(map(balance.has_equal_rows, run.layouts)):
+        if name == "balanced" and not all(layout.measures_lengths for layout in run.layouts):
             raise TokenloomError(
-                "assign: balanced would have no effect, since all rows of this recipe count the same. Remove it, or "
-                "for text keep documents apart, with isolate: true or layout: pack."
+                "assign: balanced evens out the tokens of text, chat, ids and pairs, and would have no effect on rows "
+                "of this kind. Remove it, or set assign: interleave."
             )
         self._seating = SEATINGS[name]
 

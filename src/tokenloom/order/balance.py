@@ -14,16 +14,11 @@ LINEAR_COST = 24_576
 """A sequence of n tokens costs LINEAR_COST * n + n**2. At this length, attention is half of the work."""
 
 
-def has_equal_rows(layout: Layout) -> bool:
-    """Whether each row counts as one sequence, and all but the last as equally long."""
-    return not layout.isolated or (layout.even is not None and not layout.many_spans)
-
-
 def row_costs(layouts: Sequence[Layout], rows: Rows) -> Ints:
     """The cost of each row: the sum over the sequences that attention keeps apart. 0 for an empty row."""
     costs = _cost(rows.length)
     for source, at in groups(rows.source):
-        if source == EMPTY or has_equal_rows(layout := layouts[source]):
+        if source == EMPTY or not (layout := layouts[source]).isolated:
             continue
         places = np.arange(len(rows))[at]
         for first in range(0, len(places), layout.rows_at_once):

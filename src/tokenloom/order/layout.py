@@ -159,6 +159,8 @@ class Layout(ABC):
     """Where all rows but the last have the same number of targets: that number, and the last row's."""
     framing: object = None
     """The objective by which its pieces are cut and measured, if there is one."""
+    measures_lengths = True
+    """Whether `measure` gives a row's real length, by which its cost is known."""
     can_align = False
     """Whether its rows have room for the padding of `align`, and `measure` counts that."""
 

@@ -10,6 +10,7 @@ class Single(Layout):
     """Row r is document r, whatever its length."""
 
     even = 1, 1
+    measures_lengths = False
 
     def __init__(self, setting: LayoutContext) -> None:
         super().__init__(setting)
