@@ -182,6 +182,11 @@ def test_evaluations_within_training_change_nothing(task, tmp_path):
     assert max(entry.get("num_tokens", 0) for entry in logs) == tokens
 
 
+def test_the_rate_of_an_evaluation_counts_no_empty_rows(tmp_path):
+    trainer = make("dpo", tmp_path)
+    assert trainer.evaluation_loop(trainer.get_eval_dataloader(), "Evaluation", True).num_samples == 9
+
+
 def test_a_reward_model_predicts_each_side_of_each_pair(tmp_path):
     trainer = make("reward", tmp_path, recipe("reward", tmp_path) | {"shuffle": False})
     texts = [row["prompt"] + row[side] for row in records("reward")[17:] for side in ("chosen", "rejected")]

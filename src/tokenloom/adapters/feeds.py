@@ -121,6 +121,11 @@ class EvaluationFeed:
     def __len__(self) -> int:
         return len(self.loader) * self.parts
 
+    @property
+    def rows(self) -> int:
+        """The rows that it serves on all ranks, without the empty ones that top up a step."""
+        return self.loader.cursor.run.order.stretches[0].row_at(len(self.loader))
+
     def __iter__(self) -> Iterator[Batch]:
         loader = self.loader
         loader.cursor.sought = False  # the whole split, wherever the loader stands

@@ -345,7 +345,9 @@ class WithLoader(SavesTokenizer):
         return output
 
     def num_examples(self, dataloader: Any) -> int:
-        if not isinstance(dataloader, TrainingFeed | EvaluationFeed):
+        if isinstance(dataloader, EvaluationFeed):
+            return dataloader.rows
+        if not isinstance(dataloader, TrainingFeed):
             return super().num_examples(dataloader)
         loader = dataloader.loader
         steps = len(dataloader) // dataloader.parts
