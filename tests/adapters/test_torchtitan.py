@@ -73,6 +73,13 @@ def test_a_phase_lengthens_the_rows_and_the_held_out_ones_keep_their_loss(pair):
         assert seen["validation"][2] == pytest.approx(seen["alone"], rel=1e-5)
 
 
+def test_a_step_without_a_target_has_a_loss_of_0(pair):
+    for found in pair.ranks:
+        assert not with_targets(found["blanked"]["rows"][2])
+        assert found["blanked"]["losses"][2] == 0
+        assert found["blanked"]["is_finite"]
+
+
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_setting_that_disagrees_is_refused_by_name(pair, mistake):
     for found in pair.ranks:

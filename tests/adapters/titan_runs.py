@@ -28,6 +28,7 @@ GROWING = {
     "phases": [{"from_step": 1, "batch_size": 5}, {"from_step": 2, "batch_size": 8}],
 }
 LONGER = {"steps": 2, "skip_steps": [], "seq_len": 192, "phases": [{"from_step": 1, "seq_len": SEQ_LEN}]}
+BLANKED = {"phases": [{"from_step": 1, "exclude": [{"file": "train.jsonl", "line": n} for n in range(1, 101)]}]}
 # For each mistake: the command line, the recipe's keys, and what the error says.
 MISTAKES = {
     "batch size": (["--training.global_batch_size=16"], {}, "training.global_batch_size is 16"),
@@ -154,6 +155,8 @@ def run_rank(rank):
     found["growing"] = train("--training.steps=4", **GROWING)[1]
     trainer, found["longer"] = train("--training.steps=2", "--validator.enable", "--validator.freq=2", **LONGER)
     found["longer"]["alone"] = loss_of_documents_alone(trainer, **LONGER)
+    trainer, found["blanked"] = train("--training.steps=2", **BLANKED)
+    found["blanked"]["is_finite"] = all(one.to_local().isfinite().all() for one in trainer.model_parts[0].parameters())
     for name, (flags, keys, _) in MISTAKES.items():
         try:
             train(*flags, **keys)

@@ -92,6 +92,10 @@ class _FollowsRecipe(Trainer):  # type: ignore[misc]
         self.gradient_accumulation_steps = max(1, passes)
         super().train_step(data_iterator)
 
+    def forward_backward_step(self, *, global_valid_tokens: Any, **named: Any) -> Any:
+        """A step may have no target, as when `exclude` blanks all of it. torchtitan would divide its loss by 0."""
+        return super().forward_backward_step(global_valid_tokens=global_valid_tokens.clamp(min=1), **named)
+
     def _check_batch_sizes(self, shapes: list[StepShape]) -> None:
         training = self.config.training
         for shape in shapes:
