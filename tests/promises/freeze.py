@@ -24,7 +24,8 @@ HERE = Path(__file__).resolve().parent
 
 
 def current():
-    return f"store{checksummed_json.FORMAT}-state{state.VERSION}-order{tl.Recipe.model_fields['order_version'].default}"
+    order = tl.Recipe.model_fields["order_version"].default
+    return f"store{checksummed_json.WITH_WEIGHTS}-state{state.VERSION}-order{order}"
 
 
 def add_fixture(fixtures):

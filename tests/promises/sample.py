@@ -16,6 +16,9 @@ STORES = {
     "chat": {"tokenizer": "raw/tokenizer.json", "source": {"template": "raw/template.jinja", "holdout": 0.2}},
     "pairs": {"tokenizer": "bytes", "source": {"kind": "pairs"}},
     "choices": {"tokenizer": "bytes", "source": {"kind": "choices"}},
+    "weighted_text": {"tokenizer": "bytes", "shard_bytes": 1500, "source": {}},
+    "weighted_chat": {"tokenizer": "raw/tokenizer.json", "source": {"template": "raw/template.jinja"}},
+    "weighted_choices": {"tokenizer": "bytes", "source": {"kind": "choices"}},
 }
 
 
@@ -41,6 +44,9 @@ RUNS = {
     ),
     "pairs": _run({"pairs": {}}, seq_len=160, epochs=2),
     "choices": _run({"choices": {"choice_dropout": 0.3}}, epochs=2),
+    "weighted_text": _run({"weighted_text": {}}, epochs=2, shuffle="documents"),
+    "weighted_chat": _run({"weighted_chat": {}}, {"format": "hf"}, seq_len=128, epochs=2, shuffle="lanes", align=4),
+    "weighted_choices": _run({"weighted_choices": {}}, epochs=2),
 }
 
 
@@ -58,6 +64,12 @@ def records():
         row = {"state": say(4), "question": say(4), "choices": choices, "answer": rng.randrange(len(choices))}
         return row | ({"soft": [1 / len(choices)] * len(choices), "score": 0.5} if rng.random() < 0.5 else {})
 
+    def weighted(record):
+        return record | {"loss_weight": rng.choice([0.25, 1, 3])}
+
+    def weighted_turns(count):
+        return [weighted(turn) if turn["role"] == "assistant" else turn for turn in turns(count)]
+
     text = [{"text": say(18)} for _ in range(48)]
     return {
         "text": text + text[:3],
@@ -65,6 +77,9 @@ def records():
         "chat": [{"messages": turns(rng.choice([2, 4]))} for _ in range(24)],
         "pairs": [{"prompt": say(3), "chosen": "yes " + say(3), "rejected": "no " + say(3)} for _ in range(12)],
         "choices": [question() for _ in range(16)],
+        "weighted_text": [weighted({"text": say(12)}) for _ in range(24)],
+        "weighted_chat": [weighted({"messages": weighted_turns(rng.choice([2, 4]))}) for _ in range(16)],
+        "weighted_choices": [weighted(question()) for _ in range(12)],
     }
 
 
