@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -106,6 +107,9 @@ class Cursor:
             edit = Phase.model_validate(given)
         except ValidationError as error:
             raise TokenloomError(f"set_shares: {explain(error, given)}") from None
+        edit = edit.model_copy(update={"shares": _normalised(edit.shares)})
+        if edit.step < first and edit in run.history.edits:  # a program that has resumed makes its calls again
+            return
         if edit.step < first:
             why = "have been served" if first == self.step else "have been served, or are in their bucket group"
             raise TokenloomError(f"set_shares: the steps before {first:,} {why}. Give from_step={first} or later.")
@@ -113,7 +117,7 @@ class Cursor:
             raise TokenloomError("set_shares takes the share of at least one source, and a ramp in steps.")
         for name in for_groups(edit, run.opened).shares.keys() - run.recipe.sources.keys():
             raise TokenloomError(f'set_shares: no source is named "{name}". {nearest(name, run.recipe.sources):.300}')
-        # A program that resumes and then makes the same call again does not record it twice.
+        # Nor is a repeated call for a later step recorded twice.
         history = replace(run.history, edits=(*(one for one in run.history.edits if one != edit), edit))
         with order.lock:
             run.follow(history, run.order_with(history))
@@ -206,3 +210,11 @@ class Cursor:
         if self._open is not None:
             self._open[1].close()
         self._open = None
+
+
+def _normalised(shares: Mapping[str, float | str]) -> dict[str, float | str]:
+    """Shares from a softmax in float32 miss a sum of 1 by more than those of a recipe may."""
+    total = math.fsum(share for share in shares.values() if not isinstance(share, str))
+    if not 1e-12 < abs(total - 1) < 1e-6:
+        return dict(shares)
+    return {name: share if isinstance(share, str) else share / total for name, share in shares.items()}

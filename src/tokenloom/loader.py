@@ -30,7 +30,7 @@ from tokenloom.sources.only import Only
 from tokenloom.sources.open_run import OpenRun
 from tokenloom.sources.prepared_ref import pinned
 from tokenloom.sources.repeats import about_repeats
-from tokenloom.sources.resume import as_recorded, hint_about_copies
+from tokenloom.sources.resume import as_recorded, hint_about_copies, hint_about_percentages
 from tokenloom.tokenizer import Tokenizer
 from tokenloom.tokenizer.transformers_format import write_files
 
@@ -203,7 +203,8 @@ class Loader:
         try:
             step = run.restore(state, facts_for(run, state))
         except states.PastChanged as error:
-            raise TokenloomError(f"{error}{hint_about_copies(run, state)}") from None
+            hints = hint_about_percentages(recipe, error) + hint_about_copies(run, state)
+            raise TokenloomError(f"{error}{hints}") from None
         if recipe is not self._recipe:
             for name in recipe.sources:
                 if recipe.sources[name].held_out_copies != self._recipe.sources[name].held_out_copies:

@@ -15,6 +15,10 @@ from tokenloom.order.course import Rest, Start
 from tokenloom.order.streams import Anchor, Standing
 from tokenloom.recipe import Phase
 
+# The exact cost that a stream is owed gains 15 digits with each stair whose shares have another sum. A mix rounds it to
+# a whole cost, so a state keeps no more than these.
+_FINEST = 10**40
+
 
 @dataclass(frozen=True)
 class History:
@@ -72,10 +76,18 @@ def from_json(state: Mapping[str, Any]) -> tuple[History, list[SavedAnchor]]:
 
 def _standing_to_json(standing: Standing) -> list[Any]:
     rests = [[list(sources), *done] for sources, *done in map(astuple, standing.start.rests)]
-    return [list(standing.sources), standing.start.number, rests, standing.place, str(standing.owed)]
+    owed = standing.owed
+    if owed.denominator > _FINEST:
+        owed = Fraction(round(owed * _FINEST), _FINEST)
+    return [list(standing.sources), standing.start.number, rests, standing.place, str(owed)]
 
 
 def _standing_from_json(saved: list[Any]) -> Standing:
     sources, number, rests, place, owed = saved
     start = Start(number, tuple(Rest(tuple(own), *done) for own, *done in rests))
     return Standing(tuple(sources), start, place, Fraction(owed))
+
+
+def stands_for(name: str, source: str) -> bool:
+    """Whether a name in a phase is that of this source, or of the source whose group it is."""
+    return source == name or source.startswith(f"{name}/")

@@ -6,13 +6,14 @@ from typing import Any
 
 from tokenloom.hashing import digest
 from tokenloom.order.blanks import facts_before
-from tokenloom.order.run import Run
+from tokenloom.order.run import Run, Stretch
 from tokenloom.order.schedule import ONE, POOL, Stage
 
 # Entries that follow from the others. All names are saved, so they may not change.
 GROUP = "bucket group"
 ROWS_TAKEN = "rows taken (epochs, steps or drop_last)"
 STARTS = "starts of epochs and phases"
+STAIRS = "stairs of a ramp (its start, or a phase that ends it)"
 DATA = "data of"
 """Starts the name of the entry with a source's fingerprint."""
 _SETTINGS = ("seq_len", "seed", "shuffle", "bucket")
@@ -66,12 +67,29 @@ def past_since(run: Run, first: int, step: int) -> dict[str, Any]:
     begun = run.stretches[run.stretch_number(first) if first else 0 : number + 1]
     if any(len(stretch.shares) > 1 for stretch in begun):
         found["share_of"] = run.recipe.share_of
+    if ramped := [stretch for stretch in begun if _is_on_a_ramp(stretch)]:
+        found |= _stairs(run, ramped)
     stretch = run.stretches[number]
     found[ROWS_TAKEN] = stretch.row_at(step)
     if run.recipe.bucket:
         found[STARTS] = digest([earlier.first for earlier in begun])
         group = run.group(step - 1)
         found[GROUP] = [group.start, group.stop, stretch.row_at(group.stop)]
+    return found
+
+
+def _is_on_a_ramp(stretch: Stretch) -> bool:
+    return (stretch.batch_size, stretch.shares) != (stretch.stage.batch_size, stretch.stage.shares)
+
+
+def _stairs(run: Run, ramped: list[Stretch]) -> dict[str, Any]:
+    """A stage has only the values at which its ramps end. These entries stand for the way there."""
+    found: dict[str, Any] = {STAIRS: digest([[one.first, one.batch_size, _shares(one.shares)] for one in ramped])[:16]}
+    start = ramped[0]
+    if not start.first and start.batch_size != start.stage.batch_size:
+        found["batch_size at the start of the first ramp"] = run.recipe.batch_size
+    if not start.first and start.shares != start.stage.shares:
+        found["shares on the first stair of the first ramp"] = _shares(start.shares)
     return found
 
 

@@ -1,5 +1,6 @@
 """The shares, the batch size and the length at every step of a run, checked and made exact."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -76,6 +77,8 @@ class Schedule:
         """What the levels so far hold, in all and for each stream, were every row full."""
         joins = {name: source.from_step or 0 for name, source in recipe.ordered() if name in trained}
         pool = [name for name in joins if recipe.sources[name].share is None]
+        if not first and all(joins.values()):
+            raise TokenloomError("Every source has a from_step, so step 0 has nothing to serve. Remove it from one.")
         if recipe.steps is None and all(joins[name] for name in pool):
             raise TokenloomError("Every source has a share, so there is no epoch. Set steps, or leave one share out.")
         phases = _by_step(recipe, joins)
@@ -95,8 +98,9 @@ class Schedule:
     ) -> None:
         # 1. Move the batch size.
         ramps = {}
+        is_joined = bool(step and joined)
         for phase in phases:
-            if phase.ramp and not (phase.batch_size or phase.shares or joined) and step >= self._first:
+            if phase.ramp and not (phase.batch_size or phase.shares or is_joined) and step >= self._first:
                 raise TokenloomError(
                     f"phases: the one at step {step} has a ramp, and neither shares nor batch_size. seq_len changes at "
                     "once: to raise it gradually, write a phase for each length."
@@ -115,7 +119,7 @@ class Schedule:
         if step and self._recipe.steps is None and POOL not in target:
             raise TokenloomError(f"The shares from step {step} add up to 1, so no epoch would end. Set steps.")
         settled, earlier = self._shares.last
-        moving = [phase for phase in phases if phase.shares] or [phase for phase in phases if joined and phase.ramp]
+        moving = [phase for phase in phases if phase.shares] or [phase for phase in phases if is_joined and phase.ramp]
         if not step:  # a ramp from here starts at the sources' own shares
             self._shares.set(0, self._own_shares(joined, pool) if moving and moving[-1].ramp else target)
         if moving:
@@ -147,7 +151,7 @@ class Schedule:
         """The asked shares in parts of ONE, with what they leave given to the pool and to those that are `auto`."""
         asked = dict(sorted(self._asked.items(), key=lambda item: item[0].encode(errors="surrogatepass")))
         autos = [name for name, share in asked.items() if share == "auto"]
-        shares = {name: round(Fraction(str(share)) * ONE) for name, share in asked.items() if share and share != "auto"}
+        shares = {name: _in_parts(share) for name, share in asked.items() if share and share != "auto"}
         rest = ONE - sum(shares.values())
         since = f" from step {step}" if step else ""
         total = f"The shares{since} add up to {(ONE - rest) / ONE:.12g}"
@@ -204,6 +208,12 @@ class Schedule:
             self._tokens += tokens
             if self._recipe.max_passes is not None:
                 self._tokens_of.update({name: share * tokens for name, share in level.shares.items()})
+
+
+@functools.lru_cache(1 << 16)
+def _in_parts(share: float) -> int:
+    """Cached, since each `set_shares` resolves all earlier phases again."""
+    return round(Fraction(str(share)) * ONE)
 
 
 def _by_step(recipe: Recipe, joins: dict[str, int]) -> dict[int, list[Phase]]:

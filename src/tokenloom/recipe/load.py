@@ -83,6 +83,8 @@ def read_keys(file: Path) -> dict[str, Any]:
                     name.tag = _TEXT  # a source may be called 2024, and a field no
                     if name.value in ("where", "select"):
                         keep_words(value)
+                    if name.value == "skip_steps":
+                        keep_colons(value)
             return super().construct_mapping(node, deep)
 
         def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -104,6 +106,12 @@ def read_keys(file: Path) -> dict[str, Any]:
                 keep_words(item[1] if isinstance(item, tuple) else item)
         elif node.tag == _FLAG and node.value.lower() not in ("true", "false"):
             node.tag = _TEXT
+
+    def keep_colons(node: yaml.Node) -> None:
+        """YAML would read the slice 10:20 as a number in base 60."""
+        for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if isinstance(item, yaml.ScalarNode) and ":" in item.value:
+                item.tag = _TEXT
 
     try:
         if file.stat().st_size > _LARGEST_FILE:

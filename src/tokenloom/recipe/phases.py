@@ -14,6 +14,7 @@ from tokenloom.recipe.values import Count, SeqLen, ShareOrAuto, Whole
 
 _STEPS: TypeAdapter[int] = TypeAdapter(Whole, config={"defer_build": True})
 MOST_SKIPPED_STEPS = 1 << 20
+_A_RANGE = "a range is its first and its last step, such as 100-199"
 STARTS = ("from_step", "from_tokens", "from_part")
 """The ways in which a phase may say when it starts."""
 
@@ -84,7 +85,10 @@ def check_rising(phases: Sequence[Phase]) -> None:
         starts = [start for phase in phases if (start := getattr(phase, key)) is not None]
         for before, start in itertools.pairwise(starts):
             if part_of(start) <= part_of(before) if key == "from_part" else start <= before:
-                raise ValueError(f"phases: {key.removesuffix('_part')} must rise, but {start} follows {before}")
+                remedy = "Make the two one phase" if start == before else "List the phases in order"
+                raise ValueError(
+                    f"phases: {key.removesuffix('_part')} must rise, but {start} follows {before}. {remedy}"
+                )
 
 
 def _with_ranges(given: object) -> object:
@@ -97,9 +101,11 @@ def _with_ranges(given: object) -> object:
     for item in given:
         if isinstance(item, str) and (ends := re.fullmatch(r"\s*([0-9]{1,18})\s*[-\u2013]\s*([0-9]{1,18})\s*", item)):
             item = [int(end) for end in ends.groups()]
+        if isinstance(item, str) and (":" in item or ".." in item):
+            raise ValueError(f"{_A_RANGE} (got {item!r:.40})")
         if isinstance(item, list | tuple):
             if [type(end) for end in item] != [int, int] or item[0] > item[1]:
-                raise ValueError(f"a range is its first and its last step, such as 100-199 (got {item!r:.40})")
+                raise ValueError(f"{_A_RANGE} (got {item!r:.40})")
             item = range(item[0], item[1] + 1)
         some = item if isinstance(item, range) else [item]
         if len(steps) + len(some) > MOST_SKIPPED_STEPS:

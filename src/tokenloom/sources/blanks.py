@@ -31,7 +31,8 @@ def blanks_of(
         untrained = total
         for name, one in opened.items():
             if len(documents := _training_numbers(one.folder, named[one.group_of or name])):
-                found[name][phase.step] = documents
+                earlier = found[name].get(phase.step, documents[:0])  # `from` may fall on another's `from_step`
+                found[name][phase.step] = np.concatenate([earlier, documents])
                 untrained -= len(documents)
         if untrained:
             message = (

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tokenloom.errors import TokenloomError, nearest
-from tokenloom.order.history import History
+from tokenloom.order.history import History, stands_for
 from tokenloom.order.layout import Layout
 from tokenloom.order.run import Run
 from tokenloom.order.streams import Streams
@@ -27,10 +27,19 @@ def edited_order(
         if recipe.sources[name].share is None:
             raise TokenloomError(f'set_shares: "{name}" is in the pool. Give it a share in the recipe, such as auto.')
     gone = strangers(phases, recipe)
+    if history.anchor is not None:
+        asked = {(phase.step, name): share for phase in phases for name, share in phase.shares.items() if name in gone}
+        for (step, name), share in asked.items():
+            if share and step >= history.anchor.step:
+                raise TokenloomError(
+                    f'"{name}" is no source of the recipe, and a phase or a call of set_shares gives it a share at '
+                    f"step {step:,}. Keep the source, or make that share 0."
+                )
     for number, phase in enumerate(phases) if gone else ():
-        shares = {name: share for name, share in phase.shares.items() if name not in gone}
+        # With a share of 0 and not without one, since a phase that sets shares ends a ramp.
+        shares = {name: 0 if name in gone else share for name, share in phase.shares.items()}
         phases[number] = phase.model_copy(update={"shares": shares})
-    unknown = [name for name in gone if not any(name in (own, own.rpartition("/")[0]) for own in history.removed)]
+    unknown = [name for name in gone if not any(stands_for(name, own) for own in history.removed)]
     first = history.anchor.step if history.anchor else max(gone.values(), default=0)
     order = Run(recipe.model_copy(update={"phases": tuple(phases)}), layouts, True, streams, history.anchor, first)
     if unknown:

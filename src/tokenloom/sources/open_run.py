@@ -126,6 +126,7 @@ class OpenRun:
             self.order.steps = min(self.order.steps, only.steps)
             self.order.end = min(self.order.end, only.steps)
         self._check_length()
+        self._check_joins()
         self._check_room()
 
     @property
@@ -325,6 +326,16 @@ class OpenRun:
                 "of them fetches the same blocks again and again. Set shuffle: blocks, or lanes on several machines."
             )
             warnings.warn(message, TokenloomWarning, stacklevel=4)
+
+    def _check_joins(self) -> None:
+        """Only warns, since a trial may cut a run short."""
+        for name, source in self.stores.recipe.ordered() if self.training else ():
+            if source.from_step and source.from_step >= self.order.steps:
+                message = (
+                    f'Source "{name}" has from_step: {source.from_step}, and the run ends after {self.order.steps:,} '
+                    "steps, so it is never served. Lower from_step, or lengthen the run."
+                )
+                warnings.warn(printable(message), TokenloomWarning, stacklevel=4)
 
     def _check_length(self) -> None:
         order = self.order

@@ -1,5 +1,6 @@
 """Adjusts a recipe to a saved state, so that a run resumes in its recorded order and with the same documents."""
 
+import re
 from collections.abc import Mapping
 
 from tokenloom.order import state as states
@@ -45,3 +46,28 @@ def hint_about_copies(open_run: OpenRun, state: object) -> str:
         remedy = "To go on with them, set held_out_copies: keep."
         return f' Source "{names[0]}" has lost copies of held-out documents. {remedy}'
     return ""
+
+
+def hint_about_percentages(recipe: Recipe, error: states.PastChanged) -> str:
+    """A sentence to append to a state mismatch in which a phase of a recipe with percentages has moved, or ""."""
+    if not any(phase.from_part or isinstance(phase.ramp, str) for phase in recipe.phases):
+        return ""
+    had: dict[int, str] = {}
+    has_moved = False
+    for name, (old, new) in error.changes.items():
+        found = re.match(r"(batch_size|ramp|exclude)(?: from step ([0-9]+))?(?:$| of source)", name)
+        if not found or (found[1] != "ramp" and None not in (old, new)):
+            continue
+        has_moved = True
+        step = int(found[2] or 0)
+        if found[1] == "ramp" and isinstance(old, Mapping):
+            had[step] = f"from_step: {step}, ramp: {old.get('shares') or old.get('batch_size')}"
+        elif old is not None:
+            had.setdefault(step, f"from_step: {step}")
+    if not has_moved:
+        return ""
+    start = " A percentage moves with the length of the run, so write"
+    if not had:
+        return f"{start} a phase that has not begun with a from_step that is not before the state's."
+    listed = " and ".join(f"{{{had[step]}}}" for step in sorted(had)[:6])
+    return f"{start} the phases that have begun as they were: {listed}."
