@@ -115,7 +115,7 @@ def _check_rows(loader: Loader) -> None:
     """Raises if the rows have anything that a classifier would not see."""
     if cast(HasClasses, loader.cursor.builder.shape).drops_classes():
         raise TokenloomError("choice_dropout has no effect on a classifier, which scores every class. Remove it.")
-    keys = loader.cursor.builder.build(0).keys()
+    keys = loader.cursor.builder.build(loader.cursor.run.order.first).keys()
     if "question_ids" not in keys or "choice_ids" not in keys:
         raise TokenloomError("A classifier reads ids, and not the outputs of the recipe's encoder. Remove encoder.")
     if any(key.startswith("state_") for key in keys):

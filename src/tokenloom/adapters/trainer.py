@@ -175,7 +175,7 @@ class WithLoader(SavesTokenizer):
         finally:
             self._progress.feed = None
             self._training_losses = None
-            loader.seek(start)
+            loader.seek(max(start, loader.cursor.run.order.first))  # earlier steps may need a removed source
             loader.cursor.sought = sought
 
     def _feed(self, loader: Loader, done: int) -> TrainingFeed:
@@ -228,6 +228,11 @@ class WithLoader(SavesTokenizer):
         if isinstance(dataloader, TrainingFeed):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _save_checkpoint(self, *positional: Any, **named: Any) -> None:
+        if (feed := self._progress.feed) is not None:  # `set_shares` may have been called since the step ended
+            self.state.stateful_callbacks[_STATE_KEY] = feed.state(self.state.global_step)
+        super()._save_checkpoint(*positional, **named)
 
     def _load_callback_state(self) -> None:
         self.state.stateful_callbacks.pop(_STATE_KEY, None)  # or it is reported as a callback that has gone missing

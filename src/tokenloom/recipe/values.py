@@ -19,7 +19,7 @@ def with_commas(value: object) -> object:
 def no_flag(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"needs a number, not {str(value).lower()}")
-    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?[eE][0-9]{1,2}", value):
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?[eE]\+?[0-9]{1,2}", value):
         return Decimal(value)  # YAML reads 1e6 as text
     return value
 
