@@ -90,6 +90,7 @@ def _store(cache: Cache, item: Item, named: dict[tuple[str, str], list[Item]]) -
     names = [("shards", entry.name) for entry in manifest.shards] + [("tokenizers", manifest.tokenizer.fingerprint)]
     names += [("shards", name) for name in manifest.made_from]
     names += [("indexes", split.fingerprint) for split in manifest.splits.values()]
+    names += [("indexes", entry.name.partition("-")[0]) for entry in manifest.shards]  # those of single shards
     return CachedStore(item, manifest, frozenset(need for name in names for need in named.get(name, ())), last_used)
 
 

@@ -90,11 +90,15 @@ class OutlineJob(RecordJob):
 
     held_out_end: float = 0
     """Where the source is one text, the fraction of its bytes that is held out at its end."""
+    keeps_words: bool = False
+    """Whether its documents have their bytes as tokens, for selections that read words."""
 
     @classmethod
-    def of_source(cls, name: str, recipe: Recipe, cache: Cache) -> "OutlineJob":
+    def of_source(cls, name: str, recipe: Recipe, cache: Cache, keeps_words: bool = False) -> "OutlineJob":
         """The source has to be `without_tokens`."""
         job = cls.of(name, recipe, byte.DEFINITION, cache, building=False)
+        if keeps_words:
+            return replace(job, keeps_words=True)
         return replace(job, encoding=job.encoding | {"outline": _VERSION})
 
     def with_its_end_held_out(self) -> "OutlineJob":
@@ -122,11 +126,11 @@ class OutlineJob(RecordJob):
     @property
     def _inner(self) -> Encoder:
         encoder = self._detected.chunk_encoder.encoder
-        assert isinstance(encoder, OutlineEncoder)
-        return encoder.inner
+        return encoder.inner if isinstance(encoder, OutlineEncoder) else encoder
 
     def _encoder(self, first: list[Any]) -> Encoder:
-        return OutlineEncoder(super()._encoder(first))
+        encoder = super()._encoder(first)
+        return encoder if self.keeps_words else OutlineEncoder(encoder)
 
     def texts(self, files: StoreFiles, split: str) -> Iterator[str]:
         """Those of each record of which the outline's split takes a document, in the order of the files."""

@@ -5,6 +5,7 @@ import os
 import threading
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
 
+from tokenloom.cores import count_cores
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import tokenizer_of
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
@@ -27,17 +28,6 @@ _KILLED = (
 )
 
 _encoder: ChunkEncoder | None = None
-
-
-def count_cores() -> int:
-    """TOKENLOOM_WORKERS, or else the cores that affinity and a container's quota leave to this process."""
-    if chosen := os.environ.get("TOKENLOOM_WORKERS"):
-        if not chosen.isdecimal() or not int(chosen):
-            raise TokenloomError(f"TOKENLOOM_WORKERS should be a whole number from 1 up (got {chosen!r}).")
-        return int(chosen)
-    import loky
-
-    return int(loky.cpu_count())
 
 
 class Workers:

@@ -32,7 +32,13 @@ class Source(RowKeys, SelectionKeys, RecordKeys, FileKeys, InputKeys):
     def given_at(self, *stages: Stage) -> dict[str, Any]:
         """Its keys that act at these stages, and are not the default."""
         names = self.keys_at(*stages) if self.model_extra else key_names(_GROUPS, *stages)
-        return {name: value for name, value in self.given().items() if name in names}
+        given = self.given()
+        if self.near:
+            # It acts on the finished store. Only before a cap do exact copies go earlier, so that none fills the cap.
+            del given["dedupe"]
+            if self.sample or self.max_validation:
+                given["dedupe"] = True
+        return {name: value for name, value in given.items() if name in names}
 
     @classmethod
     def advice(cls, name: str, value: object) -> str | None:
@@ -67,7 +73,9 @@ class Source(RowKeys, SelectionKeys, RecordKeys, FileKeys, InputKeys):
                 raise ValueError(f'"{name}" has no effect on token files, which are read as they are. Remove it')
             if self.synthetic is not None:
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
-        for name in ("select", "repeat", "group_by", "exclude") if self.synthetic is not None else ():
+        if self.synthetic is not None and self.near:
+            raise ValueError('"dedupe" has no effect on synthetic tokens. Remove it')
+        for name in ("select", "repeat", "group_by", "dedupe_against", "exclude") if self.synthetic is not None else ():
             if self.wrote(name):
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
         if self.tokens is not None and self.holdout_keys.by is not None:

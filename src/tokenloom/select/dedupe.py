@@ -20,7 +20,7 @@ class Dedupe(Selection):
     stored = True
 
     def splits(self, scope: Scope, names: list[str]) -> list[str]:
-        return names if scope.source.dedupe else []
+        return names if "dedupe" in scope.source.given_at("select") else []
 
     def choose(self, scope: Scope, candidates: Candidates) -> None:
         assert scope.scratch is not None

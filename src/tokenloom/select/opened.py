@@ -1,6 +1,7 @@
 """Runs the selections that act when a recipe is opened. Each result is cached, so a warm start reads no document."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from tokenloom.cache.cache import Allocate, Cache
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.table import kind_named
 from tokenloom.recipe import Recipe
+from tokenloom.select.dedupe_against import source_order
 from tokenloom.select.fates import REMOVED, Candidates, Fates, ShardCandidates
 from tokenloom.select.selection import Removal, Scope, Selection
 from tokenloom.select.table import SELECTIONS
@@ -33,21 +35,28 @@ def narrow(
 ) -> tuple[dict[str, StoreFiles], dict[str, list[Removal]]]:
     """The stores with their splits narrowed, and what each lost. A selection sees what the earlier ones have left."""
     removals: dict[str, list[Removal]] = {name: [] for name in stores}
-    for selection in SELECTIONS.values():
-        if selection.stored:
-            continue
-        narrowed = {}
-        for name in stores:
-            scope = scope_of(name, recipe, stores)
-            narrowed[name], lost = apply_selection(selection, scope, cache)
-            removals[name] += lost
-            for removal in lost:
-                if removal.split == "train" and removal.documents == removal.total:
-                    raise TokenloomError(
-                        f'Source "{name}" has nothing left to train on: {removal.documents:,} documents are left out, '
-                        f"starting with {removal.file}:{removal.line}. {selection.remedy(scope)}"
-                    )
-        stores = selection.finish(recipe, narrowed)
+
+    def apply(selection: Selection, name: str, stores: dict[str, StoreFiles]) -> StoreFiles:
+        scope = scope_of(name, recipe, stores)
+        narrowed, lost = apply_selection(selection, scope, cache)
+        removals[name] += lost
+        for removal in lost:
+            if removal.split == "train" and removal.documents == removal.total:
+                raise TokenloomError(
+                    f'Source "{name}" has nothing left to train on: {removal.documents:,} documents are left out, '
+                    f"starting with {removal.file}:{removal.line}. {selection.remedy(scope)}"
+                )
+        return narrowed
+
+    opened = (selection for selection in SELECTIONS.values() if not selection.stored)
+    for by_source, selections in itertools.groupby(opened, lambda selection: selection.by_source):
+        if by_source:
+            for name, selection in itertools.product(filter(stores.__contains__, source_order(recipe)), selections):
+                if (narrowed := apply(selection, name, stores)) is not stores[name]:
+                    stores = stores | {name: narrowed}
+        else:
+            for selection in selections:
+                stores = selection.finish(recipe, {name: apply(selection, name, stores) for name in stores})
     return stores, removals
 
 

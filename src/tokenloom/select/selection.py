@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from tokenloom.arrays import Array
 from tokenloom.cache.cache import Cache
+from tokenloom.errors import TokenloomError
 from tokenloom.kinds.kind import Kind
 from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.key_groups import KeyGroup
 from tokenloom.select.fates import Candidates
 from tokenloom.store.files import StoreFiles
+from tokenloom.store.npy import Unusable
 from tokenloom.store.paged import IndexArray
 from tokenloom.store.vocabulary import Vocabulary
 from tokenloom.tokenizer import Definition, define
@@ -53,11 +55,24 @@ class Scope:
         found = define(recipe.tokenizer, recipe.folder_of("tokenizer"), self.cache.root / "reads")
         return with_tokens(found, recipe.add_tokens)
 
+    def words_identity(self, name: str) -> list[object]:
+        """JSON for all that decides the words of a source's documents besides their shards."""
+        from tokenloom.words import VERSION
+
+        lent = self.lent_tokenizer(name)
+        return [VERSION, lent.fingerprint if lent else self.stores[name].manifest.tokenizer.fingerprint]
+
     def words(self, name: str) -> "StoreWords":
         """The words of a source's documents. Each call sets them up anew, so keep the result."""
-        from tokenloom.words import StoreWords  # brings numba, which a warm start does not need
+        from tokenloom.words import StoreWords  # brings numba, which preparing does not need
 
-        return StoreWords(self.stores[name], self.lent_tokenizer(name))
+        lent = self.lent_tokenizer(name)
+        try:
+            return StoreWords(self.stores[name], lent)
+        except Unusable:
+            raise
+        except TokenloomError as error:
+            raise TokenloomError(f'Source "{name}": {error}') from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +124,8 @@ class Selection(ABC):
     key_groups: ClassVar[tuple[type[KeyGroup], ...]] = ()
     stored: ClassVar[bool] = False
     """Whether it runs when a store is made. Its keys then act at the stage `select`, and otherwise at `rows`."""
+    by_source: ClassVar[bool] = False
+    """Neighbours in the table that set it all run on one source before the next, which sees what they left of it."""
     moves_to: ClassVar[str | None] = None
     """The split that gets what a stored selection takes out. None removes it."""
 
@@ -131,6 +148,10 @@ class Selection(ABC):
 
     def is_local(self, scope: Scope) -> bool:
         """Whether it judges each training document alone, so that workers may run it on some shards each."""
+        return False
+
+    def reads_words(self, source: Source) -> bool:
+        """Whether it needs the words of documents for this source, and not just their hashes and columns."""
         return False
 
     def count(self, split: str) -> str:

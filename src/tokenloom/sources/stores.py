@@ -17,6 +17,7 @@ from tokenloom.preparing.job import Job
 from tokenloom.preparing.record_job import RecordJob
 from tokenloom.preparing.user_tokenizer_job import UserTokenizerJob
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.select.dedupe_against import source_order
 from tokenloom.select.opened import narrow, scope_of
 from tokenloom.sources.groups import in_groups
 from tokenloom.sources.open_source import OpenSource
@@ -57,6 +58,7 @@ class SourceStores:
 
     def __init__(self, recipe: Recipe, run: "Callable[[Job, list[Task]], Built] | None" = None) -> None:
         """`run` builds shards somewhere else than on this machine."""
+        source_order(recipe)  # refuses a wrong dedupe_against before anything is tokenized
         self.recipe, self._run = recipe, run or _run_here
         self.cache = Cache.at(recipe.cache_dir, recipe.base, recipe.download_bytes)
         self.lease = Lease(self.cache)

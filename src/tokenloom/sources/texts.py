@@ -16,6 +16,7 @@ from tokenloom.preparing.outline import OutlineJob, without_tokens
 from tokenloom.preparing.parts import Part
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
 from tokenloom.select.opened import narrow, parts_of
+from tokenloom.select.table import SELECTIONS
 from tokenloom.sources.stores import SourceStores
 from tokenloom.sources.user_functions import keeping_keys, with_user_functions
 from tokenloom.sources.warnings import list_warnings
@@ -56,7 +57,7 @@ def _texts(recipe: Recipe) -> Iterator[str]:
             opened[name] = stores.open(name).folder.whole
             if tokenizer := _decoder(stores, name, opened[name]):
                 decoders[name] = tokenizer
-    # 2. Apply `select`, and remove the copies of what any source holds out.
+    # 2. Apply `select` and `dedupe`, and remove the copies of what any source holds out.
     sources = {name: source.model_copy(update={"held_out_copies": "remove"}) for name, source in sources.items()}
     opened, _ = narrow(recipe.model_copy(update={"sources": sources}), opened, stores.cache)
     names = [name for name in opened if "train" in opened[name].manifest.splits and name in outlines | decoders]
@@ -80,7 +81,9 @@ def _outline_job(stores: SourceStores, name: str) -> OutlineJob | None:
     if source.files is None and source.records is None:
         return None
     recipe = recipe.model_copy(update={"sources": recipe.sources | {name: without_tokens(source)}})
-    job = OutlineJob.of_source(name, with_user_functions(recipe, name, stores.cache), stores.cache)
+    # One source may be compared with the words of any other.
+    keeps_words = any(one.reads_words(own) for one in SELECTIONS.values() for own in recipe.sources.values())
+    job = OutlineJob.of_source(name, with_user_functions(recipe, name, stores.cache), stores.cache, keeps_words)
     with keeping_keys(job.source):
         if not job.has_texts:
             return None

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from tokenloom.cores import count_cores
 from tokenloom.errors import TokenloomError
-from tokenloom.preparing.workers import count_cores
 from tokenloom.storage.urls import patience, shown
 
 LOCAL = "local"

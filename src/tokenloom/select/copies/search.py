@@ -1,0 +1,154 @@
+"""Runs a search for copies, on all cores and in bounded memory, and gives its table of matches."""
+
+import functools
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, groups
+from tokenloom.cache.cache import Allocate
+from tokenloom.cores import count_cores, in_order
+from tokenloom.errors import TokenloomError
+from tokenloom.select.copies import minhash
+from tokenloom.select.copies.buckets import Links
+from tokenloom.select.copies.documents import COLUMNS, VERSION, Part, Search, parts_of
+from tokenloom.select.copies.spill import scratch, table_of
+from tokenloom.select.copies.verify import Shingled, Verifier
+from tokenloom.select.selection import Scope
+from tokenloom.store.paged import IndexArray
+from tokenloom.store.shard import CONTENT, TOKENS
+
+_MOST_DOCUMENTS = (1 << 32) - 2
+# The tokens that one thread takes at a time. A document counts as 128 more, for its signature.
+_TO_SIGN = 1 << 22
+_TO_SHINGLE = 1 << 20
+_KEYS_AT_ONCE = 1 << 16
+_SHARDS_AT_ONCE = 2
+_MOST_READERS = 8
+"""More threads than this would only wait for the one that verifies."""
+
+
+def find_matches(scope: Scope, search: Search) -> Array:
+    """The table of matches, as `documents.py` describes it."""
+    with scratch(scope) as folder:
+        searcher = _Searcher(scope, search, folder)
+        return table_of(map(searcher.located, searcher.matches()), COLUMNS, folder)
+
+
+class _Searcher:
+    """One search. Its documents are numbered from 1: first the others, and then its own."""
+
+    def __init__(self, scope: Scope, search: Search, folder: Path) -> None:
+        self._scope = scope
+        self._search = search
+        self._folder = folder
+        self._cores = count_cores()
+        others = parts_of(scope, search.others, 1)
+        self._fixed = sum(part.count for part in others)
+        self._parts = others + parts_of(scope, (search.own,), self._fixed + 1)
+        self._total = sum(part.count for part in self._parts)
+        if self._total > _MOST_DOCUMENTS:
+            raise TokenloomError(
+                f'Source "{scope.name}": {self._total:,} documents would be compared for copies, and the limit is '
+                f"{_MOST_DOCUMENTS:,}. Divide the source, or remove copies beforehand."
+            )
+        self._firsts = np.array([part.first for part in self._parts], np.int64)
+        self._words = {name: scope.words(name) for name in search.sources if search.threshold}
+        self._rows = functools.lru_cache(8)(lambda number: self._parts[number].rows)
+
+    def matches(self) -> Iterator[Ints]:
+        """Rows as `Verifier.judge` gives them."""
+        if self._total == self._fixed or (self._search.others and not self._fixed):
+            return iter(())
+        if self._search.threshold is None:
+            return self._exact()
+        return self._near(Fraction(str(self._search.threshold)))
+
+    def located(self, found: Ints) -> Array:
+        """Rows of the table of matches."""
+        own = self._places(found[:, 0])
+        return np.column_stack([own[:, 1:], self._places(found[:, 1]), found[:, 2:]]).astype(np.uint32)
+
+    def _places(self, documents: Ints) -> Ints:
+        """The source, shard and row of each."""
+        places = np.empty((len(documents), 3), np.int64)
+        for number, chosen in groups(np.searchsorted(self._firsts, documents, "right") - 1):
+            part = self._parts[number]
+            places[chosen, :2] = self._search.sources.index(part.source), part.shard
+            places[chosen, 2] = self._rows(number)[documents[chosen] - part.first]
+        return places
+
+    def _checked(self, part: Part, name: str) -> Array:
+        return self._scope.stores[part.source].whole_shard(part.shard).checked(name)
+
+    def _exact(self) -> Iterator[Ints]:
+        """The hashes of the content and of the tokens serve as two bands, which need no verifying."""
+        keys = (self._checked(part, "hashes")[part.rows][:, [CONTENT, TOKENS]].T for part in self._parts)
+        links = Links(keys, 2, self._total, self._fixed, self._folder)
+        for first in range(self._fixed + 1, self._total + 1, _KEYS_AT_ONCE):
+            by_content, by_tokens = links.earlier[:, first : first + _KEYS_AT_ONCE]
+            others = np.where(by_content > 0, by_content, by_tokens)
+            at = np.flatnonzero(others)
+            yield np.column_stack([first + at, others[at], np.tile([0, 0, 1], (len(at), 1))])
+            links.release()
+
+    def _near(self, threshold: Fraction) -> Iterator[Ints]:
+        width = minhash.band_width(threshold)
+        links = Links(
+            self._band_keys(width), minhash.SLOTS // width, self._total, self._fixed or self._total, self._folder
+        )
+        verifier = Verifier(links, threshold, self._fixed, self._folder)
+        for batches in in_order(self._shingle, self._linked(links), min(self._cores, _MOST_READERS)):
+            yield from map(verifier.judge, batches)
+
+    def _band_keys(self, width: int) -> Iterator[Array]:
+        for part, signed in zip(self._parts, in_order(self._signatures, self._parts, _SHARDS_AT_ONCE), strict=True):
+            contents = self._checked(part, "hashes")[:, CONTENT]
+            for rows in np.array_split(part.rows, -(-part.count // _KEYS_AT_ONCE)):
+                yield minhash.band_keys(signed[rows], contents[rows], width)
+
+    def _signatures(self, part: Part) -> IndexArray:
+        """Of all documents of its shard, whichever a search takes. They belong to the shard, and stay while it does."""
+        entry = self._scope.stores[part.source].manifest.shards[part.shard]
+
+        def build(allocate: Allocate) -> dict[str, Array]:
+            signed = allocate(entry.documents * minhash.SLOTS // 4).view(np.uint16).reshape(-1, minhash.SLOTS)
+
+            def sign(rows: Ints) -> None:
+                for own, words in self._words[part.source].batches(part.shard, rows):
+                    signed[own] = minhash.signatures(words.hashes, words.edges)
+
+            for _ in in_order(sign, self._portions(part, np.arange(entry.documents), _TO_SIGN), self._cores):
+                pass
+            return {"signatures": signed}
+
+        what = ["signatures", VERSION, entry.checksum, self._scope.words_identity(part.source)]
+        return self._scope.cache.shared_index(entry.name.partition("-")[0], what, build)["signatures"]
+
+    def _portions(self, part: Part, rows: Ints, tokens: int) -> list[Ints]:
+        """Divides rows of a shard among threads."""
+        offsets = self._checked(part, "offsets")
+        work = np.cumsum(offsets[rows + 1] - offsets[rows] + minhash.SLOTS)
+        return np.split(rows, np.flatnonzero(np.diff(work // tokens)) + 1)
+
+    def _linked(self, links: Links) -> Iterator[tuple[Part, Ints, Ints, Array]]:
+        """Portions of the documents that share a band with any other: their part, rows, numbers and contents."""
+        for part in self._parts:
+            if len(at := np.flatnonzero(links.linked[part.first : part.first + part.count])):
+                all_rows = part.rows
+                contents = self._checked(part, "hashes")[:, CONTENT]
+                for rows in self._portions(part, all_rows[at], _TO_SHINGLE):
+                    yield part, rows, part.first + np.searchsorted(all_rows, rows), contents[rows]
+
+    def _shingle(self, portion: tuple[Part, Ints, Ints, Array]) -> list[Shingled]:
+        part, rows, documents, contents = portion
+        batches = []
+        for own, words in self._words[part.source].batches(part.shard, rows):
+            at = np.searchsorted(rows, own)
+            signed = minhash.signatures(words.hashes, words.edges)
+            batches.append(
+                Shingled(documents[at], contents[at], signed, *minhash.shingle_sets(words.hashes, words.edges))
+            )
+        return batches

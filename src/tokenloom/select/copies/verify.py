@@ -1,0 +1,182 @@
+"""Goes through linked documents in their order, and finds for each a kept one whose real shingles are close enough."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from tokenloom.arrays import Array, Ints
+from tokenloom.compiled import inlined, kernel
+from tokenloom.select.copies.buckets import Links
+from tokenloom.select.copies.minhash import SLOTS
+from tokenloom.select.copies.spill import Spilled
+
+DEPTH = 8
+"""How many kept documents each band proposes: the latest in its bucket."""
+CHECKS = 8
+"""How many of all that are proposed are compared by their shingles: those whose signatures agree most."""
+_MARGIN = Fraction(1, 5)
+"""Signatures that agree this much less than the threshold are 4.5 standard deviations short of it, or more."""
+
+# What is recorded of a kept document, in words of 64 bits.
+_COUNT, _CONTENT, _SIGNATURE = range(3)
+_SHINGLES = _SIGNATURE + SLOTS // 4
+
+
+@dataclass(frozen=True)
+class Shingled:
+    """Some documents, in rising order, with all that they are compared by."""
+
+    documents: Ints
+    contents: Array
+    signatures: Array
+    shingles: Array
+    edges: Ints
+
+
+class Verifier:
+    """The first `fixed` documents are kept unseen. If there are any, the others are compared with those alone."""
+
+    def __init__(self, links: Links, threshold: Fraction, fixed: int, folder: Path) -> None:
+        self._links = links
+        self._rule = np.array([*threshold.as_integer_ratio(), math.ceil((threshold - _MARGIN) * SLOTS), fixed])
+        self._places = Spilled(folder / "places", np.int64, len(links.linked))
+        """Where each kept document's record starts, or 0."""
+        self._records = Spilled(folder / "records", np.uint64, 1)
+        self._end = 1
+
+    def judge(self, batch: Shingled) -> Ints:
+        """For each that goes: itself, the kept one, the shingles in both and in either, and 1 for an exact copy."""
+        self._records.reserve(self._end + _SHINGLES * len(batch.documents) + len(batch.shingles))
+        found = np.zeros((len(batch.documents), 5), np.int64)
+        found[:, 0] = batch.documents
+        own = batch.contents, batch.signatures, batch.shingles, batch.edges
+        kept = self._links.earlier, self._places.array, self._records.array
+        self._end = _judge(found, *own, *kept, self._end, self._rule)
+        for spilled in (self._links, self._places, self._records):
+            spilled.release()
+        return found[found[:, 1] > 0]
+
+
+@inlined
+def _propose(document: int, earlier: Array, places: Ints, proposed: Ints) -> int:
+    """Lists the kept documents that its bands propose, each once, and returns their number."""
+    count = 0
+    for band in range(len(earlier)):
+        other = earlier[band, document]
+        if other and not places[other]:
+            # That one went, and its own link leads to a kept one already. So no walk ever passes a removed document.
+            other = earlier[band, other]
+            earlier[band, document] = other
+        for _ in range(DEPTH):
+            if not other:
+                break
+            seen = 0
+            for at in range(count):
+                seen += proposed[at] == other
+            if not seen:
+                proposed[count] = other
+                count += 1
+            other = earlier[band, other]
+    return count
+
+
+@inlined
+def _agreement(one: Array, other: Array) -> int:
+    equal = np.uint16(0)
+    for slot in range(SLOTS):
+        equal = np.uint16(equal + np.uint16(one[slot] == other[slot]))
+    return int(equal)
+
+
+@inlined
+def _fill(table: Array, shingles: Array) -> int:
+    """Enters the places of distinct shingles, from 1, and returns the mask of the part of the table that it used."""
+    mask = 15
+    while mask < 4 * len(shingles):
+        mask = 2 * mask + 1
+    table[: mask + 1] = 0
+    for at in range(len(shingles)):
+        place = int(np.int64(shingles[at] >> np.uint64(32))) & mask
+        while table[place]:
+            place = (place + 1) & mask
+        table[place] = at + 1
+    return mask
+
+
+@inlined
+def _shared(table: Array, mask: int, shingles: Array, others: Array, needed: int) -> int:
+    """How many of the others are among the shingles. It stops early, with too low a count, if under `needed` are."""
+    possible = len(others)
+    for at in range(len(others)):
+        place = int(np.int64(others[at] >> np.uint64(32))) & mask
+        while table[place] and shingles[table[place] - 1] != others[at]:
+            place = (place + 1) & mask
+        possible -= table[place] == 0
+        if possible < needed:
+            break
+    return possible
+
+
+@kernel
+def _judge(
+    found: Ints,
+    contents: Array,
+    signatures: Array,
+    shingles: Array,
+    edges: Ints,
+    earlier: Array,
+    places: Ints,
+    records: Array,
+    end: int,
+    rule: Ints,
+) -> int:
+    """Fills in `found`, records the documents that stay from `end` on, and returns the new end."""
+    numerator, denominator, least_agreement, fixed = rule
+    slots = records.view(np.uint16)
+    proposed = np.empty(len(earlier) * DEPTH, np.int64)
+    ranks = np.empty(len(proposed), np.int64)
+    table = np.empty(8 * len(shingles) + 16, np.uint32)
+    for number in range(len(found)):
+        document = found[number, 0]
+        own = shingles[edges[number] : edges[number + 1]]
+        # 1. Rank what the bands propose: by the slots that agree, and then the earliest first.
+        count = _propose(document, earlier, places, proposed) if document > fixed else 0
+        for at in range(count):
+            agreement = _agreement(signatures[number], slots[4 * (places[proposed[at]] + _SIGNATURE) :])
+            ranks[at] = (agreement << 32) + (0xFFFFFFFF - proposed[at]) if agreement >= least_agreement else -1
+        # 2. Compare the best by their shingles. The first that is close enough decides.
+        mask = 0
+        for _ in range(min(count, CHECKS)):
+            best = np.argmax(ranks[:count])
+            if ranks[best] < 0:
+                break
+            ranks[best] = -1
+            place = places[proposed[best]]
+            others = records[place + _SHINGLES : place + _SHINGLES + np.int64(records[place + _COUNT])]
+            is_exact = records[place + _CONTENT] == contents[number]
+            total = len(own) + len(others)
+            needed = -(-numerator * total // (numerator + denominator))
+            if needed > min(len(own), len(others)) or not (total or is_exact):
+                continue
+            mask = mask or _fill(table, own)
+            shared = _shared(table, mask, own, others, needed)
+            if shared >= needed:
+                found[number, 1] = proposed[best]
+                found[number, 2] = shared
+                found[number, 3] = total - shared
+                found[number, 4] = is_exact
+                break
+        # 3. Record it, if later documents may be compared with it.
+        if not found[number, 1] and (document <= fixed or not fixed):
+            places[document] = end
+            records[end + _COUNT] = len(own)
+            records[end + _CONTENT] = contents[number]
+            for at in range(SLOTS):
+                slots[4 * (end + _SIGNATURE) + at] = signatures[number, at]
+            for at in range(len(own)):
+                records[end + _SHINGLES + at] = own[at]
+            end += _SHINGLES + len(own)
+    return end

@@ -1,0 +1,72 @@
+"""The specification in docs/near-copies.md, written slowly and plainly."""
+
+import functools
+from collections import defaultdict
+from fractions import Fraction
+
+from tokenloom.words import words_of_texts
+
+ALL = (1 << 64) - 1
+
+
+def mix(value):
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & ALL
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & ALL
+    return value ^ value >> 31
+
+
+@functools.cache
+def shingles(text):
+    words = words_of_texts([text]).hashes.tolist()
+    return frozenset(
+        sum(word * 0xD6E8FEB86659FD93 ** (4 - place) for place, word in enumerate(words[at : at + 5])) & ALL
+        for at in range(len(words) - 4)
+    )
+
+
+@functools.cache
+def signature(text):
+    slots = {}
+    number = 0
+    while shingles(text) and len(slots) < 128:
+        for shingle in shingles(text):
+            value = mix(shingle + number * 0x9E3779B97F4A7C15 & ALL)
+            entry = number, value % (1 << 48)
+            slots[value >> 57] = min(slots.get(value >> 57, entry), entry)
+        number += 1
+    return [slots[slot][1] % (1 << 16) if slots else 0 for slot in range(128)]
+
+
+def similarity(one, other):
+    either = shingles(one) | shingles(other)
+    return Fraction(len(shingles(one) & shingles(other)), len(either)) if either else Fraction(one == other)
+
+
+def matches(texts, threshold, others=None):
+    """{place of a text that goes: place of the kept one}. With `others`, the kept one is among those."""
+    threshold = Fraction(str(threshold))
+    width = max([1] + [w for w in range(1, 9) if (1 - threshold**w) ** (128 // w) <= Fraction(1, 100)])
+    targets = texts if others is None else others
+    buckets = defaultdict(list)
+
+    def bands(text):
+        slots = signature(text)
+        return [(b, *slots[b * width : (b + 1) * width]) if shingles(text) else (b, text) for b in range(128 // width)]
+
+    def keep(place):
+        for band in bands(targets[place]):
+            buckets[band].append(place)
+
+    for place in range(len(others or ())):
+        keep(place)
+    found = {}
+    for place, text in enumerate(texts):
+        proposed = {kept for band in bands(text) for kept in buckets[band][-8:]}
+        agreeing = {kept: sum(map(int.__eq__, signature(text), signature(targets[kept]))) for kept in proposed}
+        ranked = sorted((-n, kept) for kept, n in agreeing.items() if n >= (threshold - Fraction(1, 5)) * 128)
+        close = [kept for _, kept in ranked[:8] if similarity(text, targets[kept]) >= threshold]
+        if close:
+            found[place] = close[0]
+        elif others is None:
+            keep(place)
+    return found
