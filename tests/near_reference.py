@@ -26,15 +26,13 @@ def shingles(text):
 
 @functools.cache
 def signature(text):
-    slots = {}
-    number = 0
-    while shingles(text) and len(slots) < 128:
-        for shingle in shingles(text):
-            value = mix(shingle + number * 0x9E3779B97F4A7C15 & ALL)
-            entry = number, value % (1 << 48)
-            slots[value >> 57] = min(slots.get(value >> 57, entry), entry)
-        number += 1
-    return [slots[slot][1] % (1 << 16) if slots else 0 for slot in range(128)]
+    values = [((shingle ^ shingle >> 32) * 0xD6E8FEB86659FD93 & ALL) >> 32 for shingle in shingles(text)]
+    slots = []
+    for slot in range(128):
+        factor = mix(slot + 1) | 1
+        own = [value for value in values if value >> 25 == slot] or [value * factor % (1 << 32) for value in values]
+        slots.append(min(own, default=0) % (1 << 16))
+    return slots
 
 
 def similarity(one, other):

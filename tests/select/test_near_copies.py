@@ -99,7 +99,7 @@ def test_shards_workers_and_spilling_change_nothing(tmp_path, monkeypatch):
         (spill, "IN_MEMORY", 512),
         (search, "_TO_SIGN", 2000),
         (search, "_TO_SHINGLE", 2000),
-        (search, "_KEYS_AT_ONCE", 9),
+        (search, "_BLOCK", 9),
     ]:
         monkeypatch.setattr(module, name, value)
     assert pairs(train(files="a.jsonl", dedupe="near", shard_bytes=8000)) == reference.matches(pages, 0.8)

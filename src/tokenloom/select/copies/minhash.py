@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, scramble
 from tokenloom.compiled import inlined, kernel
 
 WORDS = 5
@@ -17,9 +17,9 @@ _MISSED = Fraction(1, 100)
 
 _BASE = np.uint64(0xD6E8FEB86659FD93)
 _BASE_TO_WORDS = np.uint64(pow(int(_BASE), WORDS, 1 << 64))
-_ROUND = np.uint64(0x9E3779B97F4A7C15)
+_FACTORS = scramble(np.arange(1, SLOTS + 1, dtype=np.uint64)).astype(np.uint32) | np.uint32(1)
 _EMPTY = np.uint64((1 << 64) - 1)
-_LOW_48 = np.uint64((1 << 48) - 1)
+_VECTOR = 32
 
 
 def band_width(threshold: Fraction) -> int:
@@ -105,34 +105,44 @@ def _longest(edges: Ints) -> int:
     return longest
 
 
+@inlined
+def _smallest_product(values: Array, count: int, factor: np.uint32) -> np.uint32:
+    smallest = np.uint32(0xFFFFFFFF)
+    for at in range(count):
+        smallest = min(smallest, np.uint32(values[at] * factor))
+    return smallest
+
+
 @kernel
 def _sign(hashes: Array, edges: Ints, found: Array) -> None:
-    # A round hashes each shingle once, into one slot, which keeps its smallest (round, hash). Rounds go on until no
-    # slot is empty. So a long document takes one hash for each shingle, and a short one about 700 in all.
-    shingles = np.empty(_longest(edges), np.uint64)
-    table = np.empty(_table_size(len(shingles)), np.uint32)
+    values = np.empty(_longest(edges) + _VECTOR, np.uint32)
     slots = np.empty(SLOTS, np.uint64)
     for document in range(len(found)):
         words = hashes[edges[document] : edges[document + 1]]
-        if len(words) < WORDS:
+        count = len(words) - WORDS + 1
+        if count < 1:
             continue
-        count = _roll(words, shingles)
+        # 1. Hash each shingle once. The top bits choose a slot, which keeps its smallest.
         slots[:] = _EMPTY
-        filled = 0
-        number = 0
-        while filled < SLOTS:
-            if number == 2 and count > 4 * filled:  # it repeats itself, and may need hundreds of rounds
-                count = _keep_distinct(shingles, count, table)
-            salt = np.uint64(number) * _ROUND
-            late = np.uint64(number) << np.uint64(48)
-            for at in range(count):
-                value = _mix(shingles[at] + salt)
-                slot = value >> np.uint64(57)
-                held = slots[slot]
-                filled += held == _EMPTY
-                slots[slot] = min(held, late | (value & _LOW_48))
-            number += 1
+        shingle = np.uint64(0)
+        for at in range(WORDS - 1):
+            shingle = shingle * _BASE + words[at]
+        entering = words[WORDS - 1 :]
+        leaving = np.uint64(0)
+        for at in range(count):
+            shingle = shingle * _BASE + (entering[at] - leaving)
+            leaving = words[at] * _BASE_TO_WORDS
+            value = ((shingle ^ (shingle >> np.uint64(32))) * _BASE) >> np.uint64(32)
+            values[at] = value
+            slot = value >> np.uint64(25)
+            slots[slot] = min(slots[slot], value)
+        # 2. A slot that got none takes a plain MinHash of them all. Long documents have few such slots, and short ones
+        # few shingles. Repeating a value changes no minimum, and spares the vector loop its remainder.
+        padded = -(-count // _VECTOR) * _VECTOR
+        values[count:padded] = values[0]
         for at in range(SLOTS):
+            if slots[at] == _EMPTY:
+                slots[at] = _smallest_product(values, padded, _FACTORS[at])
             found[document, at] = slots[at] & np.uint64(0xFFFF)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
@@ -24,8 +25,9 @@ _MOST_DOCUMENTS = (1 << 32) - 2
 # The tokens that one thread takes at a time. A document counts as 128 more, for its signature.
 _TO_SIGN = 1 << 22
 _TO_SHINGLE = 1 << 20
-_KEYS_AT_ONCE = 1 << 16
-_SHARDS_AT_ONCE = 2
+_BLOCK = 1 << 16
+_CORES_FOR_BLOCK = 8
+"""About as many as one block keeps busy."""
 _MOST_READERS = 8
 """More threads than this would only wait for the one that verifies."""
 
@@ -35,6 +37,25 @@ def find_matches(scope: Scope, search: Search) -> Array:
     with scratch(scope) as folder:
         searcher = _Searcher(scope, search, folder)
         return table_of(map(searcher.located, searcher.matches()), COLUMNS, folder)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Up to _BLOCK consecutive documents of a shard, whose signatures are cached together."""
+
+    part: Part
+    start: int
+    lengths: Ints
+    """Of all of them, in tokens."""
+    rows: Ints
+    contents: Array
+    """Of those that the search takes."""
+
+
+def _portions(rows: Ints, lengths: Ints, tokens: int) -> list[Ints]:
+    """Divides documents among threads, about this many tokens to each."""
+    work = np.cumsum(lengths + minhash.SLOTS)
+    return np.split(rows, np.flatnonzero(np.diff(work // tokens)) + 1)
 
 
 class _Searcher:
@@ -56,7 +77,7 @@ class _Searcher:
             )
         self._firsts = np.array([part.first for part in self._parts], np.int64)
         self._words = {name: scope.words(name) for name in search.sources if search.threshold}
-        self._rows = functools.lru_cache(8)(lambda number: self._parts[number].rows)
+        self._rows = functools.lru_cache(4)(lambda number: self._parts[number].rows)
 
     def matches(self) -> Iterator[Ints]:
         """Rows as `Verifier.judge` gives them."""
@@ -87,8 +108,8 @@ class _Searcher:
         """The hashes of the content and of the tokens serve as two bands, which need no verifying."""
         keys = (self._checked(part, "hashes")[part.rows][:, [CONTENT, TOKENS]].T for part in self._parts)
         links = Links(keys, 2, self._total, self._fixed, self._folder)
-        for first in range(self._fixed + 1, self._total + 1, _KEYS_AT_ONCE):
-            by_content, by_tokens = links.earlier[:, first : first + _KEYS_AT_ONCE]
+        for first in range(self._fixed + 1, self._total + 1, _BLOCK):
+            by_content, by_tokens = links.earlier[:, first : first + _BLOCK]
             others = np.where(by_content > 0, by_content, by_tokens)
             at = np.flatnonzero(others)
             yield np.column_stack([first + at, others[at], np.tile([0, 0, 1], (len(at), 1))])
@@ -104,34 +125,40 @@ class _Searcher:
             yield from map(verifier.judge, batches)
 
     def _band_keys(self, width: int) -> Iterator[Array]:
-        for part, signed in zip(self._parts, in_order(self._signatures, self._parts, _SHARDS_AT_ONCE), strict=True):
-            contents = self._checked(part, "hashes")[:, CONTENT]
-            for rows in np.array_split(part.rows, -(-part.count // _KEYS_AT_ONCE)):
-                yield minhash.band_keys(signed[rows], contents[rows], width)
+        def keys(block: _Block) -> Array:
+            signed = self._signatures(block)[block.rows - block.start]
+            return minhash.band_keys(signed, block.contents, width)
 
-    def _signatures(self, part: Part) -> IndexArray:
-        """Of all documents of its shard, whichever a search takes. They belong to the shard, and stay while it does."""
+        return in_order(keys, self._blocks(), max(2, self._cores // _CORES_FOR_BLOCK))
+
+    def _blocks(self) -> Iterator[_Block]:
+        for part in self._parts:
+            contents = self._checked(part, "hashes")[:, CONTENT]
+            offsets = self._checked(part, "offsets")
+            rows = part.rows
+            for number, chosen in groups(rows // _BLOCK):
+                start = number * _BLOCK
+                lengths = np.diff(offsets[start : start + _BLOCK + 1])
+                yield _Block(part, start, lengths, rows[chosen], contents[rows[chosen]])
+
+    def _signatures(self, block: _Block) -> IndexArray:
+        """Of all its documents, whichever a search takes. They belong to the shard, and stay while it does."""
+        part = block.part
         entry = self._scope.stores[part.source].manifest.shards[part.shard]
 
-        def build(allocate: Allocate) -> dict[str, Array]:
-            signed = allocate(entry.documents * minhash.SLOTS // 4).view(np.uint16).reshape(-1, minhash.SLOTS)
+        def build(_: Allocate) -> dict[str, Array]:
+            signed = np.empty((len(block.lengths), minhash.SLOTS), np.uint16)
 
             def sign(rows: Ints) -> None:
                 for own, words in self._words[part.source].batches(part.shard, rows):
-                    signed[own] = minhash.signatures(words.hashes, words.edges)
+                    signed[own - block.start] = minhash.signatures(words.hashes, words.edges)
 
-            for _ in in_order(sign, self._portions(part, np.arange(entry.documents), _TO_SIGN), self._cores):
-                pass
+            all_rows = block.start + np.arange(len(signed))
+            list(in_order(sign, _portions(all_rows, block.lengths, _TO_SIGN), min(self._cores, _CORES_FOR_BLOCK)))
             return {"signatures": signed}
 
-        what = ["signatures", VERSION, entry.checksum, self._scope.words_identity(part.source)]
+        what = ["signatures", VERSION, entry.checksum, block.start, _BLOCK, self._scope.words_identity(part.source)]
         return self._scope.cache.shared_index(entry.name.partition("-")[0], what, build)["signatures"]
-
-    def _portions(self, part: Part, rows: Ints, tokens: int) -> list[Ints]:
-        """Divides rows of a shard among threads."""
-        offsets = self._checked(part, "offsets")
-        work = np.cumsum(offsets[rows + 1] - offsets[rows] + minhash.SLOTS)
-        return np.split(rows, np.flatnonzero(np.diff(work // tokens)) + 1)
 
     def _linked(self, links: Links) -> Iterator[tuple[Part, Ints, Ints, Array]]:
         """Portions of the documents that share a band with any other: their part, rows, numbers and contents."""
@@ -139,7 +166,8 @@ class _Searcher:
             if len(at := np.flatnonzero(links.linked[part.first : part.first + part.count])):
                 all_rows = part.rows
                 contents = self._checked(part, "hashes")[:, CONTENT]
-                for rows in self._portions(part, all_rows[at], _TO_SHINGLE):
+                lengths = np.diff(self._checked(part, "offsets"))
+                for rows in _portions(all_rows[at], lengths[all_rows[at]], _TO_SHINGLE):
                     yield part, rows, part.first + np.searchsorted(all_rows, rows), contents[rows]
 
     def _shingle(self, portion: tuple[Part, Ints, Ints, Array]) -> list[Shingled]:
