@@ -1,5 +1,6 @@
 """dedupe: near and dedupe_against."""
 
+import html
 import pickle
 import random
 import re
@@ -12,7 +13,7 @@ from corpora import jsonl, recipe, splits, texts, train
 
 import tokenloom as tl
 from tokenloom.recipe import load_recipe
-from tokenloom.select.copies import buckets, minhash, search, spill
+from tokenloom.select.copies import buckets, minhash, search, spill, verify
 from tokenloom.select.opened import scope_of
 from tokenloom.sources.stores import SourceStores
 from tokenloom.words import words_of_texts
@@ -52,6 +53,11 @@ def corpus(seed, count=150):
             rng.choice([fresh, header, header, edit, edit, rng.choice(["?!", "...", "Yes", "yes", "a b c d"])])
         )
     return found
+
+
+def kept_of(pages):
+    gone = reference.matches(pages, 0.8)
+    return [text for at, text in enumerate(pages) if at not in gone]
 
 
 def records(pages):
@@ -100,6 +106,7 @@ def test_shards_workers_and_spilling_change_nothing(tmp_path, monkeypatch):
         (search, "_TO_SIGN", 2000),
         (search, "_TO_SHINGLE", 2000),
         (search, "_BLOCK", 9),
+        (verify, "_BETWEEN_RELEASES", 2),
     ]:
         monkeypatch.setattr(module, name, value)
     assert pairs(train(files="a.jsonl", dedupe="near", shard_bytes=8000)) == reference.matches(pages, 0.8)
@@ -150,9 +157,7 @@ def test_later_files_and_thresholds_reuse_signatures_and_change_no_earlier_docum
     assert sum(len(np.load(path)) for path in cache.glob("indexes/*/signatures.npy")) == len(pages)
     for name in ("train", "validation"):
         assert after[name][: len(before[name])] == before[name]
-    assert sorted(after["train"] + after["validation"]) == sorted(
-        text for at, text in enumerate(pages) if at not in reference.matches(pages, 0.8)
-    )
+    assert sorted(after["train"] + after["validation"]) == sorted(kept_of(pages))
     assert max(reference.similarity(one, other) for one in after["train"] for other in after["validation"]) < 0.8
     monkeypatch.setattr(search, "find_matches", None)  # a warm start does not search
     assert texts(train(dedupe="near", **keys)) == after["train"]
@@ -185,7 +190,7 @@ def test_dedupe_against_equals_the_reference():
     rest = [text for at, text in enumerate(own) if at not in expected]
     assert pairs(store).items() >= expected.items()
     assert store.counts["in_another_source"] == len(expected) > 5
-    assert texts(store) == [text for at, text in enumerate(rest) if at not in reference.matches(rest, 0.8)]
+    assert texts(store) == kept_of(rest)
 
 
 def test_without_near_only_exact_copies_go():
@@ -258,7 +263,7 @@ def test_real_conversations_with_shared_tools_stay(samples):
 def test_stores_token_files_copies_pickles_and_texts_agree(tmp_path, run):
     pages = corpus(5, 60)
     jsonl(tmp_path / "a.jsonl", pages)
-    kept = [text for at, text in enumerate(pages) if at not in reference.matches(pages, 0.8)]
+    kept = kept_of(pages)
     near = recipe(files="a.jsonl", dedupe="near", seq_len=64, batch_size=2)
     assert list(tl.texts(near | {"tokenizer": None})) == kept
     run("prepare", near, "--out", "narrowed")
@@ -274,6 +279,7 @@ def test_stores_token_files_copies_pickles_and_texts_agree(tmp_path, run):
     assert np.array_equal(loader[3]["input_ids"], expected[3]["input_ids"])
 
 
+@pytest.mark.slow
 def test_commands_and_examples_say_what_matched_what(tmp_path, run):
     jsonl(tmp_path / "a.jsonl", [page(0), page(1), page(0) + " and more"])
     near = recipe(files="a.jsonl", dedupe="near", seq_len=64, batch_size=2)
@@ -281,6 +287,8 @@ def test_commands_and_examples_say_what_matched_what(tmp_path, run):
     printed = run("prepare", near, "--left-out").out
     assert "1 near copies" in printed and f"a.jsonl:3: {why}" in printed
     assert "1 near copies" in run("plan", near).out
+    run("report", near, "-o", "report.html")
+    assert why in html.unescape((tmp_path / "report.html").read_text())
     (found,) = run("find", near, "--record", "a.jsonl:3", "--json").json["matches"]
     assert found["left_out"] == {"cause": "near_copy", "why": why}
     stores = SourceStores(load_recipe(near))

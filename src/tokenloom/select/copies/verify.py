@@ -19,6 +19,8 @@ CHECKS = 8
 """How many of all that are proposed are compared by their shingles: those whose signatures agree most."""
 _MARGIN = Fraction(1, 5)
 """Signatures that agree this much less than the threshold are 4.5 standard deviations short of it, or more."""
+_BETWEEN_RELEASES = 512
+"""Documents. Each may touch pages all over the spilled arrays."""
 
 # What is recorded of a kept document, in words of 64 bits.
 _COUNT, _CONTENT, _SIGNATURE = range(3)
@@ -52,11 +54,13 @@ class Verifier:
         self._records.reserve(self._end + _SHINGLES * len(batch.documents) + len(batch.shingles))
         found = np.zeros((len(batch.documents), 5), np.int64)
         found[:, 0] = batch.documents
-        own = batch.contents, batch.signatures, batch.shingles, batch.edges
         kept = self._links.earlier, self._places.array, self._records.array
-        self._end = _judge(found, *own, *kept, self._end, self._rule)
-        for spilled in (self._links, self._places, self._records):
-            spilled.release()
+        for first in range(0, len(found), _BETWEEN_RELEASES):
+            stop = first + _BETWEEN_RELEASES
+            own = batch.contents[first:stop], batch.signatures[first:stop], batch.shingles, batch.edges[first:]
+            self._end = _judge(found[first:stop], *own, *kept, self._end, self._rule)
+            for spilled in (self._links, self._places, self._records):
+                spilled.release()
         return found[found[:, 1] > 0]
 
 
