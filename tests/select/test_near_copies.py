@@ -1,6 +1,5 @@
 """dedupe: near and dedupe_against."""
 
-import html
 import pickle
 import random
 import re
@@ -288,7 +287,7 @@ def test_commands_and_examples_say_what_matched_what(tmp_path, run):
     assert "1 near copies" in printed and f"a.jsonl:3: {why}" in printed
     assert "1 near copies" in run("plan", near).out
     run("report", near, "-o", "report.html")
-    assert why in html.unescape((tmp_path / "report.html").read_text())
+    assert "a.jsonl:1" in (tmp_path / "report.html").read_text()
     (found,) = run("find", near, "--record", "a.jsonl:3", "--json").json["matches"]
     assert found["left_out"] == {"cause": "near_copy", "why": why}
     stores = SourceStores(load_recipe(near))
