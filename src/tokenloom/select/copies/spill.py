@@ -14,7 +14,8 @@ from tokenloom.select.selection import Scope
 
 IN_MEMORY = 64 << 20
 """The bytes up to which one array stays in memory."""
-_ZEROS = 1 << 22
+_ZEROS = 1 << 16
+"""Linux may cache a larger write as one large page, all of which a map then holds for any one value."""
 
 
 @contextlib.contextmanager

@@ -22,7 +22,8 @@ _MARGIN = Fraction(1, 5)
 _BETWEEN_RELEASES = 512
 """Documents. Each may touch pages all over the spilled arrays."""
 
-# What is recorded of a kept document, in words of 64 bits.
+# What is recorded of a kept document from its place on, in words of 64 bits. Before the place of any document lies a
+# link of 32 bits for each band, so that all that a walk reads of one document is on one page.
 _COUNT, _CONTENT, _SIGNATURE = range(3)
 _SHINGLES = _SIGNATURE + SLOTS // 4
 
@@ -45,13 +46,15 @@ class Verifier:
         self._links = links
         self._rule = np.array([*threshold.as_integer_ratio(), math.ceil((threshold - _MARGIN) * SLOTS), fixed])
         self._places = Spilled(folder / "places", np.int64, len(links.linked))
-        """Where each kept document's record starts, or 0."""
+        """The place of each document's record. It is negated if the document went."""
         self._records = Spilled(folder / "records", np.uint64, 1)
         self._end = 1
 
     def judge(self, batch: Shingled) -> Ints:
         """For each that goes: itself, the kept one, the shingles in both and in either, and 1 for an exact copy."""
-        self._records.reserve(self._end + _SHINGLES * len(batch.documents) + len(batch.shingles))
+        self._records.reserve(
+            self._end + (_SHINGLES + len(self._links.earlier)) * len(batch.documents) + len(batch.shingles)
+        )
         found = np.zeros((len(batch.documents), 5), np.int64)
         found[:, 0] = batch.documents
         kept = self._links.earlier, self._places.array, self._records.array
@@ -65,15 +68,22 @@ class Verifier:
 
 
 @inlined
-def _propose(document: int, earlier: Array, places: Ints, proposed: Ints) -> int:
-    """Lists the kept documents that its bands propose, each once, and returns their number."""
-    count = 0
+def _record_links(document: int, earlier: Array, places: Ints, links: Array, place: int) -> None:
+    """Records the latest kept document before this one in each of its buckets."""
     for band in range(len(earlier)):
         other = earlier[band, document]
-        if other and not places[other]:
-            # That one went, and its own link leads to a kept one already. So no walk ever passes a removed document.
-            other = earlier[band, other]
-            earlier[band, document] = other
+        if places[other] < 0:
+            # That one went, and its own link leads to a kept one. So no walk ever passes a removed document.
+            other = links[-2 * places[other] - 1 - band]
+        links[2 * place - 1 - band] = other
+
+
+@inlined
+def _propose(place: int, bands: int, places: Ints, links: Array, proposed: Ints) -> int:
+    """Lists the kept documents that a record's bands propose, each once, and returns their number."""
+    count = 0
+    for band in range(bands):
+        other = links[2 * place - 1 - band]
         for _ in range(DEPTH):
             if not other:
                 break
@@ -83,7 +93,7 @@ def _propose(document: int, earlier: Array, places: Ints, proposed: Ints) -> int
             if not seen:
                 proposed[count] = other
                 count += 1
-            other = earlier[band, other]
+            other = links[2 * places[other] - 1 - band]
     return count
 
 
@@ -140,6 +150,7 @@ def _judge(
     """Fills in `found`, records the documents that stay from `end` on, and returns the new end."""
     numerator, denominator, least_agreement, fixed = rule
     slots = records.view(np.uint16)
+    links = records.view(np.uint32)
     proposed = np.empty(len(earlier) * DEPTH, np.int64)
     ranks = np.empty(len(proposed), np.int64)
     table = np.empty(8 * len(shingles) + 16, np.uint32)
@@ -147,7 +158,9 @@ def _judge(
         document = found[number, 0]
         own = shingles[edges[number] : edges[number + 1]]
         # 1. Rank what the bands propose: by the slots that agree, and then the earliest first.
-        count = _propose(document, earlier, places, proposed) if document > fixed else 0
+        start = end + (len(earlier) + 1) // 2
+        _record_links(document, earlier, places, links, start)
+        count = _propose(start, len(earlier), places, links, proposed) if document > fixed else 0
         for at in range(count):
             agreement = _agreement(signatures[number], slots[4 * (places[proposed[at]] + _SIGNATURE) :])
             ranks[at] = (agreement << 32) + (0xFFFFFFFF - proposed[at]) if agreement >= least_agreement else -1
@@ -174,7 +187,12 @@ def _judge(
                 found[number, 4] = is_exact
                 break
         # 3. Record it, if later documents may be compared with it.
-        if not found[number, 1] and (document <= fixed or not fixed):
+        if fixed and document > fixed:
+            continue
+        end = start
+        if found[number, 1]:
+            places[document] = -end
+        else:
             places[document] = end
             records[end + _COUNT] = len(own)
             records[end + _CONTENT] = contents[number]
