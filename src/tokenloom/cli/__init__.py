@@ -8,7 +8,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ["prepare", "plan", "show", "find", "report", "verify", "export", "cache"]
+COMMANDS = ["prepare", "plan", "show", "find", "exposure", "report", "verify", "export", "cache"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
