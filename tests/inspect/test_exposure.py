@@ -7,6 +7,7 @@ import tokenizers
 from corpora import jsonl
 
 import tokenloom as tl
+from tokenloom.inspect import first_steps
 from tokenloom.words import places
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
@@ -58,6 +59,7 @@ CASES = {
     "documents": recipe(shuffle="documents"),
     "pack": recipe({"layout": "pack"}, bucket=3),
     "truncate": recipe({"layout": "windows", "overflow": "truncate"}),
+    "cropped": recipe({"layout": "windows", "crop": 0.9}),
     "random": recipe({"layout": "random"}, skip_steps=[0, 3]),
     "held out": recipe({"holdout": 0.3, "exclude": BLANKED[:2], "repeat": 2}),
     "blanked": recipe(phases=[{"from_step": 4, "exclude": BLANKED}]),
@@ -67,7 +69,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_equals_a_scan_of_the_batches(case):
+def test_it_equals_a_scan_of_the_batches(case, monkeypatch):
     keys = CASES[case]
     for step in (7, None):
         found = tl.exposure(keys, "test.jsonl", step=step)
@@ -77,6 +79,9 @@ def test_it_equals_a_scan_of_the_batches(case):
         assert found.items_trained == len({item for item, _ in expected})
         assert len(found.matches) == len(expected)
         assert [match.step for match in found.matches] == sorted(expected.values())
+        with monkeypatch.context() as patch:
+            patch.setattr(first_steps, "ROWS_PER_TRACE", 0)
+            assert tl.exposure(keys, "test.jsonl", step=step) == found
 
 
 @pytest.mark.parametrize("by_decoding", [False, True])

@@ -115,7 +115,7 @@ def exposure(
             stored.update(np.unique(matches[:, ITEM]).tolist())
             places += _places(open_run, name, matches, Passages(scope)) if end else ()
     # 2. Keep the first row of each item in each document.
-    firsts: dict[tuple[str, int, int, int], list[tuple[FirstRow, _Place]]] = collections.defaultdict(list)
+    firsts: dict[tuple[str | int, ...], list[tuple[FirstRow, _Place]]] = collections.defaultdict(list)
     rows = first_rows(open_run, [place.wanted for place in places], end) if places else []
     for place, row in zip(places, rows, strict=True):
         if row is not None and row.step < place.blanked_from:

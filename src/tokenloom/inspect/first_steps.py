@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.arrays import expand
+from tokenloom.arrays import expand, groups
 from tokenloom.inspect.find_rows import Tracer, Wanted
 from tokenloom.order.layout import count_targets
+from tokenloom.order.single import Single
 from tokenloom.sources.open_run import OpenRun
 
-_ROWS_AT_ONCE = 1 << 16
+ROWS_PER_TRACE = 1000
+"""Tracing one stretch backwards costs about as much as going through so many rows of the run."""
+_ROWS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, order=True)
@@ -24,17 +27,24 @@ class FirstRow:
 
 def first_rows(open_run: OpenRun, wanted: list[Wanted], end: int) -> list[FirstRow | None]:
     """For each stretch, its first row before step `end`. Steps in `skip_steps` and crops give none."""
-    tracer = Tracer(open_run.order, 0, end, 1, open_run.kind.repeats(open_run.recipe))
+    run = open_run.order
+    tracer = Tracer(run, 0, end, 1, open_run.kind.repeats(open_run.recipe))
+    rows = sum((min(end, stretch.end) - stretch.first) * stretch.batch_size for stretch in run.stretches_of(0, end))
     found: list[FirstRow | None] = [None] * len(wanted)
-    without_inverse: dict[int, list[int]] = {}
-    for at, one in enumerate(wanted):
-        if (rows := open_run.order.layouts[one.source_id].rows_holding(0, one.first_input, one.stop)) is None:
-            without_inverse.setdefault(one.source_id, []).append(at)
-        elif len(rows):
-            found[at] = _traced(tracer, one)
-    for places in without_inverse.values():
-        for at, row in zip(places, _scanned(open_run, [wanted[at] for at in places], end), strict=True):
-            found[at] = row
+    for source_id, at in groups(np.array([one.source_id for one in wanted])):
+        places = np.arange(len(wanted))[at].tolist()
+        layout = run.layouts[source_id]
+        held = [layout.rows_holding(0, wanted[place].first_input, wanted[place].stop) for place in places]
+        # A scan would look to the end of the run for tokens that the layout puts in no row.
+        places = [place for place, own in zip(places, held, strict=True) if own is None or len(own)]
+        own = [wanted[place] for place in places]
+        is_scan_quicker = rows < ROWS_PER_TRACE * len(own) and not isinstance(layout, Single)
+        if held[0] is None or is_scan_quicker:
+            firsts = _scanned(open_run, own, end)
+        else:
+            firsts = [_traced(tracer, one) for one in own]
+        for place, first in zip(places, firsts, strict=True):
+            found[place] = first
     return found
 
 
@@ -45,14 +55,14 @@ def _traced(tracer: Tracer, wanted: Wanted) -> FirstRow | None:
         rows, has_more = tracer.appearances(wanted, most)
         for row in rows:
             if row.fate == "served" and row.step is not None and row.global_row is not None:
-                return FirstRow(row.step, row.global_row, row.inputs, row.targets)
+                return FirstRow(row.step, row.global_row, row.inputs, None if wanted.are_drawn else row.targets)
         if not has_more:
             return None
         most *= 8
 
 
 def _scanned(open_run: OpenRun, wanted: list[Wanted], end: int) -> list[FirstRow | None]:
-    """Goes through the rows of the run until all are found, for one source whose layout has no inverse."""
+    """Goes through the rows of the run until all are found. They are of one source."""
     run = open_run.order
     source_id = wanted[0].source_id
     layout = run.layouts[source_id]
@@ -86,7 +96,8 @@ def _scanned(open_run: OpenRun, wanted: list[Wanted], end: int) -> list[FirstRow
         inputs = np.minimum(ends, stops[done]) - np.maximum(spans.start[span], starts[done])
         low = np.maximum(spans.start[span], lows[done])
         targets = count_targets(layout.documents, low, np.minimum(ends, stops[done] - 1) - low)
-        for at, place, *counts in np.column_stack([done, own[spans.row[span]], inputs, targets]).tolist():
-            found[at] = FirstRow(int(steps[place]), place % plan.batch_size, *counts)
+        for at, place, fed, trained in np.column_stack([done, own[spans.row[span]], inputs, targets]).tolist():
+            targeted = None if wanted[at].are_drawn else trained
+            found[at] = FirstRow(int(steps[place]), place % plan.batch_size, fed, targeted)
         left = np.setdiff1d(left, done)
     return found

@@ -97,7 +97,8 @@ class WordPlaces(StoreWords):
             _, offsets, content, tokens = self._last_shard
             ids = tokens.read(int(offsets[row]), int(offsets[row + 1]))
             spans = content.spans_of(np.array([row]))[0] - offsets[row]
-            self._last = (shard, row, shared), ids, spans, self._hasher and self._hasher.first_tokens(ids, spans)
+            firsts = self._hasher.first_tokens(ids, spans) if self._hasher else None
+            self._last = (shard, row, shared), ids, spans, firsts
         return self._last[1:]
 
     def _by_decoding(self, ids: Array, spans: Ints, start: int, stop: int) -> tuple[int, int] | None:
