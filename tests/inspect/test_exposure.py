@@ -59,7 +59,7 @@ CASES = {
     "documents": recipe(shuffle="documents"),
     "pack": recipe({"layout": "pack"}, bucket=3),
     "truncate": recipe({"layout": "windows", "overflow": "truncate"}),
-    "cropped": recipe({"layout": "windows", "crop": 0.9}),
+    "cropped": recipe({"layout": "windows", "crop": {"probability": 0.9}}),
     "random": recipe({"layout": "random"}, skip_steps=[0, 3]),
     "held out": recipe({"holdout": 0.3, "exclude": BLANKED[:2], "repeat": 2}),
     "blanked": recipe(phases=[{"from_step": 4, "exclude": BLANKED}]),

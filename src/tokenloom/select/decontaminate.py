@@ -11,7 +11,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, groups
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
-from tokenloom.recipe import Recipe
+from tokenloom.recipe import Recipe, Source
 from tokenloom.recipe.decontaminate_keys import AgainstKeys, DecontaminateAllKeys, DecontaminateKeys
 from tokenloom.select.fates import Candidates
 from tokenloom.select.item_files import read_item_files
@@ -63,6 +63,9 @@ class Decontaminate(Selection):
     def settings(self, scope: Scope, split: str) -> list[str | None]:
         lent = scope.lent_tokenizer(scope.name)
         return [self._items(scope, scope.stores[scope.name]).key, lent.fingerprint if lent else None]
+
+    def reads_words(self, source: Source) -> bool:
+        return bool(DecontaminateKeys.read(source).decontaminate)
 
     def choose(self, scope: Scope, candidates: Candidates) -> dict[str, int | Array]:
         """`matches` has a row for each document that it removes, in their order."""
