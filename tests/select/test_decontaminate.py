@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import web_server
 import yaml
 from corpora import jsonl, shards
 
@@ -147,7 +148,7 @@ def test_stores_and_token_files(run):
 
 def test_it_survives_a_copy_pickling_and_extends(run, tmp_path, monkeypatch):
     def batches(loader):
-        return [batch.inputs.tolist() for batch in loader]
+        return [batch.targets.tolist() for batch in loader]
 
     keys = recipe() | {"seq_len": 16}
     loader = tl.Loader(keys, tensors="numpy")
@@ -163,6 +164,26 @@ def test_it_survives_a_copy_pickling_and_extends(run, tmp_path, monkeypatch):
         assert batches(tl.Loader({"extends": f"../{base}"}, tensors="numpy")) == expected
 
 
+@pytest.mark.slow
+def test_a_store_and_a_test_file_on_a_web_server(run, tmp_path):
+    assert run("prepare", recipe(None), "--out", "whole").status == 0
+    with web_server.running() as server:
+        paths = [Path("test.jsonl"), *filter(Path.is_file, Path("whole").rglob("*"))]
+        server.files = {path.as_posix(): path.read_bytes() for path in paths}
+        against = f"{server.url}/test.jsonl"
+        assert removed(recipe(against, store=f"{server.url}/whole")) == [2, 4]
+        found = tl.exposure(recipe(None, store=f"{server.url}/whole"), against)
+    assert sorted(match.line for match in found.matches) == [2, 4]
+
+
+def test_a_state_is_refused_once_other_documents_are_removed(tmp_path):
+    loader = tl.Loader(recipe() | {"seq_len": 8}, tensors="numpy")
+    next(iter(loader))
+    jsonl(tmp_path / "test.jsonl", ASKED[:2])
+    with pytest.raises(tl.TokenloomError, match="web"):
+        tl.Loader(recipe() | {"seq_len": 8}, tensors="numpy").load_state_dict(loader.state_dict())
+
+
 def test_texts_for_training_a_tokenizer_lack_the_items():
     assert list(tl.texts(recipe())) == PAGES[::2]
     assert list(tl.texts(recipe(None) | {"decontaminate": "test.jsonl"})) == PAGES[::2]
@@ -176,11 +197,13 @@ FORMS = {
     "math.jsonl": lines({"problem": one, "solution": CLEAN} for one in ASKED),
     "truthful.json": json.dumps([{"question": one, "mc1_targets": {CLEAN: 1}} for one in ASKED]).encode(),
     "wrapped.json": json.dumps({"name": "x", "examples": [{"input": one} for one in ASKED]}).encode(),
-    "chat.jsonl.gz": gzip.compress(lines({"messages": turns(one, CLEAN, CLEAN, system=CLEAN)} for one in ASKED)),
+    "chat.jsonl.gz": gzip.compress(lines({"messages": turns(one, CLEAN, CLEAN[:30], system=CLEAN)} for one in ASKED)),
+    "shots.jsonl": lines({"messages": turns(ASKED[0], CLEAN, one)} for one in ASKED),
+    "cell.tsv": ("id\tmessages\n" + "".join(f"1\t{json.dumps(turns(one))}\n" for one in ASKED)).encode(),
     "sharegpt.jsonl": lines({"conversations": [{"from": "human", "value": one}]} for one in ASKED),
     "blocks.jsonl": lines({"prompt": turns([{"type": "text", "text": one}])} for one in ASKED),
     "arc.jsonl": lines({"question": {"stem": one, "choices": [{"text": CLEAN}]}} for one in ASKED),
-    "turns.jsonl": lines({"turns": [one, CLEAN]} for one in ASKED),
+    "turns.jsonl": lines({"turns": [one, CLEAN[:30]]} for one in ASKED),
     "alpaca.jsonl": lines({"instruction": "Solve", "input": one, "output": CLEAN} for one in ASKED),
     "excel.csv": ("Type;Question\r\n" + "".join(f"sum;{one}\r\n" for one in ASKED)).encode("utf-8-sig"),
     "mmlu.csv": "".join(f'"{one}",1,2,3,4,B\n' for one in ASKED).encode(),

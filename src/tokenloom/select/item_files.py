@@ -1,6 +1,7 @@
 """Reads the items of test files: finds the question in each record, and keeps its file and line."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ QUESTION_FIELDS = tuple(
     )
 )
 """Where a record has its question. The first of them that holds text is taken."""
+LATER_TURN_BYTES = 40
+"""A user's later turn with fewer, such as "Can you tell me more?", is no item."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,12 @@ def _read_items(
         if isinstance(record, Mapping) and len(names) < 40:
             names |= dict.fromkeys(str(name)[:60] for name in record)
         try:
-            own = [_field_text(field, record) for field in fields] or [_question(record)]
+            own = [_field_items(field, record) for field in fields] or [_questions(record)]
         except BadRecord as error:
             raise TokenloomError(f"{file.name}:{line}: {error}") from None
-        unfilled -= {field.spec for field, text in zip(fields, own, strict=False) if text}
-        texts += own
-        lines += [line] * len(own)
+        unfilled -= {field.spec for field, items in zip(fields, own, strict=False) if any(items)}
+        texts += itertools.chain.from_iterable(own)
+        lines += [line] * (len(texts) - len(lines))
     found = printable(", ".join(names)) or "none"
     if not texts:
         raise TokenloomError(f"{file.name} has no records. Name a file of test items.")
@@ -102,41 +105,46 @@ def _records(file: read.InputFile, options: read.ReadOptions) -> Iterator[tuple[
         file.release()
 
 
-def _field_text(field: read.Field, record: Any) -> str:
-    return _text(field.get(record)) if isinstance(record, Mapping) and field.present(record) else ""
+def _field_items(field: read.Field, record: Any) -> list[str]:
+    return _items(field.get(record)) if isinstance(record, Mapping) and field.present(record) else [""]
 
 
-def _question(record: Any) -> str:
+def _questions(record: Any) -> list[str]:
     if not isinstance(record, Mapping):
-        return _text(record)
+        return _items(record)
     values = {squashed(name): value for name, value in record.items()}
     for name in QUESTION_FIELDS:
         value = values.get(name)
-        if name == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
-            value = value[0]
-        if text := _text(value):
-            # An instruction is often the same for many records, which differ in their input.
-            return f"{text}\n{_text(values.get('input'))}".strip() if name == "instruction" else text
-    return ""
+        if name == "turns" and isinstance(value, list) and all(isinstance(turn, str) for turn in value):
+            value = [{"role": "user", "content": turn} for turn in value]
+        if name == "instruction":  # often the same for many records, which differ in their input
+            value = value and [value, values.get("input")]
+        if any(items := _items(value)):
+            return items
+    return [""]
+
+
+def _items(value: Any) -> list[str]:
+    """One item, unless the value is a conversation. There the question may follow worked examples."""
+    if isinstance(value, str) and value.startswith("[{"):  # a conversation in a cell of a table
+        with contextlib.suppress(ValueError, RecursionError):
+            value = turns if any(map(role_of, turns := json.loads(value))) else value
+    if not isinstance(value, list | tuple) or not any(map(role_of, value)):
+        return [_text(value)]
+    first, *later = [_text(turn) for turn in value if role_of(turn) == "user"] or [""]
+    return [first, *(text for text in later if len(text.encode()) >= LATER_TURN_BYTES)]
 
 
 def _text(value: Any) -> str:
-    """The text in a value. That of a conversation is the user's first turn."""
     if isinstance(value, read.LongText):
         raise BadRecord("it is too long for a test item. Set document to line or paragraph.")
     if isinstance(value, bytes):
-        return read.Field("text", "fields").text({"text": value}).strip()  # type: ignore[union-attr]
+        return _text(read.Field("text", "fields").text({"text": value}))
     if isinstance(value, str):
-        if value.startswith("[{"):  # a conversation in a cell of a table
-            with contextlib.suppress(ValueError, RecursionError):
-                if any(map(role_of, turns := json.loads(value))):
-                    return _text(turns)
         return value.strip()
     if isinstance(value, Mapping):
         values = {squashed(name): inner for name, inner in value.items()}
         return next(filter(None, (_text(values.get(name)) for name in (*CONTENT_KEYS, "stem", "question"))), "")
     if isinstance(value, list | tuple):
-        if any(map(role_of, value)):
-            return next((_text(turn) for turn in value if role_of(turn) == "user"), "")
         return "\n".join(filter(None, map(_text, value)))
     return ""
