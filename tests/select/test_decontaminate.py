@@ -148,7 +148,7 @@ def test_stores_and_token_files(run):
 
 def test_it_survives_a_copy_pickling_and_extends(run, tmp_path, monkeypatch):
     def batches(loader):
-        return [batch.targets.tolist() for batch in loader]
+        return [{key: value.tolist() for key, value in batch.inputs.items()} for batch in loader]
 
     keys = recipe() | {"seq_len": 16}
     loader = tl.Loader(keys, tensors="numpy")
