@@ -65,8 +65,8 @@ def _read_items(
     file: read.InputFile, options: read.ReadOptions, fields: list[read.Field], threshold: float
 ) -> ItemFile:
     """Each of the `fields` gives an item of its own. Without any, a record gives its question."""
-    texts = []
-    lines = []
+    texts: list[str] = []
+    lines: list[int] = []
     names: dict[str, None] = {}
     unfilled = {field.spec for field in fields}
     for line, record in _records(file, options):
