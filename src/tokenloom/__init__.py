@@ -7,13 +7,14 @@ from tokenloom.errors import TokenloomError, TokenloomWarning
 
 if TYPE_CHECKING:
     from tokenloom.batch.batch import Batch
+    from tokenloom.inspect.exposure import exposure
     from tokenloom.loader import Loader
     from tokenloom.recipe import Recipe
     from tokenloom.sources.stores import prepare
     from tokenloom.sources.texts import texts
     from tokenloom.store.store import Store
 
-__all__ = ["Batch", "Loader", "Recipe", "Store", "TokenloomError", "TokenloomWarning", "prepare", "texts"]
+__all__ = ["Batch", "Loader", "Recipe", "Store", "TokenloomError", "TokenloomWarning", "exposure", "prepare", "texts"]
 
 # Each is imported when it is first used, so that `import tokenloom` loads nothing heavy.
 _HOMES = {
@@ -21,6 +22,7 @@ _HOMES = {
     "Loader": "loader",
     "Recipe": "recipe",
     "Store": "store.store",
+    "exposure": "inspect.exposure",
     "prepare": "sources.stores",
     "texts": "sources.texts",
 }

@@ -58,6 +58,9 @@ def save_questions(root):
     ]
     jsonl(root / "gsm8k_test.jsonl", sums)
     jsonl(root / "chat.jsonl", chats)
+    asked = ["A baker sells 24 rolls a day. How many rolls does she sell in one week?", "Why do owls hunt at night?"]
+    jsonl(root / "benchmark.jsonl", [{"question": one, "answer": "That takes some thought."} for one in asked])
+    jsonl(root / "forum.jsonl", ["Hello!", asked[1].lower(), "Help: " + asked[0].replace("one week", "a month")])
     (root / "chat.json").write_text(json.dumps(chats))
     (root / "train.csv").write_text("text,label\n" + "".join(f"Card {n} is lost,kind {n % 3}\n" for n in range(70)))
 

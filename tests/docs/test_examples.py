@@ -159,7 +159,7 @@ def test_python_runs(block, folder):
 def test_yaml_is_a_recipe_that_serves_a_batch(block, folder):
     keys = yaml.safe_load(block.text)
     web = {"files": "web/b.jsonl.zst"}
-    if not keys.keys() <= tl.Recipe.model_fields.keys():
+    if not keys.keys() <= tl.Recipe.all_fields().keys():
         keys = {"sources": {"web": web | keys}}
     keys = {"seq_len": 64, "batch_size": 8, "sources": {"web": web}} | keys
     if not any("store" in source for source in keys["sources"].values()):

@@ -75,7 +75,8 @@ class Source(RowKeys, SelectionKeys, RecordKeys, FileKeys, InputKeys):
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
         if self.synthetic is not None and self.near:
             raise ValueError('"dedupe" has no effect on synthetic tokens. Remove it')
-        for name in ("select", "repeat", "group_by", "dedupe_against", "exclude") if self.synthetic is not None else ():
+        on_documents = ("select", "repeat", "group_by", "dedupe_against", "decontaminate", "exclude")
+        for name in on_documents if self.synthetic is not None else ():
             if self.wrote(name):
                 raise ValueError(f'"{name}" has no effect on synthetic tokens. Remove it')
         if self.tokens is not None and self.holdout_keys.by is not None:

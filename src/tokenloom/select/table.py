@@ -2,6 +2,7 @@
 
 from tokenloom.select.caps import MaxValidation, Sample
 from tokenloom.select.conditions import Conditions
+from tokenloom.select.decontaminate import Decontaminate
 from tokenloom.select.dedupe import Dedupe
 from tokenloom.select.dedupe_against import CopiesInOthers, NearCopiesInOthers
 from tokenloom.select.exclude import Exclude
@@ -17,6 +18,7 @@ SELECTIONS: dict[str, Selection] = {
     "max_validation": MaxValidation(),
     "select": Conditions(),
     "held_out_copies": HeldOutCopies(),
+    "decontaminate": Decontaminate(),
     # Whatever judges a document by itself comes before these, so that the copy which they keep does stay.
     "near_copies_in_held_out": NearCopiesInHeldOut(),
     "copies_in_others": CopiesInOthers(),

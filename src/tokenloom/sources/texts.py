@@ -15,6 +15,7 @@ from tokenloom.kinds.table import kind_named
 from tokenloom.preparing.outline import OutlineJob, without_tokens
 from tokenloom.preparing.parts import Part
 from tokenloom.recipe import Recipe, RecipeLike, load_recipe
+from tokenloom.recipe.decontaminate_keys import DecontaminateAllKeys
 from tokenloom.select.opened import narrow, parts_of
 from tokenloom.select.table import SELECTIONS
 from tokenloom.sources.stores import SourceStores
@@ -83,6 +84,7 @@ def _outline_job(stores: SourceStores, name: str) -> OutlineJob | None:
     recipe = recipe.model_copy(update={"sources": recipe.sources | {name: without_tokens(source)}})
     # One source may be compared with the words of any other.
     keeps_words = any(one.reads_words(own) for one in SELECTIONS.values() for own in recipe.sources.values())
+    keeps_words |= bool(DecontaminateAllKeys.read(recipe).decontaminate)
     job = OutlineJob.of_source(name, with_user_functions(recipe, name, stores.cache), stores.cache, keeps_words)
     with keeping_keys(job.source):
         if not job.has_texts:
