@@ -21,7 +21,18 @@ from benchmarks.workspace import Workspace
 
 DEFAULT_REPEAT = 5
 DEFAULT_BUDGET_SECONDS = 25
-PACKAGES = ("tokenloom", "numpy", "fastokens", "tokenizers", "tiktoken", "datasets", "datatrove", "litdata", "grain")
+PACKAGES = (
+    "tokenloom",
+    "numpy",
+    "fastokens",
+    "tokenizers",
+    "tiktoken",
+    "datasets",
+    "datatrove",
+    "litdata",
+    "grain",
+    "rensa",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
