@@ -18,7 +18,8 @@ from benchmarks.workspace import Workspace
 FEW, MANY = 100_000, 1_000_000
 WORDS = 100
 CHANGES = {"exact": 0, "one word changed": 1, "four words changed": 4}
-KEYS = {"dedupe": "near"}
+# The threshold is written, because by default the removal of most of a source is a question.
+KEYS = {"dedupe": {"threshold": 0.8}}
 
 
 def write_pages(name: str, changes: int, copies: int, workspace: Workspace) -> None:
