@@ -45,7 +45,7 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         metavar="FOLDER",
         help="real sample data: gsm8k_test.jsonl, kto_en_demo.json, dpo_en_demo.json, c4_demo.jsonl, "
-        "fastchat_dummy_conversation.json",
+        "fastchat_dummy_conversation.json, math500_limo_eval.jsonl",
     )
     parser.add_argument(
         "--repeat",

@@ -34,10 +34,16 @@ def disguise(question: str, random: Random) -> str:
 
 
 def hide(question: str, corpus: Sequence[str], characters: int, random: Random) -> str:
-    """A page of this many characters from the corpus, with the disguised question between two of its words."""
+    """A page of this many characters from the corpus, with the disguised question between two of its words.
+
+    One question in four stands between two numbers, as it would in a numbered list with answers.
+    """
     page = ""
     while len(page) < characters:
         page += random.choice(corpus) + "\n"
     page = page[:characters]
     at = page.rfind(" ", 0, random.randrange(characters)) + 1
-    return f"{page[:at]}\n{disguise(question, random)}\n{page[at:]}"
+    hidden = disguise(question, random)
+    if random.random() < 0.25:
+        hidden = f"{random.randrange(1, 100)}. {hidden}\n{random.randrange(1000)}"
+    return f"{page[:at]}\n{hidden}\n{page[at:]}"
