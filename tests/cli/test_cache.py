@@ -10,10 +10,10 @@ from corpora import shards
 PAUSE_WHILE_BUILDING = """
 from tokenloom.preparing import assemble
 seal = assemble.seal
-def pausing(content):
+def pausing(content, *version):
     if hasattr(content, "splits"):
         pause()
-    return seal(content)
+    return seal(content, *version)
 assemble.seal = pausing
 tl.prepare("recipe.yaml")
 """
