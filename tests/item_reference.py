@@ -1,4 +1,4 @@
-"""The rule of docs/decontamination.md, written slowly and plainly. Items and documents are lists of words."""
+"""The rule of docs/guides/decontamination.md, written slowly and plainly. Items and documents are lists of words."""
 
 from fractions import Fraction
 

@@ -1,4 +1,4 @@
-"""`shuffle: lanes` and `assign` as docs/order.md specifies them, in slow and obvious Python.
+"""`shuffle: lanes` and `assign` as docs/internals/order.md specifies them, in slow and obvious Python.
 
 order_reference.py calls the first part, with its own streams and keyed functions.
 """

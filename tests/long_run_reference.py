@@ -1,4 +1,4 @@
-"""The long runs of docs/order.md in slow and obvious Python, step by step. It builds on order_reference."""
+"""The long runs of docs/internals/order.md in slow and obvious Python, step by step. It builds on order_reference."""
 
 import itertools
 import math

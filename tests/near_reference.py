@@ -1,4 +1,4 @@
-"""The specification in docs/near-copies.md, written slowly and plainly."""
+"""The specification in docs/guides/near-copies.md, written slowly and plainly."""
 
 import functools
 from collections import defaultdict

@@ -65,7 +65,7 @@ def pieces_of(batch):
 
 
 def piece_seeds(batch, seed=0):
-    """The seed of each segment, as docs/order.md gives it."""
+    """The seed of each segment, as docs/internals/order.md gives it."""
     rows = batch.place.rows
     places = Counter()
     for segment in batch.segments:

@@ -1,4 +1,4 @@
-"""docs/order.md in slow and obvious Python. Shares no code with tokenloom.
+"""docs/internals/order.md in slow and obvious Python. Shares no code with tokenloom.
 
 A source is a list of documents, and a document is a list of (token, whether it is trained). A row is a list of
 sequences, each of which counts its positions from 0, and a sequence is a list of cells.

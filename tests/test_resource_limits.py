@@ -1,4 +1,4 @@
-"""What docs/limits.md promises, in child processes that have little memory and CPU time."""
+"""What docs/reference/limits.md promises, in child processes that have little memory and CPU time."""
 
 import datetime
 import json

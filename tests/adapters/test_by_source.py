@@ -34,7 +34,7 @@ def test_each_source_is_logged_as_a_slow_loop_finds_it(kind, format, expected, t
 
 @pytest.mark.parametrize("format", ["hf", "padded"])
 def test_the_plain_loop_of_the_docs_finds_the_same(format, expected, tmp_path, monkeypatch):
-    (block,) = (block for block in blocks(ROOT / "docs/trainers.md") if "np.add.at" in block.text)
+    (block,) = (block for block in blocks(ROOT / "docs/guides/trainers.md") if "np.add.at" in block.text)
     monkeypatch.chdir(tmp_path)
     data = source_runs.recipe(tmp_path) | {"steps": source_runs.EVERY, "cache_dir": "cache"}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(data))

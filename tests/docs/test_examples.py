@@ -73,7 +73,7 @@ def language_model(loader):
 def stand_ins(block):
     """The names that an example takes for granted."""
     names = {"tl": tl, "np": np, "checkpoint": {}, "games": [], "weights": 0, "update": lambda weights, _: (weights, 0)}
-    if block.page not in ("README.md", "choices.md", "loader.md", "trainers.md", "weights.md"):
+    if block.page not in ("README.md", "choices.md", "api.md", "trainers.md", "weights.md"):
         return names
     import torch
     import transformers

@@ -7,7 +7,7 @@ from corpora import jsonl, texts
 import tokenloom as tl
 from tokenloom.recipe import Crop, Phase, Source, load_recipe
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "recipe.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs/reference/recipe.md"
 SOURCES = "sources: {s: {files: a.jsonl}}\n"
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 
 
 def as_specified(words):
-    """docs/store-format.md, a word at a time."""
+    """docs/internals/store-format.md, a word at a time."""
     total = 0
     for word in reversed(words):
         total = (total * 0x1E3779B97F4A7C15F39CC0605CEDC835 + word) % (2**127 - 1)

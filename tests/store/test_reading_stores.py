@@ -14,7 +14,7 @@ from tokenloom.store import mmap_pool, npy
 from tokenloom.store.checksummed_json import seal
 
 TEXTS = sentences(40)
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "store-format.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs/internals/store-format.md"
 
 
 def only(folder, pattern):

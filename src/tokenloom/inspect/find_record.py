@@ -23,7 +23,7 @@ class LeftOut:
     """Why a record or a document is in no row."""
 
     cause: str
-    """One word, for programs. docs/inspecting.md lists them."""
+    """One word, for programs. docs/guides/inspecting.md lists them."""
     why: str
 
 

@@ -1,4 +1,4 @@
-"""From a step to segments, by integer arithmetic on lengths and mask runs. docs/order.md specifies it.
+"""From a step to segments, by integer arithmetic on lengths and mask runs. docs/internals/order.md specifies it.
 
     step ─ run ─► places in a mix ─ mix ─► places in a stream ─ stream ─► rows of a source ─ layout ─► segments
 

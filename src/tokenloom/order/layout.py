@@ -105,7 +105,7 @@ class LayoutContext:
         return [what, self.seq_len, choice, *([self.align] if self.align > 1 else [])]
 
     def key(self, purpose: str) -> int:
-        """The random key of this source for one purpose: K(purpose) in docs/order.md."""
+        """The random key of this source for one purpose: K(purpose) in docs/internals/order.md."""
         return key(self.seed, self.name, purpose)
 
 

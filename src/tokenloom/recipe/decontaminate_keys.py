@@ -1,4 +1,4 @@
-"""The value of `decontaminate`, on a source and at the top of a recipe. docs/decontamination.md says what it means."""
+"""The value of `decontaminate`, on a source and at the top of a recipe. docs/guides/decontamination.md says what it means."""
 
 import os
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""The value of `exclude`, on a source and in a phase. docs/exclude.md says what it means."""
+"""The value of `exclude`, on a source and in a phase. docs/guides/exclude.md says what it means."""
 
 import operator
 import os

@@ -1,4 +1,4 @@
-"""The keys at the top of a recipe, but for its sources. docs/recipe.md says what each one means."""
+"""The keys at the top of a recipe, but for its sources. docs/reference/recipe.md says what each one means."""
 
 from collections import Counter
 from typing import Annotated, Any, ClassVar, Literal

@@ -1,4 +1,4 @@
-"""Finds test items among the words of documents. docs/decontamination.md has the rule, and the tests a slow version.
+"""Finds test items among the words of documents. docs/guides/decontamination.md has the rule, and the tests a slow version.
 
 Each word of a document costs one hash of a phrase and one look at a small table of bits. Only the phrases that pass
 are looked up, and only the items that have enough of them are scored.

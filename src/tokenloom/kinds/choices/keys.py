@@ -1,4 +1,4 @@
-"""The recipe keys of kind: choices. docs/choices.md says what each one means."""
+"""The recipe keys of kind: choices. docs/guides/choices.md says what each one means."""
 
 from typing import Annotated, Any, ClassVar, Literal
 

@@ -1,4 +1,4 @@
-"""The recipe keys of `kind: prompts`. docs/prompts.md says what each one means."""
+"""The recipe keys of `kind: prompts`. docs/guides/prompts.md says what each one means."""
 
 from typing import Annotated, ClassVar, Literal
 
