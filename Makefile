@@ -3,7 +3,7 @@ PYTHON ?= python3
 # Or each of the many processes that tests and benchmarks start would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest lint bench
+.PHONY: demo test test-gpu test-lowest lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -11,6 +11,10 @@ demo: .venv-demo/.installed
 # xdist's own order leaves the slow files, which have few tests, to the end.
 test: .venv/.installed
 	@.venv/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# It installs and downloads nothing, so that it tests the machine's own CUDA build of torch. It fails without a GPU.
+test-gpu:
+	@PYTHONPATH=src HF_HUB_OFFLINE=1 TOKENLOOM_TEST_GPU=1 $(PYTHON) -m pytest tests/gpu -m gpu $(ARGS)
 
 # Quick tests that between them use every core dependency, each at the oldest version that pyproject.toml allows.
 LOWEST_TESTS = tests/promises/test_fixtures.py tests/recipe tests/read tests/cli/test_terminal.py \

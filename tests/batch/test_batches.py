@@ -96,19 +96,6 @@ def test_torch_is_the_default_and_equals_numpy(corpora, packed, format):
     assert plain(batch) == plain(corpora.loader(packed, format=format)[0])
 
 
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-def test_batches_arrive_on_their_device(corpora, packed, monkeypatch, device):
-    torch = pytest.importorskip("torch")
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"this machine has no {device} device")
-    monkeypatch.setattr("tokenloom.batch.prefetch.AWAY_SECONDS", -1)
-    loader = corpora.loader(packed, format="flat", steps=30, tensors=None, device=device)
-    batches, expected = list(loader), corpora.loader(packed, format="flat", steps=30)
-    for batch in [*batches, loader[3], *loader[3].split(2)]:
-        assert {value.device.type for value in batch.values() if torch.is_tensor(value)} == {device}
-    assert list(map(plain, batches)) == list(map(plain, expected))
-
-
 def test_every_way_of_getting_a_batch_moves_it_off_the_cpu(corpora, packed):
     torch = pytest.importorskip("torch")
     loader = corpora.loader(packed, format="flat", steps=5, tensors=None, device="meta")
