@@ -63,7 +63,7 @@ def first_batch(workspace: Workspace, step: int) -> Sample:
 
 def build(workspace: Workspace) -> Suite:
     late, early = (
-        Contestant(f"step {step:,}", partial(first_batch, step=step), [partial(save_state, step=step)])
+        Contestant(f"step {step:,}", partial(first_batch, step=step), [partial(save_state, step=step)], work=str(step))
         for step in (STEP, 0)
     )
     return Suite(

@@ -10,7 +10,7 @@ import pytest
 from counting import BOS, plain, targets_of
 
 import tokenloom as tl
-from tokenloom.order import mix, totals
+from tokenloom.order import due, totals
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 
@@ -163,7 +163,7 @@ def test_a_far_seek_in_trillions_of_tokens_equals_the_steps_before_it(corpora):
 def test_due_times_are_compared_in_128_bits():
     rng = random.Random(0)
     for a, b in [(2**64 - 1, 2**64 - 1)] + [(rng.getrandbits(64), rng.getrandbits(64)) for _ in range(200)]:
-        assert mix._product(np.uint64(a), np.uint64(b)) == divmod(a * b, 2**64)
+        assert due._product(np.uint64(a), np.uint64(b)) == divmod(a * b, 2**64)
 
 
 def test_thirds_add_up_to_one(corpora):

@@ -26,6 +26,8 @@ from tokenloom.order.stream import EMPTY, Rows
 # many tokens on this one.
 _MOST_ROWS = 1 << 16
 _MOST_TOKENS = 1 << 24
+# From this many ranks on, finding one's own rows in the mix is quicker than merging all.
+_MANY_RANKS = 32
 # A step this soon after a plan's end counts as following it, since some steps may be skipped.
 _MAX_SKIPPED_STEPS = 16
 
@@ -230,16 +232,27 @@ class BatchBuilder:
     def _plan(self, step: int, before: StepPlan | None) -> StepPlan:
         """Plans from `step` on: one step, or a growing number of them if it follows the plan `before`."""
         ranks = self.assignment.world_size
-        max_rows = 0
-        if before is not None:
-            growth = 4 if self._downloads is None else self._downloads.growth(before)
-            max_rows = min(growth * len(before.steps.rows), _MOST_ROWS, _MOST_TOKENS // self._run.seq_len * ranks)
+        growth = 0 if before is None else 4 if self._downloads is None else self._downloads.growth(before)
+        max_rows = min(growth * (before.steps.size if before else 0), _MOST_TOKENS // self._run.seq_len * ranks)
         with self._lock:
-            return self._plan_of(self._run.plan(step, max_rows), self._rank)
+            plan = self._plan_own_rows(step, max_rows) if ranks >= _MANY_RANKS else None
+            return plan or self._plan_of(self._run.plan(step, min(max_rows, _MOST_ROWS)), self._rank)
+
+    def _plan_own_rows(self, step: int, max_rows: int) -> StepPlan | None:
+        """Plans steps without the other ranks' rows, where this rank needs only the number of their targets."""
+        size = self._run.stretch(step).batch_size
+        count = min(max_rows, _MOST_ROWS * self.assignment.world_size) // size
+        if self._blanking:
+            count = min(count, self._blanking.first_step - step)
+        if self.shape.weights is not None or (places := self.assignment.fixed_places(size, self._rank)) is None:
+            return None
+        if (found := self._run.plan_places(step, count, places, _MOST_ROWS)) is None:
+            return None
+        steps, rows, targets = found
+        return self._located(steps, rows, targets, targets, [])
 
     def _plan_of(self, steps: Steps, rank: int) -> StepPlan:
         """Finds one rank's rows of these steps. The caller holds the lock."""
-        ranks = self.assignment.world_size
         rows = self.assignment.rows_of(steps, rank)
         per_step = self.assignment.rows_per_rank(steps.batch_size)
         # 1. Find what is blanked. A row that is no sequence goes whole, and `steps` keeps it for the batch's widths.
@@ -248,7 +261,8 @@ class BatchBuilder:
         if self._blanking and lost and not self.shape.sides:
             own = self._blanking.marks(rows, steps.first + np.arange(len(rows)) // per_step)
             rows = emptied(rows, own.table.row[own.is_blank])
-            counted = replace(steps, rows=emptied(steps.rows, np.flatnonzero(lost.targets)))
+            left = emptied(steps.rows, np.flatnonzero(lost.targets))
+            counted = Steps(steps.first, steps.batch_size, left, steps.widths)
             lost = None
         # 2. Count each step's targets and their weights, on all ranks.
         targets = _of_steps(counted.rows.targets, steps)
@@ -258,14 +272,18 @@ class BatchBuilder:
             targets = targets - _of_steps(lost.targets, steps)
             totals = np.where(targets > 0, totals - _of_steps(lost.weights, steps), 0)
             blanked_steps = (steps.first + np.flatnonzero(_of_steps(lost.inputs + lost.targets, steps))).tolist()
+        return self._located(steps, rows, targets, totals, blanked_steps)
+
+    def _located(self, steps: Steps, rows: Rows, targets: Ints, totals: Array, blanked_steps: list[int]) -> StepPlan:
+        """`targets` and `totals` have each step's number of targets and their weight, on all ranks."""
         return StepPlan(
             steps=steps,
             own=rows,
-            per_step=per_step,
+            per_step=self.assignment.rows_per_rank(steps.batch_size),
             located=self.shape.locate(rows),
             widths=steps.widths.tolist(),
             targets=targets.tolist(),
-            items=(np.where(totals > 0, totals, 1) / ranks).tolist(),
+            items=(np.where(totals > 0, totals, 1) / self.assignment.world_size).tolist(),
             source_ids=self._source_ids,
             edition=self._run.edition,
             blanked_steps=frozenset(blanked_steps),

@@ -36,5 +36,4 @@ class StepPlan:
 
     def rows_of(self, step: int) -> Rows:
         """The rows of one step, over all ranks."""
-        start = (step - self.steps.first) * self.steps.batch_size
-        return self.steps.rows[start : start + self.steps.batch_size]
+        return self.steps.part(step, 1).rows

@@ -53,6 +53,12 @@ class Assignment:
         rank, row = np.argwhere(self.places(self._run.plan(step, 0), step) == place)[0].tolist()
         return rank, row
 
+    def fixed_places(self, batch_size: int, rank: int) -> Ints | None:
+        """A rank's places, if they are the same in every step and none is empty."""
+        if self._seating is not _interleave or batch_size % self.world_size:
+            return None
+        return np.arange(rank, batch_size, self.world_size).repeat(self.repeats)
+
     def rows_of(self, steps: Steps, rank: int) -> Rows:
         """A rank's rows of each step, one step after the other."""
         if self._seating is _interleave and self.world_size == 1 and self.repeats == 1:

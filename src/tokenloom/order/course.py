@@ -16,6 +16,8 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.order.stream import Rows, Stream
 from tokenloom.order.totals import Totals
 
+_FEW_ROWS = 1 << 22
+"""A seek among rows that differ first measures a whole pass. Up to this many, that stalls no step for long."""
 Open = Callable[[tuple[str, ...]], tuple[Stream, Totals]]
 """Gives the stream of some sources at the course's length."""
 
@@ -166,6 +168,11 @@ class Course:
             at = np.flatnonzero((rows.passes == self.start.number) & np.isin(rows.source, leg.stream.sources))
             addresses[at] = leg.stream.addresses(rows[at])
         return addresses
+
+    def allows_leaps(self, place: int) -> bool:
+        """Whether the rows from this place on are consecutive ones of a stream, in which a seek is cheap."""
+        is_plain = place >= self._head or (len(self._legs) == 1 and bool(place or not self._legs[0].served))
+        return is_plain and (self.stream.usual_targets is not None or self.stream.size <= _FEW_ROWS)
 
     def pass_at(self, place: int) -> int:
         """The number of the pass that has this place."""

@@ -12,8 +12,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.compiled import kernel
+from tokenloom.arrays import Array, Ints, bounds, groups
+from tokenloom.order import due
 from tokenloom.order.course import Course
 from tokenloom.order.stream import Rows
 
@@ -57,8 +57,8 @@ class Mix:
         """The part of recent rows that each stream gave. Only decides how far to look ahead."""
         self._cursor: tuple[int, Ints, Ints] | None = None
         """Where the last call of `rows` ended: the row, and each active stream's place and cost."""
-        self._sought: tuple[int, list[int]] = 0, []
-        """The row that `places` was last asked for, and each active stream's place there."""
+        self._sought: dict[int, list[int]] = {}
+        """Each active stream's place at the last few rows that `places` was asked for."""
 
     @functools.cached_property
     def origin(self) -> Origin:
@@ -86,6 +86,11 @@ class Mix:
         """The cost that each active stream has at time 0."""
         return [floor + credit for floor, credit in zip(self._costs_before, self._credits, strict=True)]
 
+    @functools.cached_property
+    def _weights(self) -> Array:
+        """A row's due time is a whole number over its stream's weight."""
+        return np.array([s * int(m) for s, m in zip(self._shares, self._scales, strict=True)], np.uint64)
+
     def owed(self, row: int) -> list[Fraction]:
         """What every stream is owed after this many rows."""
         owed = list(self.origin.owed)
@@ -105,9 +110,9 @@ class Mix:
         if len(self._active) == 1:
             places[self._active[0]] += row
         elif row:
-            if self._sought[0] != row:
-                self._sought = row, self._seek(row)[0].tolist()
-            for number, place in zip(self._active, self._sought[1], strict=True):
+            if row not in self._sought:
+                self._sought = dict([*self._sought.items()][-2:]) | {row: self._seek(row)[0].tolist()}
+            for number, place in zip(self._active, self._sought[row], strict=True):
                 places[number] = place
         return places
 
@@ -120,6 +125,58 @@ class Mix:
         rows = self._advance(places, spent, stop - start)
         self._cursor = stop, places, spent
         return rows
+
+    def rows_to_measure(self, start: int, stop: int) -> int | None:
+        """How many of rows start:stop `some_rows` would look at, besides those wanted. None if it cannot leap."""
+        courses = [self.origin.courses[number] for number in self._active]
+        firsts = self._active_places(start)
+        if not all(course.allows_leaps(first) for course, first in zip(courses, firsts, strict=True)):
+            return None
+        total = 0
+        for course, first, end in zip(courses, firsts, self._active_places(stop), strict=True):
+            if len(list(course.legs(first, end))) > 1:
+                return None
+            total += course.stream.most_odd_rows(end - first)
+        return total
+
+    def some_rows(self, start: int, stop: int, wanted: Ints, edges: Ints) -> tuple[Rows, Ints]:
+        """The `wanted` ones of rows start:stop, and the targets of all rows between each two `edges`.
+
+        Both rise, and count from `start`. The work does not grow with the other rows, where those are alike.
+        """
+        # 1. Describe each stream's rows by their usual cost and those that differ from it.
+        table = np.zeros((len(self._active), 8), np.int64)
+        table[:, due.SCALE] = self._scales
+        table[:, due.FRACTION] = self._fractions
+        legs = {}
+        odd = [np.zeros((0, 3), np.int64)]
+        for at, (first, end) in enumerate(zip(self._active_places(start), self._active_places(stop), strict=True)):
+            course = self.origin.courses[self._active[at]]
+            if len(self._active) > 1:
+                table[at, due.SPENT] = course.before(first) - self._costs_at_zero[at]
+            for leg, low, high in course.legs(first, end):
+                legs[at] = leg.stream, leg.first + low
+                usual, places, targets = leg.stream.odd_rows(leg.first + low, leg.first + high)
+                costs = np.ones_like(targets) if self._by_rows else np.maximum(targets, 1)
+                odd.append(np.column_stack([places, costs, targets]))
+                table[at, : due.SPENT] = high - low, 1 if self._by_rows else usual, usual, 0, len(places)
+        ends = bounds(table[:, due.END_ODD])
+        table[:, due.FIRST_ODD] = ends[:-1]
+        table[:, due.END_ODD] = ends[1:]
+        # 2. Find the wanted rows' places in their streams, and look those up.
+        streams, places, _ = due.leap(wanted, table, np.concatenate(odd), self._weights).T
+        found = Rows.empty(len(wanted))
+        for at, own in groups(streams):
+            stream, first = legs[at]
+            for whole, part in zip(
+                vars(found).values(), vars(stream.rows_at(first + places[own])).values(), strict=True
+            ):
+                whole[own] = part
+        return found, np.diff(due.leap(edges, table, np.concatenate(odd), self._weights)[:, 2])
+
+    def _active_places(self, row: int) -> list[int]:
+        places = self.places(row)
+        return [places[number] for number in self._active]
 
     def rows_before_pass(self, stream: int, number: int) -> int:
         """How many rows are due before the time at which this stream has finished so many passes."""
@@ -157,9 +214,9 @@ class Mix:
             place, before, cost = self.origin.courses[number].find(
                 max(self._costs_before[at], base + amount // time.denominator)
             )
-            due = (scale * (before - base) + int(self._fractions[at]) * cost) * time.denominator
+            time_due = (scale * (before - base) + int(self._fractions[at]) * cost) * time.denominator
             # That row is due before the time, or exactly then and its stream wins the tie.
-            if due < amount * scale or (due == amount * scale and at < ties):
+            if time_due < amount * scale or (time_due == amount * scale and at < ties):
                 place += 1
                 before += cost
             places.append(place)
@@ -220,7 +277,6 @@ class Mix:
 
     def _advance(self, places: Ints, spent: Ints, count: int) -> Rows:
         """Merges the next `count` rows, and moves `places` and `spent` past them."""
-        weights = np.array([s * int(m) for s, m in zip(self._shares, self._scales, strict=True)], np.uint64)
         parts = []
         while count:
             # 1. Ask each stream for a little more than its recent part of the rows.
@@ -231,7 +287,7 @@ class Mix:
             # 2. Merge them until there are enough, or one stream's rows run out.
             edges = bounds(ahead)
             heads = edges[:-1].copy()
-            picks = _merge(costs, heads, edges[1:], spent, self._scales, self._fractions, weights, count)
+            picks = due.merge(costs, heads, edges[1:], spent, self._scales, self._fractions, self._weights, count)
             # 3. Move each stream past the rows that were picked.
             places += heads - edges[:-1]
             if len(picks) >= 8:
@@ -239,48 +295,3 @@ class Mix:
             parts.append(offered[picks])
             count -= len(picks)
         return Rows.join(parts)
-
-
-@kernel
-def _product(a: np.uint64, b: np.uint64) -> tuple[np.uint64, np.uint64]:
-    """The high and low halves of a * b."""
-    half = np.uint64(32)
-    mask = np.uint64(0xFFFFFFFF)
-    middle = (a >> half) * (b & mask) + (((a & mask) * (b & mask)) >> half)
-    carry = (a & mask) * (b >> half) + (middle & mask)
-    return (a >> half) * (b >> half) + (middle >> half) + (carry >> half), a * b
-
-
-@kernel
-def _is_less(a: int, times: np.uint64, b: int, other_times: np.uint64) -> bool:
-    """Whether a * times < b * other_times, where both factors are above 0."""
-    if (a < 0) != (b < 0):
-        return a < 0
-    left = _product(np.uint64(abs(a)), times)
-    right = _product(np.uint64(abs(b)), other_times)
-    return right < left if a < 0 else left < right
-
-
-@kernel
-def _merge(
-    costs: Ints, heads: Ints, ends: Ints, spent: Ints, scales: Ints, fractions: Ints, weights: Array, count: int
-) -> Ints:
-    """Picks rows by due time, until it has `count` or a stream has no more on offer. Returns their indexes.
-
-    Stream s offers costs[heads[s]:ends[s]], and its next row is due at dues[s] / weights[s]. `heads` and `spent` are
-    moved past the picked rows.
-    """
-    picks = np.empty(count, np.int64)
-    dues = scales * spent + fractions * costs[heads]
-    for done in range(count):
-        first = 0
-        for other in range(1, len(heads)):
-            if _is_less(dues[other], weights[first], dues[first], weights[other]):
-                first = other
-        picks[done] = heads[first]
-        spent[first] += costs[heads[first]]
-        heads[first] += 1
-        if heads[first] == ends[first]:
-            return picks[: done + 1]
-        dues[first] = scales[first] * spent[first] + fractions[first] * costs[heads[first]]
-    return picks

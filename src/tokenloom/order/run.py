@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,25 +46,40 @@ class Stretch(Level):
         return min(self.start + (step - self.first) * self.batch_size, self.stop)
 
 
-@dataclass(frozen=True)
 class Steps:
-    """The rows of some consecutive steps, over all ranks."""
+    """Some consecutive steps, with their rows over all ranks."""
 
-    first: int
-    batch_size: int
-    rows: Rows
-    widths: Ints
+    def __init__(self, first: int, batch_size: int, rows: Rows | Callable[[int, int], Rows], widths: Ints) -> None:
+        """`rows` may be a function that gives those from one number to another, which is called if they are needed."""
+        self.first = first
+        self.batch_size = batch_size
+        self.widths = widths
+        self._rows = rows
 
     @property
     def end(self) -> int:
         """The step after the last of these."""
         return self.first + len(self.widths)
 
+    @property
+    def size(self) -> int:
+        """The number of their rows."""
+        return len(self.widths) * self.batch_size
+
+    @property
+    def rows(self) -> Rows:
+        if not isinstance(self._rows, Rows):
+            self._rows = self._rows(0, self.size)
+        return self._rows
+
     def part(self, first: int, count: int) -> "Steps":
         """At most `count` steps from step `first`."""
         at = first - self.first
-        size = self.batch_size
-        return Steps(first, size, self.rows[at * size : (at + count) * size], self.widths[at : at + count])
+        widths = self.widths[at : at + count]
+        start = at * self.batch_size
+        stop = start + len(widths) * self.batch_size
+        rows = self._rows
+        return Steps(first, self.batch_size, rows[start:stop] if isinstance(rows, Rows) else rows(start, stop), widths)
 
 
 class Run:
@@ -266,6 +282,32 @@ class Run:
         if self.bucket > 1 and len(self.group(step)) * size > most_rows:
             return self.whole_group(step).part(step, max(1, most_rows // size))
         return self._plan_groups(step, most_rows)
+
+    def plan_places(self, step: int, count: int, places: Ints, most_rows: int) -> tuple[Steps, Rows, Ints] | None:
+        """At most `count` steps from this one, only the rows at these rising places of each, and each step's targets.
+
+        It looks at about `most_rows` other rows at most. None where that would save nothing over `plan`.
+        """
+        self.check_step(step)
+        stretch = self.stretch(step)
+        mix = stretch.mix
+        size = stretch.batch_size
+        start = stretch.row_at(step)
+        count = min(count, min(stretch.end, self.steps) - step, (stretch.stop - start) // size)
+        if self.recipe.bucket is not None or count < 2:
+            return None
+        measured = mix.rows_to_measure(start, start + count * size)
+        if measured is None or 2 * measured > count * size:
+            return None
+        count = max(1, min(count, count * most_rows // max(1, measured)))
+
+        def rows(low: int, high: int) -> Rows:
+            with self.lock:
+                return mix.rows(start + low, start + high)
+
+        edges = size * np.arange(count + 1)
+        own, targets = mix.some_rows(start, start + count * size, (edges[:-1, None] + places).reshape(-1), edges)
+        return Steps(step, size, rows, np.full(count, stretch.seq_len)), own, targets
 
     def whole_group(self, step: int) -> Steps:
         """The steps of the bucket group that holds `step`. The last result is kept for the next call."""

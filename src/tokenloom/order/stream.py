@@ -1,5 +1,6 @@
 """A stream: the endless rows of the pool or of one source with a share, pass after pass, each in a keyed order."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -137,9 +138,11 @@ class Stream:
 
     def rows(self, start: int, stop: int, shuffled: bool = True) -> Rows:
         """The rows at places start:stop, with their lengths and targets."""
-        rows = np.arange(start, stop)
-        passes = rows // self.size
-        rows -= passes * self.size  # several times as fast as numpy's remainder
+        return self.rows_at(np.arange(start, stop), shuffled)
+
+    def rows_at(self, places: Ints, shuffled: bool = True) -> Rows:
+        passes = places // self.size
+        rows = places - passes * self.size  # several times as fast as numpy's remainder
         if shuffled:
             rows = self.order(passes, rows)
         if len(self.layouts) == 1:
@@ -151,6 +154,26 @@ class Stream:
         for member, at in groups(members):
             lengths[at], targets[at] = self.layouts[member].measure(passes[at], rows[at])
         return Rows(self.sources[members], passes, rows + self._base, lengths, targets)
+
+    @functools.cached_property
+    def usual_targets(self) -> int | None:
+        """Where all rows but the last of each source have the same number of targets, that number."""
+        found = {layout.even and layout.even[0] for layout in self.layouts}
+        return found.pop() if len(found) == 1 else None
+
+    def odd_rows(self, start: int, stop: int) -> tuple[int, Ints, Ints]:
+        """The usual targets of a row, and the places from `start` and the targets of the rows that may have others."""
+        if self.usual_targets is None:
+            return 1, np.arange(stop - start), self.rows(start, stop).targets
+        numbers = np.arange(start // self.size, (stop - 1) // self.size + 1)
+        passes = np.repeat(numbers, len(self.layouts))
+        places = passes * self.size + self.order(passes, np.tile(self.edges[1:] - 1, len(numbers)), inverse=True)
+        places = np.sort(places[(start <= places) & (places < stop)])
+        return self.usual_targets, places - start, self.rows_at(places).targets if len(places) else places
+
+    def most_odd_rows(self, count: int) -> int:
+        """An upper bound on those among so many consecutive places."""
+        return count if self.usual_targets is None else min(count, (count // self.size + 2) * len(self.layouts))
 
     def end_of(self, place: int, served: int) -> Rows:
         """The row at a place, without its first `served` inputs."""

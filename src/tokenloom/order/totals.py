@@ -186,5 +186,4 @@ def make_totals(stream: Stream, share_of: str, cached: Cached) -> Totals:
     """The cheapest Totals that is exact for this stream."""
     if share_of == "rows":
         return RowTotals()
-    costs = {layout.even and layout.even[0] for layout in stream.layouts}
-    return EvenTotals(stream) if len(costs) == 1 and None not in costs else SparseTotals(stream, cached)
+    return SparseTotals(stream, cached) if stream.usual_targets is None else EvenTotals(stream)

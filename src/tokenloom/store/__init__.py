@@ -1,1 +1,4 @@
-"""The format on disk: shards, and the manifests that make stores of them. docs/internals/store-format.md specifies the files."""
+"""The format on disk: shards, and the manifests that make stores of them.
+
+docs/internals/store-format.md specifies the files.
+"""
