@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import uuid
 from collections import defaultdict
@@ -10,6 +11,9 @@ import yaml
 
 from benchmarks import s3_server
 from tokenloom.cli import main
+
+# Read when torch is imported. Its threads gain nothing on tiny models, and beside other tests they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"
 TESTS = Path(__file__).resolve().parent

@@ -17,7 +17,7 @@ from faults.children import fork, without_output
 
 import tokenloom as tl
 from tokenloom.cli import main
-from tokenloom.sources import open_run
+from tokenloom.sources import lay_out
 from tokenloom.storage.local import LocalPath
 from tokenloom.store import npy
 from tokenloom.store.copy import copy_store
@@ -161,7 +161,7 @@ def full_disks():
 def full_disks_under_an_index():
     _set_up(documents=150)
     expected, found = _batches(), []
-    open_run._WORTH_KEEPING = 0
+    lay_out._WORTH_KEEPING = 0
     before = set(CACHE.glob("indexes/*"))  # the comparison with the held-out documents
 
     def made():
@@ -190,7 +190,7 @@ def _bound_by_modes(function):
 
 def read_only():
     whole, expected = _set_up(), _batches()
-    open_run._WORTH_KEEPING = 0
+    lay_out._WORTH_KEEPING = 0
     paths = [CACHE, *CACHE.rglob("*")]
     for path in paths:
         path.chmod(0o555 if path.is_dir() else 0o444)
@@ -211,7 +211,7 @@ def read_only():
 def ranks():
     """32 ranks start at once on an empty cache, and each prints its rows of the first step."""
     whole = _set_up()
-    open_run._WORTH_KEEPING = 0
+    lay_out._WORTH_KEEPING = 0
     with tl.Loader("recipe.yaml", tensors="numpy", batch_size=32) as loader:
         expected = loader[0]["input_ids"].tolist()
     shutil.rmtree(CACHE)

@@ -6,7 +6,7 @@ from counting import served
 
 import tokenloom as tl
 from tokenloom.cache import index
-from tokenloom.sources import open_run
+from tokenloom.sources import lay_out
 from tokenloom.store import npy, paged
 
 TEXTS = [{"text": "word " * (n % 7 + 1) + str(n)} for n in range(90)]
@@ -27,7 +27,7 @@ RECIPES = {
 @pytest.fixture(params=["checked at once", "checked by page"])
 def small_indexes(request, monkeypatch):
     """So that small sources get indexes, with several pages."""
-    monkeypatch.setattr(open_run, "_WORTH_KEEPING", 0)
+    monkeypatch.setattr(lay_out, "_WORTH_KEEPING", 0)
     if request.param == "checked by page":
         monkeypatch.setattr(index, "SMALL_BYTES", 64)
         monkeypatch.setattr(paged, "_PAGE_BYTES", 64)

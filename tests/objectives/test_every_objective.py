@@ -154,7 +154,7 @@ def test_it_resumes_and_is_pickled_and_other_settings_are_refused(tmp_path, obje
 def test_its_cached_plan_is_not_that_of_the_plain_layout(tmp_path, objective, monkeypatch):
     recipe = make_recipe(tmp_path, objective, layout="pack")
     expected = served(open_loader(recipe))
-    monkeypatch.setattr("tokenloom.sources.open_run._WORTH_KEEPING", 0)
+    monkeypatch.setattr("tokenloom.sources.lay_out._WORTH_KEEPING", 0)
     open_loader(make_recipe(tmp_path, None, layout="pack"))
     assert served(open_loader(recipe)) == expected
 

@@ -144,7 +144,7 @@ def test_cached_indexes_serve_only_the_recipe_that_made_them(corpora, monkeypatc
     assert not (tmp_path / "own/indexes").exists()
     for name, value in (("_LAP", 16), ("_STRIDE", 4)):
         monkeypatch.setattr(totals, name, value)
-    monkeypatch.setattr("tokenloom.sources.open_run._WORTH_KEEPING", 0)
+    monkeypatch.setattr("tokenloom.sources.lay_out._WORTH_KEEPING", 0)
     assert (late_batches(), late_batches(**change)) == expected
     monkeypatch.setattr("tokenloom.cache.cache.Cache._build_index", None)
     assert (late_batches(), late_batches(**change)) == expected

@@ -11,7 +11,7 @@ from counting import served, targets_of
 import tokenloom as tl
 from tokenloom.inspect.find import Finder
 from tokenloom.order import concat, document_ring
-from tokenloom.sources import open_run
+from tokenloom.sources import lay_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::tokenloom.TokenloomWarning")
 LENGTHS = random.Random(0).choices([1, 2, 3, 4, 5, 6, 30], k=60)
@@ -70,7 +70,7 @@ def test_tables_in_the_cache_give_the_same_batches_for_each_seed(corpora, monkey
     recipe = corpora.recipe({"a": corpora.source(LENGTHS, trained=trained)}, shuffle="documents", epochs=6)
     recipes = [recipe, recipe | {"seed": 1}, recipe | {"seq_len": 12}]
     expected = [served(tl.Loader(one, tensors="numpy")) for one in recipes]
-    monkeypatch.setattr(open_run, "_WORTH_KEEPING", 0)
+    monkeypatch.setattr(lay_out, "_WORTH_KEEPING", 0)
     monkeypatch.setattr(document_ring, "_WORTH_KEEPING", 0)
     monkeypatch.setattr(document_ring, "_FEW_DOCUMENTS", 0)
     assert [served(tl.Loader(one, tensors="numpy")) for one in recipes] == expected
