@@ -8,13 +8,14 @@ import io
 import sys
 from collections.abc import Sequence
 
-COMMANDS = ["prepare", "plan", "show", "find", "exposure", "report", "verify", "export", "cache"]
+COMMANDS = ["prepare", "plan", "show", "find", "exposure", "report", "verify", "export", "cache", "schema"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     import typer
 
+    from tokenloom.cli.examples import epilog
     from tokenloom.cli.failures import reported
     from tokenloom.cli.prepare import with_ray_address
 
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         pass
 
     for name in COMMANDS:
-        app.command(name)(reported(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
+        app.command(name, epilog=epilog(name))(reported(getattr(importlib.import_module(f"{__name__}.{name}"), name)))
     try:
         app(with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="tokenloom")
     except SystemExit as end:

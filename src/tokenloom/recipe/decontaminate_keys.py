@@ -1,4 +1,4 @@
-"""The value of `decontaminate`, on a source and at the top of a recipe. docs/guides/decontamination.md says what it means."""
+"""The value of `decontaminate`, on a source and at the top of a recipe. docs/reference/recipe.md describes it."""
 
 import os
 from collections.abc import Mapping

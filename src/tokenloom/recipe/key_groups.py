@@ -98,12 +98,17 @@ class KeyGroup(Keys):
 
 
 def _table(package: str, name: str) -> Mapping[str, Any]:
-    """Kinds and selections are built on recipes, so their tables are looked up by name, when a key calls for them."""
+    """Kinds, selections and objectives are built on recipes, so their tables are looked up by name, when needed."""
     return getattr(importlib.import_module(f"tokenloom.{package}.table"), name)
 
 
 def kind_names() -> list[str]:
     return list(_table("kinds", "KINDS"))
+
+
+def objective_keys() -> dict[str, type[Keys]]:
+    """The settings of each objective."""
+    return {name: objective.keys for name, objective in _table("objectives", "OBJECTIVES").items()}
 
 
 def registered_groups() -> list[type[KeyGroup]]:

@@ -15,6 +15,8 @@ from tokenloom.recipe.values import Count, SeqLen, ShareOrAuto, Whole
 _STEPS: TypeAdapter[int] = TypeAdapter(Whole, config={"defer_build": True})
 MOST_SKIPPED_STEPS = 1 << 20
 _A_RANGE = "a range is its first and its last step, such as 100-199"
+PERCENTAGE = r"[0-9]{1,3}(\.[0-9]{1,18})? ?%"
+STEP_RANGE = r"\s*([0-9]{1,18})\s*[-\u2013]\s*([0-9]{1,18})\s*"
 STARTS = ("from_step", "from_tokens", "from_part")
 """The ways in which a phase may say when it starts."""
 
@@ -24,7 +26,7 @@ def part_of(percentage: str) -> Fraction:
 
 
 def _percentage(value: object) -> object:
-    if not isinstance(value, str) or not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,18})? ?%", value) or part_of(value) > 1:
+    if not isinstance(value, str) or not re.fullmatch(PERCENTAGE, value) or part_of(value) > 1:
         raise ValueError(f"needs a part of the run from 0% to 100% (got {value!r:.40})")
     return value
 
@@ -99,7 +101,7 @@ def _with_ranges(given: object) -> object:
         return given
     steps: list[object] = []
     for item in given:
-        if isinstance(item, str) and (ends := re.fullmatch(r"\s*([0-9]{1,18})\s*[-\u2013]\s*([0-9]{1,18})\s*", item)):
+        if isinstance(item, str) and (ends := re.fullmatch(STEP_RANGE, item)):
             item = [int(end) for end in ends.groups()]
         if isinstance(item, str) and (":" in item or ".." in item):
             raise ValueError(f"{_A_RANGE} (got {item!r:.40})")

@@ -1,12 +1,11 @@
 """The keys of a source that act on a finished store, when batches are made."""
 
-import importlib
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from tokenloom.errors import nearest
-from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage
+from tokenloom.recipe.key_groups import KeyGroup, Keys, Stage, objective_keys
 from tokenloom.recipe.values import Count, Share, ShareOrAuto, Whole, name_of_value, no_flag
 
 
@@ -34,16 +33,16 @@ class RepeatBy(Keys):
 
 
 def _checked_objective(given: Any) -> Any:
-    """An objective as a map with its `name`. Objectives are built on recipes, so their table is looked up by name."""
+    """An objective as a map with its `name`."""
     if given is None:
         return None
-    table = importlib.import_module("tokenloom.objectives.table").OBJECTIVES
+    table = objective_keys()
     settings = dict(given) if isinstance(given, dict) else {"name": given}
     if not isinstance(name := settings.pop("name", None), str):
         raise ValueError(f"needs a name, or a map with name and settings. The names are: {', '.join(table)}")
     if name not in table:
         raise ValueError(f'there is no objective "{name}". {nearest(name, table)}')
-    return {"name": name} | table[name].keys.model_validate(settings).model_dump(exclude_unset=True)
+    return {"name": name} | table[name].model_validate(settings).model_dump(exclude_unset=True)
 
 
 class RowKeys(KeyGroup):

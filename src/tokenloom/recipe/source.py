@@ -1,4 +1,4 @@
-"""A checked source: its groups of keys, and how they fit together. docs/reference/recipe.md says what each one means."""
+"""A checked source: its groups of keys, and how they fit together. docs/reference/recipe.md describes each."""
 
 from typing import Any, Self
 
