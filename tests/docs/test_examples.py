@@ -1,199 +1,190 @@
-"""Every block of Python, YAML or shell in the README and docs/ runs, or is listed here with the reason."""
+"""Follows each page of the manual from top to bottom, as a reader would.
+
+A page has one folder, which starts with the files of conftest.py, and one Python namespace, which starts empty.
+
+    python        Runs in that namespace.
+    yaml          Must serve a batch. Part of a recipe, or of a source, is completed first.
+                  The page's first whole recipe is recipe.yaml from the start.
+    sh, console   Each `tokenloom ...` or `python FILE` runs, and must succeed.
+
+A block that starts with a comment such as `# clean.py` or `# recipe.yaml` is also saved under that name.
+An HTML comment on the line above a block changes what is done with it:
+
+    <!-- file: NAME -->        It is saved under that name. This suits data, which can hold no comment.
+    <!-- same output -->       A console block shows what its commands print, and a text block what the Python above it
+                               prints. Line breaks and runs of spaces do not matter, and `...` stands for anything.
+    <!-- fails -->             A console block's last command fails with the message shown. Python raises a
+                               TokenloomError, whose message counts as printed.
+    <!-- not run: WHY -->      It is left out. WHY names the test that covers it, unless it only installs or tests.
+"""
 
 import re
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
-from corpora import jsonl
 from docs.pages import PAGES, ROOT, blocks
 
 import tokenloom as tl
+from docs import older_pages
 from tokenloom.cli import main
 from tokenloom.recipe import load_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# (page, some text of the block): why it does not run here. A test that is named covers it.
-NOT_RUN = {
-    ("README.md", "pip install ."): "installs the project and runs these tests",
-    ("development.md", "make test"): "runs these tests",
-    ("performance.md", "make bench"): "installs the peers and takes minutes",
-    ("compatibility.md", "pytest"): "runs these tests",
-    ("choices.md", "examples/chooser.py"): "needs banking77: test_the_example_learns_a_tiny_file",
-    ("cluster.md", "sbatch"): "needs Slurm: test_the_parts_leave_the_last_prepare_nothing_to_tokenize",
-    ("order.md", "divmod(i, W)"): "is a fragment: test_batches_equal_the_reference_across_blocks_and_laps",
-    ("remote.md", "--out s3://"): "names a bucket: test_commands_take_the_url_of_a_store_or_of_a_folder_of_them",
-    ("torchtitan-megatron.md", "llama3_8b"): "needs GPUs: test_an_optimizer_step_is_a_step_of_the_recipe",
-    ("torchtitan-megatron.md", "torchrun"): "needs GPUs: test_an_optimizer_step_is_a_step_of_the_recipe",
-    ("torchtitan-megatron.md", "pretrain_gpt"): "needs GPUs: test_the_bounds_of_packed_documents_are_the_loaders",
-    ("trainers.md", "init_process_group"): "needs ranks: test_gradients_on_two_ranks_equal_those_on_one",
-    ("trainers.md", "torchrun --nproc"): "needs ranks: test_a_killed_loop_resumes_to_identical_weights",
-    ("trainers.md", "init_device_mesh"): "needs GPUs: test_ranks_of_one_tensor_parallel_group_get_the_same_rows",
-    ("trainers.md", "LightningModule"): "has only part of a module: test_the_example_goes_on_from_its_checkpoint",
-}
-# The other transcripts show real corpora, so their commands run but print other figures.
-SAME_OUTPUT = {"commands.md"}
+SHELLS = ("sh", "bash", "shell", "console")
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 
 
-def is_listed(block, entries=NOT_RUN):
-    return any(block.page == page and text in block.text for page, text in entries)
+def is_run(block):
+    return not block.mark.startswith("not run: ") and not older_pages.is_listed(block)
 
 
-def examples(*languages):
-    chosen = [block for block in BLOCKS if block.language in languages and not is_listed(block)]
-    return pytest.mark.parametrize("block", chosen, ids=str)
+def is_whole_recipe(block):
+    keys = ("tokenizer", "seq_len", "sources")
+    return block.language == "yaml" and all(re.search(rf"(?m)^{key}:", block.text) for key in keys)
 
 
-def enter(block):
-    """Makes recipe.yaml the first whole recipe of the block's page, if it has one."""
-    assert "://" not in block.text, "A block that names a URL is never run. List it in NOT_RUN."
-    for other in BLOCKS:
-        whole = all(re.search(rf"(?m)^{key}:", other.text) for key in ("tokenizer", "seq_len", "sources"))
-        if (other.page, other.language) == (block.page, "yaml") and whole and "://" not in other.text:
-            Path("recipe.yaml").write_text(other.text, encoding="utf-8")
-            break
-    if block.page == "inspecting.md":
-        jsonl(Path("web/a.jsonl"), [b'"A page."'] * 141_349 + ["0x00 0x00 !"])
-        keys = {"tokenizer": "bytes", "seq_len": 64, "batch_size": 8, "steps": 125_000}
-        sources = {"web": {"files": "web/a.jsonl", "layout": "windows"}}
-        Path("recipe.yaml").write_text(yaml.safe_dump(keys | {"sources": sources}))
+def save(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, encoding="utf-8")
 
 
-def language_model(loader):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=loader.vocab_size, **sizes))
+def assert_shows(shown, printed):
+    pattern = ".*".join(re.escape(" ".join(part.split())) for part in shown.split("..."))
+    assert re.fullmatch(pattern, " ".join(printed.split())), f"It prints:\n{printed}"
 
 
-def stand_ins(block):
-    """The names that an example takes for granted."""
-    names = {"tl": tl, "np": np, "checkpoint": {}, "games": [], "weights": 0, "update": lambda weights, _: (weights, 0)}
-    if block.page not in ("README.md", "choices.md", "api.md", "trainers.md", "weights.md"):
-        return names
-    import torch
-    import transformers
-
-    if block.page == "choices.md":
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        encoder = transformers.BertModel(transformers.BertConfig(vocab_size=257, **sizes))
-        encoder.save_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-        scale = torch.ones(1, requires_grad=True)
-        return names | {
-            "model": lambda question_pooled, choice_pooled, **_: (
-                scale * (choice_pooled * question_pooled[:, None]).sum(2)
-            ),
-            "cross_entropy": torch.nn.functional.cross_entropy,
-        }
-
-    if "DPOTrainer" in block.text or "load_classifier" in block.text:
-        return names | task_stand_ins()
-
-    import accelerate
-
-    loader = tl.Loader("recipe.yaml", format="hf")
-    model = language_model(loader)
-    if block.page == "README.md":
-        # The logits of a batch of this size would take gigabytes.
-        model.lm_head = torch.nn.Linear(16, 1)
-        model.loss_function = lambda logits, **_: logits.sum()
-    return names | {
-        "loader": loader,
-        "batch": loader[0],
-        "model": model,
-        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
-        "your_work": as_it_is,
-        "Accelerator": lambda: accelerate.Accelerator(cpu=True),
-        "Trainer": transformers.Trainer,
-        "TrainingArguments": lambda *given, **keys: transformers.TrainingArguments(*given, use_cpu=True, **keys),
-        "DataLoader": torch.utils.data.DataLoader,
-        "DistributedSampler": torch.utils.data.DistributedSampler,
-    }
-
-
-def task_stand_ins():
-    """The names of the examples for DPO and classifiers."""
-    import tokenizers
-    import transformers
-    import trl
-
-    pairs = [{"prompt": f"What is {n} + 1?", "chosen": f"{n + 1}", "rejected": f"{n}"} for n in range(30)]
-    jsonl(Path("pairs.jsonl"), pairs)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"\0": 0}, "\0"))
-    models = [transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)) for _ in range(2)]
-    return {
-        "model": models[0],
-        "reference": models[1],
-        "tokenizer": transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="\0"),
-        "DPOTrainer": trl.DPOTrainer,
-        "DPOConfig": lambda *given, **keys: trl.DPOConfig(*given, use_cpu=True, bf16=False, **keys),
-        "load_classifier": lambda **keys: transformers.BertForSequenceClassification(
-            transformers.BertConfig(vocab_size=256, **sizes, **keys)
-        ),
-        "Trainer": transformers.Trainer,
-        "TrainingArguments": lambda *given, **keys: transformers.TrainingArguments(*given, use_cpu=True, **keys),
-    }
-
-
-def as_it_is(batch):
-    return batch
-
-
-@examples("python")
-@pytest.mark.slow
-def test_python_runs(block, folder):
-    enter(block)
-    names = stand_ins(block)
-    exec(compile("\n" * block.line + block.text, block.page, "exec"), names)
-    if isinstance(names.get("loader"), tl.Loader):
-        names["loader"].close()
-
-
-@examples("yaml")
-@pytest.mark.slow
-def test_yaml_is_a_recipe_that_serves_a_batch(block, folder):
+def serve_recipe(block):
     keys = yaml.safe_load(block.text)
-    web = {"files": "web/b.jsonl.zst"}
-    if not keys.keys() <= tl.Recipe.all_fields().keys():
-        keys = {"sources": {"web": web | keys}}
-    keys = {"seq_len": 64, "batch_size": 8, "sources": {"web": web}} | keys
-    if not any("store" in source for source in keys["sources"].values()):
-        keys.setdefault("tokenizer", "bytes")
-    Path("example.yaml").write_text(yaml.safe_dump(keys))
-    recipe = load_recipe("example.yaml")
-    if "://" not in block.text:  # a recipe with a URL is checked, and never opened
+    path = block.file
+    if not (path and ("extends" in keys or is_whole_recipe(block))):
+        web = {"files": "web/b.jsonl.zst"}
+        if not keys.keys() <= {"extends", *tl.Recipe.all_fields()}:
+            keys = {"sources": {"web": web | keys}}
+        if "extends" not in keys:
+            keys = {"seq_len": 64, "batch_size": 8, "sources": {"web": web}} | keys
+            if not any("store" in source for source in keys["sources"].values()):
+                keys.setdefault("tokenizer", "bytes")
+        path = "example.yaml"
+        save(path, yaml.safe_dump(keys))
+    recipe = load_recipe(path)
+    if "://" not in re.sub(r"(?m)^#.*", "", block.text):  # a recipe with a URL is checked, and never opened
         with tl.Loader(recipe, tensors="numpy") as loader:
-            assert loader[0].num_targets
+            assert loader[0].num_targets if "input_ids" in loader[0] else loader[0]
 
 
-@examples("sh", "bash", "shell", "console")
+class Reader:
+    """Does what the blocks of one page say."""
+
+    def __init__(self, page, capsys, monkeypatch):
+        self.blocks = [block for block in blocks(page) if is_run(block)]
+        self.names = {"__name__": "__main__"} | older_pages.names(page)
+        self.printed = ""
+        self.capsys = capsys
+        self.monkeypatch = monkeypatch
+
+    def follow(self, block):
+        if block.file:
+            save(block.file, block.text)
+        if block.language in ("python", *SHELLS):
+            assert "://" not in block.text, "A block that names a URL is never run. Mark it `not run`."
+        if block.language == "yaml":
+            if not block.mark.startswith("file: "):
+                serve_recipe(block)
+        elif block.language == "python":
+            if not any(f"python {block.file}" in other.text for other in self.blocks):
+                self.run_python(block)
+        elif block.language in SHELLS:
+            self.run_commands(block)
+        elif block.mark == "same output":
+            assert_shows(block.text, self.printed)
+
+    def run_python(self, block):
+        code = compile("\n" * block.line + block.text, block.page, "exec")
+        self.capsys.readouterr()
+        if block.mark == "fails":
+            with pytest.raises(tl.TokenloomError) as raised:
+                exec(code, self.names)
+            print(raised.value)
+        else:
+            exec(code, self.names)
+        self.printed = self.capsys.readouterr().out
+
+    def run_commands(self, block):
+        text = block.text.replace("\\\n", " ")
+        steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", text) or [(line, "") for line in text.splitlines()]
+        for number, (line, shown) in enumerate(steps, 1):
+            if words := shlex.split(line, comments=True):
+                self.capsys.readouterr()
+                status = self.run_command(*words)
+                out, err = self.capsys.readouterr()
+                self.printed = out
+                if block.mark == "fails" and number == len(steps):
+                    assert status != 0
+                    assert_shows(shown, out + err)
+                else:
+                    assert status == 0, err
+                    if block.mark == "same output":
+                        assert_shows(shown, out + err if "warning:" in shown else out)
+
+    def run_command(self, program, *arguments):
+        if program == "tokenloom":
+            return main(list(arguments))
+        assert program == "python", "Only tokenloom and python run here. Mark the block `not run`."
+        self.monkeypatch.setattr(sys, "argv", list(arguments))
+        runpy.run_path(arguments[0], run_name="__main__")
+        return 0
+
+    def close(self):
+        for value in self.names.values():
+            if isinstance(value, tl.Loader):
+                value.close()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_commands_succeed(block, folder, capsys):
-    enter(block)
-    text = block.text.replace("\\\n", " ")
-    steps = re.findall(r"(?m)^\$ (.*)\n((?:(?!\$ ).*\n)*)", text) or [(line, None) for line in text.splitlines()]
-    for line, printed in steps:
-        if words := shlex.split(line, comments=True):
-            assert words[0] == "tokenloom", "Only tokenloom's commands run here. List the block in NOT_RUN."
-            capsys.readouterr()
-            status, (out, err) = main(words[1:]), capsys.readouterr()
-            assert status == 0, err
-            if printed and block.page in SAME_OUTPUT:
-                assert out.strip() == printed.strip()
+def test_the_page_runs_as_typed(page, folder, capsys, monkeypatch):
+    reader = Reader(page, capsys, monkeypatch)
+    recipes = [block for block in reader.blocks if is_whole_recipe(block) and "://" not in block.text]
+    if recipes:
+        save("recipe.yaml", recipes[0].text)
+    try:
+        for block in reader.blocks:
+            try:
+                reader.follow(block)
+            except Exception as error:
+                error.add_note(f"In the block at {block}")
+                raise
+    finally:
+        reader.close()
 
 
 def test_no_example_hides_behind_another_language_or_none():
-    assert {block.language for block in BLOCKS} <= {"python", "yaml", "sh", "bash", "shell", "console", "text", ""}
+    assert {block.language for block in BLOCKS} <= {"python", "yaml", *SHELLS, "json", "jsonl", "csv", "text", ""}
     command = re.compile(r"(?m)^(\$ |(tokenloom|python|torchrun|make|pip|pytest|import) )")
     assert not [str(block) for block in BLOCKS if block.language in ("", "text") and command.search(block.text)]
 
 
-def test_each_block_that_is_listed_and_each_test_that_covers_it_exists():
-    assert not [entry for entry in NOT_RUN if sum(is_listed(block, [entry]) for block in BLOCKS) != 1]
+def test_every_mark_is_known():
+    known = r"|same output|fails|file: \S+|not run: .+"
+    assert not [str(block) for block in BLOCKS if not re.fullmatch(known, block.mark)]
+
+
+@pytest.mark.parametrize("block", [block for block in BLOCKS if block.mark.startswith("not run: ")], ids=str)
+def test_a_block_that_is_not_run_names_the_test_that_covers_it(block, names_of_tests):
+    named = set(re.findall(r"\btest_\w+\b(?!\.py)", block.mark))
+    only_sets_up = all(re.match(r"(pip|make|pytest|python -m tests)\b|#|$", line) for line in block.text.splitlines())
+    assert named or only_sets_up
+    assert named <= names_of_tests
+    if block.language == "python":
+        compile(block.text, str(block), "exec")
+
+
+@pytest.fixture(scope="module")
+def names_of_tests():
     tests = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("tests/**/test_*.py"))
-    assert not [name for name in re.findall(r"test_\w+", str(NOT_RUN)) if f"def {name}(" not in tests]
+    return set(re.findall(r"def (test_\w+)\(", tests))
