@@ -24,9 +24,15 @@ def rows():
                 yield prefix + key.strip("`"), default, meaning
 
 
+def description(default, meaning):
+    if default in ("", "none"):
+        return f"{meaning}."
+    remark = default.capitalize() if default.startswith("required") else f"Default: {default}"
+    return f"{meaning}.\n\n{remark}."
+
+
 def descriptions():
-    endings = {"": "", "none": "", "required": "\n\nRequired."}
-    return {path: f"{meaning}." + endings.get(default, f"\n\nDefault: {default}.") for path, default, meaning in rows()}
+    return {path: description(default, meaning) for path, default, meaning in rows()}
 
 
 if __name__ == "__main__":
