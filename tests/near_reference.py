@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from fractions import Fraction
 
-from tokenloom.words import words_of_texts
+from tokenloom.words import join_digits, words_of_texts
 
 ALL = (1 << 64) - 1
 
@@ -17,7 +17,7 @@ def mix(value):
 
 @functools.cache
 def shingles(text):
-    words = words_of_texts([text]).hashes.tolist()
+    words = join_digits(words_of_texts([text])).hashes.tolist()
     return frozenset(
         sum(word * 0xD6E8FEB86659FD93 ** (4 - place) for place, word in enumerate(words[at : at + 5])) & ALL
         for at in range(len(words) - 4)
@@ -31,8 +31,12 @@ def signature(text):
     for slot in range(128):
         factor = mix(slot + 1) | 1
         own = [value for value in values if value >> 25 == slot] or [value * factor % (1 << 32) for value in values]
-        slots.append(min(own, default=0) % (1 << 16))
+        slots.append(min(own, default=0))
     return slots
+
+
+def agreement(one, other):
+    return sum((a - b) % (1 << 16) == 0 for a, b in zip(signature(one), signature(other), strict=True))
 
 
 def similarity(one, other):
@@ -60,7 +64,7 @@ def matches(texts, threshold, others=None):
     found = {}
     for place, text in enumerate(texts):
         proposed = {kept for band in bands(text) for kept in buckets[band][-8:]}
-        agreeing = {kept: sum(map(int.__eq__, signature(text), signature(targets[kept]))) for kept in proposed}
+        agreeing = {kept: agreement(text, targets[kept]) for kept in proposed}
         ranked = sorted((-n, kept) for kept, n in agreeing.items() if n >= (threshold - Fraction(1, 5)) * 128)
         close = [kept for _, kept in ranked[:8] if similarity(text, targets[kept]) >= threshold]
         if close:

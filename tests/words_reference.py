@@ -26,6 +26,7 @@ HAN_PLANES = range(0x20000, 0x40000)
 HANGUL = range(0xAC00, 0xD7A4)
 PLAIN = str.maketrans({"ı": "i", "ø": "o", "ł": "l", "đ": "d", "ħ": "h", "æ": "ae", "œ": "oe"})
 ENDINGS = ("s", "t", "d", "m", "ll", "re", "ve")
+DIGITS = frozenset("0123456789")
 SYMBOLS = {"letter": "a", "mark": "m", "unspaced": "u", "digit": "0", "space": " ", "ignored": ""}
 
 
@@ -58,9 +59,9 @@ def words(text):
     folded = [each for each in "".join(map(fold, text)) if class_of(each) != "ignored"]
     classes = "".join(SYMBOLS[class_of(each)] for each in folded)
     found = []
-    for match in re.finditer(r"um*|[am]+|0(?: *0){0,3}", classes):
-        word = "".join(folded[at] for at in range(*match.span()) if classes[at] != " ")
-        if found and word in ENDINGS:
+    for match in re.finditer(r"um*|[am]+|0", classes):
+        word = "".join(folded[slice(*match.span())])
+        if found and word in ENDINGS and found[-1] not in DIGITS:
             found[-1] += word
         else:
             found.append(word)
@@ -78,7 +79,19 @@ def hash_word(word):
 
 
 def hashes(text):
-    return list(map(hash_word, words(text)))
+    return [ord(word) if word in DIGITS else hash_word(word) for word in words(text)]
+
+
+def joined_hashes(text):
+    found = []
+    for is_digit, run in itertools.groupby(words(text), DIGITS.__contains__):
+        if not is_digit:
+            found += run
+            continue
+        digits = "".join(run)
+        cuts = [end for end in range(4, len(digits)) if int(digits[end - 4 : end]) % 7 in (1, 2)]
+        found += (digits[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(digits)]))
+    return list(map(hash_word, found))
 
 
 def table():

@@ -26,10 +26,10 @@ PAGES, SHORT = "pages", f"{SHORT_WORDS} words"
 
 def write_hashes(workspace: Workspace) -> None:
     from tokenloom.select.copies.minhash import shingle_sets
-    from tokenloom.words import words_of_texts
+    from tokenloom.words import join_digits, words_of_texts
 
     texts, pairs = plant(list(read_texts(workspace.corpus)))
-    words = words_of_texts(texts)
+    words = join_digits(words_of_texts(texts))
     for name, edges in {PAGES: words.edges, SHORT: np.arange(0, len(words.hashes), SHORT_WORDS)}.items():
         shingles, offsets = shingle_sets(words.hashes, edges)
         arrays = {"words": words.hashes, "edges": edges, "shingles": shingles, "offsets": offsets.astype(np.uint64)}

@@ -91,7 +91,7 @@ def test_the_tokens_spell_the_item(tmp_path, monkeypatch, by_decoding):
     tokenizer.save("tokenizer.json")
     monkeypatch.setattr(places, "BATCH_TOKENS", 7)
     if by_decoding:
-        monkeypatch.setattr(places.WordPlaces, "_hasher", None)
+        monkeypatch.setattr(places.StoreWords, "hasher", lambda _: None)
     keys = recipe(tokenizer="tokenizer.json")
     store = tl.prepare(keys)["web"]["train"]
     found = tl.exposure(keys, "test.jsonl").matches

@@ -31,6 +31,7 @@ def holds(items, document):
 def test_it_equals_the_reference(seed):
     rng = random.Random(seed)
     vocabulary = [f"w{letter}x" for letter in "abcdefghijklmnopqrstuvwxyz"[: rng.choice([2, 3, 26])]]
+    vocabulary += list("01234567") * (seed % 3)
 
     def some(most):
         return rng.choices(vocabulary, k=rng.randrange(most))
@@ -65,7 +66,7 @@ def test_it_equals_the_reference(seed):
 def test_a_long_page_hides_no_item_and_each_place_is_given():
     changed = QUESTION.upper().replace(" ", " \n ").replace(",", " ;")
     found = matches([[QUESTION]], [FILLER * 200 + changed + " " + FILLER * 200 + QUESTION])
-    assert found == [[0, 0, 33, 33, 3000, 3033], [0, 0, 33, 33, 6033, 6066]]
+    assert found == [[0, 0, 34, 34, 3000, 3034], [0, 0, 34, 34, 6034, 6068]]
 
 
 def test_a_changed_number_still_matches_and_half_an_item_does_not():
@@ -92,6 +93,24 @@ def test_boilerplate_neither_makes_a_match_nor_hides_one():
 
 def test_a_phrase_that_an_item_repeats_counts_once():
     assert holds(["ha " * 100 + QUESTION], "ha " * 500) == []
+
+
+@pytest.mark.parametrize("before", ["", "7.", "12)", "Problem 345:"])
+def test_numbers_around_an_item_do_not_hide_it(before):
+    items = [
+        "Simplify $\\sqrt{242}$.",
+        "What is $9^3 + 3(9^2) + 3(9) + 1$?",
+        "1001, 1002, 1004 and 1008 add up to what?",
+    ]
+    for number, item in enumerate(items):
+        assert holds(items, f"{FILLER} {before} {item} 1000 {FILLER}") == [number]
+
+
+def test_digits_alone_make_no_match():
+    items = ["Evaluate 1+2+3+4+5+6+7+8+9+10", "12 + 345 =", "1 2 3", "31415926 + 27182818 ="]
+    assert holds(items, "Pages: 1 2 3 4 5 6 7 8 9 10. Write to 12345 Main Street.") == []
+    assert holds(items, "1 2 3 go, 31415926 + 27182") == []
+    assert holds(items, f"{items[0]} and {items[3]} 58598744") == [0, 3]
 
 
 def test_a_short_item_matches_only_at_the_start():

@@ -243,6 +243,32 @@ def test_exact_copies_do_not_fill_a_sample():
     assert len(train(records=records([page(n // 20) for n in range(200)]), dedupe="near", sample=5)) == 5
 
 
+@pytest.mark.parametrize("values", [2, 10, 1000])
+def test_tables_of_numbers_are_copies_only_if_their_numbers_are(values):
+    tables = [" ".join(map(str, random.Random(n).choices(range(values), k=20_000))) for n in range(3)]
+    assert pairs(train(records=records([*tables, f"7 {tables[1]}"]), dedupe={"threshold": 0.5})) == {3: 1}
+
+
+def test_the_turns_of_one_conversation_are_no_copies_of_each_other():
+    said = [page("long", 300), *(page(n, 6) for n in range(7))]
+
+    def chat(texts):
+        return {"messages": [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]}
+
+    store = train(records=[chat(said), chat(map(str.upper, said))], per_turn=True, dedupe="near")
+    assert [store.origin(number)[1] for number in range(len(store))] == [1] * 4
+
+
+def test_plan_lists_copies_among_tokens_that_have_no_tokenizer(run):
+    def source(name, ids):
+        np.array(ids, np.uint16).tofile(name)
+        return {"tokens": {"files": name, "dtype": "uint16", "separator": 0, "separator_at": "start"}}
+
+    first = source("a.bin", [0, 5, 6, 7, 0, 8, 9, 0, 3, 4]) | {"dedupe_against": ["b"]}
+    keys = {"seq_len": 2, "batch_size": 1, "sources": {"a": first, "b": source("b.bin", [0, 5, 6, 7, 0, 11])}}
+    assert "matches b.bin:1" in run("plan", keys).out
+
+
 def test_a_shared_system_prompt_makes_no_copies():
     def chat(question):
         turns = ("system", page("system", 400)), ("user", question), ("assistant", "Yes, that is so.")

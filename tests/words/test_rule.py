@@ -8,7 +8,7 @@ import pytest
 import words_reference as reference
 import xxhash
 
-from tokenloom.words import VERSION, words_of_texts
+from tokenloom.words import VERSION, join_digits, words_of_texts
 from tokenloom.words.hashed import WordHasher
 
 AWKWARD = [*"aZstdm019 .,'\n中がｶﾞก้क्षिال\u064e한ß½ﷺ㌖\u0301\xad\u200b🙂٣𝐀\U00020000", "ll", "re", "ve", " the"]
@@ -29,10 +29,10 @@ def listed(words):
             "hello world",
         ),
         (["Café Straße ﬁn Łódź", "cafe\u0301 STRASSE fin lodz"], "cafe strasse fin lodz"),
-        (["$1,000.50", "1000.50 $", "1 @,@ 000 @.@ 50", "١٬٠٠٠٫٥٠"], "1000 50"),
+        (["$1,000.50", "1000.50 $", "1 @,@ 000 @.@ 50", "١٬٠٠٠٫٥٠"], "1 0 0 0 5 0"),
         (["I don't", "i don’t", "I DONT", "i don ' t", "I donʼt"], "i dont"),
         (["we'll see Janet's", "well see Janets"], "well see janets"),
-        ([r"\frac{1}{2}x^2+3y", r"\frac 12 x ^ {2} + 3 y"], "frac 12 x 23 y"),
+        ([r"\frac{1}{2}x^2+3y", r"\frac 12 x ^ {2} + 3 y"], "frac 1 2 x 2 3 y"),
         (["你好，世界", "你 好 世 界。"], "你 好 世 界"),
         (["ガスabc", "ｶﾞｽ abc"], "カ\u3099 ス abc"),
         (["น้ำดี"], "น้ํ า ดี"),
@@ -42,7 +42,8 @@ def listed(words):
     ],
 )
 def test_variants_have_the_same_words(variants, words):
-    assert listed(words_of_texts(variants)) == [list(map(reference.hash_word, words.split()))] * len(variants)
+    assert listed(words_of_texts(variants)) == [reference.hashes(words)] * len(variants)
+    assert reference.words(words) == words.split()
 
 
 def test_digits_and_vowel_signs_matter():
@@ -54,6 +55,8 @@ def test_jumbles_equal_the_reference():
     rng = random.Random(0)
     texts = ["".join(rng.choices(AWKWARD, k=rng.randrange(20))) for _ in range(3000)] + ["㌖" * 9000, "a" * 999]
     assert listed(words_of_texts(texts)) == list(map(reference.hashes, texts))
+    texts += ["".join(rng.choices("0123456789 s", k=rng.randrange(40))) for _ in range(300)]
+    assert listed(join_digits(words_of_texts(texts))) == list(map(reference.joined_hashes, texts))
     assert len(words_of_texts([])) == 0
     assert listed(words_of_texts(["one", " " * (1 << 20) + "two", "three"])) == listed(
         words_of_texts(["one", "two", "three"])
@@ -87,7 +90,7 @@ def test_an_id_beyond_the_vocabulary_is_a_space():
 
 def test_the_words_of_every_character_are_those_of_this_version():
     words = words_of_texts(["".join(f"a{chr(code)}b1{chr(code)}2" for code in range(0x32000))])
-    assert (VERSION, xxhash.xxh3_64_hexdigest(words.hashes.astype("<u8").data)) == (1, "08abd5e474c75fb0")
+    assert (VERSION, xxhash.xxh3_64_hexdigest(words.hashes.astype("<u8").data)) == (2, "527ce85f6eb7c2f0")
 
 
 @same_unicode

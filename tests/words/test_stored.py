@@ -223,6 +223,18 @@ def test_conversations_of_an_earlier_release_have_only_all_their_words():
         words_of(files)
 
 
+def test_conversations_of_an_earlier_release_are_planned_or_else_named(run):
+    def keys(**own):
+        return {"seq_len": 4096, "batch_size": 1, "sources": {"old": {"store": str(OLD_STORES / "chat"), **own}}}
+
+    file, line = tl.prepare(keys())["old"]["train"].origin(0)
+    jsonl(Path("gone.jsonl"), [{"file": file, "line": line}])
+    assert f"  {file}:{line}" in run("plan", keys(exclude="gone.jsonl")).out
+    assert run("plan", keys(dedupe="near")).err.startswith('error: Source "old": its store is from an earlier release')
+    jsonl(Path("test.jsonl"), ["What is a warp for?", "Can pigs fly?"])
+    assert "of fewer than 5 words, such as test.jsonl:2" in run("plan", keys(decontaminate="test.jsonl")).err
+
+
 def test_conversations_of_an_earlier_release_can_be_joined_with_new_ones(run):
     old = files_of({"store": str(OLD_STORES / "chat")}, None)
     jsonl(Path("a.jsonl"), [{"prompt": "Why", "completion": "Because"}])

@@ -1,4 +1,4 @@
-"""Finds test items among the words of documents. docs/guides/decontamination.md has the rule, and the tests a slow version.
+"""Finds test items among the words of documents, by the rule in docs/guides/decontamination.md.
 
 Each word of a document costs one hash of a phrase and one look at a small table of bits. Only the phrases that pass
 are looked up, and only the items that have enough of them are scored.
@@ -11,12 +11,14 @@ import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds, expand
 from tokenloom.compiled import inlined, kernel
-from tokenloom.words import Words
+from tokenloom.words import Words, are_digits
 
 PHRASE = 5
 """The words in each n-gram. An item with fewer is *short*, and matches only at the start of a document."""
 FEWEST = 3
 """An item with fewer words is not searched for."""
+FEWEST_DIGITS = 16
+"""Nor is one that has nothing but digits, and fewer than these."""
 ENOUGH = 8
 """The fewest words that make a match of part of an item."""
 COMMON = 3
@@ -40,6 +42,10 @@ class ItemIndex(NamedTuple):
     """For each item, how many words count."""
     needed: Ints
     """And how many of them make a match. 0 where the item has to be there word for word."""
+    is_spelled: Array
+    """For each word, whether it counts and is no digit."""
+    spelled_needed: Ints
+    """For each item, how many of those a match needs, so that a list of numbers alone makes none."""
     bits: Array
     """Has a bit set for each phrase, chosen by the hash shifted right by `shift`."""
     shift: np.uint64
@@ -53,11 +59,18 @@ class ItemIndex(NamedTuple):
     """Those items, in the same order."""
 
 
+def usable_lengths(words: Words) -> Ints:
+    """The number of words of each item, or 0 for a few digits, which countless pages have."""
+    lengths = np.diff(words.edges)
+    digits = np.diff(bounds(are_digits(words.hashes))[words.edges])
+    return np.where((digits == lengths) & (digits < FEWEST_DIGITS), 0, lengths)
+
+
 def index_items(words: Words, files: Ints, thresholds: list[float]) -> ItemIndex:
     """`files` has the number of each item's file, and `thresholds` one for each file."""
     hashes = np.array(words.hashes, np.uint64)
     edges = np.array(words.edges, np.int64)
-    lengths = np.diff(edges)
+    lengths = usable_lengths(words)
     # 1. List the phrases of each item. One that an item repeats is kept where it first stands.
     items, places = expand(np.maximum(lengths - PHRASE + 1, 0))
     phrases = np.zeros(len(items), np.uint64)
@@ -75,8 +88,10 @@ def index_items(words: Words, files: Ints, thresholds: list[float]) -> ItemIndex
     is_common = sharing >= COMMON
     counts = _covered(starts[is_first], len(hashes)) & ~_covered(starts[is_common], len(hashes))
     total = np.diff(bounds(counts)[edges])
+    is_spelled = counts & ~are_digits(hashes)
+    spelled = np.diff(bounds(is_spelled)[edges])
     # 3. An item with too few such words has to be found whole, and is looked up by its rarest phrase alone.
-    is_whole = total < ENOUGH
+    is_whole = (total < ENOUGH) | (spelled == 0)
     shares = [Fraction(str(threshold)) for threshold in thresholds]
     least = [-(-shares[file] * count // 1) for file, count in zip(files.tolist(), total.tolist(), strict=True)]
     needed = np.where(is_whole, 0, np.maximum(np.array(least, np.int64), ENOUGH))
@@ -98,6 +113,8 @@ def index_items(words: Words, files: Ints, thresholds: list[float]) -> ItemIndex
         counts=counts,
         total=np.where(is_whole, lengths, total),
         needed=needed,
+        is_spelled=is_spelled,
+        spelled_needed=(spelled + 1) // 2,
         bits=bits,
         shift=shift,
         phrases=phrases[kept],
@@ -248,19 +265,21 @@ def _places_of(index: ItemIndex, item: int, hits: Ints, depths: Array) -> list[t
     if not index.needed[item]:
         return [(size, hit[1] - hit[2], hit[1] - hit[2] + size) for hit in hits]
     places = []
-    found = 0
+    tally = np.zeros(2, np.int64)
     best = (0, 0, 0)
     tail = 0
     for head in range(len(hits)):
-        found += _cover(index.counts, depths, base + hits[head, 2], 1)
+        _cover(index, depths, base + hits[head, 2], 1, tally)
         while hits[head, 1] + PHRASE - hits[tail, 1] > WINDOW * size:
-            found += _cover(index.counts, depths, base + hits[tail, 2], -1)
+            _cover(index, depths, base + hits[tail, 2], -1, tally)
             tail += 1
-        if found < index.needed[item] and best[0]:
+        found, spelled = tally
+        is_enough = found >= index.needed[item] and spelled >= index.spelled_needed[item]
+        if not is_enough and best[0]:
             places.append(best)
             best = (0, 0, 0)
-        elif found >= index.needed[item] and found > best[0]:
-            best = (found, _start_of(index.counts, depths, base, hits[tail : head + 1]), hits[head, 1] + PHRASE)
+        elif is_enough and found > best[0]:
+            best = (found, _start_of(index, depths, base, hits[tail : head + 1], tally), hits[head, 1] + PHRASE)
     if best[0]:
         places.append(best)
     depths[base : base + size] = 0
@@ -268,23 +287,24 @@ def _places_of(index: ItemIndex, item: int, hits: Ints, depths: Array) -> list[t
 
 
 @inlined
-def _cover(counts: Array, depths: Array, start: int, change: int) -> int:
-    """Adds a phrase to the window, or takes it out. Returns the change in the number of words found."""
-    gained = 0
+def _cover(index: ItemIndex, depths: Array, start: int, change: int, tally: Ints) -> None:
+    """Adds a phrase to the window, or takes it out. `tally` has the words found, and those that are no digits."""
     for word in range(start, start + PHRASE):
         was_covered = depths[word] > 0
         depths[word] += change
-        if counts[word] and was_covered != (depths[word] > 0):
-            gained += change
-    return gained
+        if was_covered != (depths[word] > 0):
+            tally[0] += change * index.counts[word]
+            tally[1] += change * index.is_spelled[word]
 
 
-@inlined
-def _start_of(counts: Array, depths: Array, base: int, window: Ints) -> int:
+@kernel
+def _start_of(index: ItemIndex, depths: Array, base: int, window: Ints, tally: Ints) -> int:
     """Where the window starts, without those of its first phrases that add nothing to it."""
-    spare = 0
-    while not _cover(counts, depths, base + window[spare, 2], -1):
-        spare += 1
-    for hit in range(spare + 1):
-        _cover(counts, depths, base + window[hit, 2], 1)
-    return int(window[spare, 1])
+    found = tally[0]
+    taken = 0
+    while tally[0] == found:
+        _cover(index, depths, base + window[taken, 2], -1, tally)
+        taken += 1
+    for hit in range(taken):
+        _cover(index, depths, base + window[hit, 2], 1, tally)
+    return int(window[taken - 1, 1])

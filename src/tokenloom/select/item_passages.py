@@ -11,7 +11,7 @@ class Passages:
     """Takes rows of what `item_search.search` returns for the scope's source."""
 
     def __init__(self, scope: Scope) -> None:
-        self._places = WordPlaces(scope.stores[scope.name], scope.lent_tokenizer(scope.name))
+        self._places = WordPlaces(scope.words(scope.name))
 
     def tokens(self, match: Ints) -> tuple[int, int] | None:
         """Start and stop within the document. None if the words are not stored as tokens."""

@@ -7,11 +7,11 @@ import numpy as np
 from tokenloom.arrays import Array, Ints, groups
 from tokenloom.cores import count_cores, in_order
 from tokenloom.errors import TokenloomError
-from tokenloom.select.item_index import DOCUMENT, ItemIndex, find_items, find_short_items
+from tokenloom.select.item_index import DOCUMENT, PHRASE, ItemIndex, find_items, find_short_items
 from tokenloom.select.items import Items
 from tokenloom.select.selection import Scope
 from tokenloom.store.files import StoreFiles
-from tokenloom.words import StoreWords
+from tokenloom.words import OwnTextUnknown, StoreWords
 
 SHARD, ROW, ITEM, FOUND, TOTAL, START, STOP = range(7)
 """The columns of a store's matches: those of `item_index.py`, with each document as a shard and a row of it."""
@@ -32,7 +32,15 @@ def search(scope: Scope, items: Items) -> Ints:
             words = scope.words(scope.name)
         except TokenloomError as error:
             raise TokenloomError(f'Source "{scope.name}" cannot be searched for test items: {error}') from None
-        return {"matches": _search(files, words, items).reshape(-1)}
+        try:
+            return {"matches": _search(files, words, items).reshape(-1)}
+        except OwnTextUnknown:
+            file, line = items.origin(int(items.index.short.min()))
+            raise TokenloomError(
+                f'Source "{scope.name}" cannot be searched for test items of fewer than {PHRASE} words, such as '
+                f"{file}:{line}. Its store is from an earlier release, which did not record where the user's text "
+                "starts. Prepare it again from its raw files, or take those items out of the test file."
+            ) from None
 
     found = scope.cache.shared_index(files.manifest.splits["train"].fingerprint, what, build)
     return np.asarray(found["matches"][:]).reshape(-1, 7)

@@ -9,9 +9,9 @@ from tokenloom import words
 from tokenloom.errors import TokenloomError
 from tokenloom.hashing import digest
 from tokenloom.select.item_files import ItemFile
-from tokenloom.select.item_index import FEWEST, PHRASE, ItemIndex, index_items
+from tokenloom.select.item_index import FEWEST, PHRASE, ItemIndex, index_items, usable_lengths
 
-VERSION = 1
+VERSION = 2
 """Raised when the rule in `item_index.py` changes."""
 
 
@@ -24,7 +24,7 @@ class Items:
         self._lines = [line for file in files for line in file.lines]
         self._file_numbers = np.repeat(np.arange(len(files)), [len(file.texts) for file in files])
         self._words = words.words_of_texts(self.texts)
-        self.lengths = np.diff(self._words.edges)
+        self.lengths = usable_lengths(self._words)
         """In words."""
         for number, file in enumerate(files):
             if self.lengths[self._file_numbers == number].max() < FEWEST:
@@ -50,7 +50,7 @@ class Items:
         """A sentence on the items of each file that are too short for the usual rule."""
         is_unused = self.lengths < FEWEST
         rules = (
-            (is_unused, f"no text or fewer than {FEWEST} words, and are not searched for"),
+            (is_unused, f"no text or fewer than {FEWEST} words, or only a few digits, and are not searched for"),
             (~is_unused & (self.lengths < PHRASE), f"fewer than {PHRASE} words, and match only at a document's start"),
         )
         for number, file in enumerate(self.files):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.arrays import Array, Ints, bounds, expand
 from tokenloom.errors import TokenloomError
 from tokenloom.words import kernels
 from tokenloom.words.characters import folded_characters
@@ -48,7 +48,6 @@ class WordHasher:
         """`spans` are (start, stop) in `tokens`, of which each document has the next `counts`. Spaces divide them."""
         firsts = bounds(counts)
         pieces = np.column_stack([spans, np.full(len(spans), kernels.AFTER_SPACE)])
-        pieces[firsts[:-1][counts > 0], 2] = kernels.NEW_DOCUMENT
         sums, ends = self._scan(tokens, pieces, np.zeros(2, np.int64), 0)
         return _finished(sums[1:], np.append(0, ends)[firsts])
 
@@ -73,6 +72,27 @@ class WordHasher:
             ) from error
         return _finished(sums, np.array([0, len(sums)]))
 
+    def first_tokens(self, ids: Array, spans: Ints, batch: int) -> Ints:
+        """For each word of one document, the token in which it starts. Reads `batch` tokens at a time."""
+        state = np.zeros(2, np.int64)
+        sums = [np.zeros(1, np.uint64)]
+        tokens = [np.zeros(0, np.int64)]
+        # 1. Scan with each token as a piece, which gives the number of words after each.
+        for start, stop in spans.tolist():
+            for first in range(start, stop, batch):
+                part = ids[first : min(stop, first + batch)]
+                places = np.arange(len(part))
+                pieces = np.column_stack([places, places + 1, np.full(len(part), kernels.GOES_ON)])
+                pieces[0, 2] = kernels.AFTER_SPACE if first == start else kernels.GOES_ON
+                own, ends = self._scan(part, pieces, state, sums[-1][-1])
+                sums[-1:] = sums[-1][:-1], own
+                tokens.append(first + expand(np.diff(ends, prepend=0))[0])
+        # 2. Leave out the endings that join the word before them.
+        words = np.concatenate(sums)[1:]
+        is_word = np.ones(len(words), bool)
+        is_word[1:] = ~np.isin(words[1:], kernels.ENDINGS) | are_digits(words[:-1])
+        return np.concatenate(tokens)[is_word]
+
     def _scan(self, tokens: Array, pieces: Ints, state: Ints, last: int) -> tuple[Array, Ints]:
         """The polynomials of `last` and of the words after it, and how many of those each piece's end has before it."""
         tokens = np.require(tokens, np.uint32, ["C", "W"])  # so that the kernel is compiled once
@@ -89,6 +109,18 @@ class WordHasher:
 def _finished(sums: Array, edges: Ints) -> Words:
     kernels.finish(sums, edges)
     return Words(sums[: edges[-1]], edges)
+
+
+def are_digits(hashes: Array) -> Array:
+    """Flags the words that are a digit."""
+    return hashes - kernels.DIGIT_ZERO < 10
+
+
+def join_digits(words: Words) -> Words:
+    """The words by which near-copies are compared. It overwrites the hashes of `words`, which may lie in a file."""
+    edges = words.edges.copy()
+    kernels.join_digits(words.hashes, edges)
+    return Words(words.hashes[: edges[-1]], edges)
 
 
 @functools.cache

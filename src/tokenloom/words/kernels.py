@@ -9,12 +9,13 @@ from tokenloom.words.characters import CLASS_BITS, CODES, DIGIT, LETTER, MARK, S
 BASE = np.uint64(0x9E3779B97F4A7C15)
 _ZERO = np.uint64(0)
 _ONE = np.uint64(1)
+_TEN = np.uint64(10)
+DIGIT_ZERO = np.uint64(ord("0"))
 
 # How a piece of tokens stands to the one before it.
-GOES_ON, AFTER_SPACE, NEW_DOCUMENT = range(3)
-# What the last word can still take. In a number with k digits, the mode is _IN_NUMBER + k.
-_CLOSED, _IN_LETTERS, _IN_UNSPACED, _IN_NUMBER = range(4)
-_FULL_NUMBER = _IN_NUMBER + 4
+GOES_ON, AFTER_SPACE = range(2)
+# What the last word can still take.
+_CLOSED, _IN_LETTERS, _IN_UNSPACED = range(3)
 # The flags of a token. One that is not _OTHER is whole characters: some spaces, and then some letters.
 _HAS_SPACES, _HAS_LETTERS, _OTHER = 1, 2, 4
 _MOST_FOLDED = 18
@@ -24,6 +25,8 @@ _BROKEN = 0xFFFD
 
 _S, _T, _D, _M = (np.uint64(ord(letter)) for letter in "stdm")
 _LL, _RE, _VE = (np.uint64((ord(first) * int(BASE) + ord(last)) % 2**64) for first, last in ("ll", "re", "ve"))
+ENDINGS = (_S, _T, _D, _M, _LL, _RE, _VE)
+"""The polynomials of the words that join the one before them."""
 
 
 @inlined
@@ -50,8 +53,15 @@ def _decode(byte: int, partial: int) -> tuple[int, int]:
 
 
 @inlined
-def _after_space(mode: int) -> int:
-    return mode if mode > _IN_NUMBER else _CLOSED
+def _is_digit(word: np.uint64) -> bool:
+    return word - DIGIT_ZERO < _TEN
+
+
+@inlined
+def _mix(word: np.uint64) -> np.uint64:
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return word ^ (word >> np.uint64(31))
 
 
 @kernel
@@ -111,7 +121,7 @@ def scan(
     last_id = np.uint64(len(flags) - 1)
     for piece in range(len(pieces)):
         if pieces[piece, 2] != GOES_ON:
-            mode = _CLOSED if pieces[piece, 2] == NEW_DOCUMENT else _after_space(mode)
+            mode = _CLOSED
             partial = 0
         for position in range(pieces[piece, 0], pieces[piece, 1]):
             token = min(np.uint64(tokens[np.uint64(position)]), last_id)
@@ -123,7 +133,7 @@ def scan(
                 count += opens
                 word = (word & np.uint64(opens - 1)) * steps[token, 0] + steps[token, 1]
                 sums[np.uint64(count)] = word
-                mode = has_letters | (_after_space(mode) & (has_letters - 1))
+                mode = has_letters
                 continue
             # 2. The others are read a byte at a time. They may give more than the one word that is set aside for each.
             first = starts[token]
@@ -134,18 +144,18 @@ def scan(
             for at in range(first, stop):
                 byte = np.int64(data[np.uint64(at)])
                 if partial != 0 and byte & 0xC0 != 0x80:
-                    mode = _after_space(mode)
+                    mode = _CLOSED
                 code, partial = _decode(byte, partial)  # type: ignore[arg-type]
                 if code == _INCOMPLETE:
                     continue
                 for place in range(edges[np.uint64(code)], edges[np.uint64(code + 1)]):
                     kind = folded[place] & ((1 << CLASS_BITS) - 1)
                     if kind == SPACE:
-                        mode = _after_space(mode)
+                        mode = _CLOSED
                         continue
                     if kind == DIGIT:
-                        goes_on = _IN_NUMBER < mode < _FULL_NUMBER
-                        mode = mode + 1 if goes_on else _IN_NUMBER + 1
+                        goes_on = False
+                        mode = _CLOSED
                     elif kind == UNSPACED:
                         goes_on = False
                         mode = _IN_UNSPACED
@@ -171,7 +181,11 @@ def finish(sums: Array, edges: Ints) -> None:
         for at in range(start, edges[document]):
             word = sums[np.uint64(at)]
             is_short = (word == _S) | (word == _T) | (word == _D) | (word == _M)
-            if (is_short | (word == _LL) | (word == _RE) | (word == _VE)) and at > start:
+            if (
+                (is_short | (word == _LL) | (word == _RE) | (word == _VE))
+                and at > start
+                and not _is_digit(sums[count - 1])
+            ):
                 sums[count - 1] = sums[count - 1] * (BASE if is_short else BASE * BASE) + word
             else:
                 sums[np.uint64(count)] = word
@@ -179,7 +193,33 @@ def finish(sums: Array, edges: Ints) -> None:
         start = edges[document]
         edges[document] = count
     for at in range(count):
-        word = sums[at]
-        word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        sums[at] = word ^ (word >> np.uint64(31))
+        sums[at] = sums[at] if _is_digit(sums[at]) else _mix(sums[at])
+
+
+@kernel
+def join_digits(hashes: Array, edges: Ints) -> None:
+    """Joins digits into longer words, in place. Moves the documents' `edges`."""
+    count = 0
+    at = 0
+    for document in range(1, len(edges)):
+        stop = edges[document]
+        while at < stop:
+            if not _is_digit(hashes[np.uint64(at)]):
+                hashes[np.uint64(count)] = hashes[np.uint64(at)]
+                count += 1
+                at += 1
+                continue
+            first = at
+            word = _ZERO
+            last_four = 0
+            goes_on = True
+            while goes_on:
+                word = word * BASE + hashes[at]
+                last_four = last_four % 1000 * 10 + int(np.int64(hashes[at] - DIGIT_ZERO))
+                at += 1
+                goes_on = at < stop and _is_digit(hashes[at])
+                if not goes_on or (at - first >= 4 and 1 <= last_four % 7 <= 2):
+                    hashes[count] = _mix(word)
+                    count += 1
+                    word = _ZERO
+        edges[document] = count

@@ -27,6 +27,10 @@ _PROBE = "the cat and the dog"
 _building = threading.Lock()
 
 
+class OwnTextUnknown(TokenloomError):
+    """A shard does not say which of its text is shared by design. The message lacks the name of the source."""
+
+
 class StoreWords:
     """Gives the words of a store's documents. Raises at once if its tokens cannot be turned into text.
 
@@ -48,10 +52,9 @@ class StoreWords:
         rows = np.asarray(rows, np.int64)
         if not len(rows):
             return
-        with _building:
-            hasher = _hasher_of(self._tokenizer)
-        offsets, content = self._open(shard, shared)
-        tokens = ShardTokens(self._files, shard)
+        hasher = self.hasher()
+        offsets, content = self.content(shard, shared)
+        tokens = self.tokens(shard)
         lengths = offsets[rows + 1] - offsets[rows]
         for first, stop in batch_ranges(np.maximum(lengths, _LEAST_TOKENS), BATCH_TOKENS):
             batch = rows[first:stop]
@@ -66,20 +69,37 @@ class StoreWords:
             yield batch, words
 
     def text(self, shard: int, row: int, most: int, shared: bool = False) -> str:
-        """The first `most` characters of the text whose words `batches` gives."""
-        _, content = self._open(shard, shared)
-        tokens = ShardTokens(self._files, shard)
+        """The first `most` characters of the text whose words `batches` gives, or else of all its text."""
+        try:
+            _, content = self.content(shard, shared)
+        except OwnTextUnknown:
+            _, content = self.content(shard, shared=True)
+        tokens = self.tokens(shard)
         rows = np.array([row], np.int64)
         # A character has at most four tokens. Some more allow for control tokens.
         spans = content.spans_of(rows)[0][:most].tolist()
-        parts = [self._decode(tokens.read(start, min(stop, start + 4 * most + 16))) for start, stop in spans]
+        parts = [self.decode(tokens.read(start, min(stop, start + 4 * most + 16))) for start, stop in spans]
         parts += content.strings(rows) if content.strings else []
         return "\n".join(filter(None, map(str.strip, parts)))[:most]
 
-    def _open(self, number: int, shared: bool) -> tuple[Ints, Content]:
+    def hasher(self) -> WordHasher | None:
+        """None for a tokenizer whose text only `decode` can tell."""
+        with _building:
+            return _hasher_of(self._tokenizer)
+
+    def tokens(self, shard: int) -> ShardTokens:
+        return ShardTokens(self._files, shard)
+
+    def content(self, number: int, shared: bool) -> tuple[Ints, Content]:
+        """The offsets of a shard's documents, and where their text lies."""
         shard = self._files.whole_shard(number)
         offsets = shard.array("offsets")
-        content = self._kind.content(shard, shared)
+        try:
+            content = self._kind.content(shard, shared)
+        except npy.Unusable:
+            raise
+        except TokenloomError as error:
+            raise OwnTextUnknown(str(error)) from None
         # The kernels trust these numbers.
         total = self._files.manifest.shards[number].tokens
         if offsets[0] != 0 or offsets[-1] != total or (offsets[1:] <= offsets[:-1]).any():
@@ -91,7 +111,7 @@ class StoreWords:
     def _of_documents(self, hasher: WordHasher | None, ids: Array, spans: Ints, counts: Ints) -> Words:
         if hasher is not None:
             return hasher.of_documents(ids, spans, counts)
-        texts = (self._decode(ids[start:stop]) for start, stop in spans.tolist())
+        texts = (self.decode(ids[start:stop]) for start, stop in spans.tolist())
         return words_of_texts(" ".join(itertools.islice(texts, count)) for count in counts.tolist())
 
     def _of_long_document(
@@ -112,7 +132,7 @@ class StoreWords:
             ids = np.concatenate([held, piece])
             # Up to three tokens wait for the rest of their character.
             ends = range(len(ids), max(-1, len(ids) - 4), -1)
-            whole = (end for end in ends if not self._decode(ids[:end]).endswith("\ufffd"))
+            whole = (end for end in ends if not self.decode(ids[:end]).endswith("\ufffd"))
             end = next(whole, len(ids))
             yield self._decode_after(before, ids[:end])
             before = ids[:end]
@@ -120,10 +140,10 @@ class StoreWords:
         yield self._decode_after(before, held)
 
     def _decode_after(self, before: Array, ids: Array) -> Array:
-        text = self._decode(np.concatenate([before, ids]))[len(self._decode(before)) :]
+        text = self.decode(np.concatenate([before, ids]))[len(self.decode(before)) :]
         return np.frombuffer(utf8(text), np.uint8)
 
-    def _decode(self, ids: Array) -> str:
+    def decode(self, ids: Array) -> str:
         """The text of some tokens, with a space for each control token."""
         cuts = [-1, *np.flatnonzero(np.isin(ids, self._controls)).tolist(), len(ids)]
         return " ".join(self._tokenizer.decode(ids[a + 1 : b]) for a, b in itertools.pairwise(cuts) if a + 1 < b)

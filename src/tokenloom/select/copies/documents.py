@@ -9,7 +9,7 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.select.selection import Scope
 from tokenloom.store.shard import HELD_OUT
 
-VERSION = 1
+VERSION = 2
 """Raise it when the same words would give other signatures or matches."""
 
 # The columns of a table of matches, whose rows are in the order of their documents. OTHER_SOURCE is a place in the

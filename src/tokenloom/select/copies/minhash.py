@@ -10,7 +10,7 @@ from tokenloom.compiled import inlined, kernel
 WORDS = 5
 """In a shingle."""
 SLOTS = 128
-"""In a signature, of 16 bits each."""
+"""In a signature, of 32 bits each. With 16, pages that share boilerplate would meet in ever more buckets by chance."""
 _WIDEST_BAND = 8
 _MISSED = Fraction(1, 100)
 """The most that bands may miss of the pairs that lie exactly at the threshold."""
@@ -30,7 +30,7 @@ def band_width(threshold: Fraction) -> int:
 
 def signatures(hashes: Array, edges: Ints) -> Array:
     """A row of SLOTS for each document, whose words are hashes[edges[d]:edges[d + 1]]. Zeros if it has no shingle."""
-    found = np.zeros((len(edges) - 1, SLOTS), np.uint16)
+    found = np.zeros((len(edges) - 1, SLOTS), np.uint32)
     _sign(hashes, edges, found)
     return found
 
@@ -143,7 +143,7 @@ def _sign(hashes: Array, edges: Ints, found: Array) -> None:
         for at in range(SLOTS):
             if slots[at] == _EMPTY:
                 slots[at] = _smallest_product(values, padded, _FACTORS[at])
-            found[document, at] = slots[at] & np.uint64(0xFFFF)
+            found[document, at] = slots[at]
 
 
 @kernel

@@ -19,14 +19,15 @@ from tokenloom.select.copies.spill import scratch, table_of
 from tokenloom.select.copies.verify import Shingled, Verifier
 from tokenloom.select.selection import Scope
 from tokenloom.store.paged import IndexArray
-from tokenloom.store.shard import CONTENT, TOKENS
+from tokenloom.store.shard import CONTENT, GROUP, TOKENS
+from tokenloom.words import OwnTextUnknown, Words, join_digits
 
 _MOST_DOCUMENTS = (1 << 32) - 2
 # The tokens that one thread takes at a time. A document counts as 128 more, for its signature.
 _TO_SIGN = 1 << 22
 _TO_SHINGLE = 1 << 20
-_BLOCK = 1 << 16
-_CORES_FOR_BLOCK = 8
+_BLOCK = 1 << 15
+_CORES_FOR_BLOCK = 4
 """About as many as one block keeps busy."""
 _MOST_READERS = 8
 """More threads than this would only wait for the one that verifies."""
@@ -50,6 +51,25 @@ class _Block:
     rows: Ints
     contents: Array
     """Of those that the search takes."""
+
+
+@dataclass(frozen=True)
+class _Portion:
+    """Documents of one part, for one thread to shingle. `Shingled` describes the columns."""
+
+    part: Part
+    rows: Ints
+    documents: Ints
+    firsts: Ints
+    contents: Array
+
+
+def _firsts_of_records(origins: Ints, group_hashes: Array, rows: Ints) -> Ints:
+    """For each of `rows`, the place among them of the first with its file, its line and its group."""
+    goes_on = np.ones(len(rows) - 1, bool)
+    for column in (origins[:, 0], origins[:, 1], group_hashes):
+        goes_on &= np.diff(column[rows]) == 0
+    return np.maximum.accumulate(np.append(0, np.where(goes_on, 0, np.arange(1, len(rows)))))
 
 
 def _portions(rows: Ints, lengths: Ints, tokens: int) -> list[Ints]:
@@ -104,6 +124,13 @@ class _Searcher:
     def _checked(self, part: Part, name: str) -> Array:
         return self._scope.stores[part.source].whole_shard(part.shard).checked(name)
 
+    def _batches(self, part: Part, rows: Ints) -> Iterator[tuple[Ints, Words]]:
+        try:
+            for own, words in self._words[part.source].batches(part.shard, rows):
+                yield own, join_digits(words)
+        except OwnTextUnknown as error:
+            raise TokenloomError(f'Source "{part.source}": {error}') from None
+
     def _exact(self) -> Iterator[Ints]:
         """The hashes of the content and of the tokens serve as two bands, which need no verifying."""
         keys = (self._checked(part, "hashes")[part.rows][:, [CONTENT, TOKENS]].T for part in self._parts)
@@ -147,10 +174,10 @@ class _Searcher:
         entry = self._scope.stores[part.source].manifest.shards[part.shard]
 
         def build(_: Allocate) -> dict[str, Array]:
-            signed = np.empty((len(block.lengths), minhash.SLOTS), np.uint16)
+            signed = np.empty((len(block.lengths), minhash.SLOTS), np.uint32)
 
             def sign(rows: Ints) -> None:
-                for own, words in self._words[part.source].batches(part.shard, rows):
+                for own, words in self._batches(part, rows):
                     signed[own - block.start] = minhash.signatures(words.hashes, words.edges)
 
             all_rows = block.start + np.arange(len(signed))
@@ -160,23 +187,23 @@ class _Searcher:
         what = ["signatures", VERSION, entry.checksum, block.start, _BLOCK, self._scope.words_identity(part.source)]
         return self._scope.cache.shared_index(entry.name.partition("-")[0], what, build)["signatures"]
 
-    def _linked(self, links: Links) -> Iterator[tuple[Part, Ints, Ints, Array]]:
-        """Portions of the documents that share a band with any other: their part, rows, numbers and contents."""
+    def _linked(self, links: Links) -> Iterator[_Portion]:
+        """The documents that share a band with any other."""
         for part in self._parts:
             if len(at := np.flatnonzero(links.linked[part.first : part.first + part.count])):
-                all_rows = part.rows
-                contents = self._checked(part, "hashes")[:, CONTENT]
+                rows = part.rows
+                hashes = self._checked(part, "hashes")
                 lengths = np.diff(self._checked(part, "offsets"))
-                for rows in _portions(all_rows[at], lengths[all_rows[at]], _TO_SHINGLE):
-                    yield part, rows, part.first + np.searchsorted(all_rows, rows), contents[rows]
+                firsts = _firsts_of_records(self._checked(part, "origins"), hashes[:, GROUP], rows)
+                for own in _portions(at, lengths[rows[at]], _TO_SHINGLE):
+                    contents = hashes[rows[own], CONTENT]
+                    yield _Portion(part, rows[own], part.first + own, part.first + firsts[own], contents)
 
-    def _shingle(self, portion: tuple[Part, Ints, Ints, Array]) -> list[Shingled]:
-        part, rows, documents, contents = portion
+    def _shingle(self, portion: _Portion) -> list[Shingled]:
         batches = []
-        for own, words in self._words[part.source].batches(part.shard, rows):
-            at = np.searchsorted(rows, own)
-            signed = minhash.signatures(words.hashes, words.edges)
-            batches.append(
-                Shingled(documents[at], contents[at], signed, *minhash.shingle_sets(words.hashes, words.edges))
-            )
+        for own, words in self._batches(portion.part, portion.rows):
+            at = np.searchsorted(portion.rows, own)
+            signed = minhash.signatures(words.hashes, words.edges).astype(np.uint16)
+            sets = minhash.shingle_sets(words.hashes, words.edges)
+            batches.append(Shingled(portion.documents[at], portion.firsts[at], portion.contents[at], signed, *sets))
         return batches

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Array
+from tokenloom.errors import TokenloomError
 from tokenloom.select.copies.documents import (
     BOTH,
     COLUMNS,
@@ -105,7 +106,6 @@ class CopySelection(Selection):
         """Spread evenly over what it took out."""
         table = removal.arrays["matches"]
         places = _Places(scope, removal)
-        words = functools.cache(scope.words)
         count = min(most, len(table))
         found = []
         for number in range(count):
@@ -114,7 +114,7 @@ class CopySelection(Selection):
             other = places.sources[match[OTHER_SOURCE]], match[OTHER_SHARD], match[OTHER_ROW]
             file, line = places.origin(*own)
             other_file, other_line = places.origin(*other)
-            text, other_text = (words(name).text(shard, row, _SHOWN_CHARACTERS) for name, shard, row in (own, other))
+            text, other_text = places.text(*own), places.text(*other)
             found.append(
                 Example(
                     file=file,
@@ -150,6 +150,7 @@ class _Places:
         self.name = scope.name
         self.sources: list[str] = json.loads(removal.arrays["sources"][:].tobytes())
         self._stores = scope.stores
+        self._words = functools.cache(scope.words)
         self._origins: Callable[[str, int], Array] = functools.lru_cache(64)(
             lambda source, shard: scope.stores[source].shard(shard).array("origins")
         )
@@ -159,6 +160,14 @@ class _Places:
         entry = manifest.shards[shard]
         file, line, _ = self._origins(source, shard)[row].tolist()
         return manifest.files[entry.file + file], entry.line + line
+
+    def text(self, source: str, shard: int, row: int) -> str:
+        """A document's start. It is empty where no tokenizer can decode it."""
+        try:
+            words = self._words(source)
+        except TokenloomError:
+            return ""
+        return words.text(shard, row, _SHOWN_CHARACTERS)
 
 
 def _matches(scope: Scope, search: Search) -> IndexArray:

@@ -33,8 +33,11 @@ class Shingled:
     """Some documents, in rising order, with all that they are compared by."""
 
     documents: Ints
+    firsts: Ints
+    """The first document of each one's record. Those of a record, such as a conversation's turns, may overlap."""
     contents: Array
     signatures: Array
+    """The low 16 bits of each slot."""
     shingles: Array
     edges: Ints
 
@@ -60,8 +63,8 @@ class Verifier:
         kept = self._links.earlier, self._places.array, self._records.array
         for first in range(0, len(found), _BETWEEN_RELEASES):
             stop = first + _BETWEEN_RELEASES
-            own = batch.contents[first:stop], batch.signatures[first:stop], batch.shingles, batch.edges[first:]
-            self._end = _judge(found[first:stop], *own, *kept, self._end, self._rule)
+            own = (column[first:stop] for column in (found, batch.firsts, batch.contents, batch.signatures))
+            self._end = _judge(*own, batch.shingles, batch.edges[first:], *kept, self._end, self._rule)
             for spilled in (self._links, self._places, self._records):
                 spilled.release()
         return found[found[:, 1] > 0]
@@ -137,6 +140,7 @@ def _shared(table: Array, mask: int, shingles: Array, others: Array, needed: int
 @kernel
 def _judge(
     found: Ints,
+    firsts: Ints,
     contents: Array,
     signatures: Array,
     shingles: Array,
@@ -163,7 +167,8 @@ def _judge(
         count = _propose(start, len(earlier), places, links, proposed) if document > fixed else 0
         for at in range(count):
             agreement = _agreement(signatures[number], slots[4 * (places[proposed[at]] + _SIGNATURE) :])
-            ranks[at] = (agreement << 32) + (0xFFFFFFFF - proposed[at]) if agreement >= least_agreement else -1
+            is_ranked = agreement >= least_agreement and proposed[at] < firsts[number]
+            ranks[at] = (agreement << 32) + (0xFFFFFFFF - proposed[at]) if is_ranked else -1
         # 2. Compare the best by their shingles. The first that is close enough decides.
         mask = 0
         for _ in range(min(count, CHECKS)):
