@@ -1,9 +1,11 @@
 """dedupe: near and dedupe_against."""
 
+import json
 import pickle
 import random
 import re
 import string
+from pathlib import Path
 
 import near_reference as reference
 import numpy as np
@@ -12,7 +14,7 @@ from corpora import jsonl, recipe, splits, texts, train
 
 import tokenloom as tl
 from tokenloom.recipe import load_recipe
-from tokenloom.select.copies import buckets, minhash, search, spill, verify
+from tokenloom.select.copies import buckets, minhash, read_cache, search, spill, verify
 from tokenloom.select.opened import scope_of
 from tokenloom.sources.stores import SourceStores
 from tokenloom.words import words_of_texts
@@ -106,6 +108,8 @@ def test_shards_workers_and_spilling_change_nothing(tmp_path, monkeypatch):
         (search, "_TO_SHINGLE", 2000),
         (search, "_BLOCK", 9),
         (verify, "_BETWEEN_RELEASES", 2),
+        (verify, "_RECENT", 100),
+        (read_cache, "BLOCKS", 8),
     ]:
         monkeypatch.setattr(module, name, value)
     assert pairs(train(files="a.jsonl", dedupe="near", shard_bytes=8000)) == reference.matches(pages, 0.8)
@@ -257,6 +261,10 @@ def test_the_turns_of_one_conversation_are_no_copies_of_each_other():
 
     store = train(records=[chat(said), chat(map(str.upper, said))], per_turn=True, dedupe="near")
     assert [store.origin(number)[1] for number in range(len(store))] == [1] * 4
+    # Records that share a line and a prompt are still copies, wherever the shards are cut.
+    Path("one.json").write_text(json.dumps([chat([said[0], answer]) for answer in said[1:]] + [chat(said)]))
+    for size in (2000, 1 << 20):
+        assert len(train(files="one.json", per_turn=True, dedupe="near", shard_bytes=size)) == 1
 
 
 def test_plan_lists_copies_among_tokens_that_have_no_tokenizer(run):

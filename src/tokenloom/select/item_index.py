@@ -279,7 +279,7 @@ def _places_of(index: ItemIndex, item: int, hits: Ints, depths: Array) -> list[t
             places.append(best)
             best = (0, 0, 0)
         elif is_enough and found > best[0]:
-            best = (found, _start_of(index, depths, base, hits[tail : head + 1], tally), hits[head, 1] + PHRASE)
+            best = (int(found), _start_of(index, depths, base, hits[tail : head + 1], tally), hits[head, 1] + PHRASE)
     if best[0]:
         places.append(best)
     depths[base : base + size] = 0

@@ -54,7 +54,7 @@ def _decode(byte: int, partial: int) -> tuple[int, int]:
 
 @inlined
 def _is_digit(word: np.uint64) -> bool:
-    return word - DIGIT_ZERO < _TEN
+    return bool(word - DIGIT_ZERO < _TEN)
 
 
 @inlined

@@ -15,11 +15,12 @@ from tokenloom.errors import TokenloomError
 from tokenloom.select.copies import minhash
 from tokenloom.select.copies.buckets import Links
 from tokenloom.select.copies.documents import COLUMNS, VERSION, Part, Search, parts_of
+from tokenloom.select.copies.records import firsts_of_records
 from tokenloom.select.copies.spill import scratch, table_of
 from tokenloom.select.copies.verify import Shingled, Verifier
 from tokenloom.select.selection import Scope
 from tokenloom.store.paged import IndexArray
-from tokenloom.store.shard import CONTENT, GROUP, TOKENS
+from tokenloom.store.shard import CONTENT, TOKENS
 from tokenloom.words import OwnTextUnknown, Words, join_digits
 
 _MOST_DOCUMENTS = (1 << 32) - 2
@@ -62,14 +63,6 @@ class _Portion:
     documents: Ints
     firsts: Ints
     contents: Array
-
-
-def _firsts_of_records(origins: Ints, group_hashes: Array, rows: Ints) -> Ints:
-    """For each of `rows`, the place among them of the first with its file, its line and its group."""
-    goes_on = np.ones(len(rows) - 1, bool)
-    for column in (origins[:, 0], origins[:, 1], group_hashes):
-        goes_on &= np.diff(column[rows]) == 0
-    return np.maximum.accumulate(np.append(0, np.where(goes_on, 0, np.arange(1, len(rows)))))
 
 
 def _portions(rows: Ints, lengths: Ints, tokens: int) -> list[Ints]:
@@ -189,15 +182,14 @@ class _Searcher:
 
     def _linked(self, links: Links) -> Iterator[_Portion]:
         """The documents that share a band with any other."""
-        for part in self._parts:
+        records = firsts_of_records(self._scope, self._parts, self._fixed + 1, self._words)
+        for part, firsts in zip(self._parts, records, strict=True):
             if len(at := np.flatnonzero(links.linked[part.first : part.first + part.count])):
                 rows = part.rows
-                hashes = self._checked(part, "hashes")
+                contents = self._checked(part, "hashes")[:, CONTENT]
                 lengths = np.diff(self._checked(part, "offsets"))
-                firsts = _firsts_of_records(self._checked(part, "origins"), hashes[:, GROUP], rows)
                 for own in _portions(at, lengths[rows[at]], _TO_SHINGLE):
-                    contents = hashes[rows[own], CONTENT]
-                    yield _Portion(part, rows[own], part.first + own, part.first + firsts[own], contents)
+                    yield _Portion(part, rows[own], part.first + own, firsts[own], contents[rows[own]])
 
     def _shingle(self, portion: _Portion) -> list[Shingled]:
         batches = []

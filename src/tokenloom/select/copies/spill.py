@@ -70,6 +70,15 @@ class Spilled:
             self._map = mmap.mmap(file.fileno(), 0)
         self.array = np.frombuffer(self._map, old.dtype)
 
+    @contextlib.contextmanager
+    def descriptor(self) -> Iterator[int]:
+        """Its file, open for reading, or -1 while it is in memory."""
+        if self._map is None:
+            yield -1
+            return
+        with self._path.open("rb", buffering=0) as file:
+            yield file.fileno()
+
     def release(self) -> None:
         """Takes the pages that were touched out of this process's memory. The file keeps their content."""
         if self._map is not None:

@@ -11,6 +11,7 @@ from tokenloom.arrays import Array, Ints
 from tokenloom.compiled import inlined, kernel
 from tokenloom.select.copies.buckets import Links
 from tokenloom.select.copies.minhash import SLOTS
+from tokenloom.select.copies.read_cache import ReadCache, read
 from tokenloom.select.copies.spill import Spilled
 
 DEPTH = 8
@@ -21,6 +22,10 @@ _MARGIN = Fraction(1, 5)
 """Signatures that agree this much less than the threshold are 4.5 standard deviations short of it, or more."""
 _BETWEEN_RELEASES = 512
 """Documents. Each may touch pages all over the spilled arrays."""
+_RECENT = 1 << 17
+"""The words of the latest records, which are read through the map."""
+_MOST_COPIED = 512
+"""More shingles than these are worth a page fault."""
 
 # What is recorded of a kept document from its place on, in words of 64 bits. Before the place of any document lies a
 # link of 32 bits for each band, so that all that a walk reads of one document is on one page.
@@ -47,10 +52,11 @@ class Verifier:
 
     def __init__(self, links: Links, threshold: Fraction, fixed: int, folder: Path) -> None:
         self._links = links
-        self._rule = np.array([*threshold.as_integer_ratio(), math.ceil((threshold - _MARGIN) * SLOTS), fixed])
+        self._rule = np.array([*threshold.as_integer_ratio(), math.ceil((threshold - _MARGIN) * SLOTS), fixed, _RECENT])
         self._places = Spilled(folder / "places", np.int64, len(links.linked))
         """The place of each document's record. It is negated if the document went."""
         self._records = Spilled(folder / "records", np.uint64, 1)
+        self._cache = ReadCache.empty()
         self._end = 1
 
     def judge(self, batch: Shingled) -> Ints:
@@ -60,13 +66,14 @@ class Verifier:
         )
         found = np.zeros((len(batch.documents), 5), np.int64)
         found[:, 0] = batch.documents
-        kept = self._links.earlier, self._places.array, self._records.array
-        for first in range(0, len(found), _BETWEEN_RELEASES):
-            stop = first + _BETWEEN_RELEASES
-            own = (column[first:stop] for column in (found, batch.firsts, batch.contents, batch.signatures))
-            self._end = _judge(*own, batch.shingles, batch.edges[first:], *kept, self._end, self._rule)
-            for spilled in (self._links, self._places, self._records):
-                spilled.release()
+        kept = self._links.earlier, self._places.array, self._records.array, self._cache
+        with self._records.descriptor() as file:
+            for first in range(0, len(found), _BETWEEN_RELEASES):
+                at = slice(first, first + _BETWEEN_RELEASES)
+                own = found[at], batch.firsts[at], batch.contents[at], batch.signatures[at]
+                self._end = _judge(*own, batch.shingles, batch.edges[first:], *kept, file, self._end, self._rule)
+                for spilled in (self._links, self._places, self._records):
+                    spilled.release()
         return found[found[:, 1] > 0]
 
 
@@ -82,21 +89,30 @@ def _record_links(document: int, earlier: Array, places: Ints, links: Array, pla
 
 
 @inlined
-def _propose(place: int, bands: int, places: Ints, links: Array, proposed: Ints) -> int:
-    """Lists the kept documents that a record's bands propose, each once, and returns their number."""
+def _propose(
+    latest: Array, places: Ints, records: Array, file: int, recent: int, cache: ReadCache, proposed: Ints, heads: Array
+) -> int:
+    """Lists the kept documents that a record's bands propose, each once, and returns their number.
+
+    `latest` is that record's links. `heads` gets each document's links and its record up to the shingles.
+    """
+    before = heads.shape[1] - _SHINGLES
+    links = heads.view(np.uint32)
     count = 0
-    for band in range(bands):
-        other = links[2 * place - 1 - band]
+    for band in range(len(latest)):
+        other = latest[len(latest) - 1 - band]
         for _ in range(DEPTH):
             if not other:
                 break
             seen = 0
             for at in range(count):
-                seen += proposed[at] == other
+                seen += (proposed[at] == other) * (at + 1)
             if not seen:
                 proposed[count] = other
+                read(records, file, recent, cache, places[other] - before, heads[count])
                 count += 1
-            other = links[2 * places[other] - 1 - band]
+                seen = count
+            other = links[seen - 1, 2 * before - 1 - band]
     return count
 
 
@@ -148,25 +164,33 @@ def _judge(
     earlier: Array,
     places: Ints,
     records: Array,
+    cache: ReadCache,
+    file: int,
     end: int,
     rule: Ints,
 ) -> int:
     """Fills in `found`, records the documents that stay from `end` on, and returns the new end."""
-    numerator, denominator, least_agreement, fixed = rule
+    numerator, denominator, least_agreement, fixed, recent_words = rule
     slots = records.view(np.uint16)
     links = records.view(np.uint32)
     proposed = np.empty(len(earlier) * DEPTH, np.int64)
     ranks = np.empty(len(proposed), np.int64)
+    before = (len(earlier) + 1) // 2
+    heads = np.empty((len(proposed), before + _SHINGLES), np.uint64)
+    their_slots = heads.view(np.uint16)
+    copied = np.empty(_MOST_COPIED, np.uint64)
     table = np.empty(8 * len(shingles) + 16, np.uint32)
     for number in range(len(found)):
         document = found[number, 0]
         own = shingles[edges[number] : edges[number + 1]]
         # 1. Rank what the bands propose: by the slots that agree, and then the earliest first.
-        start = end + (len(earlier) + 1) // 2
+        start = end + before
+        recent = end - recent_words if file >= 0 else 0
         _record_links(document, earlier, places, links, start)
-        count = _propose(start, len(earlier), places, links, proposed) if document > fixed else 0
+        latest = links[2 * start - len(earlier) : 2 * start]
+        count = _propose(latest, places, records, file, recent, cache, proposed, heads) if document > fixed else 0
         for at in range(count):
-            agreement = _agreement(signatures[number], slots[4 * (places[proposed[at]] + _SIGNATURE) :])
+            agreement = _agreement(signatures[number], their_slots[at, 4 * (before + _SIGNATURE) :])
             is_ranked = agreement >= least_agreement and proposed[at] < firsts[number]
             ranks[at] = (agreement << 32) + (0xFFFFFFFF - proposed[at]) if is_ranked else -1
         # 2. Compare the best by their shingles. The first that is close enough decides.
@@ -176,13 +200,17 @@ def _judge(
             if ranks[best] < 0:
                 break
             ranks[best] = -1
-            place = places[proposed[best]]
-            others = records[place + _SHINGLES : place + _SHINGLES + np.int64(records[place + _COUNT])]
-            is_exact = records[place + _CONTENT] == contents[number]
-            total = len(own) + len(others)
+            size = int(np.int64(heads[best, before + _COUNT]))
+            is_exact = heads[best, before + _CONTENT] == contents[number]
+            total = len(own) + size
             needed = -(-numerator * total // (numerator + denominator))
-            if needed > min(len(own), len(others)) or not (total or is_exact):
+            if needed > min(len(own), size) or not (total or is_exact):
                 continue
+            first = places[proposed[best]] + _SHINGLES
+            others = records[first : first + size]
+            if first < recent and size <= len(copied):
+                others = copied[:size]
+                read(records, file, recent, cache, first, others)
             mask = mask or _fill(table, own)
             shared = _shared(table, mask, own, others, needed)
             if shared >= needed:
