@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-import yaml
 import zstandard
 from corpora import jsonl, sentences
 from scored_pages import write_pages
@@ -56,14 +55,6 @@ def save_models(root):
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": CHATML}
     config |= {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>", "pad_token": "<|im_end|>"}
     (root / CHAT_MODEL / "tokenizer_config.json").write_text(json.dumps(config))
-
-
-def save_long_run(root):
-    """The run whose step 81,920 inspecting.md looks into."""
-    jsonl(root / "web/a.jsonl", [b'"A page."'] * 141_349 + ["0x00 0x00 !"])
-    keys = {"tokenizer": "bytes", "seq_len": 64, "batch_size": 8, "steps": 125_000}
-    sources = {"web": {"files": "web/a.jsonl", "layout": "windows"}}
-    (root / "recipe.yaml").write_text(yaml.safe_dump(keys | {"sources": sources}))
 
 
 def save_texts(root):
@@ -135,8 +126,6 @@ def folder(page, originals, tmp_path, monkeypatch):
         save_tokenizer(root / "openai-community/gpt2")
     else:
         shutil.copytree(originals, root)
-    if "--step 81920" in page.read_text(encoding="utf-8") and page.name == "inspecting.md":
-        save_long_run(root)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("TOKENLOOM_WORKERS", "1")
     monkeypatch.chdir(root)

@@ -15,7 +15,9 @@ An HTML comment on the line above a block changes what is done with it:
                                prints. Line breaks and runs of spaces do not matter, and `...` stands for anything.
     <!-- fails -->             A console block's last command fails with the message shown. Python raises a
                                TokenloomError, whose message counts as printed.
-    <!-- not run: WHY -->      It is left out. WHY names the test that covers it, unless it only installs or tests.
+    <!-- not run: WHY -->      It is left out. WHY names the test that covers it.
+
+A block of nothing but `pip`, `make` or `pytest` is left out too, and needs no mark.
 """
 
 import re
@@ -29,7 +31,6 @@ import yaml
 from docs.pages import PAGES, ROOT, blocks
 
 import tokenloom as tl
-from docs import older_pages
 from tokenloom.cli import main
 from tokenloom.recipe import load_recipe
 
@@ -39,8 +40,14 @@ SHELLS = ("sh", "bash", "shell", "console")
 BLOCKS = [block for page in PAGES for block in blocks(page)]
 
 
+def only_sets_up(block):
+    """Whether the block has only commands that install, test or benchmark the project."""
+    commands = (re.match(r"(pip|make|pytest|python -m tests)\b|#|$", line) for line in block.text.splitlines())
+    return block.language in SHELLS and all(commands)
+
+
 def is_run(block):
-    return not block.mark.startswith("not run: ") and not older_pages.is_listed(block)
+    return not block.mark.startswith("not run: ") and not only_sets_up(block)
 
 
 def is_whole_recipe(block):
@@ -82,7 +89,9 @@ class Reader:
 
     def __init__(self, page, capsys, monkeypatch):
         self.blocks = [block for block in blocks(page) if is_run(block)]
-        self.names = {"__name__": "__main__"} | older_pages.names(page)
+        self.names = {"__name__": "__main__"}
+        if page.name == "decontamination.md":
+            self.names["tl"] = tl
         self.printed = ""
         self.capsys = capsys
         self.monkeypatch = monkeypatch
@@ -177,8 +186,7 @@ def test_every_mark_is_known():
 @pytest.mark.parametrize("block", [block for block in BLOCKS if block.mark.startswith("not run: ")], ids=str)
 def test_a_block_that_is_not_run_names_the_test_that_covers_it(block, names_of_tests):
     named = set(re.findall(r"\btest_\w+\b(?!\.py)", block.mark))
-    only_sets_up = all(re.match(r"(pip|make|pytest|python -m tests)\b|#|$", line) for line in block.text.splitlines())
-    assert named or only_sets_up
+    assert named or only_sets_up(block)
     assert named <= names_of_tests
     if block.language == "python":
         compile(block.text, str(block), "exec")

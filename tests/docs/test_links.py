@@ -18,8 +18,7 @@ def anchors(page):
     names = [
         re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", prose(page))
     ]
-    found = {f"{name}-{earlier}" if (earlier := names[:at].count(name)) else name for at, name in enumerate(names)}
-    return found | set(re.findall(r'<a id="([\w-]+)">', prose(page)))
+    return {f"{name}-{earlier}" if (earlier := names[:at].count(name)) else name for at, name in enumerate(names)}
 
 
 @every_page
