@@ -100,7 +100,7 @@ def fastokens_from(path: Path) -> Any:
 
 
 class FastokensForZephon:
-    """fastokens behind the call of a transformers tokenizer, which is what Zephon takes. Its copies share one engine."""
+    """fastokens behind the call of a transformers tokenizer, which Zephon takes. Its copies share one engine."""
 
     name_or_path = "gpt2"
     pad_token = eos_token = EOS

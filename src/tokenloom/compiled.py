@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.caching import FunctionCache
@@ -15,6 +16,8 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., object])
+
+_early_kernels: list[Any] = []
 
 
 def kernel(function: F) -> F:
@@ -30,8 +33,32 @@ def kernel(function: F) -> F:
     return cast(F, dispatcher)
 
 
+def early_kernel(function: F) -> F:
+    """Decorates a kernel that nearly every loader's first batch needs, so that `load_early_kernels` finds it."""
+    dispatcher = kernel(function)
+    _early_kernels.append(dispatcher)
+    return dispatcher
+
+
+def load_early_kernels() -> None:
+    """Loads those that the disk has, which takes a tenth of a second. The others are compiled when they are called."""
+    numba.typeof(np.zeros(0))  # the first look at an array imports numpy.ma
+    for dispatcher in _early_kernels:
+        if isinstance(dispatcher._cache, _OptionalCache):
+            for signature in dispatcher._cache.signatures(dispatcher.targetctx):
+                dispatcher.compile(signature)
+
+
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
     """numba's cache on disk, where a file that cannot be read or written costs only a compilation."""
+
+    def signatures(self, context: Any) -> list[Any]:
+        """Those for which it has code for this processor."""
+        try:
+            keys = self._cache_file._load_index()
+            return [key[0] for key in keys if key == self._index_key(key[0], context.codegen())]
+        except Exception:  # loading it will meet the same fault
+            return []
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

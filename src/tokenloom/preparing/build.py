@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +30,17 @@ class Built:
     """Where the store is to be assembled."""
 
 
-def build_shards(job: Job, tasks: list[Task], cores: int | None = None, meter: Meter | None = None) -> Built:
-    """Builds the shards that the tasks lack. Returns once every task is done, by this process or by another."""
+def build_shards(
+    job: Job,
+    tasks: list[Task],
+    cores: int | None = None,
+    meter: Meter | None = None,
+    meanwhile: Callable[[], None] | None = None,
+) -> Built:
+    """Builds the shards that the tasks lack. Returns once every task is done, by this process or by another.
+
+    If any are lacking, this thread calls `meanwhile` while the others work.
+    """
     missing = unfinished(tasks, job.cache)
     if not missing:
         return Built(0, set())
@@ -39,7 +48,7 @@ def build_shards(job: Job, tasks: list[Task], cores: int | None = None, meter: M
     with contextlib.closing(meter or Progress(job.name, size or records, in_bytes=bool(size))) as meter:
         context = BuildContext(size=size + _RECORD_BYTES * records, cores=cores, meter=meter)
         with contextlib.closing(job.pipeline(missing, context)) as pipeline:
-            return Builder(job, pipeline, context).run(missing)
+            return Builder(job, pipeline, context).run(missing, meanwhile)
 
 
 class Builder:
@@ -51,12 +60,14 @@ class Builder:
         self._context = context
         self._built = 0
 
-    def run(self, tasks: list[Task]) -> Built:
+    def run(self, tasks: list[Task], meanwhile: Callable[[], None] | None = None) -> Built:
         with ThreadPoolExecutor(self._pipeline.threads, "tokenloom-task") as pool:
             try:
                 # First the tasks that no other process has taken, then a wait for each of the rest.
                 for wait in (False, True):
                     futures = [pool.submit(self._attempt, task, wait) for task in tasks]
+                    if meanwhile and not wait:
+                        meanwhile()
                     tasks = [task for task, future in zip(tasks, futures, strict=True) if not future.result()]
             finally:
                 self._context.stop.set()

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from tokenloom.batch.blanking import Blanking
+from tokenloom.compiled import load_early_kernels
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.kinds.kind import Kind
 from tokenloom.kinds.table import PLAIN, kind_named
@@ -29,7 +30,7 @@ from tokenloom.sources.run_checks import (
     for_order,
     require_known_sizes,
 )
-from tokenloom.sources.stores import SourceStores
+from tokenloom.sources.stores import SourceStores, run_here
 from tokenloom.sources.weigh import warn_of_mixed_weighing
 from tokenloom.splits import train_first
 from tokenloom.store.vocabulary import shared_vocabulary
@@ -70,7 +71,7 @@ class OpenRun:
         self.augment = augment
         self.only = only
         # 1. Open the stores, and prepare those that are missing.
-        self.stores = SourceStores(recipe)
+        self.stores = SourceStores(recipe, functools.partial(run_here, meanwhile=load_early_kernels))
         self.cache = self.stores.cache
         if like is None:
             self.ungrouped: dict[str, OpenSource] = self.stores.open_all(build)

@@ -57,9 +57,9 @@ class SourceStores:
     """Finds, prepares and opens the store of each source of a recipe."""
 
     def __init__(self, recipe: Recipe, run: "Callable[[Job, list[Task]], Built] | None" = None) -> None:
-        """`run` builds shards somewhere else than on this machine."""
+        """`run` builds shards in another way than `run_here`, such as on a cluster."""
         source_order(recipe)  # refuses a wrong dedupe_against before anything is tokenized
-        self.recipe, self._run = recipe, run or _run_here
+        self.recipe, self._run = recipe, run or run_here
         self.cache = Cache.at(recipe.cache_dir, recipe.base, recipe.download_bytes)
         self.lease = Lease(self.cache)
         self._shared_by_tables: dict[str, Any] = {}
@@ -223,7 +223,8 @@ def _warn(source: str, message: str) -> None:
     warnings.warn(printable(f'Source "{source}": {message}'), TokenloomWarning, stacklevel=4)
 
 
-def _run_here(job: Job, tasks: "list[Task]") -> "Built":
+def run_here(job: Job, tasks: "list[Task]", meanwhile: Callable[[], None] | None = None) -> "Built":
+    """`build_shards`, which a warm start does not import."""
     from tokenloom.preparing.build import build_shards
 
-    return build_shards(job, tasks)
+    return build_shards(job, tasks, meanwhile=meanwhile)

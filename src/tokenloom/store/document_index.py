@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tokenloom.arrays import Array, Ints, bounds, expand, groups
-from tokenloom.compiled import inlined, int64s, kernel, prefetch
+from tokenloom.compiled import early_kernel, inlined, int64s, kernel, prefetch
 from tokenloom.store import npy
 from tokenloom.store.columns import ANSWER_COUNTS, ANSWER_ENDS
 from tokenloom.store.files import StoreFiles
@@ -214,7 +214,7 @@ def _output_arrays(values: Ints) -> tuple[Ints, Ints]:
     return np.empty(len(values), np.int64), np.empty(len(values), np.int64)
 
 
-@kernel
+@early_kernel
 def _find_extents(
     table: Ints, sizes: Ints, values: Ints, per_document: int, per_token: int, extents: Ints, shards: Ints
 ) -> bool:
@@ -283,7 +283,7 @@ def _bisect_together(table: Ints, values: Ints, per_document: int, per_token: in
         left -= half
 
 
-@kernel
+@early_kernel
 def _places(table: Ints, extents: Ints, positions: Ints, offsets: Ints, room: Ints) -> None:
     """Writes each position's offset in its shard, and the tokens left in its extent."""
     for i, extent in enumerate(extents):
