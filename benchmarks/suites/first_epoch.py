@@ -5,6 +5,7 @@ in the page cache. The peers tokenize as they go and keep nothing, so each later
 contestant ends its rows in its own way, so token counts differ: one that serves under 98% of the corpus fails.
 """
 
+import math
 import os
 from collections.abc import Iterable
 from functools import cache, partial
@@ -23,6 +24,7 @@ from benchmarks.suites.prepare import with_engine_alone, write_a_file_per_core
 from benchmarks.workspace import Workspace
 
 LEAST_SERVED = 0.98
+ZEPHON_CHUNK = 16_384
 
 
 def count_tokens(workspace: Workspace) -> None:
@@ -125,17 +127,20 @@ def with_zephon(workspace: Workspace, runner: str) -> Sample:
     """Its `tokenize`, `pack_flat` and `batch`, on a file for each core with an index, both made beforehand, untimed.
 
     Its guide tokenizes with transformers. It gets fastokens, which is faster, and skips its check of the operators.
+    Its runner with processes is left out: each of its many workers starts Python and builds an engine.
     """
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import StaticMixtureWorkSource
 
     path = workspace.gpt2 / "tokenizer.json"
+    # It leaves out a last work chunk that is not full, so its default size is lowered to one that divides the corpus.
+    documents = sum(1 for _ in read_texts(workspace.corpus))
+    chunk_size = documents // math.ceil(documents / ZEPHON_CHUNK)
     with Stopwatch() as watch:
-        if runner != "process":
-            fastokens_from(path)
+        fastokens_from(path)
         dataset = Dataset.from_path("corpus", str(workspace.shared / "parts"))
-        work = StaticMixtureWorkSource([dataset], {"corpus": 1.0}, chunk_size=64, shuffle_within_shard=True)
+        work = StaticMixtureWorkSource([dataset], {"corpus": 1.0}, chunk_size=chunk_size, shuffle_within_shard=True)
         pipeline = (
             Pipeline(work)
             .tokenize(
@@ -173,7 +178,7 @@ def build(workspace: Workspace) -> Suite:
     )
     zephon = [
         contestant(f"Zephon, {runner}", partial(with_zephon, runner=runner), write_a_file_per_core, write_zephon_index)
-        for runner in ("threads", "inline", "process")
+        for runner in ("threads", "inline")
     ]
     megabytes = workspace.corpus.stat().st_size / 1e6
     rate = Metric("MB/s", lambda _, sample: megabytes / sample.seconds, max, digits=1)

@@ -38,8 +38,9 @@ if TYPE_CHECKING:  # what only a miss needs is imported where it is used
     from tokenloom.preparing.pipeline import BuildContext, Pipeline
     from tokenloom.preparing.tasks import Task
 
-# Hashing this many bytes takes long enough to build the tokenizer's engine meanwhile.
-_WORTH_WARMING_EARLY = 16 << 20
+# From this many bytes on, the tokenizer's engine is sure to be needed, unless `limit` leaves few of them.
+_WORTH_WARMING_EARLY = 1 << 20
+_WORTH_WARMING_WITH_LIMIT = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,13 @@ class RecordJob(Job):
         with hub_memory(cache).in_use():
             found = list_inputs(source, recipe.folder_of("files", name), reader, notes)
         size = sum(item.file.size for items in found.values() for item in items if item.file)
+        is_large = size >= (_WORTH_WARMING_EARLY if source.limit is None else _WORTH_WARMING_WITH_LIMIT)
         # A cache that has never seen the tokenizer is sure to miss, so the engine can build while files are hashed.
         if definition is None:
             definition = NO_TOKENIZER
             if source.map is None:  # which runs only on a miss
                 _require_tokens(name, source, first_records(source, reader, found))
-        elif building and size >= _WORTH_WARMING_EARLY and not cache.tokenizer(definition.fingerprint).is_published():
+        elif building and is_large and not cache.tokenizer(definition.fingerprint).is_published():
             load(definition).warm_up()
         inputs = identify(found, source, reader, FileMemo(cache))
         check_splits(name, source, {split: items[0].name for split, items in inputs.items()})
