@@ -39,7 +39,7 @@ def build_shards(
 ) -> Built:
     """Builds the shards that the tasks lack. Returns once every task is done, by this process or by another.
 
-    If any are lacking, this thread calls `meanwhile` while the others work.
+    If any are lacking, `meanwhile` is called while the tokenizer's engine is being built on another thread.
     """
     missing = unfinished(tasks, job.cache)
     if not missing:
@@ -48,7 +48,9 @@ def build_shards(
     with contextlib.closing(meter or Progress(job.name, size or records, in_bytes=bool(size))) as meter:
         context = BuildContext(size=size + _RECORD_BYTES * records, cores=cores, meter=meter)
         with contextlib.closing(job.pipeline(missing, context)) as pipeline:
-            return Builder(job, pipeline, context).run(missing, meanwhile)
+            if meanwhile:  # before the tasks start, since their parsing would keep the GIL from it
+                meanwhile()
+            return Builder(job, pipeline, context).run(missing)
 
 
 class Builder:
@@ -60,14 +62,12 @@ class Builder:
         self._context = context
         self._built = 0
 
-    def run(self, tasks: list[Task], meanwhile: Callable[[], None] | None = None) -> Built:
+    def run(self, tasks: list[Task]) -> Built:
         with ThreadPoolExecutor(self._pipeline.threads, "tokenloom-task") as pool:
             try:
                 # First the tasks that no other process has taken, then a wait for each of the rest.
                 for wait in (False, True):
                     futures = [pool.submit(self._attempt, task, wait) for task in tasks]
-                    if meanwhile and not wait:
-                        meanwhile()
                     tasks = [task for task, future in zip(tasks, futures, strict=True) if not future.result()]
             finally:
                 self._context.stop.set()
