@@ -90,8 +90,6 @@ class Reader:
     def __init__(self, page, capsys, monkeypatch):
         self.blocks = [block for block in blocks(page) if is_run(block)]
         self.names = {"__name__": "__main__"}
-        if page.name == "decontamination.md":
-            self.names["tl"] = tl
         self.printed = ""
         self.capsys = capsys
         self.monkeypatch = monkeypatch
