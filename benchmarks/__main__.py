@@ -31,6 +31,8 @@ PACKAGES = (
     "datatrove",
     "litdata",
     "grain",
+    "gigatoken",
+    "zephon",
     "rensa",
 )
 

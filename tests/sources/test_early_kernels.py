@@ -2,12 +2,25 @@
 
 import json
 import runpy
+import subprocess
+import sys
 
 import pytest
 from numba.core import config
 
 from tokenloom import Loader, compiled, prepare
 from tokenloom.sources import open_run
+
+LOADED_BY_FIRST_BATCH = """
+import json, sys
+from numba.core import event
+from tokenloom import Loader
+
+loader = Loader(json.loads(sys.argv[1]), tensors="numpy")
+with event.install_recorder("numba:compiler_lock") as recorder:
+    next(iter(loader))
+print(len(recorder.buffer))
+"""
 
 
 @pytest.fixture
@@ -59,3 +72,11 @@ def test_only_a_loader_that_prepares_loads_them(recipe, monkeypatch, tmp_path):
     assert not calls
     Loader(recipe, tensors="numpy", cache_dir=str(tmp_path / "empty")).close()
     assert calls == ["loaded"]
+
+
+@pytest.mark.slow
+def test_the_first_batch_then_needs_no_other_kernel(recipe, tmp_path):
+    with Loader(recipe, tensors="numpy") as loader:  # fills numba's cache
+        next(iter(loader))
+    cold = json.dumps(recipe | {"cache_dir": str(tmp_path / "empty")})
+    assert subprocess.check_output([sys.executable, "-c", LOADED_BY_FIRST_BATCH, cold], text=True).strip() == "0"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tokenloom.arrays import Ints
-from tokenloom.compiled import LANES, kernel
+from tokenloom.compiled import LANES, early_kernel
 from tokenloom.forks import fork_safe_lock
 
 # Padding between a buffer's arrays. Without it they are often a power of two apart, and compete for cache sets.
@@ -16,7 +16,7 @@ _GAP = 21 * LANES
 _MOST_KEPT = 10
 
 
-@kernel
+@early_kernel
 def _allocate(arrays: int, rows: int, width: int) -> Ints:
     """A buffer whose arrays are contiguous and start on cache lines, where vector stores are a tenth faster.
 

@@ -5,7 +5,19 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Ints
-from tokenloom.compiled import LANES, count_up, inlined, int64s, kernel, prefetch, uint8s, uint16s, uint32s, widen
+from tokenloom.compiled import (
+    LANES,
+    count_up,
+    early_kernel,
+    inlined,
+    int64s,
+    kernel,
+    prefetch,
+    uint8s,
+    uint16s,
+    uint32s,
+    widen,
+)
 
 IGNORE = -100
 
@@ -38,7 +50,7 @@ def tabulate(shards: Ints, base: int, offsets: Ints, counts: Ints, positions: In
     return table
 
 
-@kernel
+@early_kernel
 def _tabulate(table: Ints, shards: Ints, base: int, offsets: Ints, counts: Ints, positions: Ints) -> None:
     for i in range(len(shards)):
         table[i, SHARD] = table[i, NEXT_SHARD] = base + shards[i]
@@ -49,7 +61,7 @@ def _tabulate(table: Ints, shards: Ints, base: int, offsets: Ints, counts: Ints,
         table[i, FIRST] = -1
 
 
-@kernel
+@early_kernel
 def join(pieces: Ints, rows: Ints, relink: bool) -> None:
     """Makes the pieces of each row one segment. With `relink`, each one's last target is the next one's first input."""
     for i in range(1, len(pieces)):
@@ -148,7 +160,7 @@ def _mask(runs: Any, size: int, offset: int, count: int, targets: Any) -> None:
         low += 1
 
 
-@kernel
+@early_kernel
 def fill(
     result: Ints, pieces: Ints, edges: Ints, shards: Ints, addresses: Ints, first: int, stop: int, extra: int
 ) -> int:

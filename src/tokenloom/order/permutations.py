@@ -5,7 +5,7 @@ from fractions import Fraction
 import numpy as np
 
 from tokenloom.arrays import Array, Ints
-from tokenloom.compiled import inlined, kernel
+from tokenloom.compiled import early_kernel, inlined, kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
@@ -66,7 +66,7 @@ def _feistel(values: Ints, bits: Ints, keys: Array, inverse: bool) -> None:
                 values[i] ^= high & ((1 << bits[i]) - 1)
 
 
-@kernel
+@early_kernel
 def _permute(indexes: Ints, sizes: Ints, key: np.uint64, passes: Ints, inverse: bool) -> Ints:
     """Permutes each index by cycle walking: the network is applied until the value is below its size.
 
@@ -124,7 +124,7 @@ def _draw(indexes: Ints, key: np.uint64, passes: Ints) -> Ints:
     return result
 
 
-@kernel
+@early_kernel
 def _turn(offsets: Ints, size: int, key: np.uint64, passes: Ints) -> Ints:
     result = np.empty(len(offsets), np.int64)
     by = 0

@@ -29,6 +29,7 @@ EMPTY = "empty text"
 # Longer texts are tokenized in pieces, because the engines need many times a text's size in memory.
 _LONG = 8 << 20
 _TAIL = 4096  # characters in which a long text's own EOS is looked for
+_JOINED_TOKENS = 1000  # texts with more than this on average are framed one by one
 
 
 def guess_field(record: Any) -> str | None:
@@ -249,6 +250,8 @@ class TextEncoder:
             texts = texts[ids[offsets[texts]] == self.bos_id]
             ids = np.delete(ids, offsets[texts])
             lengths[texts] -= 1
+        if len(ids) > _JOINED_TOKENS * len(lengths):
+            return self._join_long(ids, lengths)
         lengths += (self.bos_id is not None) + (self._eos_id is not None)
         edges = bounds(lengths)
         tokens = np.empty(edges[-1], "<u4")
@@ -259,6 +262,17 @@ class TextEncoder:
                 is_text[places] = False
         tokens[is_text] = ids
         return tokens, lengths
+
+    def _join_long(self, ids: Array, lengths: Ints) -> tuple[Array, Ints]:
+        """The same by a copy for each text, which takes half the time or less where texts are long."""
+        bos, eos = (np.array([] if token is None else [token], "<u4") for token in (self.bos_id, self._eos_id))
+        data = np.ascontiguousarray(ids, "<u4").data
+        edges = bounds(lengths).tolist()
+        parts: list[Any] = [eos.tobytes() + bos.tobytes()] * (2 * len(lengths) + 1)
+        parts[1::2] = map(data.__getitem__, map(slice, edges, edges[1:]))
+        parts[0] = bos.tobytes()
+        parts[-1] = eos.tobytes()
+        return np.frombuffer(b"".join(parts), "<u4"), lengths + len(bos) + len(eos)
 
     def _encode_long(self, text: str | LongText, number: int) -> Iterator[Encoded]:
         """Streams one long text through the tokenizer, to the same document that `_encode_batch` would make.
