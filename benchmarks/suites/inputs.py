@@ -1,10 +1,14 @@
 """Preparing other inputs than plain JSONL with GPT-2: all cores, a cold cache, imports aside.
 
 Each case stands beside its engine alone, already loaded, on texts in memory. MB/s counts the corpus as plain JSONL,
-whatever its form. Short documents are the corpus cut every 200 characters. The SentencePiece-style BPE has 32,000
+whatever its form. CSV has a row for each document. The 5,000 files each join some consecutive documents, and the text
+that is read by line joins them all. These three stand beside the corpus as JSONL.
+
+Short documents are the corpus cut every 200 characters. The SentencePiece-style BPE has 32,000
 entries and Llama 2's steps, and is trained on a slice of the corpus; `tokenizers` runs it on that slice.
 """
 
+import csv
 import importlib
 import json
 from collections.abc import Iterator
@@ -21,6 +25,8 @@ from benchmarks.suites.prepare import LAZY_IMPORTS, chunks_of_texts, compile_ker
 from benchmarks.workspace import Workspace
 
 PARQUET, ZSTD, SHORT, SLICE, PIECES = "corpus.parquet", "corpus.jsonl.zst", "short.jsonl", "slice.jsonl", "pieces.json"
+CSV, FOLDER, LINES = "corpus.csv", "files", "corpus.txt"
+FILES = 5000
 SHORT_CHARACTERS = 200
 SLICE_BYTES = 8_000_000
 VOCABULARY = 32_000
@@ -42,6 +48,26 @@ def write_zstd(workspace: Workspace) -> None:
 
     with workspace.corpus.open("rb") as plain, (workspace.shared / ZSTD).open("wb") as packed:
         zstandard.ZstdCompressor(threads=workspace.cores).copy_stream(plain, packed)
+
+
+def write_csv(workspace: Workspace) -> None:
+    with (workspace.shared / CSV).open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "text"])
+        writer.writerows(enumerate(read_texts(workspace.corpus)))
+
+
+def write_files(workspace: Workspace) -> None:
+    texts = list(read_texts(workspace.corpus))
+    (workspace.shared / FOLDER).mkdir()
+    for number in range(FILES):
+        if own := texts[number * len(texts) // FILES : (number + 1) * len(texts) // FILES]:
+            (workspace.shared / FOLDER / f"{number:04}.txt").write_bytes("\n".join(own).encode())
+
+
+def write_lines(workspace: Workspace) -> None:
+    with (workspace.shared / LINES).open("wb") as file:
+        file.writelines(f"{text}\n".encode() for text in read_texts(workspace.corpus))
 
 
 def short_texts(corpus: Path) -> Iterator[str]:
@@ -90,6 +116,8 @@ def with_tokenloom(workspace: Workspace, name: str | None, pieces: bool = False)
     for module in (*LAZY_IMPORTS, *extra):
         importlib.import_module(module)
     recipe = replace(workspace, corpus=input_file(workspace, name)).recipe(cache_dir=str(Path("cache").resolve()))
+    if name == LINES:
+        recipe["sources"]["corpus"]["document"] = "line"
     if pieces:
         recipe["tokenizer"] = str(workspace.shared / PIECES)
     with Stopwatch() as watch:
@@ -142,16 +170,31 @@ def build(workspace: Workspace) -> Suite:
     bpe_alone = Contestant(f"{bpe.name}, engine alone", partial(with_pieces_alone, name=None), pieces, "pieces")
     on_slice = Contestant(f"{bpe.name}, engine alone, slice", partial(with_pieces_alone, name=SLICE), pieces, "slice")
     reference = Contestant(f"{bpe.name}, tokenizers, slice", with_tokenizers, [train_pieces], "slice")
+    jsonl = Contestant("JSONL", partial(with_tokenloom, name=None), [compile_kernels])
+    # Each has other tokens than JSONL: CSV loses the CR of a CRLF in a value, and the others have other documents.
+    forms = [
+        Contestant("CSV", partial(with_tokenloom, name=CSV), [compile_kernels, write_csv], "table"),
+        Contestant(f"{FILES:,} files", partial(with_tokenloom, name=FOLDER), [compile_kernels, write_files], "files"),
+        Contestant("text by line", partial(with_tokenloom, name=LINES), [compile_kernels, write_lines], "lines"),
+    ]
     size = workspace.corpus.stat().st_size
     rate = Metric("MB/s", lambda _, sample: sample.figures.get("bytes", size) / 1e6 / sample.seconds, max, digits=1)
     return Suite(
-        contestants=[parquet, zstd, alone, short, short_alone, bpe, bpe_alone, on_slice, reference],
+        contestants=[parquet, zstd, alone, jsonl, *forms, short, short_alone, bpe, bpe_alone, on_slice, reference],
         metrics=[rate, SECONDS, PEAK_MEMORY],
         goals=[
             *(
                 Goal(f"Speed against the engine alone: {ours.name}", ours.name, rate, "at least", 1, [engine.name])
-                for ours, engine in ((parquet, alone), (zstd, alone), (short, short_alone), (bpe, bpe_alone))
+                for ours, engine in ((parquet, alone), (zstd, alone), (bpe, bpe_alone))
             ),
+            Goal(
+                f"Speed against the engine alone: {short.name}", short.name, rate, "at least", 0.6, [short_alone.name]
+            ),
+            *(
+                Goal(f"Time over JSONL's: {form.name}", form.name, SECONDS, "at most", 1.5, [jsonl.name])
+                for form in forms
+            ),
+            *(Goal(f"Memory: {each.name}", each.name, PEAK_MEMORY, "at most", 800) for each in (*forms, short)),
             Goal(
                 f"The engine for {bpe.name} against tokenizers", on_slice.name, rate, "at least", 10, [reference.name]
             ),

@@ -1,8 +1,9 @@
 """What every kind's encoder offers, and the steps that they share."""
 
+import io
 import itertools
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import xxhash
@@ -23,6 +24,7 @@ ID_LIMIT = 1 << 32
 """Without a tokenizer, ids are below this."""
 LARGEST_IDS = "largest_ids"
 """An array with each document's largest id, where no tokenizer gives the size of the vocabulary."""
+_SHORT_TOKENS = 256
 
 
 class Encoder(Protocol):
@@ -50,6 +52,13 @@ class Encoder(Protocol):
 
         `opening` says that they start a file. Later records are held to what the source's first ones showed.
         """
+
+
+@runtime_checkable
+class TakesColumns(Protocol):
+    """An Encoder whose records may also be `Columns`, which spare a dict for each."""
+
+    takes_columns: Literal[True]
 
 
 def fields_in_use(source: Source) -> frozenset[str]:
@@ -81,9 +90,13 @@ def hash_pairs(digests: list[bytes]) -> Array:
 
 def hash_tokens(tokens: Array, lengths: Ints) -> Array:
     """A hash of each document's ids as 32-bit numbers, so that it does not depend on how wide they are stored."""
-    data, edges = tokens.astype("<u4", copy=False).data, bounds(lengths).tolist()
-    hashes = [xxhash.xxh3_64_intdigest(data[start:stop]) for start, stop in itertools.pairwise(edges)]
-    return np.array(hashes, np.uint64)
+    data = tokens.astype("<u4", copy=False).data
+    documents: Iterator[bytes | memoryview]
+    if len(tokens) > _SHORT_TOKENS * len(lengths):
+        documents = (data[start:stop] for start, stop in itertools.pairwise(bounds(lengths).tolist()))
+    else:  # a stream copies them, but needs no loop in Python
+        documents = map(io.BytesIO(data).read, (4 * lengths).tolist())
+    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, documents)), ">u8").astype(np.uint64)
 
 
 def frame_id(key: str, choice: bool | int | str, definition: Definition) -> int | None:

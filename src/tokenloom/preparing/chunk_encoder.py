@@ -1,15 +1,16 @@
 """Filters and encodes the records of one parsed chunk, on any thread or process."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tokenloom import read
 from tokenloom.arrays import Ints
 from tokenloom.errors import BadFile, BadRecord, TokenloomError
-from tokenloom.kinds.encoder import Encoder, tokenizer_of
+from tokenloom.kinds.encoder import Encoder, TakesColumns, tokenizer_of
 from tokenloom.kinds.field_names import RECORD_WEIGHT
 from tokenloom.kinds.map_advice import Advises, Misshapen, Reshape
 from tokenloom.preparing.kept_fields import KeptFields
@@ -52,6 +53,12 @@ class EncodedChunk:
     advice: dict[tuple[int, str], str] = field(default_factory=dict)
     """For the first bad record's (line, cause and remedy), a map that would read it."""
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether each record has become a document, with nothing to report about it."""
+        notes = (part.problems or part.dropped or part.changed for part in self.documents)
+        return not (self.problems or self.refusal or self.dropped or any(notes))
+
 
 @dataclass(frozen=True)
 class ChunkEncoder:
@@ -76,6 +83,11 @@ class ChunkEncoder:
         tokenizer = tokenizer_of(self.definition)
         return tokenizer.engine if tokenizer else "none"
 
+    @functools.cached_property
+    def takes_columns(self) -> bool:
+        """Whether nothing but the encoder looks at each record, and it can do without a dict for each."""
+        return not (self.where or self.map or self.kept.roots) and isinstance(self.encoder, TakesColumns)
+
     def __call__(self, parsed: read.Records, take: int | None, opening: bool) -> EncodedChunk:
         """`take` ends the chunk after this many records. `opening` says that the chunk starts its file."""
         values, result = self.select(parsed, take)
@@ -84,7 +96,7 @@ class ChunkEncoder:
     def select(self, parsed: read.Records, take: int | None) -> tuple[list[Any], EncodedChunk]:
         """The records that `where` and `map` leave, and the chunk's result as yet without documents."""
         parsed = parsed if take is None else parsed.first(take)
-        values = parsed.values
+        values = cast(list[Any], parsed.values) if self.takes_columns else list(parsed.values)
         lines = np.asarray(parsed.lines, np.int64)
         problems = list(parsed.problems)
         records = len(values) + len(problems)

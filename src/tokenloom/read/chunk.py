@@ -1,12 +1,15 @@
 """The units in which every format is read, and the limits on one record."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom.arrays import Array
 
 CHUNK_BYTES = 1 << 20
+MOST_FOR_ARRAYS = 4 * CHUNK_BYTES
+"""Parsing with arrays takes several times a chunk's size in memory, so a chunk with a huge record goes without."""
 MAX_RECORD_BYTES = 512 << 20
 MAX_DEPTH = 128
 
@@ -27,7 +30,8 @@ class Records:
     portion.
     """
 
-    values: list[Any] = field(default_factory=list)
+    values: Sequence[Any] = field(default_factory=list)
+    """A list, or `Columns`."""
     lines: list[int] | Array = field(default_factory=list)
     problems: list[tuple[int, str]] = field(default_factory=list)
     mended: list[int] = field(default_factory=list)

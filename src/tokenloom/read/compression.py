@@ -96,6 +96,9 @@ _COMPRESSIONS = {
     "bzip2": _Compression(b"BZh", rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", _bzip2),
     "xz": _Compression(b"\xfd7zXZ\0", rb"\xfd7zXZ\0", _xz),
 }
+_SIGNATURES = re.compile(
+    b"|".join(b"(?P<%b>%b)" % (name.encode(), each.signature) for name, each in _COMPRESSIONS.items())
+)
 
 
 def decompressor(head: bytes, named: str | None) -> Callable[[BinaryIO], Iterator[bytes]] | None:
@@ -104,9 +107,8 @@ def decompressor(head: bytes, named: str | None) -> Callable[[BinaryIO], Iterato
     `named` is the compression that its name gives. Such a file may hold plain text, as after a browser's download. It
     is damaged if it is empty, starts with only zeros, or has the format's magic bytes cut short or with one wrong.
     """
-    for compression in _COMPRESSIONS.values():
-        if re.match(compression.signature, head):
-            return compression.read
+    if found := _SIGNATURES.match(head):
+        return _COMPRESSIONS[str(found.lastgroup)].read
     if named is None:
         return None
     magic = _COMPRESSIONS[named].magic

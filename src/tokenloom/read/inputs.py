@@ -1,6 +1,7 @@
 """The options for reading an input file, and the format that its name and those options give it."""
 
 import codecs
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Literal
@@ -72,7 +73,15 @@ class ReadOptions:
 
 def named_type(name: str) -> tuple[str | None, str | None]:
     """The format and the compression that a file's name gives, each None where it gives none."""
-    stem, ending = os.path.splitext(name.lower())
+    # Only the endings matter, and many files share theirs.
+    base = name.rpartition("/")[2]
+    dot = base.find(".", len(base) - len(base.lstrip(".")))
+    return _type_of_endings(base[dot:]) if dot > 0 else (None, None)
+
+
+@functools.lru_cache(256)
+def _type_of_endings(endings: str) -> tuple[str | None, str | None]:
+    stem, ending = os.path.splitext(f"name{endings.lower()}")
     compression = _COMPRESSIONS.get(ending)
     return _FORMATS.get(os.path.splitext(stem)[1] if compression else ending), compression
 

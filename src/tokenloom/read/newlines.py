@@ -22,7 +22,7 @@ def find_newlines(data: bytes | bytearray) -> Ints:
 
 
 def count_newlines(data: bytes | bytearray) -> int:
-    if len(data) <= _SAMPLE_BYTES // 4:
+    if len(data) <= 4 * _SAMPLE_BYTES:  # numpy would give up the GIL, which costs more than it saves
         return data.count(b"\n")
     if not _has_short_lines(data):
         return len(find_newlines(data))

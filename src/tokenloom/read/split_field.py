@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tokenloom.arrays import Ints
+from tokenloom.read.columns import field_names
 from tokenloom.read.fields import Field
 from tokenloom.read.names import squashed
 from tokenloom.splits import SPLIT_NAMES, SPLIT_WORDS, words_of
@@ -45,7 +46,7 @@ class SplitField:
         """The fields that may hold the split, the likeliest first."""
         if not self._by_usual_names or not records:
             return [self._named] if self._named else []
-        names = set().union(*records)
+        names = field_names(records)
         specs = sorted((name for name in names if squashed(name) in _RANKS), key=lambda name: _RANKS[squashed(name)])
         specs += [f"{name}.split" for name in _NESTED_IN if name in names and _any_has_split(records, name)]
         return [Field(spec, "split") for spec in specs if squashed(spec) not in self._ignored]

@@ -19,11 +19,11 @@ PIECE_BYTES = 2 << 20
 
 _LFS_POINTER = rb"version https://git-lfs\.github\.com/spec/"
 _OTHER_CONTENT = (
-    (rb"PK\x03\x04", "is a zip archive or a spreadsheet. Unpack it, or save it as CSV."),
-    (rb"\xd0\xcf\x11\xe0", "is an Office document. Save it as CSV or plain text."),
-    (rb"(?s).{257}ustar(\x00|  \x00)", "is a tar archive. Unpack it and give the folder."),
-    (rb"%PDF-\d", "is a PDF. Extract its text first."),
-    (rb"PAR1\x15", "holds Parquet. Name it .parquet or set format: parquet, and leave it uncompressed."),
+    (re.compile(rb"PK\x03\x04"), "is a zip archive or a spreadsheet. Unpack it, or save it as CSV."),
+    (re.compile(rb"\xd0\xcf\x11\xe0"), "is an Office document. Save it as CSV or plain text."),
+    (re.compile(rb"(?s).{257}ustar(\x00|  \x00)"), "is a tar archive. Unpack it and give the folder."),
+    (re.compile(rb"%PDF-\d"), "is a PDF. Extract its text first."),
+    (re.compile(rb"PAR1\x15"), "holds Parquet. Name it .parquet or set format: parquet, and leave it uncompressed."),
 )
 
 
@@ -113,7 +113,7 @@ class TextStream:
             self._raw.seek(0)
             head = self._switch(decompress(self._raw))
         for signature, message in _OTHER_CONTENT:
-            if re.match(signature, head):
+            if signature.match(head):
                 raise TokenloomError(f"{self.file.name}: {message}")
         # 2. Recode to UTF-8.
         encoding = detect_encoding(head, options.encoding)

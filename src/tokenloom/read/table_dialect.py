@@ -8,7 +8,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tokenloom.read.chunk import MAX_RECORD_BYTES, Records
+import numpy as np
+
+from tokenloom.read import regular_table
+from tokenloom.read.chunk import MAX_RECORD_BYTES, MOST_FOR_ARRAYS, Records
+from tokenloom.read.columns import Column, Columns
 from tokenloom.read.cutting import Parser
 from tokenloom.read.encoding import escaped_byte, not_utf8
 
@@ -67,6 +71,38 @@ class Dialect:
                 done += 1
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
+        return self.parse_regular(data, first_line) or self.parse_each(data, first_line)
+
+    def parse_regular(self, data: bytes | bytearray, first_line: int) -> Records | None:
+        """Parses all rows at once. None if any is bad or blank, or could be read in another way."""
+        if not self._suits_arrays(data) or not (cells := regular_table.split_cells(data, self.delimiter, self.quotes)):
+            return None
+        if self.delimiter == "\t" and cells.lines[-1] > len(cells.widths):  # its quotes may be only text
+            return None
+        lines = cells.lines[:-1] + first_line
+        above = int(lines.searchsorted(self.data_line))
+        width = len(self.names)
+        if above == len(lines) or (cells.widths[above:] != width).any():
+            return None
+        start = int(cells.widths[:above].sum())
+        try:
+            columns = [Column.checked(cells.values[start + at :: width]) for at in range(width)]
+        except UnicodeDecodeError:
+            return None
+        # A blank row and a repeated header both show in their first cell.
+        first = columns[0].texts
+        suspects = {*filter(str.isspace, first), "", *self.header[:1]}
+        for row in np.flatnonzero(np.frombuffer(bytes(map(suspects.__contains__, first)), bool)).tolist():
+            values = [column.texts[row] for column in columns]
+            if not filled_width(values) or (width > 1 and tuple(values) == self.header):
+                return None
+        return Records(Columns(dict(zip(self.names, columns, strict=True))), lines[above:], untyped=True)
+
+    def _suits_arrays(self, data: bytes | bytearray) -> bool:
+        return not self.spaced and len(data) <= MOST_FOR_ARRAYS
+
+    def parse_each(self, data: bytes | bytearray, first_line: int) -> Records:
+        """The general way, which reports each bad row."""
         try:
             valid = data.isascii() or bool(data.decode())
         except UnicodeDecodeError:
@@ -105,6 +141,11 @@ class Dialect:
         """The offset after the last whole row. A line with a broken quote counts as one row, as in `rows`."""
         if not self.quotes or b'"' not in buffer:
             return buffer.rfind(b"\n") + 1
+        end = regular_table.end_of_rows(buffer, self.delimiter) if self._suits_arrays(buffer) else None
+        return self.end_of_any_rows(buffer) if end is None else end
+
+    def end_of_any_rows(self, buffer: bytearray) -> int:
+        """The general way to find that offset in a table with quotes."""
         delimiter = re.escape(self.delimiter)
         space = " *+" if self.spaced else ""
         cell = rf'{space}(?:{QUOTED}|(?!")[^{delimiter}\n]*+)'

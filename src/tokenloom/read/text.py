@@ -1,18 +1,22 @@
 """Plain text: a document for each file, paragraph or line."""
 
 import codecs
+import contextlib
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import xxhash
 
 from tokenloom.errors import TokenloomError
-from tokenloom.read.chunk import Chunk, Records
+from tokenloom.read.chunk import MOST_FOR_ARRAYS, Chunk, Records
+from tokenloom.read.columns import Column, Columns
 from tokenloom.read.cutting import Parser, TextChunk, cut_chunks, line_chunks
 from tokenloom.read.encoding import escaped_byte, not_utf8, unix_newlines
 from tokenloom.read.inputs import ReadOptions
-from tokenloom.read.newlines import count_newlines
+from tokenloom.read.newlines import count_newlines, find_newlines
 from tokenloom.read.stream import TextStream, open_stream
 from tokenloom.storage.input_file import InputFile
 
@@ -20,6 +24,9 @@ LONG_TEXT_BYTES = 8 << 20
 
 _TO_LAST_BLANK_LINE = re.compile(rb"(?s).*\n[ \t\r]*\n")
 _PARAGRAPH = re.compile(r"(?m)^[ \t\r]*[^ \t\r\n].*(?:\n[ \t\r]*[^ \t\r\n].*)*")
+# For each byte, whether the UTF-8 of white space can start with it, and whether it can end with it.
+_MAY_START_SPACE = np.array([byte <= 0x20 or byte in b"\xc2\xe1\xe2\xe3" for byte in range(256)])
+_MAY_END_SPACE = np.array([byte <= 0x20 or byte >= 0x80 for byte in range(256)])
 _ADVICE = "Set document: file, which has no limit."
 
 
@@ -80,6 +87,13 @@ class TextPieces:
     paragraphs: bool
 
     def parse(self, data: bytes | bytearray, first_line: int) -> Records:
+        if not self.paragraphs and len(data) <= MOST_FOR_ARRAYS:
+            with contextlib.suppress(UnicodeDecodeError):
+                return _lines(with_unix_newlines(data), first_line)
+        return self.parse_each(data, first_line)
+
+    def parse_each(self, data: bytes | bytearray, first_line: int) -> Records:
+        """The general way, which reports each piece that is not valid UTF-8."""
         try:
             text = _decode(data, "strict")
             valid = True
@@ -150,12 +164,33 @@ def _after_last_paragraph(buffer: bytearray, last: bool) -> tuple[int, Parser]:
     return found.end() if found else 0, TextPieces(paragraphs=True)
 
 
+def _lines(data: bytes, first_line: int) -> Records:
+    """The lines that are not blank, without a loop in Python over all of them. Raises UnicodeDecodeError."""
+    if not data.isascii():
+        data.decode()
+    pieces = data.split(b"\n")
+    ends = np.append(find_newlines(data), len(data))
+    sizes = np.diff(ends, prepend=-1) - 1
+    filled = sizes > 0
+    # Most lines show by their first or last byte that they are more than white space. The others are decoded.
+    lines = np.flatnonzero(filled)
+    codes = np.frombuffer(data, np.uint8)
+    doubtful = lines[_MAY_START_SPACE[codes[(ends - sizes)[lines]]] & _MAY_END_SPACE[codes[ends[lines] - 1]]]
+    filled[doubtful] = [not pieces[line].decode().isspace() for line in doubtful.tolist()]
+    column = Column(list(itertools.compress(pieces, filled.tobytes())), sizes=sizes[filled])
+    return Records(Columns({"text": column}), np.flatnonzero(filled) + first_line)
+
+
 def _paragraphs(text: str, line: int) -> Iterator[tuple[int, str]]:
     position = 0
     for found in _PARAGRAPH.finditer(text):
         line += text.count("\n", position, found.start())
         position = found.start()
         yield line, found.group()
+
+
+def with_unix_newlines(data: bytes | bytearray) -> bytes:
+    return bytes(data.replace(b"\r\n", b"\n") if b"\r" in data else data)
 
 
 def _decode(data: bytes | bytearray, errors: str) -> str:

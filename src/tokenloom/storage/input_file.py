@@ -1,5 +1,6 @@
 """An input file as it was when it was listed: how to open it, identify its content and notice a change."""
 
+import io
 import os
 import stat
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import xxhash
 from tokenloom.errors import TokenloomError, changed_while_read
 
 T = TypeVar("T")
+# A file up to this size is read in three system calls. Each gives up the GIL, and `open` makes several more.
+_SMALL_BYTES = 256 << 10
 
 
 class Signature(NamedTuple):
@@ -70,7 +73,19 @@ class InputFile:
 
     def open(self, until: int | None = None) -> BinaryIO:
         """A seekable stream. `until` says that it will be read straight on to that offset."""
-        return open(self.path, "rb")
+        data = self._read_if_small()
+        return open(self.path, "rb") if data is None else io.BytesIO(data)
+
+    def _read_if_small(self) -> bytes | None:
+        """All its bytes. None if it is large, or if one read does not give the size that it was listed with."""
+        if self.size > _SMALL_BYTES:
+            return None
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            data = os.read(descriptor, self.size + 1)
+        finally:
+            os.close(descriptor)
+        return data if len(data) == self.size else None
 
     def may_divide(self, named_as_archive: bool) -> bool:
         """Whether it is worth looking into the file to see if its portions can be read independently."""
@@ -98,8 +113,10 @@ class InputFile:
     def checksum(self) -> str:
         """Reads the whole file, and returns its XXH3-128."""
         hasher = xxhash.xxh3_128()
-        buffer = memoryview(bytearray(min(self.size + 1, 1 << 20)))
         try:
+            if (data := self._read_if_small()) is not None:
+                return xxhash.xxh3_128_hexdigest(data)
+            buffer = memoryview(bytearray(min(self.size + 1, 1 << 20)))
             with open(self.path, "rb", buffering=0) as stream:
                 while size := stream.readinto(buffer):
                     hasher.update(buffer[:size])

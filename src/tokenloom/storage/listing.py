@@ -98,8 +98,17 @@ def _search_disk(pattern: str, root: str, rules: NameRules) -> Listing:
 
 def _relative(path: str, folder: str) -> str:
     """`relpath` for two absolute, normal paths. The library's takes a third of the time to list many files."""
-    relative = path[len(folder) + 1 :] if path.startswith(folder + os.sep) else os.path.relpath(path, folder)
+    parent, _, name = path.rpartition(os.sep)
+    if path.startswith(folder + os.sep):
+        relative = path[len(folder) + 1 :]
+    elif folder.startswith(parent):
+        relative = os.path.relpath(path, folder)
+    else:
+        relative = _relative_folder(parent, folder) + os.sep + name
     return relative.replace(os.sep, "/")
+
+
+_relative_folder = functools.lru_cache(64)(os.path.relpath)
 
 
 def _walk(folder: str, rules: NameRules, above: frozenset[str]) -> Iterator[str]:

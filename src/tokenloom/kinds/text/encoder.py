@@ -1,9 +1,9 @@
 """kind: text. One field of each record is one document, with BOS before it and EOS after it."""
 
-import operator
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
@@ -15,9 +15,11 @@ from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, hash_
 from tokenloom.kinds.field_names import RECORD_WEIGHT, TEXT
 from tokenloom.kinds.map_advice import Reshape, all_content
 from tokenloom.kinds.record_weights import RecordWeights, without_weight
+from tokenloom.kinds.text.joined import encode_joined, join_short
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
 from tokenloom.kinds.unused_fields import FIRST_VALUES
 from tokenloom.read import Field, LongText
+from tokenloom.read.columns import column_of
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import TEXT_BYTES, Encoded
@@ -59,6 +61,7 @@ class TextEncoder:
     masked = False
     python_bound = False
     portable = True
+    takes_columns: Literal[True] = True
 
     def __init__(self, source: Source, definition: Definition, first: list[Any]) -> None:
         tokenizer = load(definition)
@@ -109,17 +112,20 @@ class TextEncoder:
 
     def _encode_uniform(self, records: list[Any]) -> Encoded | None:
         """The fast path, with no loop in Python. None unless each record has a short text under the exact name."""
-        try:
-            texts = list(map(operator.itemgetter(self._field.spec), records))
-            if set(map(type, texts)) != {str} or not all(texts) or max(map(len, texts)) > _LONG // 4:
-                return None
-            encoded = list(map(str.encode, texts))
-        except (KeyError, UnicodeEncodeError):
+        column = column_of(records, self._field.spec) if records else None
+        if column is None or column.sizes.min() == 0 or column.sizes.max() > _LONG:
             return None
-        digests = list(map(xxhash.xxh3_128_digest, encoded))
-        sizes = list(map(len, encoded))
-        del encoded
-        return self._encode_batch(texts, np.arange(len(texts)), digests, sizes)
+        kept = np.arange(len(records))
+        digests = list(map(xxhash.xxh3_128_digest, column.utf8))
+        tokenizer = load(self._definition)
+        joined = None if self._parse else join_short(column, tokenizer)
+        if joined and (encoded := encode_joined(joined, len(kept), tokenizer)):
+            texts = column.texts if self._controls.count(joined) else []
+            return self._documents(*encoded, texts, kept, digests, column.sizes)
+        texts = column.texts
+        sizes = column.sizes
+        del column  # the engine can use the memory of its UTF-8
+        return self._encode_batch(texts, kept, digests, sizes)
 
     def _encode_each(self, records: list[Any]) -> Iterator[Encoded]:
         """The general path, which reports bad and empty records, and streams long texts."""
@@ -212,19 +218,34 @@ class TextEncoder:
         texts: list[str],
         kept: list[int] | Ints,
         digests: list[bytes],
-        sizes: list[int],
+        sizes: list[int] | Ints,
         problems: list[tuple[int, str]] | None = None,
         dropped: list[tuple[int, str]] | None = None,
     ) -> Encoded:
         """Tokenizes texts in one batch. `kept` has their records' numbers, `digests` and `sizes` their bytes'."""
         texts = list(map(self._without_own_eos, texts)) if self._parse else texts
         ids, offsets = load(self._definition).encode_batch(texts, self._parse)
+        documents = self._documents(ids, offsets, texts, kept, digests, sizes)
+        return replace(documents, problems=problems or [], dropped=(dropped or []) + documents.dropped)
+
+    def _documents(
+        self,
+        ids: Array,
+        offsets: Ints,
+        texts: list[str],
+        kept: list[int] | Ints,
+        digests: list[bytes],
+        sizes: list[int] | Ints,
+    ) -> Encoded:
+        """The documents with these ids. Under `special_tokens: text`, only texts with control strings are needed."""
         tokens, lengths = self._add_bos_and_eos(ids, offsets)
         hashes = np.column_stack([hash_pairs(digests), hash_tokens(tokens, lengths)])
         records = np.array(kept, np.int64)
-        has_tokens = np.diff(offsets) > 0
-        if not has_tokens.all():  # a normalizer left nothing of these
-            dropped = (dropped or []) + [(number, "no tokens") for number in records[~has_tokens].tolist()]
+        has_tokens: Array | slice = slice(None)
+        dropped = []
+        if not (counts := np.diff(offsets)).all():  # a normalizer left nothing of these
+            has_tokens = counts > 0
+            dropped = [(number, "no tokens") for number in records[~has_tokens].tolist()]
             tokens = tokens[np.repeat(has_tokens, lengths)]
         extras = {}
         if self._parse:
@@ -236,8 +257,7 @@ class TextEncoder:
             records[has_tokens],
             hashes[has_tokens],
             np.array(sizes, np.int64)[has_tokens],
-            problems=problems or [],
-            dropped=dropped or [],
+            dropped=dropped,
             extras=extras,
             counts=self._count(texts, ids),
         )
