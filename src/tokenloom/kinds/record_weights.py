@@ -15,6 +15,7 @@ from tokenloom.kinds.encoder import fields_in_use
 from tokenloom.kinds.field_names import RECORD_WEIGHT
 from tokenloom.kinds.unused_fields import fields_line, quoted
 from tokenloom.read import Field
+from tokenloom.read.columns import field_names
 from tokenloom.read.names import squashed
 from tokenloom.recipe import Source
 from tokenloom.store.shard import TOKENS, Encoded
@@ -90,7 +91,7 @@ class RecordWeights:
 
     def _names_in(self, records: list[Any]) -> list[str]:
         """The fields of these records that have a usual name of a weight."""
-        names = set().union(*records) if self._usual else ()
+        names = field_names(records) if self._usual else ()
         return sorted(name for name in names if squashed(name) in self._usual)
 
     def _read(self, record: dict[str, Any], names: list[str]) -> tuple[str, float]:

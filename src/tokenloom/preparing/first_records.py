@@ -31,7 +31,7 @@ def first_records(source: Source, reader: Reader, inputs: dict[str, list[Input]]
                     kept = [record for record in records if where is None or where.keeps(record)]
                 except BadRecord:
                     kept = []
-                return (kept or records)[: source.limit]
+                return list(kept or records)[: source.limit]
     return []
 
 

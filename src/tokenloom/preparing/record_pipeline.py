@@ -5,10 +5,11 @@ tokenizing and writing overlap.
 """
 
 import contextlib
+import itertools
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tokenloom import read
 from tokenloom.errors import TokenloomError
 from tokenloom.kinds.encoder import stored_type
 from tokenloom.kinds.token_checks import missing_key_message
+from tokenloom.preparing.bundles import Bundle, bundled
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.job import Job
 from tokenloom.preparing.keep_tokenizer import keep_tokenizer
@@ -51,6 +53,7 @@ class _Submitted:
     progress: int
     lines: int
     future: Future[EncodedChunk]
+    bundle: Bundle | None = None
 
 
 class RecordPipeline(Pipeline[_Submitted]):
@@ -81,13 +84,17 @@ class RecordPipeline(Pipeline[_Submitted]):
         skipped = finished[-1].info.blocks if finished else 0
         pending: deque[_Submitted] = deque()
         try:
-            for number, (place, opening, chunk, take) in enumerate(chunks_of(self._job, task, self._encoder.wanted)):
+            chunks = chunks_of(self._job, task, self._encoder.wanted)
+            for _, _, chunk, _ in itertools.islice(chunks, skipped):
                 self._context.check_stop()
-                if number < skipped:
-                    self._context.meter.advance(chunk.progress)
-                    continue
+                self._context.meter.advance(chunk.progress)
+            if self._encoder.takes_columns:
+                chunks = bundled(chunks, self.shard_size)
+            for place, opening, chunk, take in chunks:
+                self._context.check_stop()
                 future = self._workers.submit(chunk, take, opening)
-                pending.append(_Submitted(place, opening, chunk.size, chunk.progress, chunk.lines, future))
+                bundle = chunk if isinstance(chunk, Bundle) else None
+                pending.append(_Submitted(place, opening, chunk.size, chunk.progress, chunk.lines, future, bundle))
                 if self._workers.waiting_for_engine and _parsed_bytes(pending) < _EARLY_BYTES // self.threads:
                     continue
                 # A few more keep the workers busy while this thread writes. Not so for huge records.
@@ -113,7 +120,12 @@ class RecordPipeline(Pipeline[_Submitted]):
             result = self._workers.result(submitted.future)
             if self._check and result.samples:
                 checks.append((submitted.input, self._check.submit(result.samples)))
-            self._write_chunk(task, submitted, result, writer)
+            if submitted.bundle and not result.is_complete:  # its files are encoded again, each with its own notes
+                for place, file in enumerate(submitted.bundle.files, submitted.input):
+                    alone = replace(submitted, input=place, bundle=None)
+                    self._write_chunk(task, alone, self._encoder(file.parse(), None, True), writer)
+            else:
+                self._write_chunk(task, submitted, result, writer)
         self._finish_checks(task, checks)
         writer.counts = +writer.counts  # leaves out those that are 0
 
@@ -146,7 +158,11 @@ class RecordPipeline(Pipeline[_Submitted]):
             dropped += [(int(result.lines[record]), why) for record, why in encoded.dropped]
             changed += [(int(result.lines[record]), why) for record, why in encoded.changed]
             marks = None if result.marks is None else result.marks[encoded.records]
-            writer.add(encoded, place, result.lines[encoded.records], marks)
+            lines = result.lines[encoded.records]
+            if submitted.bundle:
+                writer.add(encoded, place + lines, np.ones_like(lines), marks)
+            else:
+                writer.add(encoded, place, lines, marks)
             counts.update(encoded.counts)
             tokens += len(encoded.tokens)
 
@@ -154,7 +170,8 @@ class RecordPipeline(Pipeline[_Submitted]):
         if bad and self._job.source.on_error == "stop":
             seen = result.records - result.filtered + writer.counts["records"]
             raise self._bad_record(task, place, bad, seen, result.advice.get(min(bad), ""))
-        if submitted.opening and task.first_input == place == 0 and result.records >= _TELLING_RECORDS:
+        is_first = submitted.opening and task.first_input == place == 0
+        if is_first and not submitted.bundle and result.records >= _TELLING_RECORDS:
             self._check_losses(task, counts, tokens)
 
         # 3. Record what became of the records.
@@ -208,8 +225,11 @@ def chunks_of(
 
 
 def _piece(submitted: _Submitted) -> Piece[_Submitted]:
-    return Piece(content=submitted, size=submitted.size, progress=submitted.progress, chunks=1, lines=submitted.lines)
+    chunks = len(submitted.bundle.files) if submitted.bundle else 1
+    return Piece(
+        content=submitted, size=submitted.size, progress=submitted.progress, chunks=chunks, lines=submitted.lines
+    )
 
 
 def _parsed_bytes(pending: deque[_Submitted]) -> int:
-    return sum(submitted.size + _RECORD_BYTES * submitted.lines for submitted in pending)
+    return sum(2 * each.size if each.bundle else each.size + _RECORD_BYTES * each.lines for each in pending)

@@ -207,7 +207,7 @@ class ShardWriter:
             self._writers[name] = npy.Writer(self._folder / f"{name}.npy", in_blocks=in_blocks)
         self._writers[name].append(piece)
 
-    def add(self, encoded: Encoded, file: int, lines: Ints, marks: Ints | None = None) -> None:
+    def add(self, encoded: Encoded, file: int | Ints, lines: Ints, marks: Ints | None = None) -> None:
         """`lines` has the line of each document, and `marks` the split that its record names, 0 for train."""
         if marks is not None and len(held_out := np.flatnonzero(marks)):
             self.append(HELD_OUT, np.column_stack([held_out + self._writers["hashes"].rows, marks[held_out]]))
@@ -232,7 +232,7 @@ class ShardWriter:
             self.append(name, piece)
         self.counts.update(encoded.counts)
 
-    def add_documents(self, lengths: Ints, hashes: Array, file: int, lines: Ints, sizes: Ints) -> None:
+    def add_documents(self, lengths: Ints, hashes: Array, file: int | Ints, lines: Ints, sizes: Ints) -> None:
         """Adds the rows that every document has, wherever its tokens are."""
         offsets = self._ended + bounds(lengths)
         self._ended = int(offsets[-1])

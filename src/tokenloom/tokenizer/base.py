@@ -41,6 +41,8 @@ class Tokenizer(ABC):
     """Whether the tokenizer, used on its own, puts BOS first."""
     wrap: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
     """The ids that the tokenizer, used on its own, puts before and after one text."""
+    separator: str | None = None
+    """Two tokens that change no id beside them when they are put between texts, unless `parse_special`."""
     releases_gil: bool = True
     sizes_give_offsets: bool = True
     """Whether tokens whose `token_bytes` add up to a text's size are taken to spell it."""

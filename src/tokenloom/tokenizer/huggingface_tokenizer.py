@@ -48,6 +48,7 @@ class HuggingFaceTokenizer(Tokenizer):
             self._added = {token: self._reference.backend(True).token_to_id(token) for token in self._added}
         self.vocab_size = max([-1, *pipeline.vocab.values(), *self._added.values()]) + 1
         self.control_tokens = {t.content: self._added[t.content] for t in pipeline.added if t.special and t.content}
+        self.separator = pipeline.separator
         self.wrap = self._find_wrap()
         self.named_tokens = self._name_tokens(config)
         self.bos_id, self.eos_id = (

@@ -149,6 +149,14 @@ class Pipeline:
             return Spacing(scheme != "never", scheme == "always", splits=steps[0].get("split") is not False)
         return None
 
+    @property
+    def separator(self) -> str | None:
+        """In GPT-2's split, a newline before a quote is a word, and a contraction ends its word whatever follows."""
+        steps = self.pre_tokenizers
+        like_gpt2 = self.splits_in_a_known_way and len(steps) == 1 and steps[0].get("use_regex", True)
+        unchanged = not self.normalizers and all(token.special for token in self.added)
+        return "\n'll" if like_gpt2 and unchanged and "Ċ" in self.vocab and "'ll" in self.vocab else None
+
     def safe_cuts(self) -> cuts.Cuts | None:
         """Where a text can be cut without changing its ids."""
         added = [token.content for token in self.added if token.content]
