@@ -386,3 +386,16 @@ def test_workers_assemble_a_large_store_as_a_local_run_does(
     status, _, err = run(recipe, "--ray", cluster.address, "--cache-dir", shared)
     assert status == 0, err
     assert contents(shared) == contents(tmp_path / "alone")
+
+
+def test_near_copies_and_test_items_go_as_in_a_local_run(cluster, run, make_recipe, tmp_path):
+    pages = [" ".join(random.Random(n).choices(["warp", "weft", "reed", "heddle", "shed"], k=60)) for n in range(60)]
+    jsonl(tmp_path / "a.jsonl", [*pages, *(f"{page} again" for page in pages[:20])])
+    jsonl(tmp_path / "b.jsonl", pages[30:35])
+    jsonl(tmp_path / "test.jsonl", [pages[40]])
+    web = {"files": "a.jsonl", "dedupe": "near", "dedupe_against": ["wiki"], "decontaminate": "test.jsonl"}
+    recipe = make_recipe({"web": web, "wiki": {"files": "b.jsonl"}}, shard_bytes=4000)
+    on_ray = run(recipe, "--ray", cluster.address, "--cache-dir", tmp_path / "shared")[1]["sources"]["web"]
+    alone = run(recipe, "--cache-dir", tmp_path / "alone")[1]["sources"]["web"]
+    assert (on_ray["splits"], on_ray["counts"]) == (alone["splits"], alone["counts"])
+    assert [on_ray["counts"][name] for name in ("near_copies", "in_another_source", "contaminated")] == [20, 5, 1]
