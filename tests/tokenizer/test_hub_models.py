@@ -17,8 +17,8 @@ ROBERTA, T5, BERT = "FacebookAI/roberta-base", "google-t5/t5-small", "sentence-t
         (GPT2, "fastokens", (50257, 50256, 50256, False, ((), ()))),
         (SMOL, "fastokens", (49152, 1, 2, False, ((), ()))),
         (ROBERTA, "fastokens", (50265, 0, 2, True, ((0,), (2,)))),
-        (T5, "tokenizers", (32100, None, 1, False, ((), (1,)))),
-        (BERT, "tokenizers", (30522, None, None, False, ((101,), (102,)))),
+        (T5, "tokenloom", (32100, None, 1, False, ((), (1,)))),
+        (BERT, "tokenloom", (30522, None, None, False, ((101,), (102,)))),
     ],
 )
 def test_ids_are_the_references_with_nothing_added_cut_or_padded(hub, loaded, rows, texts, prose, name, engine, facts):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.hashing import digest
-from tokenloom.tokenizer import guards
+from tokenloom.tokenizer import guards, word_rules
 from tokenloom.tokenizer.base import Encoded, Ids, Tokenizer, refuse_surrogates
 from tokenloom.tokenizer.cuts import Cuts
 from tokenloom.tokenizer.definition import Definition
@@ -38,7 +38,7 @@ class HuggingFaceTokenizer(Tokenizer):
             config = json.loads(definition.files["tokenizer_config.json"])
             pipeline = _with_tokens_of(config, Pipeline.parse(definition.files["tokenizer.json"]))
             ids_as_written = pipeline.ids_are_as_written
-            risks = guards.for_pipeline(pipeline) if ids_as_written else "its ids have gaps"
+            self._word_rules, risks = _fast_path(pipeline) if ids_as_written else (None, "its ids have gaps")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise invalid_file(definition.name, error) from error
         self._pipeline = pipeline
@@ -58,7 +58,7 @@ class HuggingFaceTokenizer(Tokenizer):
         unknown = pipeline.model.get("unk_id", self.token_id(pipeline.model.get("unk_token") or ""))
         self.unk_id = None if unknown in (self.bos_id, self.eos_id) else unknown
         self.adds_bos = self.bos_id is not None and (self.wrap[0][:1] == (self.bos_id,) or "add_bos_token" in config)
-        package = "tokenloom" if pipeline.spacing else "fastokens"
+        package = "tokenloom" if pipeline.spacing or self._word_rules else "fastokens"
         self._fast = FastEngine(definition.name, self._build_fast, self._reference.encode_batch, risks, package)
 
     @property
@@ -213,6 +213,10 @@ class HuggingFaceTokenizer(Tokenizer):
         return tuple(ids[:place]), tuple(ids[place + 1 :])
 
     def _build_fast(self, package: Any) -> Any:
+        if self._word_rules:
+            from tokenloom.tokenizer.word_engine import WordEngine
+
+            return WordEngine(self._word_rules, self._reference.encode_batch)
         if spacing := self._pipeline.spacing:
             from tokenloom.tokenizer.piece_engine import PieceEngine
 
@@ -225,6 +229,14 @@ class HuggingFaceTokenizer(Tokenizer):
         normalizer = next(iter(self._pipeline.normalizers), None)
         content = self._pipeline.to_json(normalizer=normalizer, pre_tokenizer=split, decoder=None)
         return package.Tokenizer.from_json_str(content.decode())
+
+
+def _fast_path(pipeline: Pipeline) -> tuple[word_rules.WordRules | None, guards.Risks | str]:
+    """The rules of the word engine, if it is the one to run; and the texts to keep from the engine, or why none runs."""
+    if pipeline.model["type"] == "BPE":
+        return None, guards.for_pipeline(pipeline)
+    rules = word_rules.for_pipeline(pipeline)
+    return (None, rules) if isinstance(rules, str) else (rules, rules.risks)
 
 
 def _with_tokens_of(config: dict[str, Any], pipeline: Pipeline) -> Pipeline:
