@@ -57,7 +57,7 @@ def time_prepare(workspace: Workspace, model: str, corpus: Path) -> Sample:
     recipe = workspace.recipe(
         tokenizer=str(workspace.shared / model),
         cache_dir=str(Path("cache").resolve()),
-        sources={"corpus": {"files": str(corpus), "bos": False, "eos": False}},
+        sources={"corpus": {"files": str(corpus), "bos": False, "eos": False, "unknown_tokens": "keep"}},
     )
     with Stopwatch() as watch:
         store = prepare(recipe)["corpus"]["train"]

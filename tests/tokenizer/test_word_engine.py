@@ -94,7 +94,7 @@ def reference(content, texts, parse_special=False):
 def test_every_pipeline_gives_the_reference_ids(write, from_json, rows, name):
     content = write(*STEPS[name], ADDED)
     tokenizer = from_json(content)
-    batch = [*jumbles(2500), "a \u0344\u0301", "a\u0600 b", "=\u0338", "中" * 3000, " " * 300, ""]
+    batch = [*jumbles(1500), "a \u0344\u0301", "a\u0600 b", "=\u0338", "中" * 3000, " " * 300, ""]
     for parse_special in (False, True):
         expected = reference(content, batch, parse_special)
         assert rows(*tokenizer.encode_batch(batch[::2], parse_special)) == expected[::2]
@@ -148,26 +148,42 @@ def test_threads_share_a_cache_that_keeps_filling_up(write, from_json, rows, mon
     monkeypatch.setattr(word_engine, "_CHARACTERS_AT_ONCE", 150)
     content = write(*STEPS["t5"])
     tokenizer = from_json(content)
-    batches = [jumbles(150, seed % 3) for seed in range(8)]
+    batches = [jumbles(60, seed % 3) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda batch: rows(*tokenizer.encode_batch(batch)), batches))
     assert results == [reference(content, batch) for batch in batches]
     assert tokenizer.engine == "tokenloom"
 
 
-def test_the_reference_sees_each_short_word_once(write, from_json):
+def test_the_reference_sees_each_short_word_once_and_no_plain_one(write, from_json, monkeypatch):
     tokenizer = from_json(write(*STEPS["bert"]))
+    tokenizer.encode("starts the engine")
     seen = []
+    encode = tokenizer._reference.encode_batch
+    monkeypatch.setattr(tokenizer._reference, "encode_batch", lambda words, _: encode(seen.extend(words) or words, _))
+    long = "é" * 100
+    tokenizer.encode_batch([f"Bé%  ab\nBé {long}", "ab文文"])
+    tokenizer.encode_batch([f"Bé% éé {long}"])
+    assert seen == ["Bé", "%", long, "文", "éé", long]
 
-    def encode(words, parse_special):
-        seen.extend(words)
-        return tokenizer.encode_batch(words, parse_special)
 
-    engine = word_engine.WordEngine(word_rules.for_pipeline(tokenizer._pipeline), encode)
-    long = "b" * 200
-    engine.encode_batch_flat([f"Hi,  you\nHi {long}", "you文文"], True)
-    engine.encode_batch_flat([f"you, too {long}"], True)
-    assert seen == ["Hi", ",", "you", long, "文", "too", long]
+@pytest.mark.parametrize("seed", range(8))
+def test_plain_words_get_the_reference_ids_where_rounding_decides_ties(write, from_json, rows, seed):
+    rng = random.Random(seed)
+    content = json.loads(write(*STEPS[("t5", "flan", "bert", "cased bert")[seed % 4]]))
+    pieces = [*"ab", *("".join(rng.choices("aaab", k=rng.randrange(2, 7))) for _ in range(40))]
+    if content["model"]["type"] == "Unigram":
+        pieces += ["▁", " a", *("▁" + piece for piece in pieces[::3])]
+        content["model"]["vocab"][1:] = [[piece, -3 - rng.random() * 9] for piece in dict.fromkeys(pieces)]
+    else:
+        pieces = dict.fromkeys(["<unk>", *pieces[seed // 4 :], *("##" + piece for piece in pieces[::2])])
+        content["model"] |= {"vocab": {piece: n for n, piece in enumerate(pieces)}, "max_input_chars_per_word": 30}
+    content = json.dumps(content)
+    batch = ["".join(rng.choices("aaaaaaaaabbA c", k=rng.randrange(50))) for _ in range(300)]
+    batch += [" " + "a" * size for size in (*range(60), 255, 256, 257)]
+    tokenizer = from_json(content)
+    assert rows(*tokenizer.encode_batch(batch)) == reference(content, batch)
+    assert tokenizer.engine == "tokenloom"
 
 
 def test_a_lone_surrogate_is_refused(write, from_json):

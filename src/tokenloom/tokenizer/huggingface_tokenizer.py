@@ -216,7 +216,7 @@ class HuggingFaceTokenizer(Tokenizer):
         if self._word_rules:
             from tokenloom.tokenizer.word_engine import WordEngine
 
-            return WordEngine(self._word_rules, self._reference.encode_batch)
+            return WordEngine(self._pipeline, self._word_rules, self._reference)
         if spacing := self._pipeline.spacing:
             from tokenloom.tokenizer.piece_engine import PieceEngine
 
@@ -232,7 +232,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def _fast_path(pipeline: Pipeline) -> tuple[word_rules.WordRules | None, guards.Risks | str]:
-    """The rules of the word engine, if it is the one to run; and the texts to keep from the engine, or why none runs."""
+    """The rules of the word engine, if it is to run; and the texts to keep from the engine, or why none runs."""
     if pipeline.model["type"] == "BPE":
         return None, guards.for_pipeline(pipeline)
     rules = word_rules.for_pipeline(pipeline)

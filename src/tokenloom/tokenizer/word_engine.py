@@ -1,14 +1,15 @@
-"""The fast engine for WordPiece and Unigram: the reference encodes each distinct word once. It imports numba."""
+"""The fast engine for WordPiece and Unigram, which encodes each distinct word once. Importing it imports numba."""
 
 import itertools
 import threading
-from collections.abc import Callable
 
 import numpy as np
 
 from tokenloom.arrays import Array, Ints, bounds
-from tokenloom.tokenizer import word_kernels
+from tokenloom.tokenizer import ascii_words, word_kernels
 from tokenloom.tokenizer.base import Encoded
+from tokenloom.tokenizer.pipeline import Pipeline
+from tokenloom.tokenizer.reference_engine import ReferenceEngine
 from tokenloom.tokenizer.word_rules import WordRules
 
 _CHARACTERS_AT_ONCE = 1 << 20  # bounds the working memory of a call with many texts
@@ -22,10 +23,13 @@ _LONGEST_CACHED = 128  # bytes
 class WordEngine:
     """Looks words up in a cache that all threads share. It has the one method of fastokens that `FastEngine` calls."""
 
-    def __init__(self, rules: WordRules, reference: Callable[[list[str], bool], Encoded]) -> None:
+    def __init__(self, pipeline: Pipeline, rules: WordRules, reference: ReferenceEngine) -> None:
+        self._pipeline = pipeline
         self._rules = rules
         self._reference = reference
         self._caches = {parse_special: _WordCache() for parse_special in (False, True)}
+        self._ascii: dict[bool, ascii_words.EncodeWords | None] = {}
+        self._building = threading.Lock()
 
     def encode_batch_flat(self, texts: list[str], split_special_tokens: bool) -> Encoded:
         groups = bounds(list(map(len, texts)))[:-1] // _CHARACTERS_AT_ONCE
@@ -45,20 +49,30 @@ class WordEngine:
         distinct = _WordTable(int(firsts[-1]), len(data))
         numbers = distinct.number(data, spans[: firsts[-1]], add=True)
 
-        # 2. Take their ids from the cache, or else from the reference. The known words come first, then the new.
+        # 2. Take their ids from the cache. Encode the others, and keep them there.
         cache = self._caches[parse_special]
         words = distinct.spans()
         is_known, known = cache.find(distinct.letters, words)
         missing = words[~is_known]
-        new = self._reference(_strings(distinct.letters, missing), parse_special)
+        new = self._encode_words(distinct.letters, missing, parse_special)
         cache.add(distinct.letters, missing, new)
-        ids = np.concatenate([known[0], new[0]])
-        edges = np.concatenate([known[1][:-1], known[1][-1] + new[1]])
-        rows = np.where(is_known, np.cumsum(is_known), np.count_nonzero(is_known) + np.cumsum(~is_known)) - 1
 
         # 3. Put them in the order of the texts.
-        ids, edges = _take_rows(ids, edges, rows[numbers])
+        ids, edges = _take_rows(*_interleaved(is_known, known, new), numbers)
         return ids, np.diff(edges[firsts])
+
+    def _encode_words(self, data: Array, spans: Ints, parse_special: bool) -> Encoded:
+        """Encodes words of plain ASCII on our kernels, and the others on the reference."""
+        with self._building:
+            if parse_special not in self._ascii:
+                backend = self._reference.backend(parse_special)
+                self._ascii[parse_special] = ascii_words.for_pipeline(self._pipeline, backend)
+        if (encode := self._ascii[parse_special]) is None:
+            return self._reference.encode_batch(_strings(data, spans), parse_special)
+        ids, edges = encode(data, spans)
+        is_plain = np.diff(edges) > 0
+        others = self._reference.encode_batch(_strings(data, spans[~is_plain]), parse_special)
+        return _interleaved(is_plain, (ids, bounds(np.diff(edges)[is_plain])), others)
 
 
 class _WordTable:
@@ -140,6 +154,14 @@ class _WordCache:
 def _take_rows(ids: Array, edges: Ints, rows: Ints) -> Encoded:
     offsets = np.empty(len(rows) + 1, np.int64)
     return word_kernels.take_rows(ids, edges, rows, offsets), offsets
+
+
+def _interleaved(is_first: Array, first: Encoded, second: Encoded) -> Encoded:
+    """The next row of `first` wherever `is_first`, and the next of `second` elsewhere."""
+    ids = np.concatenate([first[0], second[0]])
+    edges = np.concatenate([first[1][:-1], first[1][-1] + second[1]])
+    rows = np.where(is_first, np.cumsum(is_first), np.count_nonzero(is_first) + np.cumsum(~is_first)) - 1
+    return _take_rows(ids, edges, rows)
 
 
 def _strings(data: Array, spans: Ints) -> list[str]:

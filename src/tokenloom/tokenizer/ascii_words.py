@@ -1,0 +1,113 @@
+"""Encodes words of plain ASCII without the reference, which takes 10 µs for a word that is new. It imports numba.
+
+A byte is plain if the normalizer turns it into one visible byte, no pre-tokenizer splits at it, and no added token
+starts with it. A word of such bytes reaches the model whole, so only the model has to be run.
+"""
+
+import string
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.tokenizer import ascii_kernels
+from tokenloom.tokenizer.base import Encoded
+from tokenloom.tokenizer.pipeline import Pipeline
+
+EncodeWords = Callable[[Array, Ints], Encoded]
+"""Takes bytes and the spans of words in them. A word that gets no ids is left to the reference."""
+
+_ALPHANUMERIC = set(string.ascii_letters + string.digits)
+_VISIBLE = _ALPHANUMERIC | set(string.punctuation)
+
+
+class _ScoredPiece(msgspec.Struct, array_like=True, gc=False):
+    piece: str
+    score: float
+
+
+class _UnigramModel(msgspec.Struct):
+    vocab: list[_ScoredPiece]
+
+
+class _UnigramFile(msgspec.Struct):
+    model: _UnigramModel
+
+
+def for_pipeline(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
+    """None if the reference must encode all words. The pipeline has `WordRules`; `backend` is its reference."""
+    if any("String" in step.get("pattern", ()) for step in pipeline.normalizers):  # it looks at several bytes
+        return None
+    if any(token.content.startswith("▁") for token in pipeline.added):  # as a piece, it could take a word's mark
+        return None
+    if pipeline.model["type"] == "WordPiece":
+        return _wordpiece(pipeline, backend)
+    return _unigram(pipeline, backend) if pipeline.model["type"] == "Unigram" else None
+
+
+def _wordpiece(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
+    if any(step["type"] in ("Metaspace", "Digits") for step in pipeline.pre_tokenizers):
+        return None
+    plain = _plain_bytes(pipeline, backend, _ALPHANUMERIC)
+    trie = _trie(pipeline.vocab.items())
+    prefix = np.frombuffer(backend.model.continuing_subword_prefix.encode(), np.uint8)
+    longest = min(backend.model.max_input_chars_per_word, ascii_kernels.LONGEST_WORD)
+
+    def encode(data: Array, spans: Ints) -> Encoded:
+        ids = _room_for_ids(spans)
+        edges = ascii_kernels.longest_pieces(data, spans, plain, trie, prefix, longest, ids)
+        return ids[: edges[-1]], edges
+
+    return encode
+
+
+def _unigram(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
+    *before, last = pipeline.pre_tokenizers
+    if last["type"] != "Metaspace" or last["replacement"] != "▁" or "▁" not in pipeline.vocab:
+        return None
+    spaced = not before
+    adds_mark = last.get("prepend_scheme", "always") == "always" and last.get("add_prefix_space") is not False
+    if not spaced and not (before == [{"type": "WhitespaceSplit"}] and adds_mark):
+        return None
+    # The scores as the reference holds them: its JSON parser can be off in the last bit, which decides ties.
+    entries = msgspec.json.decode(backend.to_str(), type=_UnigramFile).model.vocab
+    scores = np.array([entry.score for entry in entries])
+    trie = _trie((entry.piece.replace("▁", " "), n) for n, entry in enumerate(entries) if " " not in entry.piece)
+    # The reference fuses unknowns, also where a text spells the unknown token's name.
+    unknown = "" if pipeline.model.get("unk_id") is None else entries[pipeline.model["unk_id"]].piece
+    known = {character for character in _VISIBLE if backend.model.token_to_id(character) is not None}
+    plain = _plain_bytes(pipeline, backend, known - set(unknown.lstrip("▁")[:1]))
+
+    def encode(data: Array, spans: Ints) -> Encoded:
+        ids = _room_for_ids(spans)
+        edges = ascii_kernels.best_pieces(data, spans, plain, trie, scores, spaced, ids)
+        return ids[: edges[-1]], edges
+
+    return encode
+
+
+def _plain_bytes(pipeline: Pipeline, backend: Any, allowed: set[str]) -> Array:
+    """For each byte, the one of `allowed` that the normalizer makes of it, or 0 if it is not plain."""
+    normalize = backend.normalizer.normalize_str if pipeline.normalizers else str
+    starts = {token.content[0] for token in pipeline.added}
+    starts |= {normalize(token.content)[:1] for token in pipeline.added if token.normalized}
+    plain = np.zeros(256, np.uint8)
+    for character in _VISIBLE - starts:
+        if (normalized := normalize(character)) in allowed - starts:
+            plain[ord(character)] = ord(normalized)
+    return plain
+
+
+def _trie(pieces: Iterable[tuple[str, int]]) -> Ints:
+    """The trie of those pieces that are ASCII. Of two equal ones the later counts, as in the reference."""
+    ids = {piece: index for piece, index in pieces if piece and piece.isascii()}
+    data = np.frombuffer("".join(ids).encode(), np.uint8)
+    trie = np.full((1 << (len(data) * 5 // 4).bit_length(), 2), -1, np.int64)
+    ascii_kernels.fill_trie(data, bounds(list(map(len, ids))), np.array(list(ids.values()), np.int64), trie)
+    return trie
+
+
+def _room_for_ids(spans: Ints) -> Array:
+    return np.empty(int(np.sum(spans[:, 1] - spans[:, 0] + 1)), np.uint32)
