@@ -5,13 +5,14 @@ starts with it. A word of such bytes reaches the model whole, so only the model 
 """
 
 import string
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from tokenloom.arrays import Array, Ints, bounds
+from tokenloom.arrays import Array, Ints
 from tokenloom.tokenizer import ascii_kernels
 from tokenloom.tokenizer.base import Encoded
 from tokenloom.tokenizer.pipeline import Pipeline
@@ -21,15 +22,11 @@ EncodeWords = Callable[[Array, Ints], Encoded]
 
 _ALPHANUMERIC = set(string.ascii_letters + string.digits)
 _VISIBLE = _ALPHANUMERIC | set(string.punctuation)
-
-
-class _ScoredPiece(msgspec.Struct, array_like=True, gc=False):
-    piece: str
-    score: float
+_SCORED_PIECE = msgspec.json.Decoder(tuple[str, float])
 
 
 class _UnigramModel(msgspec.Struct):
-    vocab: list[_ScoredPiece]
+    vocab: list[msgspec.Raw]
 
 
 class _UnigramFile(msgspec.Struct):
@@ -71,12 +68,9 @@ def _unigram(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
     adds_mark = last.get("prepend_scheme", "always") == "always" and last.get("add_prefix_space") is not False
     if not spaced and not (before == [{"type": "WhitespaceSplit"}] and adds_mark):
         return None
-    # The scores as the reference holds them: its JSON parser can be off in the last bit, which decides ties.
-    entries = msgspec.json.decode(backend.to_str(), type=_UnigramFile).model.vocab
-    scores = np.array([entry.score for entry in entries])
-    trie = _trie((entry.piece.replace("▁", " "), n) for n, entry in enumerate(entries) if " " not in entry.piece)
+    trie, scores = _scored_trie(backend)
     # The reference fuses unknowns, also where a text spells the unknown token's name.
-    unknown = "" if pipeline.model.get("unk_id") is None else entries[pipeline.model["unk_id"]].piece
+    unknown = "" if pipeline.model.get("unk_id") is None else backend.model.id_to_token(pipeline.model["unk_id"])
     known = {character for character in _VISIBLE if backend.model.token_to_id(character) is not None}
     plain = _plain_bytes(pipeline, backend, known - set(unknown.lstrip("▁")[:1]))
 
@@ -100,12 +94,33 @@ def _plain_bytes(pipeline: Pipeline, backend: Any, allowed: set[str]) -> Array:
     return plain
 
 
+def _scored_trie(backend: Any) -> tuple[Ints, Array]:
+    """A Unigram model's trie, and the scores as the reference holds them: its parser can be off in the last bit."""
+    # Entry by entry, since the 250,000 of XLM-R take 80 MB as objects.
+    entries = msgspec.json.decode(backend.to_str().encode(), type=_UnigramFile).model.vocab
+    scores = np.empty(len(entries))
+
+    def pieces() -> Iterator[tuple[str, int]]:
+        for index, (piece, score) in enumerate(map(_SCORED_PIECE.decode, entries)):
+            scores[index] = score
+            if " " not in piece:
+                yield piece.replace("▁", " "), index
+
+    return _trie(pieces()), scores
+
+
 def _trie(pieces: Iterable[tuple[str, int]]) -> Ints:
-    """The trie of those pieces that are ASCII. Of two equal ones the later counts, as in the reference."""
-    ids = {piece: index for piece, index in pieces if piece and piece.isascii()}
-    data = np.frombuffer("".join(ids).encode(), np.uint8)
+    """The trie of those pieces that are ASCII, given with their ids."""
+    data = bytearray()
+    edges = array("q", [0])
+    ids = array("q")
+    for piece, index in pieces:
+        if piece and piece.isascii():
+            data += piece.encode()
+            edges.append(len(data))
+            ids.append(index)
     trie = np.full((1 << (len(data) * 5 // 4).bit_length(), 2), -1, np.int64)
-    ascii_kernels.fill_trie(data, bounds(list(map(len, ids))), np.array(list(ids.values()), np.int64), trie)
+    ascii_kernels.fill_trie(np.asarray(data), np.asarray(edges), np.asarray(ids), trie)
     return trie
 
 

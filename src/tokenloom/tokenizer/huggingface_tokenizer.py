@@ -70,7 +70,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._fast.refusal
 
     def warm_up(self) -> Future[Any] | None:
-        return self._fast.begin_building()
+        # The word engine is built under the GIL, so text that was parsed meanwhile would only take memory.
+        return None if self._word_rules else self._fast.begin_building()
 
     def token_id(self, text: str) -> int | None:
         return self._added.get(text, self._pipeline.vocab.get(text))

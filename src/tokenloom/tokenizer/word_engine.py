@@ -12,11 +12,11 @@ from tokenloom.tokenizer.pipeline import Pipeline
 from tokenloom.tokenizer.reference_engine import ReferenceEngine
 from tokenloom.tokenizer.word_rules import WordRules
 
-_CHARACTERS_AT_ONCE = 1 << 20  # bounds the working memory of a call with many texts
-# A full cache takes 72 MB, and is then replaced by an empty one.
-_MOST_WORDS = 1 << 20
-_MOST_LETTERS = 16 << 20
-_MOST_IDS = 8 << 20
+_CHARACTERS_AT_ONCE = 1 << 18  # bounds the working memory of a call with many texts
+# A full cache takes 36 MB, and is then emptied.
+_MOST_WORDS = 1 << 19
+_MOST_LETTERS = 8 << 20
+_MOST_IDS = 4 << 20
 _LONGEST_CACHED = 128  # bytes
 
 
@@ -101,6 +101,10 @@ class _WordTable:
         word_kernels.number_words(data, spans, self._slots, self.letters, self._edges, self._count, add, numbers)
         return numbers
 
+    def clear(self) -> None:
+        self._slots[:] = 0
+        self._count[0] = 0
+
     def spans(self) -> Ints:
         """The start and stop of each word in `letters`."""
         return np.stack([self._edges[: self.count], self._edges[1 : self.count + 1]], axis=1)
@@ -111,9 +115,6 @@ class _WordCache:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._clear()
-
-    def _clear(self) -> None:
         self._words = _WordTable(_MOST_WORDS, _MOST_LETTERS)
         self._ids = np.empty(_MOST_IDS, np.uint32)
         self._edges = np.zeros(_MOST_WORDS + 1, np.int64)
@@ -139,7 +140,7 @@ class _WordCache:
                 or self._words.letters_used + letters[len(rows) - 1] > _MOST_LETTERS
                 or self._edges[self._words.count] + counts[len(rows) - 1] > _MOST_IDS
             ):
-                self._clear()
+                self._words.clear()
             first = self._words.count
             start = self._edges[first]
             # Another thread may have added some since they were looked up. Ids go in before their words, so that
