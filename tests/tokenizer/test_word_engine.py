@@ -173,13 +173,14 @@ def test_plain_words_get_the_reference_ids_where_rounding_decides_ties(write, fr
     content = json.loads(write(*STEPS[("t5", "flan", "bert", "cased bert")[seed % 4]]))
     pieces = [*"ab", *("".join(rng.choices("aaab", k=rng.randrange(2, 7))) for _ in range(40))]
     if content["model"]["type"] == "Unigram":
-        pieces += ["▁", " a", *("▁" + piece for piece in pieces[::3])]
+        pieces += ["▁", " a", "dd", "<0x63>", *("▁" + piece for piece in pieces[::3])]
+        content["model"]["byte_fallback"] = seed == 4
         content["model"]["vocab"][1:] = [[piece, -3 - rng.random() * 9] for piece in dict.fromkeys(pieces)]
     else:
         pieces = dict.fromkeys(["<unk>", *pieces[seed // 4 :], *("##" + piece for piece in pieces[::2])])
         content["model"] |= {"vocab": {piece: n for n, piece in enumerate(pieces)}, "max_input_chars_per_word": 30}
     content = json.dumps(content)
-    batch = ["".join(rng.choices("aaaaaaaaabbA c", k=rng.randrange(50))) for _ in range(300)]
+    batch = ["".join(rng.choices("aaaaaaaaabbA cd", k=rng.randrange(50))) for _ in range(300)]
     batch += [" " + "a" * size for size in (*range(60), 255, 256, 257)]
     tokenizer = from_json(content)
     assert rows(*tokenizer.encode_batch(batch)) == reference(content, batch)

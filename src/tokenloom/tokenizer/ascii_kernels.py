@@ -82,11 +82,14 @@ def longest_pieces(data: Array, spans: Ints, plain: Array, trie: Ints, prefix: A
 
 
 @kernel
-def best_pieces(data: Array, spans: Ints, plain: Array, trie: Ints, scores: Array, spaced: bool, out: Array) -> Ints:
+def best_pieces(
+    data: Array, spans: Ints, plain: Array, trie: Ints, scores: Array, fused: int, spaced: bool, out: Array
+) -> Ints:
     """Unigram: writes the pieces of a mark and the word that have the highest sum of scores. Returns the words' edges.
 
     With `spaced`, a word must start with a space, which is its mark. The mark and each plain byte must be a piece.
-    Sums are formed and compared in the reference's order, so that rounding decides ties in the same way.
+    A run of the id `fused` is written once. Sums are formed and compared in the reference's order, so that rounding
+    decides ties in the same way.
     """
     # 1. From each place in turn, follow the trie. Where a piece ends, keep it if no path to there is as good.
     # 2. Follow the kept pieces back from the end, and then reverse them.
@@ -116,8 +119,9 @@ def best_pieces(data: Array, spans: Ints, plain: Array, trie: Ints, scores: Arra
                     starts[stop] = start
                     ids[stop] = piece
         while size:
-            out[count] = ids[size]
-            count += 1
+            if ids[size] != fused or count == edges[number] or out[count - 1] != fused:
+                out[count] = ids[size]
+                count += 1
             size = starts[size]
         for step in range((count - edges[number]) // 2):
             left = edges[number] + step

@@ -5,14 +5,13 @@ starts with it. A word of such bytes reaches the model whole, so only the model 
 """
 
 import string
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from tokenloom.arrays import Array, Ints
+from tokenloom.arrays import Array, Ints, bounds
 from tokenloom.tokenizer import ascii_kernels
 from tokenloom.tokenizer.base import Encoded
 from tokenloom.tokenizer.pipeline import Pipeline
@@ -22,6 +21,7 @@ EncodeWords = Callable[[Array, Ints], Encoded]
 
 _ALPHANUMERIC = set(string.ascii_letters + string.digits)
 _VISIBLE = _ALPHANUMERIC | set(string.punctuation)
+_UNKNOWN_PENALTY = 10.0
 _SCORED_PIECE = msgspec.json.Decoder(tuple[str, float])
 
 
@@ -48,7 +48,7 @@ def _wordpiece(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
     if any(step["type"] in ("Metaspace", "Digits") for step in pipeline.pre_tokenizers):
         return None
     plain = _plain_bytes(pipeline, backend, _ALPHANUMERIC)
-    trie = _trie(pipeline.vocab.items())
+    trie = _trie({piece: index for piece, index in pipeline.vocab.items() if piece and piece.isascii()})
     prefix = np.frombuffer(backend.model.continuing_subword_prefix.encode(), np.uint8)
     longest = min(backend.model.max_input_chars_per_word, ascii_kernels.LONGEST_WORD)
 
@@ -68,15 +68,22 @@ def _unigram(pipeline: Pipeline, backend: Any) -> EncodeWords | None:
     adds_mark = last.get("prepend_scheme", "always") == "always" and last.get("add_prefix_space") is not False
     if not spaced and not (before == [{"type": "WhitespaceSplit"}] and adds_mark):
         return None
-    trie, scores = _scored_trie(backend)
-    # The reference fuses unknowns, also where a text spells the unknown token's name.
-    unknown = "" if pipeline.model.get("unk_id") is None else backend.model.id_to_token(pipeline.model["unk_id"])
-    known = {character for character in _VISIBLE if backend.model.token_to_id(character) is not None}
-    plain = _plain_bytes(pipeline, backend, known - set(unknown.lstrip("▁")[:1]))
+    pieces, scores = _ascii_pieces(backend)
+    unk_id: Any = pipeline.model.get("unk_id")
+    # The reference fuses unknowns, also where a text spells the unknown token's name, so that name is not plain.
+    name = "" if unk_id is None else backend.model.id_to_token(unk_id).lstrip("▁")
+    fused = -1
+    if name and not pipeline.model.get("byte_fallback"):
+        # A character that is in no piece can only be unknown. It becomes a piece with the score that unknowns get.
+        fused = unk_id
+        pieces |= dict.fromkeys(_VISIBLE - set("".join(pieces)), fused)
+        scores[fused] = scores.min() - _UNKNOWN_PENALTY
+    plain = _plain_bytes(pipeline, backend, (_VISIBLE & pieces.keys()) - set(name[:1]))
+    trie = _trie(pieces)
 
     def encode(data: Array, spans: Ints) -> Encoded:
         ids = _room_for_ids(spans)
-        edges = ascii_kernels.best_pieces(data, spans, plain, trie, scores, spaced, ids)
+        edges = ascii_kernels.best_pieces(data, spans, plain, trie, scores, fused, spaced, ids)
         return ids[: edges[-1]], edges
 
     return encode
@@ -94,33 +101,27 @@ def _plain_bytes(pipeline: Pipeline, backend: Any, allowed: set[str]) -> Array:
     return plain
 
 
-def _scored_trie(backend: Any) -> tuple[Ints, Array]:
-    """A Unigram model's trie, and the scores as the reference holds them: its parser can be off in the last bit."""
+def _ascii_pieces(backend: Any) -> tuple[dict[str, int], Array]:
+    """A Unigram model's ASCII pieces, with each mark as a space, and the score of each id.
+
+    The scores are those that the reference holds. Its parser can be off in the last bit, which decides ties.
+    """
     # Entry by entry, since the 250,000 of XLM-R take 80 MB as objects.
     entries = msgspec.json.decode(backend.to_str().encode(), type=_UnigramFile).model.vocab
+    pieces = {}
     scores = np.empty(len(entries))
-
-    def pieces() -> Iterator[tuple[str, int]]:
-        for index, (piece, score) in enumerate(map(_SCORED_PIECE.decode, entries)):
-            scores[index] = score
-            if " " not in piece:
-                yield piece.replace("▁", " "), index
-
-    return _trie(pieces()), scores
+    for index, (piece, score) in enumerate(map(_SCORED_PIECE.decode, entries)):
+        scores[index] = score
+        spelled = piece.replace("▁", " ")
+        if piece and " " not in piece and spelled.isascii():
+            pieces[spelled] = index
+    return pieces, scores
 
 
-def _trie(pieces: Iterable[tuple[str, int]]) -> Ints:
-    """The trie of those pieces that are ASCII, given with their ids."""
-    data = bytearray()
-    edges = array("q", [0])
-    ids = array("q")
-    for piece, index in pieces:
-        if piece and piece.isascii():
-            data += piece.encode()
-            edges.append(len(data))
-            ids.append(index)
+def _trie(pieces: dict[str, int]) -> Ints:
+    data = np.frombuffer("".join(pieces).encode(), np.uint8)
     trie = np.full((1 << (len(data) * 5 // 4).bit_length(), 2), -1, np.int64)
-    ascii_kernels.fill_trie(np.asarray(data), np.asarray(edges), np.asarray(ids), trie)
+    ascii_kernels.fill_trie(data, bounds(list(map(len, pieces))), np.array(list(pieces.values()), np.int64), trie)
     return trie
 
 
