@@ -140,4 +140,4 @@ def against_trl(
 
 def build(workspace: Workspace) -> Suite:
     ours = Contestant("tokenloom", with_tokenloom, [write_conversations, compile_kernels])
-    return against_trl(workspace, FILE, ours, with_trl, "conversations", least=6)
+    return against_trl(workspace, FILE, ours, with_trl, "conversations", least=15)

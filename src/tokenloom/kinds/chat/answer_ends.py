@@ -9,7 +9,7 @@ import numpy as np
 
 from tokenloom.arrays import Ints
 from tokenloom.kinds.chat.renderer import Sample
-from tokenloom.kinds.chat.sample_tokenizer import Runs, SampleTokenizer
+from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer
 from tokenloom.store.columns import ANSWER_COUNTS, ANSWER_ENDS, Column
 from tokenloom.store.shard import Encoded
 
@@ -25,9 +25,7 @@ def with_answer_ends(encoded: Encoded, samples: list[Sample], tokenize: SampleTo
         for number, sample in enumerate(samples)
         if (sample.spans, sample.trains_end) != (sample.answers, sample.ends_with_answer)
     }
-    marked: dict[int, Runs] = {
-        number: found.runs for number, found in zip(others, tokenize(list(others.values())), strict=True)
-    }
+    marked = dict(zip(others, tokenize(list(others.values())).runs.listed(len(others)), strict=True))
     # 2. An answer ends where its run does.
     starts = np.cumsum(encoded.lengths) - encoded.lengths
     stops = np.split(encoded.runs[:, 1], np.searchsorted(encoded.runs[:, 0], starts[1:]))

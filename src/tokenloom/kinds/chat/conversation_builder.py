@@ -55,6 +55,8 @@ class ConversationBuilder(RoleFinder):
                 self._normalizer.add(result, message, counts, trained)
         if result.mask_like_keys and not self._fields_given:
             raise BadRecord(self._mask_message(found, *result.mask_like_keys[0]))
+        if len(values) == 1 and not (found.extras or self._system):  # the messages are all that there is
+            return result
         for name, media in found.extras.items():
             if name in field_names.MEDIA and media not in ("", [], None):
                 self._normalizer.drop_or_refuse_media(

@@ -2,31 +2,28 @@
 
 import contextlib
 import itertools
-import json
 import operator
-import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from tokenloom.arrays import Array
 from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds import field_names, own_spans
 from tokenloom.kinds.chat.answer_ends import with_answer_ends
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
+from tokenloom.kinds.chat.hashes import document_hash, messages_hash, prompt_hash
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.renderer import Renderer, Sample
 from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
-from tokenloom.kinds.chat.sample_tokenizer import Runs, SampleTokenizer, utf8_size
+from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer, Tokenized, utf8_size
 from tokenloom.kinds.chat.template import ESCAPE
-from tokenloom.kinds.chat.weights import Weighted
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.kinds.map_advice import Reshape, all_content, alternating_turns
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
@@ -38,12 +35,6 @@ from tokenloom.tokenizer import Definition, load
 NO_TARGET = "it has no assistant's turn to train on"
 BLANK = "its answer is empty"
 LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, remove per_turn: false"
-_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
-_GREETING = re.compile(
-    r"\W*(hi|hello|hey|good (morning|afternoon|evening)|hola|hallo|bonjour|ciao"
-    r"|привет|你好|您好|こんにちは|안녕하세요)( there)?\W*",
-    re.IGNORECASE,
-)
 
 
 class RecordDropped(Exception):
@@ -73,34 +64,11 @@ def why_bad(error: Exception) -> str:
     return f"the record holds something that is not JSON ({error}). Mend it."
 
 
-def content_hash(*values: object) -> int:
-    """A 64-bit hash of these JSON values, for dedupe and holdout."""
-    return xxhash.xxh3_64_intdigest(_as_json(values).encode())
-
-
 def is_empty(message: Message) -> bool:
     """Whether this is a user's or an assistant's message with no text, call or reasoning."""
-    said = message["content"].strip() or "tool_calls" in message or "reasoning_content" in message
-    return message["role"] in ("user", "assistant") and not said
-
-
-def prompt_hash(whole: Conversation) -> int | None:
-    """The hash by which `holdout_by: prompt` groups records. None if the prompt is blank.
-
-    It covers the tools, and what others say before the first answer to more than a greeting.
-    """
-    prompt: list[str] = []
-    asked = False
-    first = 0 if whole.own_system else 1
-    for message in whole.messages[first:]:
-        if message["role"] != "assistant":
-            prompt += message["role"], message["content"]
-            asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"][:40])
-        elif asked:
-            break
-    if not any(map(str.strip, prompt[1::2])):
-        return None
-    return xxhash.xxh3_64_intdigest("\0".join([*prompt, _as_json(whole.tools) if whole.tools else ""]).encode())
+    if message["content"].strip():
+        return False
+    return message["role"] in ("user", "assistant") and not ("tool_calls" in message or "reasoning_content" in message)
 
 
 class ChatEncoder:
@@ -112,6 +80,8 @@ class ChatEncoder:
     portable = True
     answers: tuple[str, ...] = ("chosen", "completion")
     """The roles that may hold the answer, the preferred one first."""
+    sides = 1
+    """The samples in each document."""
 
     def __init__(self, source: ChatSource, definition: Definition, base: Path, first: list[Any]) -> None:
         tokenizer = load(definition)
@@ -128,6 +98,7 @@ class ChatEncoder:
         self._builder = ConversationBuilder(fields, normalizer, source.system, renderer.plain, source.loss == "all")
         self._reviewer = ChatReviewer(self._builder, fields_in_use(source), not fields, first)
         self._definition = definition
+        self._origins: dict[tuple[object, ...], str] = {}
         self._controls = ControlStrings(tokenizer, but="think")
         # Without `fields`, every column has to be accounted for.
         self.wanted: frozenset[str] | None = self._builder.roots if fields else None
@@ -190,9 +161,17 @@ class ChatEncoder:
 
     def _count_controls(self, samples: list[Sample], conversation: Conversation) -> list[str]:
         """The counters that the record adds to, if it has control strings that stay text."""
-        if not any(ESCAPE in sample.text for sample in samples):
-            return []
-        return self._controls.of_record(message["content"] for message in conversation.messages)
+        for sample in samples:
+            if ESCAPE in sample.text:
+                return self._controls.of_record(message["content"] for message in conversation.messages)
+        return []
+
+    def _origin(self, found: RoleValues) -> str:
+        """The counter of the records that are read from the same fields."""
+        key = (*found.specs.items(), *found.filled_parts)
+        if (name := self._origins.get(key)) is None:
+            name = self._origins[key] = f"read from {' + '.join(found.source_fields(self.answers)).lower()}"
+        return name
 
     def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
         """The documents of one record, rendered. Raises RecordDropped if it has nothing to train."""
@@ -215,29 +194,25 @@ class ChatEncoder:
         if not whole.messages or not (any(whole.trained) or self._source.loss == "all"):
             raise RecordDropped(NO_TARGET)
         parts = self._render_documents(whole)
-        content = content_hash(whole.messages, whole.tools)
+        content = messages_hash(whole.messages, rest=whole.tools)
         group = (self._source.holdout_by == "prompt" and prompt_hash(whole)) or content
         controls = self._count_controls([sample for _, sample in parts], whole)
         if len(parts) > 1 and not self._source.per_turn:
             counts["with several documents, to keep their reasoning"] += 1
-        masks = [list(whole.untrained.items())] if whole.untrained else []
-        if silent := [number for number, weight in whole.other_weights.items() if not weight]:
-            masks.append([(number, []) for number in silent])
-        return [
-            Draft((sample,), group, content_hash(content, part.trained, part.arguments, *masks), controls)
-            for part, sample in parts
-        ]
+        masks: list[object] = [list(whole.untrained.items())] if whole.untrained else []
+        if not all(whole.other_weights.values()):
+            masks.append([(number, []) for number, weight in whole.other_weights.items() if not weight])
+        return [Draft((sample,), group, document_hash(content, part, masks), controls) for part, sample in parts]
 
     def _render_documents(self, whole: Conversation) -> list[tuple[Conversation, Sample]]:
         """Splits a conversation into its documents, and renders each. No turn is trained in two of them."""
         source = self._source
-        turns = [number for number, flag in enumerate(whole.trained) if flag]
         parts = [whole]
         if source.per_turn:
-            parts = [whole.upto(turn + 1, turn) for turn in turns]
+            parts = [whole.upto(turn + 1, turn) for turn, flag in enumerate(whole.trained) if flag]
         elif source.loss == "last":
             last = max(number for number, message in enumerate(whole.messages) if message["role"] == "assistant")
-            if last not in turns:
+            if not whole.trained[last]:
                 raise RecordDropped(NO_TARGET)
             parts = [whole.upto(len(whole.messages), last)]
         made = [(part, self.renderer.sample(part, whole.trained)) for part in parts]
@@ -260,72 +235,69 @@ class ChatEncoder:
         dropped: list[tuple[int, str]] = []
         changed: list[tuple[int, str]] = []
         counts: Counter[str] = Counter()
+        own: Counter[str] = Counter()
         for number, record in enumerate(records):
-            own: Counter[str] = Counter()
+            own.clear()
             try:
                 found = self._builder.find(record)
                 made = self._drafts(found, own)
-                drafts += [(number, draft, sum(utf8_size(s.text) for s in draft.samples)) for draft in made]
+                drafts += [(number, draft, sum([utf8_size(s.text) for s in draft.samples])) for draft in made]
             except RecordDropped as error:
                 dropped.append((number, str(error)))
             except BAD_RECORD_ERRORS as error:
                 problems.append((number, why_bad(error)))
             else:
-                counts.update(own)
-                counts[f"read from {' + '.join(found.source_fields(self.answers)).lower()}"] += 1
-                counts.update(made[0].controls)
-                if any(sample.lost_reasoning is not None for draft in made for sample in draft.samples):
+                if own:
+                    counts.update(own)
+                counts[self._origin(found)] += 1
+                for name in made[0].controls:
+                    counts[name] += 1
+                if [sample for draft in made for sample in draft.samples if sample.lost_reasoning is not None]:
                     changed.append((number, LOST_REASONING))
 
-        # 2. Tokenize all samples in one batch.
-        tokenized = iter(self._tokenize([sample for _, draft, _ in drafts for sample in draft.samples]))
+        # 2. Tokenize all samples in one batch, and drop the documents in which one has no trained token.
+        tokenized = self._tokenize([sample for _, draft, _ in drafts for sample in draft.samples])
+        trains = np.bincount(tokenized.runs.owners, minlength=len(drafts) * self.sides) > 0
+        kept = np.asarray(trains.reshape(-1, self.sides).all(axis=1))
+        if not kept.all():
+            dropped += [(number, NO_TARGET) for number, _, _ in itertools.compress(drafts, ~kept)]
+            drafts = list(itertools.compress(drafts, kept))
+            tokenized = tokenized.where(np.repeat(kept, self.sides))
+        encoded = self._documents(drafts, tokenized)
+        counts[UNKNOWN] = count_unknown(encoded.tokens, load(self._definition))
+        encoded = replace(encoded, problems=problems, dropped=dropped, changed=changed, counts=dict(counts))
+        if self._source.overflow == "turns":
+            encoded = with_answer_ends(encoded, [draft.samples[0] for _, draft, _ in drafts], self._tokenize)
+        yield encoded
 
-        # 3. Lay the documents end to end, with their mask runs and hashes. A pair has two samples in one document.
-        pieces: list[Array] = [np.zeros(0, np.uint32)]
-        runs = []
-        weights: list[Weighted] = []
-        rows = []
-        hashes = []
-        stored: list[Sample] = []
-        spans: list[Runs] = []
-        size = 0
-        for number, draft, text_size in drafts:
-            sides = [next(tokenized) for _ in draft.samples]
-            if not all(side.runs for side in sides):
-                dropped.append((number, NO_TARGET))
-                continue
-            token_hash = xxhash.xxh3_64()
-            start = size
-            spans.append([])
-            for ids, side_runs, weighted, said in sides:
-                spans[-1] += [(size - start + first, size - start + stop) for first, stop in said]
-                token_hash.update(ids.astype("<u4").tobytes() + repr(side_runs).encode())
-                runs += [(size + first, size + stop) for first, stop in side_runs]
-                if weighted:
-                    token_hash.update(repr(weighted).encode())
-                    weights += [(size + first, size + stop, weight) for first, stop, weight in weighted]
-                pieces.append(ids)
-                size += len(ids)
-            trained_bytes = sum(map(self._tokenize.trained_bytes, draft.samples))
-            rows.append((size - start, number, text_size, len(sides[0].ids), trained_bytes))
-            hashes.append((draft.group, draft.content, token_hash.intdigest()))
-            stored.append(draft.samples[0])
-        lengths, numbers, sizes, divides, text_bytes = np.array(rows, np.int64).reshape(-1, 5).T
-        tokens = np.concatenate(pieces).astype(self._dtype)
-        counts[UNKNOWN] = count_unknown(tokens, load(self._definition))
-        extras = {TEXT_BYTES: text_bytes, **own_spans.as_arrays(spans)}
-        encoded = Encoded(
-            tokens,
-            lengths,
-            numbers,
+    def _documents(self, drafts: list[tuple[int, Draft, int]], tokenized: Tokenized) -> Encoded:
+        """The documents end to end, with their runs and hashes. Each draft has its record's number and its size."""
+        offsets = tokenized.offsets
+        edges = offsets[:: self.sides]
+        token_hashes = tokenized.hashes(self.sides)
+        hashes = [(draft.group, draft.content, own) for (_, draft, _), own in zip(drafts, token_hashes, strict=True)]
+        weights = [
+            (offsets[sample] + start, offsets[sample] + stop, weight)
+            for sample, weighted in tokenized.weighted.items()
+            for start, stop, weight in weighted
+        ]
+        trained_bytes = [sum(map(self._tokenize.trained_bytes, draft.samples)) for _, draft, _ in drafts]
+        own = tokenized.own.moved(offsets[:-1] - np.repeat(edges[:-1], self.sides))
+        own_counts = np.bincount(own.owners // self.sides, minlength=len(drafts))
+        extras: dict[str, Array] = {
+            TEXT_BYTES: np.array(trained_bytes, np.int64),
+            own_spans.OWN_COUNTS: own_counts.astype(np.uint32).reshape(-1, 1),
+            own_spans.OWN_SPANS.array: own.spans.astype(np.uint32),
+        }
+        if self.sides > 1:
+            extras["divide"] = np.diff(offsets)[:: self.sides]
+        return Encoded(
+            tokenized.ids.astype(self._dtype),
+            np.diff(edges),
+            np.array([number for number, _, _ in drafts], np.int64),
             np.array(hashes, np.uint64).reshape(-1, 3),
-            sizes,
-            runs=np.array(runs, np.int64).reshape(-1, 2),
+            np.array([size for _, _, size in drafts], np.int64),
+            runs=tokenized.runs.moved(offsets).spans,
             weights=np.array(weights, np.float64) if weights else None,
-            extras=extras | ({"divide": divides} if self.kind == "pairs" else {}),
-            problems=problems,
-            dropped=dropped,
-            changed=changed,
-            counts=dict(counts),
+            extras=extras,
         )
-        yield with_answer_ends(encoded, stored, self._tokenize) if self._source.overflow == "turns" else encoded

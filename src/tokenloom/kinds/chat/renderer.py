@@ -14,10 +14,11 @@ from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds.chat import sandbox
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
+from tokenloom.kinds.chat.skeletons import TurnFinder
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe, tags_in
 from tokenloom.kinds.chat.template_source import builtin, find_template
-from tokenloom.kinds.chat.turn_spans import SHARED_ROLES, Turns, find_turns, whole_answers
+from tokenloom.kinds.chat.turn_spans import SHARED_ROLES, Turns, whole_answers
 from tokenloom.kinds.chat.weights import Weighted, divide_spans, storable
 from tokenloom.kinds.token_checks import any_of
 from tokenloom.tokenizer import Tokenizer
@@ -69,7 +70,7 @@ class Renderer:
         self.turn_formats: dict[str, TurnFormat] = {}
         for use, text in choice.sources.items():
             try:
-                sandbox.compiled(text)
+                sandbox.compiled(text, sandbox.LimitedEnvironment)
                 template = Template(choice.name, text, variables, source.date or DATE)
                 self.turn_formats[use] = probe(template, tuple(tokenizer.control_tokens))
             except (jinja2.TemplateError, RecursionError) as error:
@@ -78,6 +79,7 @@ class Renderer:
             except BadRecord as error:
                 if use == "default":
                     raise TokenloomError(f"on a plain conversation of two turns, {error}") from None
+        self._find_turns = {use: TurnFinder(each) for use, each in self.turn_formats.items()}
         self.closes_last_turn = False
         self.needs_eos = False
         self.result_tags = tuple(tag for each in self.turn_formats.values() for tag in each.result_tags)
@@ -122,12 +124,27 @@ class Renderer:
         else:
             use = "tool_use" if conversation.tools and "tool_use" in self.turn_formats else "default"
             turn_format = self.turn_formats[use]
-            turns = find_turns(conversation, turn_format)
+            turns = self._find_turns[use](conversation)
             if conversation is not given and "\\ufdd2" in turns.text:
                 raise BadRecord(f"the template quotes a control string in a way that hides it. {OTHER_TEMPLATE}")
             if self.closes_last_turn:
                 turns = _with_final_stop(turns, conversation, turn_format)
 
+        spans, trains_end = self._trained_spans(turns, conversation, weighted)
+        sample = Sample(turns.text, spans, trains_end, turns.lost_reasoning, own=turns.own)
+        if self._finds_answers:
+            answers = whole_answers(turns, conversation)
+            last = turns.spans.get(len(conversation.messages) - 1)
+            sample = replace(sample, answers=answers, ends_with_answer=last in answers[-1:])
+        return _with_weights(sample, turns, conversation) if conversation.has_weights else sample
+
+    def _trained_spans(self, turns: Turns, conversation: Conversation, weighted: list[bool]) -> tuple[list[Span], bool]:
+        """The characters that are trained, and whether an EOS after them would be."""
+        trained = conversation.trained
+        spans = [span for number, span in turns.spans.items() if trained[number]]
+        trains_end = any(trained[-1:])
+        if not (conversation.untrained or self._trains_all):
+            return spans, trains_end
         # Blocks of weight 0 are cut out of their turns, and with `loss: all` so are whole turns of weight 0.
         weighed = [number for number in conversation.untrained if number in turns.spans]
         left_out = [
@@ -135,28 +152,23 @@ class Renderer:
         ]
         last = len(conversation.messages) - 1
         ends_untrained = any(stop == turns.spans[last][1] for _, stop in left_out) if last in turns.spans else False
-        if not self._trains_all:
-            spans = [span for number, span in turns.spans.items() if conversation.trained[number]]
-            trains_end = any(conversation.trained[-1:])
-        else:
+        if self._trains_all:
             left_out += [span for number, span in turns.spans.items() if not weighted[number]]
             left_out += [span for number, span in turns.others.items() if not conversation.other_weights[number]]
             ends_untrained |= conversation.other_weights.get(last) == 0
             spans = [(0, len(turns.text))]
             trains_end = len(weighted) - 1 not in turns.spans or weighted[-1]
-        spans = _subtract_spans(spans, left_out)
-        sample = Sample(turns.text, spans, trains_end and not ends_untrained, turns.lost_reasoning, own=turns.own)
-        if self._finds_answers:
-            answers = whole_answers(turns, conversation)
-            sample = replace(sample, answers=answers, ends_with_answer=turns.spans.get(last) in answers[-1:])
-        return _with_weights(sample, turns, conversation) if conversation.has_weights else sample
+        return _subtract_spans(spans, left_out), trains_end and not ends_untrained
 
     def _escaped(self, conversation: Conversation) -> Conversation:
         """The conversation with ESCAPE inside each control string. The same object if it has none."""
         # Of a message with only a role and a content, only the content can hold one.
-        parts = [message["content"] if len(message) == 2 else message for message in conversation.messages]
-        everything = "\0".join(_collect_strings([*parts, conversation.tools, conversation.arguments or None], []))
-        if not everything.isascii() and any(reserved in everything for reserved in (OPEN, CLOSE, ESCAPE)):
+        strings = [message["content"] for message in conversation.messages if len(message) == 2]
+        if len(strings) < len(conversation.messages) or conversation.tools or conversation.arguments:
+            others = [message for message in conversation.messages if len(message) != 2]
+            _collect_strings([*others, conversation.tools, conversation.arguments], strings)
+        everything = "\0".join(strings)
+        if OPEN in everything or CLOSE in everything or ESCAPE in everything:
             raise BadRecord("the record holds one of U+FDD0 to U+FDD2, which are not characters. Remove it.")
         if not (any(map(everything.__contains__, self._control_starts)) and self._controls.search(everything)):
             return conversation

@@ -32,7 +32,7 @@ _RULES_OUT = {
 _BAD_LABELS = (-1, "-1", "undesirable", "bad", "rejected", "incorrect", "wrong")
 
 
-@dataclass
+@dataclass(slots=True)
 class RoleValues:
     """A record's values by role, and the fields that they came from."""
 
@@ -93,11 +93,11 @@ class RoleValues:
 
 
 @functools.lru_cache(256)
-def _candidates(keys: tuple[Any, ...]) -> dict[str, list[str]]:
-    """For records with these keys, those that may hold each role, the best first."""
+def _candidates(keys: tuple[Any, ...], ruled_out: frozenset[str]) -> dict[str, list[str]]:
+    """For records with these keys, those that may hold each role that is not ruled out, the best first."""
     by_name = {squashed(key): key for key in keys}
     found = {role: [by_name[n] for n in map(squashed, usual) if n in by_name] for role, usual in _LOOKED_FOR.items()}
-    return {role: own for role, own in found.items() if own}
+    return {role: own for role, own in found.items() if own and role not in ruled_out}
 
 
 class RoleFinder:
@@ -106,16 +106,22 @@ class RoleFinder:
     def __init__(self, fields: Mapping[str, str | None]) -> None:
         self._fields = {role: field_for(spec, role) for role, spec in fields.items() if spec is not None}
         self.roots = NAMES.union(*(field.roots for field in self._fields.values()))
-        self._ruled_out = {other for role in self._fields for other in _RULES_OUT.get(role, ())} | set(fields)
+        self._ruled_out = frozenset(fields).union(*(_RULES_OUT.get(role, ()) for role in self._fields))
 
     def find(self, record: dict[str, Any]) -> RoleValues:
         """The record's values by role. Raises BadRecord if a named field is missing or cannot be read."""
+        usual = _candidates(tuple(record), self._ruled_out)
+        if len(usual) == 1 and "messages" in usual and not self._fields:  # as a rule, in chats
+            key = usual["messages"][0]
+            if type(stored := record[key]) is list and is_conversation(stored):
+                return RoleValues(record, {"messages": stored.copy()}, {"messages": key}, {key}, [], {})
         found = RoleValues(record)
         # 1. Take the best field with a usual name, for each role that `fields` leaves open.
-        usual = {role: keys for role, keys in _candidates(tuple(record)).items() if role not in self._ruled_out}
         for role, keys in usual.items():
-            if role in field_names.CHAT and (key := next((k for k in keys if _fits_role(role, k, record[k])), None)):
-                found.take(role, key)
+            for key in keys if role in field_names.CHAT else ():
+                if _fits_role(role, key, record[key]):
+                    found.take(role, key)
+                    break
         for key in usual.get("extras", ()):
             found.extras[squashed(key)] = record[key]
             found.used.add(key)

@@ -93,7 +93,7 @@ class _CountingCodeGenerator(CodeGenerator):
             self.write(self._CLOSE)
 
 
-class _LimitedEnvironment(ImmutableSandboxedEnvironment):
+class LimitedEnvironment(ImmutableSandboxedEnvironment):
     """jinja2's immutable sandbox, with limits on calls and operators, and fast paths for common look-ups."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
@@ -205,9 +205,9 @@ def _materialized(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(16)
-def compiled(source: str) -> jinja2.Template:
+def compiled(source: str, environment_class: Callable[..., LimitedEnvironment]) -> jinja2.Template:
     """Compiles a template's text, with every loop and every costly filter counted against the limits."""
-    environment = _LimitedEnvironment(
+    environment = environment_class(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     filters: dict[str, Any] = environment.filters
@@ -227,9 +227,14 @@ def compiled(source: str) -> jinja2.Template:
     return template
 
 
-def render(source: str, variables: dict[str, Any], date: datetime.date) -> str:
+def render(
+    source: str,
+    variables: dict[str, Any],
+    date: datetime.date,
+    environment_class: Callable[..., LimitedEnvironment] = LimitedEnvironment,
+) -> str:
     """Renders a template's text. Raises whatever the template does. `date` is what it takes for today."""
-    template = compiled(source)
+    template = compiled(source, environment_class)
     budget = Budget(variables)
     names = {**template.globals, **variables, "range": budget.range, "strftime_now": lambda form: date.strftime(form)}
     context = Context(template.environment, names, template.name, template.blocks)

@@ -40,6 +40,7 @@ class Template:
     blocks: bool = False
     string_arguments: bool = False
     null_content: bool = False
+    environment: type[sandbox.LimitedEnvironment] = sandbox.LimitedEnvironment
 
     def render(self, conversation: Conversation, prompt: bool = False, messages: list[Message] | None = None) -> str:
         """The conversation's text. Raises BadRecord if the template fails.
@@ -58,7 +59,7 @@ class Template:
             "add_generation_prompt": prompt,
         }
         try:
-            return sandbox.render(self.source, variables, self.date)
+            return sandbox.render(self.source, variables, self.date, self.environment)
         except Exception as error:  # a template can fail in any way that Python can
             cause = printable(str(error)[:300].rstrip(".") or type(error).__name__)
             raise BadRecord(f"{self.name} refuses this conversation: {cause}. {OTHER_TEMPLATE}") from None

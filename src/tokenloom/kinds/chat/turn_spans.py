@@ -60,7 +60,7 @@ def find_turns(conversation: Conversation, turn_format: TurnFormat) -> Turns:
         limit = marked.starts[following] if following < len(marked.starts) else len(text)
         start = None
         if number - 1 in marked.places:
-            start = _start_after_prompt(text, cursor, limit, messages[number - 1], turn_format)
+            start = start_after_prompt(text, cursor, limit, messages[number - 1], turn_format)
         if start is None:
             start = _start_after_header(
                 text, cursor, limit, _answer_start(conversation, number, turn_format), turn_format
@@ -154,7 +154,7 @@ def _same_weight_follows(conversation: Conversation, number: int) -> bool:
     return conversation.weight_of(after) == conversation.weight_of(number)
 
 
-def _start_after_prompt(text: str, cursor: int, limit: int, before: Message, turn_format: TurnFormat) -> int | None:
+def start_after_prompt(text: str, cursor: int, limit: int, before: Message, turn_format: TurnFormat) -> int | None:
     """Where an answer to a user or a tool starts."""
     if opening := turn_format.after.get(before["role"]):
         if not before["content"][-1:].isspace() and text.startswith(opening.always, cursor, limit):  # as a rule

@@ -7,7 +7,8 @@ from collections import Counter
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds.chat import advice
-from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, content_hash, is_empty, prompt_hash
+from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, is_empty
+from tokenloom.kinds.chat.hashes import messages_hash, prompt_hash
 from tokenloom.kinds.chat.roles import RoleValues
 
 
@@ -16,6 +17,7 @@ class PairsEncoder(ChatEncoder):
 
     kind = "pairs"
     answers = ("chosen", "rejected")
+    sides = 2
 
     def _drafts(self, found: RoleValues, counts: Counter[str]) -> list[Draft]:
         """The record's one document. Each side is trained only after the messages that both share."""
@@ -53,8 +55,8 @@ class PairsEncoder(ChatEncoder):
                 "the last turns, or reasoning: drop."
             )
         if self._source.holdout_by == "prompt":  # as chat has it, so that no stage trains on what another holds out
-            group = prompt_hash(chosen) or content_hash(chosen.messages, chosen.tools)
+            group = prompt_hash(chosen) or messages_hash(chosen.messages, rest=chosen.tools)
         else:
-            group = content_hash(chosen.messages[:prompt], chosen.tools)
-        content = content_hash(chosen.messages, rejected.messages, chosen.arguments)
+            group = messages_hash(chosen.messages[:prompt], rest=chosen.tools)
+        content = messages_hash(chosen.messages, rejected.messages, rest=chosen.arguments)
         return [Draft(tuple(samples), group, content, self._count_controls(samples, chosen))]

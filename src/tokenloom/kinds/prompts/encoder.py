@@ -18,7 +18,8 @@ from tokenloom.errors import BadFile, BadRecord, printable
 from tokenloom.kinds import field_names, own_spans
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
-from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, content_hash, is_empty, prompt_hash, why_bad
+from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, is_empty, why_bad
+from tokenloom.kinds.chat.hashes import content_hash, prompt_hash
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.tools import read_tools
