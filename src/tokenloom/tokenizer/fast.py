@@ -95,7 +95,8 @@ class FastEngine:
         os.environ.setdefault(_THREADS_VARIABLE, "1")
         try:
             engine = self._build(importlib.import_module(self.package))
-            engine.encode_batch_flat(["a " * 40_000] * 2, split_special_tokens=True)  # reads the setting, once
+            if self.package == "fastokens":  # the word engine would load the reference for a mode that may go unused
+                engine.encode_batch_flat(["a " * 40_000] * 2, split_special_tokens=True)  # reads the setting, once
             return engine
         finally:
             if not set_by_user:
