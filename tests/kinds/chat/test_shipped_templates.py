@@ -13,7 +13,7 @@ from tokenloom import TokenloomError
 
 pytestmark = [pytest.mark.slow_except(4), pytest.mark.skipif(not shipped(), reason="trl is not installed")]
 
-# The differences from generation tags that docs/guides/chat.md lists: who alone trains the text, and what it is.
+# The differences from generation tags in docs/internals/loss-masks.md: who alone trains the text, and what it is.
 DIFFERENCES = {
     "white space before an answer": ("ours", r"\s+", ""),
     "white space after a stop": ("tags", r"\s+", ""),

@@ -1,4 +1,4 @@
-"""Conversations, and which of their tokens are trained. docs/guides/chat.md gives the method.
+"""Conversations, and which of their tokens are trained. docs/internals/loss-masks.md gives the method.
 
 record ─ roles, shapes ─► Conversation ─ template, spans ─► Sample (text and spans) ─ tokens ─► ids and mask runs
 """

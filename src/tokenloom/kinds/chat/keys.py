@@ -1,4 +1,4 @@
-"""The source keys of conversations. docs/guides/chat.md says what each one means."""
+"""The source keys of conversations. docs/reference/recipe.md says what each one means."""
 
 import datetime
 from typing import Any, ClassVar, Literal
