@@ -27,6 +27,7 @@ _VOID = {
     "eod_mask_loss": "isolate: true",
     "iterations_to_skip": "skip_steps",
     "phase_transition_iterations": "phases",
+    "step_batch_size_schedule": "phases",
     "decrease_batch_size_if_needed": "batch_size",
     "hybrid_context_parallel": "layout: pack",
 }

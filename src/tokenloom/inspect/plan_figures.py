@@ -1,4 +1,7 @@
-"""The result of `plan`, as plain data. `dataclasses.asdict` of a Plan is JSON. docs/guides/plan.md explains each figure."""
+"""The result of `plan`, as plain data. `dataclasses.asdict` of a Plan is JSON.
+
+docs/guides/plan.md explains each figure.
+"""
 
 from dataclasses import dataclass
 from typing import Any
