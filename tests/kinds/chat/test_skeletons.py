@@ -1,11 +1,13 @@
 """Conversations that are joined from a skeleton, against rendering each one."""
 
 import json
+import pickle
 import random
+from pathlib import Path
 
 import pytest
 import xxhash
-from chat_reference import CHATML, Encoder, chat, shipped
+from chat_reference import CHATML, Encoder, chat, shipped, tokenizer_for
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds.chat.hashes import document_hash, messages_hash
@@ -16,6 +18,9 @@ from tokenloom.kinds.chat.skeletons import WORTH_A_SKELETON, TurnFinder
 from tokenloom.kinds.chat.template import Template
 from tokenloom.kinds.chat.template_probe import probe
 from tokenloom.kinds.chat.turn_spans import find_turns
+from tokenloom.kinds.detect import make_encoder
+from tokenloom.recipe import Source
+from tokenloom.tokenizer.families import define
 
 TEXTS = [
     *(
@@ -187,3 +192,16 @@ def test_hashes_are_those_of_plain_json():
     assert messages_hash(messages, rest=None) == plain(messages, None)
     assert messages_hash([], messages, rest={"b": 1, "a": 2}) == plain([], messages, {"b": 1, "a": 2})
     assert document_hash(7, conversation("u:a", "a:b"), []) == plain(7, [False, True], {})
+
+
+def test_records_that_need_no_render_make_an_encoder_less_bound_to_python():
+    tokenizer = define(tokenizer_for(), Path.cwd())
+    plain = {"messages": chat("u:Hi", "a:Yes")}
+    named = {"messages": chat({"role": "user", "content": "Hi", "name": "Ann"}, "a:Yes")}
+    quick, slow = (
+        make_encoder(Source(records=[], kind="chat"), tokenizer, Path.cwd(), [plain, other]) for other in (plain, named)
+    )
+    assert quick.python_bound < slow.python_bound == 1
+    (there,) = pickle.loads(pickle.dumps(quick)).encode([plain])
+    (here,) = slow.encode([plain])
+    assert there.hashes.tolist() == here.hashes.tolist()

@@ -35,6 +35,9 @@ from tokenloom.tokenizer import Definition, load
 NO_TARGET = "it has no assistant's turn to train on"
 BLANK = "its answer is empty"
 LOST_REASONING = "the template leaves out the reasoning of earlier turns. To train on it, remove per_turn: false"
+# A chat of 3 kB holds the GIL for about 65 µs if it is joined from a skeleton, and for 190 µs if it is rendered.
+_BOUND_WITH_SKELETONS = 1 / 3
+_TELLING_RECORDS = 8
 
 
 class RecordDropped(Exception):
@@ -76,7 +79,6 @@ class ChatEncoder:
 
     kind = "chat"
     masked = True
-    python_bound = True
     portable = True
     answers: tuple[str, ...] = ("chosen", "completion")
     """The roles that may hold the answer, the preferred one first."""
@@ -114,6 +116,16 @@ class ChatEncoder:
         opens_with_bos = not renderer.plain and tokenizer.encode(example, True)[0] == tokenizer.bos_id
         self.bos_id = tokenizer.bos_id if bos is None and opens_with_bos else bos
         self.notes = [*renderer.notes, *self._field_notes(first)]
+        is_quick = self._tokenize.adds_up and all(map(self._has_skeleton, first[:_TELLING_RECORDS]))
+        self.python_bound = _BOUND_WITH_SKELETONS if first and is_quick else 1.0
+
+    def _has_skeleton(self, record: Any) -> bool:
+        try:
+            found = self._builder.find(record)
+            whole = self._builder.conversation(found, "chosen" if "chosen" in found.values else "completion", Counter())
+        except BAD_RECORD_ERRORS:
+            return False
+        return self.renderer.has_skeleton(whole)
 
     def _field_notes(self, first: list[Any]) -> Iterator[str]:
         """Notes for the user on which fields of the first record were taken, where that is not obvious."""

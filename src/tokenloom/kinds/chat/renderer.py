@@ -14,7 +14,7 @@ from tokenloom.errors import BadRecord, TokenloomError
 from tokenloom.kinds.chat import sandbox
 from tokenloom.kinds.chat.keys import ChatSource
 from tokenloom.kinds.chat.messages import Conversation, Span
-from tokenloom.kinds.chat.skeletons import TurnFinder
+from tokenloom.kinds.chat.skeletons import WORTH_A_SKELETON, TurnFinder
 from tokenloom.kinds.chat.template import CLOSE, ESCAPE, OPEN, OTHER_TEMPLATE, Template
 from tokenloom.kinds.chat.template_probe import TurnFormat, is_tag, probe, tags_in
 from tokenloom.kinds.chat.template_source import builtin, find_template
@@ -137,6 +137,10 @@ class Renderer:
             last = turns.spans.get(len(conversation.messages) - 1)
             sample = replace(sample, answers=answers, ends_with_answer=last in answers[-1:])
         return _with_weights(sample, turns, conversation) if conversation.has_weights else sample
+
+    def has_skeleton(self, conversation: Conversation) -> bool:
+        """Whether conversations like this one are joined from a skeleton, and need no render."""
+        return not self.plain and self._find_turns["default"].from_skeleton(conversation, WORTH_A_SKELETON) is not None
 
     def _trained_spans(self, turns: Turns, conversation: Conversation, weighted: list[bool]) -> tuple[list[Span], bool]:
         """The characters that are trained, and whether an EOS after them would be."""

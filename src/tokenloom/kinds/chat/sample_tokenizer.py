@@ -108,8 +108,8 @@ class SampleTokenizer:
         for token, number in tokenizer.control_tokens.items():
             self._sizes[number] = len(token.encode())
         # Where tokens do not add up to their text as a rule, a total that happens to be right proves nothing.
-        self._adds_up = int(self._sizes[tokenizer.encode(example, True)].sum()) == len(example.encode())
-        self._adds_up &= tokenizer.sizes_give_offsets
+        self.adds_up = int(self._sizes[tokenizer.encode(example, True)].sum()) == len(example.encode())
+        self.adds_up &= tokenizer.sizes_give_offsets
 
     def __call__(self, samples: list[Sample]) -> Tokenized:
         trained = Runs.of([sample.spans for sample in samples])
@@ -157,7 +157,7 @@ class SampleTokenizer:
     def _tokenize(self, texts: list[str], marked: list[Runs]) -> tuple[Array, Ints, list[Runs]]:
         """The ids of the texts, their offsets, and the tokens of these spans of characters."""
         # 1. Tokenize, in one batch, the texts whose offsets may follow from the tokens' sizes.
-        by_sizes = np.array([self._adds_up and ESCAPE not in text for text in texts], bool)
+        by_sizes = np.array([self.adds_up and ESCAPE not in text for text in texts], bool)
         batch = [text if flag else "" for text, flag in zip(texts, by_sizes.tolist(), strict=True)]
         ids, offsets = load(self._definition).encode_batch(batch, True)
         # 2. Check that each one's sizes do add up, and find the tokens at the spans' offsets in bytes.

@@ -69,8 +69,8 @@ class TurnFinder:
     def __call__(self, conversation: Conversation) -> Turns:
         return self.from_skeleton(conversation) or find_turns(conversation, self._turn_format)
 
-    def from_skeleton(self, conversation: Conversation) -> Turns | None:
-        """The conversation's turns, if its shape has a skeleton that holds for it."""
+    def from_skeleton(self, conversation: Conversation, times: int = 1) -> Turns | None:
+        """The conversation's turns, if its shape has a skeleton that holds for it. It counts as met this many times."""
         messages = conversation.messages
         if conversation.tools is not None or conversation.arguments or conversation.other_weights:
             return None
@@ -88,10 +88,10 @@ class TurnFinder:
                 lead = content.index(text[0])
                 shape.append((message["role"], content[:lead], content[lead + len(text) :]))
         key = tuple(shape)
-        skeleton = self._skeletons.get(key) or self._meet(key)
+        skeleton = self._skeletons.get(key) or self._meet(key, times)
         return skeleton.fill(texts) if skeleton else None
 
-    def _meet(self, shape: tuple[Any, ...]) -> _Skeleton | None:
+    def _meet(self, shape: tuple[Any, ...], times: int) -> _Skeleton | None:
         """Counts a shape that has no skeleton, and tries to make one once the shape is common."""
         if shape in self._skeletons or len(self._skeletons) >= _MOST_SHAPES or len(shape) > _MOST_MESSAGES:
             return None
@@ -100,7 +100,8 @@ class TurnFinder:
             return None
         if len(self._times_met) >= _MOST_SHAPES:
             self._times_met.clear()
-        self._times_met[shape] = times = self._times_met.get(shape, 0) + 1
+        times += self._times_met.get(shape, 0)
+        self._times_met[shape] = times
         if times < WORTH_A_SKELETON:
             return None
         messages = [
