@@ -36,14 +36,16 @@ class Encoder(Protocol):
     """The token that starts every document, if there is one."""
     wanted: frozenset[str] | None
     """The top-level fields that it reads. None stands for all."""
-    python_bound: bool
-    """Whether it spends most of its time holding the GIL, so that processes pay where threads do not."""
     portable: bool
     """Whether it may run in another process. A user's function may not."""
     notes: list[str]
     """What was detected or assumed."""
     detected: object
     """JSON for all that it learned from the first records. Part of each shard's name."""
+
+    @property
+    def python_bound(self) -> float:
+        """How long it holds the GIL for a byte of input: 1 for as long as rendering chats does, and 0 for hardly."""
 
     def encode(self, records: list[Any]) -> Iterator[Encoded]: ...
 

@@ -76,7 +76,7 @@ def _pack_histogram(histogram: Ints) -> Ints:
     parent = [0]
     length = [0]
     copies = [0]
-    rows = [histogram.sum()]
+    rows = [sum(histogram)]  # the method would have numba import SciPy, which takes half a second
     room = [width]
     link = [0]
     waiting = np.zeros(width + 1, np.int64)

@@ -11,6 +11,7 @@ from tokenloom.kinds.encoder import tokenizer_of
 from tokenloom.preparing.chunk_encoder import ChunkEncoder, EncodedChunk
 from tokenloom.preparing.heap import HeapTrimmer
 from tokenloom.preparing.map_check import MapCheck
+from tokenloom.preparing.own_share import OwnShare
 from tokenloom.read.chunk import CHUNK_BYTES, Chunk
 from tokenloom.user_code.map_process import end_with
 
@@ -38,28 +39,32 @@ class Workers:
         self.count = cores or count_cores()
         self._encoder = chunk_encoder
         tokenizer = tokenizer_of(chunk_encoder.definition)
-        python_bound = (
-            chunk_encoder.encoder.python_bound
-            or not (tokenizer and tokenizer.releases_gil)
-            or self.count > _MOST_THREADS
-        )
+        python_bound = chunk_encoder.encoder.python_bound
+        if not (tokenizer and tokenizer.releases_gil) or self.count > _MOST_THREADS:
+            python_bound = 1
         possible = chunk_encoder.encoder.portable and not multiprocessing.current_process().daemon
         map_seconds = size * chunk_encoder.map.seconds_per_byte if chunk_encoder.map else 0
         is_slow = map_seconds >= _SLOW_MAP_SECONDS
-        pays = self.count > 1 and (is_slow or (python_bound and size >= _WORTH_PROCESSES))
+        pays = self.count > 1 and (is_slow or size * python_bound >= _WORTH_PROCESSES)
         self._processes = pays and possible and (check is None or check.can_be_sent)
         self._pool: Executor
         self._heap = HeapTrimmer(size)
         self._engine: Future[object] | None = None
+        self._own: OwnShare | None = None
         if self._processes:
             import loky  # unlike multiprocessing, neither forks a threaded process nor runs the user's script again
 
             busy = min(int(map_seconds), size // CHUNK_BYTES + 2)
             self.count = min(self.count, max(busy, size * 4 // _WORTH_PROCESSES))
             one_thread = {"RAYON_NUM_THREADS": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+            # Where work is quick, starting is much of it. So this process, which has started, is one of the workers.
+            takes_part = 0 < python_bound < 1 and not chunk_encoder.map
+            others = self.count - 1 if takes_part else self.count
             self._pool = loky.ProcessPoolExecutor(
-                self.count, initializer=_start_process, initargs=(chunk_encoder,), env=one_thread
+                others, initializer=_start_process, initargs=(chunk_encoder,), env=one_thread
             )
+            if takes_part:
+                self._own = OwnShare([self._pool.submit(_warm_up) for _ in range(others)])
         else:
             self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")
@@ -77,10 +82,15 @@ class Workers:
             return self._pool.submit(self._encoder, chunk.parse(), take, opening)
         if not self._processes:
             return self._pool.submit(lambda: self._encoder(chunk.parse(), take, opening))
+        if self._own and self._own.is_next():
+            return self._own.submit(lambda: self._encoder(chunk.parse(), take, opening))
         try:
-            return self._pool.submit(_run, chunk, take, opening)
+            future = self._pool.submit(_run, chunk, take, opening)
         except BrokenExecutor:
             raise TokenloomError(_KILLED) from None
+        if self._own:
+            self._own.sent(future)
+        return future
 
     def result(self, future: Future[EncodedChunk]) -> EncodedChunk:
         try:
@@ -89,6 +99,8 @@ class Workers:
             raise TokenloomError(_KILLED) from None
 
     def close(self) -> None:
+        if self._own:
+            self._own.close()
         self._pool.shutdown()
 
 
@@ -99,6 +111,13 @@ def _start_process(chunk_encoder: ChunkEncoder) -> None:
     _encoder = chunk_encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _warm_up() -> None:
+    assert _encoder is not None
+    if (tokenizer := tokenizer_of(_encoder.definition)) and (engine := tokenizer.warm_up()):
+        tokenizer.encode("", True)  # builds the reference
+        engine.exception()
 
 
 def _run(chunk: Chunk, take: int | None, opening: bool) -> EncodedChunk:
