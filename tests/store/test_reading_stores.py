@@ -42,7 +42,7 @@ def test_a_pickled_store_holds_no_tokens():
 
 def test_the_reader_in_the_docs_reads_every_split(cache):
     names = {}
-    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
+    exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1].partition("\nstore = ")[0], names)
     for keys in ({}, {"holdout": 0.3}):
         shutil.rmtree(cache / "stores", ignore_errors=True)
         for split, store in splits(records=TEXTS, shard_bytes=300, **keys).items():

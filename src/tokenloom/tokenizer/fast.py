@@ -122,18 +122,21 @@ class FastEngine:
             buffers = (engine or self._engine).encode_batch_flat(
                 texts + samples, split_special_tokens=not parse_special
             )
+            expected = self._reference(samples, parse_special) if samples else None
         except UnicodeEncodeError:
             raise
-        except ValueError:  # one of the texts has a byte without a token, or meets a limit of the regex engine
-            return None
+        except Exception as error:
+            # A text has a byte or a word without a token, or meets a limit of the regex engine. `tokenizers` has no
+            # class of its own for that, and a probe or a sample may meet it where the user's texts do not.
+            if isinstance(error, ValueError) or type(error) is Exception:
+                return None
+            raise
         ids = np.frombuffer(buffers[0], "<u4")
         offsets = np.frombuffer(buffers[1], "<i8")
         end = offsets[len(texts)]
-        if samples:
-            expected, edges = self._reference(samples, parse_special)
-            if not (np.array_equal(ids[end:], expected) and np.array_equal(offsets[len(texts) :] - end, edges)):
-                self._disable()
-                return None
+        if expected is not None and not all(map(np.array_equal, (ids[end:], offsets[len(texts) :] - end), expected)):
+            self._disable()
+            return None
         return ids[:end], offsets[: len(texts) + 1]
 
     def _disable(self) -> None:
