@@ -70,7 +70,9 @@ def with_tokenloom(workspace: Workspace, model: str) -> Sample:
 
 def compile_kernels(workspace: Workspace) -> None:
     """numba compiles once for each installation. The text is long enough for the engine to be built."""
-    time_prepare(workspace, "BERT", write_texts(Path("small.jsonl").resolve(), ["Some words. " * 20_000, "More."]))
+    small = write_texts(Path("small.jsonl").resolve(), ["Some words. " * 20_000, "More."])
+    for model in ("BERT", "T5"):  # each kind of model has kernels of its own
+        time_prepare(workspace, model, small)
 
 
 def with_tokenizers(workspace: Workspace, model: str) -> Sample:
