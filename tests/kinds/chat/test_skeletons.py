@@ -1,5 +1,6 @@
 """Conversations that are joined from a skeleton, against rendering each one."""
 
+import io
 import json
 import pickle
 import random
@@ -86,6 +87,26 @@ def test_an_answer_that_goes_on_with_the_generation_prompt_is_rendered():
     turns = finder(conversation("u:Hi", "a:<b>Yes"))
     assert turns.text[slice(*turns.spans[1])] == "<b>Yes<|im_end|>"
     assert finder.from_skeleton(conversation("u:Hi", "a:<think>Yes")) is None
+
+
+def test_a_finder_can_be_pickled_while_it_meets_new_shapes():
+    """A worker process that is replaced gets the encoder anew, while a thread of the parent works with it."""
+    finder = TurnFinder(probe(template_of(CHATML), ()))
+    asked = conversation("u:Hi", "a:Yes")
+    turns = finder.from_skeleton(asked, WORTH_A_SKELETON)
+    finder.from_skeleton(asked.upto(1), WORTH_A_SKELETON)
+    met = []
+
+    class Interrupted(pickle.Pickler):
+        def reducer_override(self, value):
+            if type(value).__name__ == "_Skeleton" and len(met) < 3:
+                met.append(finder.from_skeleton(conversation("u:Hi", "a:Yes " + " " * len(met)), WORTH_A_SKELETON))
+            return NotImplemented
+
+    file = io.BytesIO()
+    Interrupted(file).dump(finder)
+    assert turns and met and all(met)
+    assert pickle.loads(file.getvalue())(asked) == turns
 
 
 def traced(body):

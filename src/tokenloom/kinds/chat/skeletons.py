@@ -66,6 +66,10 @@ class TurnFinder:
         self._skeletons: dict[tuple[Any, ...], _Skeleton | None] = {}
         self._times_met: dict[tuple[Any, ...], int] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker process that is replaced gets this anew, while a thread of the parent may be adding shapes.
+        return vars(self) | {"_skeletons": self._skeletons.copy(), "_times_met": {}}
+
     def __call__(self, conversation: Conversation) -> Turns:
         return self.from_skeleton(conversation) or find_turns(conversation, self._turn_format)
 
