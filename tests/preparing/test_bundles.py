@@ -49,6 +49,12 @@ def test_a_bad_file_in_a_bundle_is_named_with_its_line(tmp_path, one_group):
         train(files=folder_of(tmp_path / "files", {50: b"a\nb\xe9", 60: b"\xff"}))
 
 
+def test_an_empty_file_of_another_format_does_not_shift_the_origins(tmp_path, one_group):
+    folder = folder_of(tmp_path / "files", {})
+    (folder / "050a.jsonl").touch()
+    assert origins(train(files=folder)) == [(f"{number:03}.txt", 1) for number in range(len(TEXTS))]
+
+
 def test_a_task_of_bundles_goes_on_after_its_finished_shards(tmp_path, cache, one_group):
     keys = {"files": folder_of(tmp_path / "files", {}), "shard_bytes": 1000}
     train(**keys)

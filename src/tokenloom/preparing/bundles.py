@@ -43,6 +43,10 @@ def bundled(chunks: Iterable[Placed], shard_bytes: int) -> Iterator[Placed]:
     in_run = 0
     in_shard = 0
     for place, opening, chunk, take in chunks:
+        if place != first + len(run):  # an empty file may have no chunk, and a bundle's inputs must have no gap
+            yield from _joined(first, run)
+            run = []
+            in_run = 0
         in_shard += chunk.size
         fits = take is None and 0 < chunk.size < CHUNK_BYTES
         if fits and isinstance(chunk, TextChunk) and isinstance(chunk.parser, WholeText):
