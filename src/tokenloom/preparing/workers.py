@@ -13,6 +13,7 @@ from tokenloom.preparing.heap import HeapTrimmer
 from tokenloom.preparing.map_check import MapCheck
 from tokenloom.preparing.own_share import OwnShare
 from tokenloom.read.chunk import CHUNK_BYTES, Chunk
+from tokenloom.threads import aside
 from tokenloom.user_code.map_process import end_with
 
 # Starting processes takes about a second, which only this much input repays.
@@ -64,7 +65,9 @@ class Workers:
                 others, initializer=_start_process, initargs=(chunk_encoder,), env=one_thread
             )
             if takes_part:
-                self._own = OwnShare([self._pool.submit(_warm_up) for _ in range(others)])
+                # The first `submit` waits until the processes have imported enough to read the encoder.
+                pool = self._pool
+                self._own = OwnShare([aside("start", lambda: pool.submit(_warm_up).result()) for _ in range(others)])
         else:
             self.count = min(self.count, _MOST_THREADS)
             self._pool = ThreadPoolExecutor(self.count, "tokenloom-encode")

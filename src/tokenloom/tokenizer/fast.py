@@ -134,7 +134,10 @@ class FastEngine:
         ids = np.frombuffer(buffers[0], "<u4")
         offsets = np.frombuffer(buffers[1], "<i8")
         end = offsets[len(texts)]
-        if expected is not None and not all(map(np.array_equal, (ids[end:], offsets[len(texts) :] - end), expected)):
+        found = ids[end:], offsets[len(texts) :] - end
+        if expected is not None and not (
+            np.array_equal(found[0], expected[0]) and np.array_equal(found[1], expected[1])
+        ):
             self._disable()
             return None
         return ids[:end], offsets[: len(texts) + 1]
