@@ -8,10 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
 
-# xdist's own order leaves the slow files, which have few tests, to the end. Many tests wait for a server or a child
-# process, so there is one more worker than cores.
+# xdist's own order leaves the slow files, which have few tests, to the end.
 test: .venv/.installed
-	@.venv/bin/python -m pytest -n $$(($$(getconf _NPROCESSORS_ONLN) + 1)) --dist loadfile --no-loadscope-reorder $(ARGS)
+	@.venv/bin/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # It installs and downloads nothing, so that it tests the machine's own CUDA build of torch. It fails without a GPU.
 test-gpu:
