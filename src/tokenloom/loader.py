@@ -296,7 +296,7 @@ class Loader:
         run = cursor.run
         recipe = self._recipe.model_copy(update={"cache_dir": run.cache.shared.text})
         return _Pickled(
-            recipe=pinned(recipe, {name: one.folder for name, one in run.ungrouped.items()}),
+            recipe=pinned(recipe, run.ungrouped_files),
             split=run.split,
             only=run.only,
             prepare=self._prepare,

@@ -12,12 +12,12 @@ import torch
 from tokenloom.adapters.feeds import holds_tokens
 from tokenloom.adapters.served import Served
 from tokenloom.batch.batch import Batch
+from tokenloom.batch.fill import IGNORE
 from tokenloom.batch.weights import LOSS_WEIGHTS
 from tokenloom.errors import TokenloomError, printable
 from tokenloom.loader import Loader
 from tokenloom.recipe import RecipeLike, load_recipe
 
-NO_TARGET = -100
 _SET_BY_TRAINER = ("split", "only", "rank", "world_size", "model", "format", "tensors", "device")
 _FOR_LOADER = ("prepare", "augment", "transform", "recount")
 
@@ -34,7 +34,7 @@ class MicroBatch:
     def empty(cls, rows: int, width: int) -> "MicroBatch":
         """Rows without a target."""
         inputs = torch.zeros((rows, width), dtype=torch.int64)
-        return cls(inputs, torch.full_like(inputs, NO_TARGET), torch.arange(width).repeat(rows, 1))
+        return cls(inputs, torch.full_like(inputs, IGNORE), torch.arange(width).repeat(rows, 1))
 
     def joined(self, other: "MicroBatch", dim: int) -> "MicroBatch":
         """These rows followed by the other's, or with a `dim` of 1 continued by them."""

@@ -10,7 +10,6 @@ from megatron.core.utils import get_batch_on_this_cp_rank, get_thd_batch_on_this
 
 from tokenloom.adapters import megatron_checks as checks
 from tokenloom.adapters.fixed_rows import (
-    NO_TARGET,
     FixedRows,
     MicroBatch,
     check_arguments,
@@ -19,6 +18,7 @@ from tokenloom.adapters.fixed_rows import (
     step_shapes,
 )
 from tokenloom.adapters.megatron_states import StateWriter, resume
+from tokenloom.batch.fill import IGNORE
 from tokenloom.errors import TokenloomError
 from tokenloom.loader import Loader
 from tokenloom.models.fit import packs
@@ -180,7 +180,7 @@ def _tensors(micro: MicroBatch) -> dict[str, torch.Tensor]:
     return {
         "tokens": micro.inputs,
         "labels": micro.targets.clamp(min=0),
-        "loss_mask": (micro.targets != NO_TARGET).float(),
+        "loss_mask": (micro.targets != IGNORE).float(),
         "position_ids": micro.positions,
     }
 

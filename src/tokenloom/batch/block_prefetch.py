@@ -35,13 +35,9 @@ class BlockPrefetcher:
         self._queue = Queue(1)
         self._live = None if run.streams[0].shuffle.reuse_distance is None else LiveBlocks(run.streams)
 
-    @property
-    def _skipped(self) -> frozenset[int]:
-        return self._run.recipe.skip_steps if self._run.training else frozenset()
-
     def _served_from(self, step: int) -> int:
         """The first step from this one on that a loop serves."""
-        skipped = self._skipped
+        skipped = self._run.skipped
         while step in skipped:
             step += 1
         return step
@@ -51,7 +47,7 @@ class BlockPrefetcher:
         located = plan.located
         assert isinstance(located, LocatedUnits)
         steps = range(plan.steps.first, plan.steps.end)
-        skipped = self._skipped
+        skipped = self._run.skipped
         if not skipped or skipped.isdisjoint(steps):
             return located.remote
         if (blocks := plan.derived.get("blocks")) is None:

@@ -26,7 +26,7 @@ class StepPlan:
     source_ids: Ints
     """For each `Rows.source`, its place among all the recipe's sources. EMPTY indexes the last entry, which is -1."""
     edition: int
-    """That of the run when it was made."""
+    """The run's `edition` when this plan was made."""
     blanked_steps: frozenset[int] = frozenset()
     """The steps whose sequences lose something to a phase's `exclude`, on any rank."""
     derived: dict[str, Any] = field(default_factory=dict)

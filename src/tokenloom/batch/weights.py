@@ -15,7 +15,7 @@ from tokenloom.compiled import kernel
 from tokenloom.order.framing import FramedSpans
 from tokenloom.order.layout import count_targets
 from tokenloom.order.run import Steps
-from tokenloom.order.stream import EMPTY, Rows
+from tokenloom.order.stream import Rows
 from tokenloom.store.document_index import DocumentIndex
 from tokenloom.store.weights import StoredWeights, WeightedRuns
 
@@ -31,8 +31,9 @@ class SourceWeights:
     def __init__(self, source: RunSource) -> None:
         self._source = source
         self._index = index = source.index
-        has_stored = isinstance(index, DocumentIndex) and index.files.manifest.has_weights
-        self._stored = StoredWeights(index) if has_stored and isinstance(index, DocumentIndex) else None
+        self._stored: StoredWeights | None = None
+        if isinstance(index, DocumentIndex) and index.files.manifest.has_weights:
+            self._stored = StoredWeights(index)
 
     def runs(self, table: SegmentTable) -> list[WeightedRuns]:
         """Runs of positions in these segments. The first list covers them all, and each later one overrides it."""
@@ -150,7 +151,7 @@ class RunWeights:
     def _of_rows(self, rows: Rows) -> Array:
         sums = rows.targets.astype(np.float64)
         for number, at in groups(rows.source):
-            if number == EMPTY or number not in self._weighted:
+            if number not in self._weighted:
                 continue
             places = np.arange(len(sums))[at]
             for first in range(0, len(places), self._rows_at_once):

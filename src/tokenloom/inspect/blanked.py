@@ -106,11 +106,3 @@ class BlankedRows:
             zeros = np.zeros_like(rows)
             parts.append(Rows(zeros + source, zeros + number, rows + base, zeros, zeros))
         return np.concatenate(places), Rows.join(parts)
-
-
-def about_blanks(open_run: OpenRun) -> Iterator[str]:
-    """Yields a warning for each phase of only an `exclude` that lies beyond the run's end."""
-    steps = open_run.order.steps
-    for phase in open_run.recipe.phases:
-        if not phase.shapes_order and phase.step >= steps:
-            yield f"The phase from step {phase.step:,} never starts: the run has {steps:,} steps."

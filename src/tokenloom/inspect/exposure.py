@@ -108,7 +108,7 @@ def exposure(
     # 1. Search the stores, and turn each match into positions of the run's sources.
     stored: set[int] = set()
     places: list[_Place] = []
-    stores = {name: one.folder for name, one in open_run.ungrouped.items()}
+    stores = open_run.ungrouped_files
     for name in (name for name, files in stores.items() if "train" in files.whole.manifest.splits):
         scope = scope_of(name, open_run.stores.recipe, stores)
         if len(matches := search(scope, items)):
@@ -142,7 +142,6 @@ def _places(open_run: OpenRun, name: str, matches: Ints, passages: Passages) -> 
             continue
         index = DocumentIndex(opened.folder, "train")
         blanks = open_run.blanks.get(source.name)
-        objective = source.objective
         for match in matches:
             if (document := index.document_at(int(match[SHARD]), int(match[ROW]))) is None:
                 continue
@@ -150,12 +149,8 @@ def _places(open_run: OpenRun, name: str, matches: Ints, passages: Passages) -> 
             since = int(blanks.since(np.array([document]))[0]) if blanks else NEVER
             for copy in source.index.copies_of(document):
                 begin, length = (int(column[0]) for column in source.index.spans(np.array([copy])))
-                start, stop = (begin + edge for edge in tokens or (0, length))
-                # The row whose last input comes just before a target trains it too.
-                is_target = start > begin and np.diff(source.index.trained(start + np.arange(2)))[0] > 0
-                is_target = is_target and (objective is None or objective.predicts_next)
-                are_drawn = objective is not None and not objective.keeps_targets
-                wanted = Wanted(source_id, start, stop, start - int(is_target), are_drawn)
+                start, stop = tokens or (0, length)
+                wanted = Wanted.in_document(source_id, source, begin, start, stop)
                 yield _Place(name, match, tokens, wanted, since)
 
 

@@ -296,11 +296,7 @@ class Finder:
         begin, length = (int(column[0]) for column in source.index.spans(np.array([document])))
         has_tokens = bool(open_run.kind.shape().sides)
         start, stop = match.tokens or (0, length)
-        is_target = start > 0 and np.diff(source.index.trained(begin + start + np.arange(2)))[0] > 0
-        objective = source.objective
-        is_target = is_target and (objective is None or objective.predicts_next)
-        are_drawn = objective is not None and not objective.keeps_targets
-        wanted = Wanted(source_id, begin + start, begin + stop, begin + start - int(is_target), are_drawn)
+        wanted = Wanted.in_document(source_id, source, begin, start, stop)
         match = replace(match, tokens=(start, stop) if has_tokens else None)
         # 2. Check that the layout puts them in any row.
         held = source.layout.rows_holding(0, wanted.first_input, wanted.stop)
@@ -321,7 +317,7 @@ class Finder:
             assert isinstance(source.index, Conversations)
             kept = int(source.index.last_answer_ends(np.array([document]), fits)[0])
             notes.append(f"overflow: turns keeps the first {kept:,} of its {longest:,} tokens, which end an answer.")
-        if objective is not None:
+        if (objective := source.objective) is not None:
             notes.append(f"objective: {objective.name} rewrites it anew in each pass. The counts are of stored tokens.")
         steps = f"steps {self._first:,} to {self._end - 1:,}"
         left_out = None if rows else LeftOut("not_reached", f"Its turn does not come in {steps}.")

@@ -34,7 +34,7 @@ class SourceRecords:
         self.source = run.stores.recipe.sources[name]
         self.files = run.ungrouped[name].folder
         self._manifest = self.files.manifest
-        self._scope = scope_of(name, run.stores.recipe, {own: one.folder for own, one in run.ungrouped.items()})
+        self._scope = scope_of(name, run.stores.recipe, run.ungrouped_files)
         self._removals = run.ungrouped[name].removals
         self._groups = {own: one.folder for own, one in run.opened.items() if (one.group_of or own) == name}
         """The source itself, unless it has `group_by`."""

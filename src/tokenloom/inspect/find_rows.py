@@ -12,6 +12,7 @@ from typing import Literal
 
 import numpy as np
 
+from tokenloom.batch.run_source import RunSource
 from tokenloom.order.assignment import Assignment
 from tokenloom.order.framing import FramedSpans
 from tokenloom.order.layout import count_targets
@@ -55,6 +56,15 @@ class Wanted:
     are_drawn: bool = False
     """Whether an objective draws which of them are targets."""
 
+    @classmethod
+    def in_document(cls, source_id: int, source: RunSource, begin: int, start: int, stop: int) -> "Wanted":
+        """Tokens start:stop of the document that lies at position `begin` of the source."""
+        objective = source.objective
+        is_target = start > 0 and np.diff(source.index.trained(begin + start + np.arange(2)))[0] > 0
+        is_target = is_target and (objective is None or objective.predicts_next)
+        are_drawn = objective is not None and not objective.keeps_targets
+        return cls(source_id, begin + start, begin + stop, begin + start - int(is_target), are_drawn)
+
 
 class Tracer:
     """Traces tokens within steps first:end. The work grows with the rows found, not with the steps."""
@@ -64,7 +74,7 @@ class Tracer:
         self._first = first
         self._end = end
         self._assignment = Assignment(run, world_size, repeats)
-        self._skipped = run.recipe.skip_steps if run.training else frozenset()
+        self._skipped = run.skipped
         self._places = functools.cache(lambda mix, row: mix.places(row))
 
     def appearances(self, wanted: Wanted, most: int) -> tuple[list[Appearance], bool]:

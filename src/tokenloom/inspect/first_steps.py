@@ -1,4 +1,4 @@
-"""Finds the first row of a run that has any of some tokens, for many stretches of tokens at once."""
+"""Finds the first row of a run that has any of some tokens, for many ranges of tokens at once."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from tokenloom.order.single import Single
 from tokenloom.sources.open_run import OpenRun
 
 ROWS_PER_TRACE = 1000
-"""Tracing one stretch backwards costs about as much as going through so many rows of the run."""
+"""Tracing one range backwards costs about as much as going through so many rows of the run."""
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -26,7 +26,7 @@ class FirstRow:
 
 
 def first_rows(open_run: OpenRun, wanted: list[Wanted], end: int) -> list[FirstRow | None]:
-    """For each stretch, its first row before step `end`. Steps in `skip_steps` and crops give none."""
+    """For each range of tokens, its first row before step `end`. Steps in `skip_steps` and crops give none."""
     run = open_run.order
     tracer = Tracer(run, 0, end, 1, open_run.kind.repeats(open_run.recipe))
     rows = sum((min(end, stretch.end) - stretch.first) * stretch.batch_size for stretch in run.stretches_of(0, end))
@@ -80,7 +80,7 @@ def _scanned(open_run: OpenRun, wanted: list[Wanted], end: int) -> list[FirstRow
         if not len(own):
             continue
         spans = layout.spans(plan.rows.passes[own], plan.rows.row[own])
-        # 2. Pair each stretch with the spans that overlap it.
+        # 2. Pair each range with the spans that overlap it.
         by_start = np.argsort(spans.start)
         first = np.searchsorted(spans.start[by_start], lows[left] - spans.count.max())
         which, nth = expand(np.searchsorted(spans.start[by_start], stops[left]) - first)

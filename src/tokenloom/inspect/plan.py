@@ -12,7 +12,7 @@ import numpy as np
 from tokenloom.arrays import Array, Ints
 from tokenloom.batch.run_source import RunSource
 from tokenloom.errors import TokenloomError, TokenloomWarning, printable
-from tokenloom.inspect.blanked import BlankedRows, about_blanks
+from tokenloom.inspect.blanked import BlankedRows
 from tokenloom.inspect.overlap import Overlap, find_overlaps
 from tokenloom.inspect.plan_figures import Counts, Period, PhasePlan, Plan, SourceFigures, SourcePlan, SplitSize
 from tokenloom.inspect.plan_ledger import make_ledger
@@ -292,10 +292,11 @@ def _warnings(open_run: OpenRun, total: Period, overlaps: list[Overlap]) -> Iter
         elif part.passes > MANY_PASSES and source.files is not None:
             remedy = "Shorten the run" if run.recipe.sources[source.name].share is None else "Lower its share"
             yield f'Source "{source.name}" is repeated: {part.passes:,.2f} passes. {remedy}, or add data.'
-    for stage in run.stages:
-        if stage.from_step >= run.steps:
-            yield f"The phase from step {stage.from_step:,} never starts: the run has {run.steps:,} steps."
-    yield from about_blanks(open_run)
+    starts = [stage.from_step for stage in run.stages]
+    starts += [phase.step for phase in open_run.recipe.phases if not phase.shapes_order]  # these are no stages
+    for start in starts:
+        if start >= run.steps:
+            yield f"The phase from step {start:,} never starts: the run has {run.steps:,} steps."
     for overlap in overlaps:
         where = ", ".join(f'{count:,} in "{name}"' for name, count in overlap.by_source.items())
         yield (

@@ -25,8 +25,8 @@ _CHARACTERS = 300
 
 
 def list_removals(open_run: OpenRun, examples: int) -> list[Removed]:
-    """In the order in which the selections act on each source. Only the `examples` of each cause tokens to be read."""
-    stores = {name: one.folder for name, one in open_run.ungrouped.items()}
+    """Each source's removals, in the order in which the selections act. Tokens are read only for the `examples`."""
+    stores = open_run.ungrouped_files
     found: list[Removed] = []
     for name, one in open_run.ungrouped.items():
         lister = _Lister(open_run, name, stores, examples)

@@ -4,7 +4,7 @@ A *tally* has a line for each source, a last one for empty rows, and the columns
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class Tallies:
     def __init__(self, run: Run, sides: int, progress: Progress) -> None:
         self._run = run
         self._progress = progress
-        self._of_stream = functools.cache(lambda stream: _StreamTallies(self, stream, stream.seq_len, progress))
+        self._of_stream = functools.cache(lambda stream: _StreamTallies(self, stream, progress))
         self._crops = {source for source, layout in enumerate(run.layouts) if _crops(at_length(layout, 0))}
         self._sides = sides
 
@@ -99,10 +99,9 @@ class Tallies:
 class _StreamTallies:
     """The tally of any places of one stream, with every row `seq_len` wide."""
 
-    def __init__(self, tallies: Tallies, stream: Stream, seq_len: int, progress: Progress) -> None:
+    def __init__(self, tallies: Tallies, stream: Stream, progress: Progress) -> None:
         self._tallies = tallies
         self._stream = stream
-        self._seq_len = seq_len
         self._progress = progress
         self._steady = all(layout.steady for layout in stream.layouts)
         self._even = all(layout.even and not layout.documents.masked for layout in stream.layouts)
@@ -129,8 +128,8 @@ class _StreamTallies:
     def _replay(self, start: int, stop: int, shuffled: bool) -> Ints:
         """Tallies places row by row. Whole passes hold the same rows in any order, and unshuffled is fastest."""
         tally = self._tallies.zero()
-        for chunk in _chunks(start, stop):
-            tally += self._tallies.of_rows(self._stream.rows(*chunk, shuffled), self._seq_len)
+        for chunk in Places(self._stream, start, stop).chunks(CHUNK):
+            tally += self._tallies.of_rows(self._stream.rows(*chunk, shuffled), self._stream.seq_len)
         return tally
 
     def _of_even_rows(self, start: int, stop: int) -> Ints:
@@ -146,7 +145,7 @@ class _StreamTallies:
         usual, last = np.array([layout.even for layout in stream.layouts]).T
         targets = rows * usual - ((low <= places) & (places < high)) * (usual - last)
         tally = self._tallies.zero()
-        tally[stream.sources, : TARGETS + 1] = np.column_stack([rows, rows * self._seq_len, targets, targets])
+        tally[stream.sources, : TARGETS + 1] = np.column_stack([rows, rows * stream.seq_len, targets, targets])
         return tally
 
     def _rows_of_sources(self, pass_number: int, low: int, high: int) -> Ints:
@@ -158,7 +157,7 @@ class _StreamTallies:
             outside = self._rows_of_sources(pass_number, 0, low) + self._rows_of_sources(pass_number, high, stream.size)
             return np.diff(stream.edges) - outside
         before = np.zeros_like(stream.edges)
-        for start, stop in _chunks(low, high):
+        for start, stop in Places(stream, low, high).chunks(CHUNK):
             rows = stream.order(np.full(stop - start, pass_number), np.arange(start, stop))
             before += np.searchsorted(np.sort(rows), stream.edges)
             self._progress(stop - start)
@@ -167,7 +166,3 @@ class _StreamTallies:
 
 def _crops(layout: Layout) -> bool:
     return isinstance(layout, Windows) and not layout.steady
-
-
-def _chunks(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    return ((first, min(first + CHUNK, stop)) for first in range(start, stop, CHUNK))

@@ -41,7 +41,7 @@ class SavedAnchor:
 
 
 def to_json(history: History, anchors: list[SavedAnchor]) -> dict[str, Any]:
-    """Empty for a run that has nothing to record."""
+    """The `history` entry of a state. Empty for a run that has nothing to record."""
     found: dict[str, Any] = {
         "set_shares": [[edit.step, dict(edit.shares), edit.ramp] for edit in history.edits],
         "removed": list(history.removed),

@@ -202,6 +202,11 @@ class Run:
         return self.all_streams.next_mix(level, before, previous.mix, previous.stop, carries_over), 0
 
     @property
+    def skipped(self) -> frozenset[int]:
+        """The steps that loops leave out."""
+        return self.recipe.skip_steps if self.training else frozenset()
+
+    @property
     def differs_from_order_1(self) -> bool:
         """Whether `order_version: 1` might give other steps."""
         return self._carries_over and len(self.streams) > 1 and len(self.stages) > 1
@@ -235,7 +240,7 @@ class Run:
         return mix.origin.courses[0].pass_at(mix.places(stretch.row_at(step) if POOL in stretch.shares else 0)[0])
 
     def steps_of_epochs(self) -> list[range]:
-        """Of a run by epochs."""
+        """The steps of each epoch, in a run by epochs."""
         epochs = (list(own) for _, own in itertools.groupby(self.stretches, lambda stretch: stretch.epoch))
         return [range(own[0].first, own[-1].end) for own in epochs]
 

@@ -172,7 +172,7 @@ class Stream:
         return self.usual_targets, places - start, self.rows_at(places).targets if len(places) else places
 
     def most_odd_rows(self, count: int) -> int:
-        """An upper bound on those among so many consecutive places."""
+        """The most rows that `odd_rows` lists for so many consecutive places."""
         return count if self.usual_targets is None else min(count, (count // self.size + 2) * len(self.layouts))
 
     def end_of(self, place: int, served: int) -> Rows:

@@ -123,5 +123,5 @@ def lengths_of(recipe: Recipe) -> Timeline[Length]:
 
 
 def distinct(lengths: Timeline[Length]) -> list[Length]:
-    """In the order in which they first come."""
+    """The different lengths of a run, in the order in which they first come."""
     return list(dict.fromkeys(lengths.at(step) for step in [0, *lengths.changes(0, FOREVER)]))

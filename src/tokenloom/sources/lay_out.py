@@ -119,7 +119,7 @@ class RowMaker:
         )
 
     def _index(self, name: str) -> DocumentIndex:
-        """Of a source's documents, each as often as `repeat` says."""
+        """The index of a source's documents, each as often as `repeat` says."""
         repeat = self.recipe.sources[name].repeat
         if not self.training or repeat in (None, 1):
             return DocumentIndex(self.files[name], self.split)

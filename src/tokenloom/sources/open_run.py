@@ -33,6 +33,7 @@ from tokenloom.sources.run_checks import (
 from tokenloom.sources.stores import SourceStores, run_here
 from tokenloom.sources.weigh import warn_of_mixed_weighing
 from tokenloom.splits import train_first
+from tokenloom.store.files import StoreFiles
 from tokenloom.store.vocabulary import shared_vocabulary
 
 
@@ -135,7 +136,12 @@ class OpenRun:
     @property
     def skipped(self) -> frozenset[int]:
         """The steps that loops leave out."""
-        return self.recipe.skip_steps if self.training else frozenset()
+        return self.order.skipped
+
+    @property
+    def ungrouped_files(self) -> dict[str, StoreFiles]:
+        """The files of each of `ungrouped`."""
+        return {name: one.folder for name, one in self.ungrouped.items()}
 
     def state_at(self, step: int) -> dict[str, Any]:
         """The state of a loader that serves this step next."""

@@ -66,7 +66,7 @@ def for_order(recipe: Recipe, kind: Kind) -> Recipe:
 
 
 def check_split(recipe: Recipe, split: str, offered: dict[str, list[str]], stores: Mapping[str, StoreFiles]) -> None:
-    """`offered` has the splits of each source."""
+    """Raises if no source has this split, or one with a share cannot train. `offered` has each one's splits."""
     splits = train_first(name for own in offered.values() for name in own)
     if split not in splits:
         hint = nearest(split, splits)
@@ -95,7 +95,7 @@ def check_room(recipe: Recipe, sources: list[RunSource], download_bytes: int) ->
 
 
 def check_joins(recipe: Recipe, order: Run) -> None:
-    """Only warns, since a trial may cut a run short."""
+    """Warns of a source that would join after the end. That is no error, since a trial may cut a run short."""
     for name, source in recipe.ordered() if order.training else ():
         if source.from_step and source.from_step >= order.steps:
             message = (
