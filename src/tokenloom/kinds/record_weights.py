@@ -10,7 +10,7 @@ import numpy as np
 
 from tokenloom.arrays import Array, bounds
 from tokenloom.errors import BadFile, BadRecord, printable
-from tokenloom.kinds.chat.weights import allowed_weights, read_weight, storable
+from tokenloom.kinds.chat.weights import WEIGHTED, ZERO_WEIGHT, allowed_weights, read_weight, storable
 from tokenloom.kinds.encoder import fields_in_use
 from tokenloom.kinds.field_names import RECORD_WEIGHT
 from tokenloom.kinds.unused_fields import fields_line, quoted
@@ -21,7 +21,6 @@ from tokenloom.recipe import Source
 from tokenloom.store.shard import TOKENS, Encoded
 
 ROLE = "weight"
-WEIGHTED = "with weights other than 0 and 1"
 _BARE = "weight"
 """The one usual name that may also stand for a measurement."""
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -141,7 +140,7 @@ class RecordWeights:
                 problems.append((number, str(error)))
                 continue
             if not weight:
-                dropped.append((number, "its weight is 0"))
+                dropped.append((number, ZERO_WEIGHT))
         # 2. Encode the others. Only a record that gives a document is worth a question.
         kept = np.flatnonzero(weights)
         for part in encode([records[number] for number in kept.tolist()]):

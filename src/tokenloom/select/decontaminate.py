@@ -94,13 +94,11 @@ class Decontaminate(Selection):
 
     def reasons(self, scope: Scope, removal: Removal) -> Iterator[tuple[str, int, str]]:
         items = self._items(scope, removal.before)
-        manifest = removal.before.manifest
         matches = removal.arrays["matches"][:]
         for shard, at in groups(matches[:, 0]):
-            entry = manifest.shards[shard]
             origins = removal.before.shard(shard).checked("origins")[matches[at, 1], :2]
             for (file, line), match in zip(origins.tolist(), matches[at], strict=True):
-                yield manifest.files[entry.file + file], entry.line + line, _reason(items, match)
+                yield *removal.before.manifest.origin(shard, file, line), _reason(items, match)
 
     def examples(self, scope: Scope, removal: Removal, most: int) -> list[Example]:
         """Spread over the scores from the lowest, by which a threshold is judged. Each shows the matching passage."""

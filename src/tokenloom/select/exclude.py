@@ -51,11 +51,10 @@ class Exclude(Selection):
         def removed() -> Iterator[tuple[str, int, str]]:
             taken = [before.taken(split) for split in before.manifest.splits]
             for number, rows in named.items():
-                entry = before.manifest.shards[number]
                 was_taken = np.logical_or.reduce([flags(number)[rows] for flags in taken])
                 origins = before.shard(number).checked("origins")[rows[was_taken], :2]
                 for file, line in dict.fromkeys(map(tuple, origins.tolist())):
-                    yield before.manifest.files[entry.file + file], entry.line + line, _WHY
+                    yield *before.manifest.origin(number, file, line), _WHY
 
         return replace(narrowed, removed=(*narrowed.removed, removed))
 

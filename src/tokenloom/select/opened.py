@@ -129,14 +129,14 @@ def _choose(selection: Selection, scope: Scope, split: str, allocate: Allocate) 
 def _removal(selection: Selection, scope: Scope, split: str, found: Mapping[str, IndexArray]) -> Removal:
     before = scope.stores[scope.name]
     documents, shard, file, line = found["removed"][:].tolist()
-    entry = before.manifest.shards[shard]
+    file, line = before.manifest.origin(shard, file, line)
     return Removal(
         selection=selection,
         split=split,
         before=before,
         documents=documents,
-        file=before.manifest.files[entry.file + file],
-        line=entry.line + line,
+        file=file,
+        line=line,
         figures={name.removeprefix(_FIGURE): int(found[name][0]) for name in found if name.startswith(_FIGURE)},
         arrays={name.removeprefix(_ARRAY): found[name] for name in found if name.startswith(_ARRAY)},
     )

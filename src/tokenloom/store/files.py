@@ -45,9 +45,9 @@ class StoreFiles:
     outside: list[ExternalTokens] | None = None
     """For each shard, where its tokens are, if they lie in another tool's files."""
     stored: Manifest | None = None
-    """The manifest on disk, where `manifest` leaves out copies of held-out documents."""
+    """The manifest on disk, where `manifest` leaves out what selections removed when the recipe was opened."""
     narrowed: dict[str, IndexArray] = field(default_factory=dict)
-    """The extents of the splits that lost such copies."""
+    """The extents of the splits that lost such documents."""
     definition: Definition | None = None
     """Its tokenizer with the object, where that is a user's own and the recipe gives it."""
     removed: tuple[Callable[[], Iterator[tuple[str, int, str]]], ...] = ()
@@ -165,9 +165,8 @@ class StoreFiles:
 
     def origin(self, shard: int, row: int) -> tuple[str, int]:
         """The file and the line that a document of a shard came from."""
-        entry = self.manifest.shards[shard]
         file, line, _ = self.shard(shard).array("origins")[row].tolist()
-        return self.manifest.files[entry.file + file], entry.line + line
+        return self.manifest.origin(shard, file, line)
 
     def identity(self, split: str) -> str:
         """A split's fingerprint stands for its tokens alone. This also stands for its other arrays, and its shards."""
@@ -177,7 +176,7 @@ class StoreFiles:
 
     @property
     def whole(self) -> "StoreFiles":
-        """The same store with its splits as they are on disk, copies of held-out documents included."""
+        """The same store with its splits as they are on disk, before any selection narrowed them."""
         return replace(self, manifest=self.stored or self.manifest, stored=None, narrowed={}, removed=())
 
     def table(self, split: str) -> IndexArray:
@@ -239,6 +238,6 @@ class StoreFiles:
             for file, line, why in self.shard(number).left_out(name):
                 if not 0 <= entry.file + file < len(self.manifest.files):
                     raise npy.Damaged(self.shard_path(number), "it names a file that the manifest lacks")
-                yield self.manifest.files[entry.file + file], entry.line + line, why
+                yield *self.manifest.origin(number, file, line), why
         for listed in self.removed if name == "left_out" else ():
             yield from listed()

@@ -102,6 +102,11 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
         """The oldest store format whose readers get all of it."""
         return WITH_WEIGHTS if self.has_weights else FORMAT
 
+    def origin(self, shard: int, file: int, line: int) -> tuple[str, int]:
+        """The name of a file and the line in it, from the numbers that a shard has for them."""
+        entry = self.shards[shard]
+        return self.files[entry.file + file], entry.line + line
+
 
 def extents_file(manifest: Manifest, split: str) -> str:
     """The name of a split's table of extents. It has a number, because a split's name is the user's text."""

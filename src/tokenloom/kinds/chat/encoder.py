@@ -24,6 +24,7 @@ from tokenloom.kinds.chat.review import ChatReviewer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.sample_tokenizer import SampleTokenizer, Tokenized, utf8_size
 from tokenloom.kinds.chat.template import ESCAPE
+from tokenloom.kinds.chat.weights import WEIGHTED, ZERO_WEIGHT
 from tokenloom.kinds.encoder import SURROGATE, fields_in_use, frame_token, id_type
 from tokenloom.kinds.map_advice import Reshape, all_content, alternating_turns
 from tokenloom.kinds.token_checks import UNKNOWN, ControlStrings, count_unknown
@@ -74,6 +75,11 @@ def is_empty(message: Message) -> bool:
     return message["role"] in ("user", "assistant") and not ("tool_calls" in message or "reasoning_content" in message)
 
 
+def count_shared(one: list[Message], other: list[Message]) -> int:
+    """How many messages both begin with."""
+    return len(list(itertools.takewhile(bool, map(operator.eq, one, other))))
+
+
 class ChatEncoder:
     """The Encoder of `kind: chat`: finds each record's conversation, renders it, and tokenizes it."""
 
@@ -122,7 +128,7 @@ class ChatEncoder:
     def _has_skeleton(self, record: Any) -> bool:
         try:
             found = self._builder.find(record)
-            whole = self._builder.conversation(found, "chosen" if "chosen" in found.values else "completion", Counter())
+            whole = self._builder.conversation(found, found.answer_role, Counter())
         except BAD_RECORD_ERRORS:
             return False
         return self.renderer.has_skeleton(whole)
@@ -162,12 +168,11 @@ class ChatEncoder:
     def texts(self, record: dict[str, Any]) -> Iterator[str]:
         """The reasoning and the content of each message. What both sides of a pair share comes once."""
         found = self._builder.find(record)
-        sides = self.answers if "rejected" in self.answers else ["chosen" if "chosen" in found.values else "completion"]
+        sides = self.answers if "rejected" in self.answers else [found.answer_role]
         earlier: list[Message] = []
         for side in sides:
             messages = self._builder.conversation(found, side, Counter()).messages
-            shared = len(list(itertools.takewhile(bool, map(operator.eq, messages, earlier))))
-            for message in messages[shared:]:
+            for message in messages[count_shared(messages, earlier) :]:
                 yield from filter(None, (message.get("reasoning_content"), message["content"]))
             earlier = messages
 
@@ -190,13 +195,13 @@ class ChatEncoder:
         if self._builder.is_undesirable(found):
             raise RecordDropped("its label is false, which marks a bad answer")
         if not (weight := self._builder.weight(found)):
-            raise RecordDropped("its weight is 0")
+            raise RecordDropped(ZERO_WEIGHT)
         if found.has_blank_answer:
             raise RecordDropped(BLANK)
-        whole = self._builder.conversation(found, "chosen" if "chosen" in found.values else "completion", counts)
+        whole = self._builder.conversation(found, found.answer_role, counts)
         whole.weight = weight
         if whole.has_weights:
-            counts["with weights other than 0 and 1"] += 1
+            counts[WEIGHTED] += 1
         if empty := [number for number, message in enumerate(whole.messages) if is_empty(message)]:
             counts["with an empty message"] += 1
             had_target = any(whole.trained)

@@ -54,6 +54,11 @@ class RoleValues:
         return "chosen" in self.values and "rejected" in self.values
 
     @property
+    def answer_role(self) -> str:
+        """The role that holds the answer to train on, if the record has one."""
+        return "chosen" if "chosen" in self.values else "completion"
+
+    @property
     def is_chat(self) -> bool:
         """Whether the roles that were found are enough for a conversation."""
         has = self.values.keys()

@@ -15,6 +15,8 @@ Span = tuple[int, int]
 Weighted = tuple[int, int, float]
 """A start, a stop, and the weight of what lies between them."""
 
+WEIGHTED = "with weights other than 0 and 1"
+ZERO_WEIGHT = "its weight is 0"
 _SMALLEST = float(np.finfo(np.float32).tiny)
 _LARGEST = float(np.finfo(np.float32).max)
 

@@ -7,9 +7,10 @@ from collections import Counter
 
 from tokenloom.errors import BadRecord
 from tokenloom.kinds.chat import advice
-from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, is_empty
+from tokenloom.kinds.chat.encoder import BLANK, ChatEncoder, Draft, RecordDropped, count_shared, is_empty
 from tokenloom.kinds.chat.hashes import messages_hash, prompt_hash
 from tokenloom.kinds.chat.roles import RoleValues
+from tokenloom.kinds.chat.weights import ZERO_WEIGHT
 
 
 class PairsEncoder(ChatEncoder):
@@ -27,7 +28,7 @@ class PairsEncoder(ChatEncoder):
                 "Set fields: {chosen: NAME, rejected: NAME}."
             )
         if not self._builder.has_weight(found):
-            raise RecordDropped("its weight is 0")
+            raise RecordDropped(ZERO_WEIGHT)
         chosen = self._builder.conversation(found, "chosen", counts)
         rejected = self._builder.conversation(found, "rejected", Counter())
         if chosen.has_weights or rejected.has_weights:
@@ -39,9 +40,7 @@ class PairsEncoder(ChatEncoder):
             raise RecordDropped("chosen and rejected are the same")
         if chosen.messages and chosen.trained[-1] and is_empty(chosen.messages[-1]):
             raise RecordDropped(BLANK)
-        pairs = enumerate(zip(chosen.messages, rejected.messages, strict=False))
-        shorter = min(len(chosen.messages), len(rejected.messages))
-        prompt = next((number for number, (one, other) in pairs if one != other), shorter)
+        prompt = count_shared(chosen.messages, rejected.messages)
         samples = []
         for side in (chosen, rejected):
             turns = [number for number, flag in enumerate(side.trained) if flag and number >= prompt]

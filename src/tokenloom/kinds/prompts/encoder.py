@@ -4,8 +4,6 @@ The tokens serve `find`, `report` and the checks for overlap. No batch has them.
 """
 
 import contextlib
-import itertools
-import operator
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,12 +16,12 @@ from tokenloom.errors import BadFile, BadRecord, printable
 from tokenloom.kinds import field_names, own_spans
 from tokenloom.kinds.chat import advice
 from tokenloom.kinds.chat.conversation_builder import ConversationBuilder
-from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, is_empty, why_bad
+from tokenloom.kinds.chat.encoder import BAD_RECORD_ERRORS, RecordDropped, count_shared, is_empty, why_bad
 from tokenloom.kinds.chat.hashes import content_hash, prompt_hash
 from tokenloom.kinds.chat.messages import Conversation, Message, MessageNormalizer
 from tokenloom.kinds.chat.roles import RoleValues
 from tokenloom.kinds.chat.tools import read_tools
-from tokenloom.kinds.chat.weights import read_weight
+from tokenloom.kinds.chat.weights import ZERO_WEIGHT, read_weight
 from tokenloom.kinds.encoder import fields_in_use, id_type
 from tokenloom.kinds.prompts.checks import ends_with_answer, lacks, option_fields
 from tokenloom.kinds.prompts.content import BETWEEN_MESSAGES, own_characters
@@ -69,11 +67,6 @@ class _Prompt:
 
 def _served(whole: Conversation) -> list[Message]:
     return [{key: one[key] for key in _MESSAGE_KEYS if key in one} for one in whole.messages]
-
-
-def _shared(one: list[Message], other: list[Message]) -> int:
-    """How many messages both begin with."""
-    return len(list(itertools.takewhile(bool, map(operator.eq, one, other))))
 
 
 class PromptsEncoder:
@@ -189,12 +182,11 @@ class PromptsEncoder:
         end = len(messages)
         try:
             if asking is not found and found.values.keys() & {"chosen", "completion"}:
-                role = "chosen" if "chosen" in found.values else "completion"
-                answered = self._builder.conversation(found, role, Counter())
+                answered = self._builder.conversation(found, found.answer_role, Counter())
             if found.is_pair and found.has_message_list:
                 sides = _served(answered), _served(self._builder.conversation(found, "rejected", Counter()))
-                if any(_shared(messages, side) > _shared(*sides) for side in sides):
-                    end = _shared(*sides)
+                if any(count_shared(messages, side) > count_shared(*sides) for side in sides):
+                    end = count_shared(*sides)
         except BadRecord:
             if asking is found:  # with a prompt of its own, a record needs no answer that chat can read
                 raise
@@ -221,7 +213,7 @@ class PromptsEncoder:
         if given is None or given == "" or (squashed(key) in self._kept and not is_named):
             return
         if (weight := read_weight(key, given, is_named)) == 0:
-            raise RecordDropped("its weight is 0")
+            raise RecordDropped(ZERO_WEIGHT)
         if weight != 1:
             raise BadRecord(
                 f'its "{printable(key)}" is {given!r:.40}, and all prompts count the same. Use 0 or 1. To go without '

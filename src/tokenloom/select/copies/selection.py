@@ -156,10 +156,8 @@ class _Places:
         )
 
     def origin(self, source: str, shard: int, row: int) -> tuple[str, int]:
-        manifest = self._stores[source].manifest
-        entry = manifest.shards[shard]
         file, line, _ = self._origins(source, shard)[row].tolist()
-        return manifest.files[entry.file + file], entry.line + line
+        return self._stores[source].manifest.origin(shard, file, line)
 
     def text(self, source: str, shard: int, row: int) -> str:
         """A document's start. It is empty where no tokenizer can decode it."""
