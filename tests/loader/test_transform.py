@@ -1,6 +1,5 @@
 """A loader's `transform`: where it runs, what it may return, and what follows from its changes."""
 
-import os
 import pickle
 import threading
 from dataclasses import replace
@@ -8,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from corpora import output, start
 from counting import plain, served
 from objective_cases import make_recipe
 from torch.utils.data import DataLoader
@@ -87,14 +87,23 @@ def test_a_loop_calls_it_on_one_other_thread_before_the_device(load):
         assert batch["flipped"].is_meta and batch.spread(np.ones(len(batch.segments))).is_meta
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_it_may_fork(load):
-    def forking(batch):
-        if not (child := os.fork()):
-            os._exit(0)
-        return batch | {"status": os.waitpid(child, 0)[1]}
+@pytest.mark.slow
+def test_it_may_fork():
+    """In a new process, since a fork from a thread of the test runner inherits every framework of the earlier tests."""
+    script = """
+        import os
+        import tokenloom as tl
 
-    assert [batch["status"] for batch in load(forking, steps=2)] == [0, 0]
+        def forking(batch):
+            if not (child := os.fork()):
+                os._exit(0)
+            return batch | {"status": os.waitpid(child, 0)[1]}
+
+        sources = {"s": {"records": ["one two three " * 20]}}
+        recipe = {"tokenizer": "bytes", "seq_len": 8, "batch_size": 2, "steps": 2, "sources": sources}
+        print([batch["status"] for batch in tl.Loader(recipe, transform=forking)])
+    """
+    assert output(start(script)) == "[0, 0]"
 
 
 def test_a_plain_dict_keeps_the_attributes(load):
