@@ -163,8 +163,9 @@ class Mix:
         ends = bounds(table[:, due.END_ODD])
         table[:, due.FIRST_ODD] = ends[:-1]
         table[:, due.END_ODD] = ends[1:]
+        odd_rows = np.concatenate(odd)
         # 2. Find the wanted rows' places in their streams, and look those up.
-        streams, places, _ = due.leap(wanted, table, np.concatenate(odd), self._weights).T
+        streams, places, _ = due.leap(wanted, table, odd_rows, self._weights).T
         found = Rows.empty(len(wanted))
         for at, own in groups(streams):
             stream, first = legs[at]
@@ -172,7 +173,7 @@ class Mix:
                 vars(found).values(), vars(stream.rows_at(first + places[own])).values(), strict=True
             ):
                 whole[own] = part
-        return found, np.diff(due.leap(edges, table, np.concatenate(odd), self._weights)[:, 2])
+        return found, np.diff(due.leap(edges, table, odd_rows, self._weights)[:, 2])
 
     def _active_places(self, row: int) -> list[int]:
         places = self.places(row)

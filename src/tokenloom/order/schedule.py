@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -110,18 +110,18 @@ class Schedule:
                 ramps["batch_size"] = int(phase.ramp)
                 ramps["batch_multiple"] = phase.batch_multiple if phase.batch_multiple > 1 else 0
         # 2. Move the shares. A phase that leaves them alone lets an earlier ramp go on.
-        for name in joined:
-            if isinstance(share := self._recipe.sources[name].share, int | float | str):
-                self._asked[name] = share
+        given = {name: self._recipe.sources[name].share for name in joined}
+        own_shares = {name: share for name, share in given.items() if isinstance(share, int | float | str)}
+        self._asked |= own_shares
         for phase in phases:
             self._asked |= phase.shares
-        target = self._exact_shares(step, pool, is_served)
+        target = self._exact_shares(self._asked, step, pool, is_served)
         if step and self._recipe.steps is None and POOL not in target:
             raise TokenloomError(f"The shares from step {step} add up to 1, so no epoch would end. Set steps.")
         settled, earlier = self._shares.last
         moving = [phase for phase in phases if phase.shares] or [phase for phase in phases if is_joined and phase.ramp]
         if not step:  # a ramp from here starts at the sources' own shares
-            self._shares.set(0, self._own_shares(joined, pool) if moving and moving[-1].ramp else target)
+            self._shares.set(0, self._exact_shares(own_shares, 0, pool, True) if moving and moving[-1].ramp else target)
         if moving:
             ramps["shares"] = int(moving[-1].ramp)
             move_shares(self._shares, step, ramps["shares"], target)
@@ -138,18 +138,11 @@ class Schedule:
         )
         self.stages.append(stage)
 
-    def _own_shares(self, names: list[str], pool: tuple[str, ...]) -> dict[str, int]:
-        """The shares at step 0, before any phase."""
-        asked = self._asked
-        own = {name: self._recipe.sources[name].share for name in names}
-        self._asked = {name: share for name, share in own.items() if isinstance(share, int | float | str)}
-        shares = self._exact_shares(0, pool, True)
-        self._asked = asked
-        return shares
-
-    def _exact_shares(self, step: int, pool: tuple[str, ...], is_served: bool) -> dict[str, int]:
+    def _exact_shares(
+        self, asked: Mapping[str, float | str], step: int, pool: tuple[str, ...], is_served: bool
+    ) -> dict[str, int]:
         """The asked shares in parts of ONE, with what they leave given to the pool and to those that are `auto`."""
-        asked = dict(sorted(self._asked.items(), key=lambda item: item[0].encode(errors="surrogatepass")))
+        asked = dict(sorted(asked.items(), key=lambda item: item[0].encode(errors="surrogatepass")))
         autos = [name for name, share in asked.items() if share == "auto"]
         shares = {name: _in_parts(share) for name, share in asked.items() if share and share != "auto"}
         rest = ONE - sum(shares.values())
@@ -220,13 +213,11 @@ def _by_step(recipe: Recipe, joins: dict[str, int]) -> dict[int, list[Phase]]:
     """The phases that start at each step at which a stage does: 0, a phase's, or that of a source which joins."""
     found: dict[int, list[Phase]] = {step: [] for step in [0, *joins.values()]}
     for phase in (phase for phase in recipe.phases if phase.shapes_order):
-        for name in _early(phase, joins):
-            raise TokenloomError(
-                f'phases: "{name}" gets a share at step {phase.step}, and its from_step is {joins[name]}. Remove one.'
-            )
+        for name, share in phase.shares.items():
+            if share and phase.step < joins.get(name, 0):
+                raise TokenloomError(
+                    f'phases: "{name}" gets a share at step {phase.step}, and its from_step is {joins[name]}. '
+                    "Remove one."
+                )
         found.setdefault(phase.step, []).append(phase)
     return dict(sorted(found.items()))
-
-
-def _early(phase: Phase, joins: dict[str, int]) -> Iterator[str]:
-    return (name for name, share in phase.shares.items() if share and phase.step < joins.get(name, 0))
