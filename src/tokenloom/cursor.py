@@ -171,21 +171,19 @@ class Cursor:
         return self._batches(builder, self.step, self._seeks, end)
 
     def _batches(self, builder: BatchBuilder, place: int, seeks: int, end: int) -> Iterator[Batch]:
-        skipped = self.skipped
+        order = builder.shape.run
 
         def served_from(step: int) -> int | None:
-            while step in skipped:
-                step += 1
+            step = order.served_from(step)
             return step if step < end else None
 
         last = self.steps - 1
-        while last in skipped:
+        while last in self.skipped:
             last -= 1
         downloads = any(source.fetches_blocks for source in builder.shape.sources)
         prefetcher = Prefetcher(
             builder.build, lambda step: served_from(step + 1), downloads, always=self.transform is not None
         )
-        order = builder.shape.run
         edition = order.edition
         with contextlib.closing(prefetcher):
             self._prefetchers.add(prefetcher)

@@ -35,13 +35,6 @@ class BlockPrefetcher:
         self._queue = Queue(1)
         self._live = None if run.streams[0].shuffle.reuse_distance is None else LiveBlocks(run.streams)
 
-    def _served_from(self, step: int) -> int:
-        """The first step from this one on that a loop serves."""
-        skipped = self._run.skipped
-        while step in skipped:
-            step += 1
-        return step
-
     def _blocks(self, plan: StepPlan) -> Ints:
         """The blocks that a loop reads of a plan. Those of a skipped step are fetched only if it is asked for."""
         located = plan.located
@@ -76,7 +69,7 @@ class BlockPrefetcher:
             self._reader.keep_boundaries(self._blocks(plan), plan.own, 2 * self._max_blocks)
         if onward or (len(known) > 1 and known[1] is plan):  # many skipped steps may lie before it
             later = [other for other in known if other.steps.end > plan.steps.end and other.edition == plan.edition]
-            joined = bool(later) and later[0].steps.first <= self._served_from(plan.steps.end)
+            joined = bool(later) and later[0].steps.first <= self._run.served_from(plan.steps.end)
             self._plans = [plan, *(later if joined else [])]
             self._queue.add([self._look_ahead])
 
@@ -87,7 +80,7 @@ class BlockPrefetcher:
             requested = np.unique(np.concatenate([self._blocks(plan) for plan in plans]))
             tokens = sum(plan.steps.batch_size * sum(plan.widths) for plan in plans[1:])
             enough = tokens >= _LOOKAHEAD_TOKENS or len(requested) >= self._max_blocks or len(plans) > 256
-            step = self._served_from(last.steps.end)
+            step = self._run.served_from(last.steps.end)
             if enough or step >= self._run.steps:
                 return
             if (plan := self._plan_ahead(step, last)) is None:

@@ -211,6 +211,13 @@ class Run:
         """Whether `order_version: 1` might give other steps."""
         return self._carries_over and len(self.streams) > 1 and len(self.stages) > 1
 
+    def served_from(self, step: int) -> int:
+        """The first step from this one on that is not skipped."""
+        skipped = self.skipped
+        while step in skipped:
+            step += 1
+        return step
+
     def stretch_number(self, step: int) -> int:
         """The index in `stretches` of the one that has this step."""
         return bisect.bisect_right(self._firsts, step) - 1
